@@ -1,0 +1,31 @@
+"""The errors that Fuseline raises on purpose."""
+
+from __future__ import annotations
+
+
+class FuselineError(Exception):
+    """Base of every error that Fuseline raises on purpose."""
+
+
+class FormatError(FuselineError):
+    """A file or text is missing, damaged, or not a model."""
+
+
+class GraphError(FuselineError):
+    """A graph breaks a rule of the IR, or an edit would make it do so."""
+
+
+class UnsupportedError(FuselineError):
+    """A valid model uses something that Fuseline cannot compile."""
+
+
+class InputError(FuselineError):
+    """A call's arguments do not fit the model."""
+
+
+class OperandError(FuselineError):
+    """An operator was given operands whose shapes, dtypes or attributes it cannot accept."""
+
+
+class RunError(FuselineError):
+    """A check failed while the model ran: an index out of range, say, or memory that could not be had."""

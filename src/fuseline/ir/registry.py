@@ -1,0 +1,70 @@
+"""The one table of operators, keyed by kind (`domain::name`) and version."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fuseline.ir.graph import Node
+from fuseline.ir.types import Type
+
+VERSION = "opset"  # The attribute in which a node of a versioned domain states its version.
+
+
+@dataclass(frozen=True)
+class Effects:
+    """What an operator does besides computing fresh results. The default is a pure operator."""
+
+    aliases: tuple[int, ...] = ()  # Inputs whose memory the results may share or contain.
+    writes: tuple[int, ...] = ()  # Inputs that it changes in place.
+    ordered: bool = False  # It raises, draws random numbers or binds a symbol, so it is neither removed nor reordered.
+
+
+PURE = Effects()
+
+
+@dataclass(frozen=True)
+class Operator:
+    """All that the compiler knows of an operator.
+
+    `infer` gives a node's result types from its inputs and attributes, or None where they do not settle them.
+    `evaluate` is a primitive's NumPy reference, and `lower` a source operator's or composite's definition over
+    primitives. Both take the inputs by position and the attributes by name.
+    """
+
+    kind: str
+    since: int = 0
+    effects: Effects = PURE
+    infer: Callable[[Node], Sequence[Type] | None] | None = None
+    evaluate: Callable[..., Any] | None = None
+    lower: Callable[..., Any] | None = None
+    commutative: bool = False
+
+
+_OPERATORS: dict[str, list[Operator]] = {}
+
+
+def register(operator: Operator) -> Operator:
+    versions = _OPERATORS.setdefault(operator.kind, [])
+    if any(other.since == operator.since for other in versions):
+        raise ValueError(f"{operator.kind} is already registered for version {operator.since}")
+    versions.append(operator)
+    versions.sort(key=lambda other: -other.since)
+    return operator
+
+
+def find(kind: str, version: int | None = None) -> Operator | None:
+    """The definition of `kind` that holds at `version`, by default the newest."""
+    for operator in _OPERATORS.get(kind, ()):
+        if version is None or operator.since <= version:
+            return operator
+    return None
+
+
+def operator_of(node: Node) -> Operator | None:
+    return find(node.kind, node.attrs.get(VERSION))
+
+
+def operators() -> list[Operator]:
+    return [operator for versions in _OPERATORS.values() for operator in versions]
