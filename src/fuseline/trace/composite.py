@@ -1,0 +1,55 @@
+"""Composites: named functions over primitives, which stay whole until a pass expands them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+from fuseline.ir import registry
+from fuseline.ir.graph import Block, Graph
+from fuseline.ir.types import TensorType
+from fuseline.prims.define import Array
+from fuseline.prims.interpreter import interpret
+from fuseline.trace.context import Trace, current
+from fuseline.trace.tensor import Tensor
+
+Definition = TypeVar("Definition", bound=Callable[..., Any])
+
+
+def as_list(results: Tensor | Sequence[Tensor]) -> list[Tensor]:
+    return [results] if isinstance(results, Tensor) else list(results)
+
+
+def composite(definition: Definition) -> Definition:
+    """Make calls to `definition` give one `fsl::` node of its name.
+
+    Tensors go by position, and only trailing ones may be None. Attributes go by keyword and have no defaults, so that
+    a node states them all. The results' shapes must not use a symbol that the definition binds.
+    """
+    kind = f"fsl::{definition.__name__}"
+
+    def reference(*arrays: Array, **attrs: Any) -> list[Array]:
+        graph = Graph()
+        inputs = [Tensor(graph.add_input(TensorType(array.dtype, array.shape))) for array in arrays]
+        with Trace(graph):
+            graph.outputs = [x.value for x in as_list(definition(*inputs, **attrs))]
+        return interpret(graph, arrays)
+
+    @functools.wraps(definition)
+    def call(*operands: Tensor | None, **attrs: Any) -> Any:
+        trace, tensors = current(), [Tensor(x.value) for x in operands if x is not None]
+        assert all(x is not None for x in operands[: len(tensors)]), f"{kind} may leave out only its last operands"
+        if all(x.array is not None for x in tensors):
+            return definition(*tensors, **attrs)
+        scratch = Block()
+        try:
+            with trace.at(scratch.end):
+                sample = definition(*tensors, **attrs)
+        finally:
+            scratch.clear()
+        node = trace.insert(kind, [x.value for x in tensors], [x.value.type for x in as_list(sample)], attrs)
+        return Tensor(node.output) if isinstance(sample, Tensor) else tuple(map(Tensor, node.outputs))
+
+    registry.register(registry.Operator(kind, evaluate=reference, lower=definition))
+    return cast(Definition, call)

@@ -1,0 +1,48 @@
+"""Reading and writing at positions that come from data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fuseline.errors import OperandError
+from fuseline.ir.dims import Shape
+from fuseline.ir.types import BOOL, INT64, INTEGERS
+from fuseline.trace.elementwise import where
+from fuseline.trace.movement import align, broadcast_shapes, broadcast_to, full, positions, reshape, strided_slice
+from fuseline.trace.reductions import reduce, scan
+from fuseline.trace.sizes import bind_size
+from fuseline.trace.tensor import Tensor, cast, emit, iota
+
+
+def _aligned(indices: Sequence[Tensor]) -> tuple[list[Tensor], Shape]:
+    for index in indices:
+        if index.dtype not in INTEGERS:
+            raise OperandError(f"indices must be integers, not {index.dtype}")
+    shape = broadcast_shapes(*(index.shape for index in indices))
+    return [align(cast(index, INT64), shape) for index in indices], shape
+
+
+def gather(x: Tensor, indices: Sequence[Tensor], axis: int = 0) -> Tensor:
+    """NumPy's `x[:, i, j]`: the indices broadcast together, and stand for consecutive axes from `axis` on."""
+    return emit("gather", x, *_aligned(indices)[0], axis=x.axis(axis))
+
+
+def scatter(x: Tensor, indices: Sequence[Tensor], updates: Tensor, axis: int = 0, combine: str = "replace") -> Tensor:
+    """`x` with `updates` put where `gather` reads, or combined there by "add", "mul", "max" or "min"."""
+    axis, (indices, picked) = x.axis(axis), _aligned(indices)
+    updates = broadcast_to(updates, x.shape[:axis] + picked + x.shape[axis + len(indices) :])
+    return emit("scatter", x, updates, *indices, axis=axis, combine=combine)
+
+
+def indices_along(index: Tensor, axis: int) -> list[Tensor]:
+    """An index for every axis, such that `gather` and `scatter` act as NumPy's `take_along_axis` does."""
+    return [index if other == index.axis(axis) else positions(index.shape, other) for other in range(index.rank)]
+
+
+def true_positions(mask: Tensor) -> Tensor:
+    """The row-major positions of the nonzero elements. How many there are is a new symbol."""
+    flags = cast(reshape(mask, [mask.size]), BOOL)
+    count = bind_size(reduce(cast(flags, INT64), "add"), "count")
+    # The other elements all land in one spare slot at the end.
+    slots = where(flags, scan(cast(flags, INT64), "add", 0) - 1, count)
+    return strided_slice(scatter(full([count + 1], 0, INT64), [slots], iota(mask.size)), {0: (0, 1, count)})
