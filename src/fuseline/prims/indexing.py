@@ -35,7 +35,7 @@ def _key(x: Array, indices: tuple[Array, ...], axis: int) -> tuple[Any, ...]:
 
 @primitive("gather", _gather_type)
 def gather(x: Array, *indices: Array, axis: int) -> Array:
-    return x[_key(x, indices, axis)]
+    return np.asarray(x[_key(x, indices, axis)])
 
 
 def _scatter_type(x: Value, updates: Value, *indices: Value, axis: int, combine: str) -> TensorType:

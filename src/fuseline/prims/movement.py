@@ -61,7 +61,7 @@ def _region(starts: Sizes, steps: Sizes, shape: Sizes) -> tuple[slice, ...]:
 @primitive("slice", _slice_type)
 def strided_slice(x: Array, starts: Sizes, steps: Sizes, shape: Sizes) -> Array:
     """Element `i` is `x[starts + steps * i]`, which must exist. A step may be negative or zero."""
-    return np.broadcast_to(x[(*_region(starts, steps, shape), ...)], shape)
+    return np.broadcast_to(x[_region(starts, steps, shape)], shape)
 
 
 def _update_type(x: Value, patch: Value, starts: Shape, steps: Shape) -> TensorType:

@@ -52,7 +52,8 @@ def conv(
         dims.equal(x.shape[1], channels), "the input has {} channels, but the weights take {}", x.shape[1], channels
     )
     x = assume_shape(x, replace_axes(x.shape, {1: channels}))
-    x = pad(x, *([0, 0, *(dims.minimum(amount, 0) for amount in side)] for side in (before, after)))
+    crops = [[0, 0, *(dims.minimum(amount, 0) for amount in side)] for side in (before, after)]
+    x = pad(x, crops[0], crops[1])
     before, after = (as_shape([dims.maximum(amount, 0) for amount in side]) for side in (before, after))
     paddings = map(sum, zip(before, after, strict=True))
     for count in map(window_count, x.shape[2:], weight.shape[2:], strides, dilations, paddings):

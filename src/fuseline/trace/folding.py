@@ -57,7 +57,8 @@ def is_static(node: Node) -> bool:
 
 
 def is_small(value: Value) -> bool:
-    return all(isinstance(size, int) for size in value.shape) and math.prod(value.shape) <= SMALL  # type: ignore[arg-type]
+    sizes = [size for size in value.shape if isinstance(size, int)]
+    return len(sizes) == len(value.shape) and math.prod(sizes) <= SMALL
 
 
 def _constant(node: Node, array: Array) -> Node:
