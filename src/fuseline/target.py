@@ -1,0 +1,73 @@
+"""The description of a CPU, from which kernels compute their vector widths and tiles."""
+
+from __future__ import annotations
+
+import functools
+import os
+from dataclasses import dataclass, replace
+
+import llvmlite.binding as llvm
+
+from fuseline import system
+from fuseline.errors import FuselineError
+
+
+@dataclass(frozen=True)
+class Target:
+    level: str
+    triple: str
+    cpu: str
+    features: str
+    vector_bytes: int
+    registers: int
+    converts_half: bool  # It has instructions between float16 and float32.
+    l2_bytes: int = 512 * 1024
+
+    @property
+    def lanes(self) -> int:
+        """How many float32 values a vector holds."""
+        return self.vector_bytes // 4
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+
+LEVELS = ("baseline", "avx2", "avx512")
+_NEEDS = {
+    "baseline": (),
+    "avx2": ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"),
+    "avx512": ("avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"),
+}
+
+
+def generic_target(level: str, triple: str) -> Target:
+    """The least capable CPU of `level` for an operating system and architecture."""
+    if not triple.startswith("x86_64"):
+        return Target("baseline", triple, "generic", "", vector_bytes=16, registers=32, converts_half=True)
+    rank = LEVELS.index(level)
+    return Target(level, triple, f"x86-64-v{rank + 2}", "", 16 << rank, 32 if level == "avx512" else 16, rank > 0)
+
+
+def host_levels() -> list[str]:
+    """The levels that this CPU can run, lowest first."""
+    features = llvm.get_host_cpu_features()
+    return [level for level in LEVELS if all(features.get(name) for name in _NEEDS[level])]
+
+
+def host_target() -> Target:
+    """This CPU, capped by `FUSELINE_CPU`."""
+    cap = os.environ.get("FUSELINE_CPU", "").strip().lower() or LEVELS[-1]
+    if cap not in LEVELS:
+        raise FuselineError(f"FUSELINE_CPU is '{cap}', but must be one of {', '.join(LEVELS)}")
+    return _host_target(cap)
+
+
+@functools.cache
+def _host_target(cap: str) -> Target:
+    levels = host_levels()
+    target = generic_target(cap if cap in levels else levels[-1], llvm.get_process_triple())
+    target = replace(target, l2_bytes=system.cache_bytes(2) or target.l2_bytes)
+    if target.level != levels[-1] or target.level == "baseline":
+        return target
+    return replace(target, cpu=llvm.get_host_cpu_name(), features=llvm.get_host_cpu_features().flatten())
