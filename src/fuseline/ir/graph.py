@@ -11,6 +11,7 @@ from fuseline.ir.dims import Shape
 from fuseline.ir.types import TENSOR, DType, TensorType, Type
 
 RETURN = "prim::Return"
+PRIMITIVE = "fsl::"  # The prefix of every primitive's kind.
 _SPACING = 1 << 32
 
 
@@ -117,6 +118,11 @@ class Node:
         (output,) = self.outputs
         return output
 
+    @property
+    def bodies(self) -> tuple[Block, ...]:
+        """The node's blocks and its subgraph."""
+        return (*self.blocks, self.subgraph) if self.subgraph else self.blocks
+
     def set_inputs(self, inputs: Iterable[Value]) -> None:
         inputs = tuple(inputs)
         for position, value in enumerate(self.inputs):
@@ -152,6 +158,11 @@ class Node:
         self.block, self.previous, self.next = anchor.block, anchor.previous, anchor
         self.previous.next = anchor.previous = self
         self._assign_order()
+        if not self.kind.startswith(PRIMITIVE) or not all(body.only_primitives for body in self.bodies):
+            block = self.block
+            while block and block.only_primitives:
+                block.only_primitives = False
+                block = block.owner.block if block.owner else None
         return self
 
     def insert_after(self, anchor: Node) -> Node:
@@ -214,6 +225,19 @@ class Node:
             node._order = start + count * step
 
 
+def nodes_between(first: Node, last: Node) -> Iterator[Node]:
+    """The nodes after `first` and before `last`, which follows it in the same block."""
+    node = first.next
+    while node is not last:
+        yield node
+        node = node.next
+
+
+def in_order(nodes: Iterable[Node]) -> list[Node]:
+    """Nodes of one block, sorted as they stand in it."""
+    return sorted(nodes, key=lambda node: node._order)
+
+
 def _require_unused(value: Value) -> None:
     if value.use_count:
         raise GraphError(f"cannot remove {value}: {value.uses[0].node.kind} still uses it")
@@ -252,6 +276,7 @@ class Block:
     def __init__(self) -> None:
         self.inputs: tuple[Value, ...] = ()
         self.owner: Node | None = None
+        self.only_primitives = True  # Nothing else was ever put here, which proves at no cost that nothing here writes.
         self.end = Node(RETURN)
         self.end.block = self
 
@@ -277,6 +302,14 @@ class Block:
 
     def append(self, node: Node) -> Node:
         return node.insert_before(self.end)
+
+    @property
+    def graph(self) -> Block:
+        """The outermost block around this one: the graph, or a group's subgraph."""
+        block = self
+        while block.owner and block.owner.block:
+            block = block.owner.block
+        return block
 
     def clear(self) -> None:
         """Remove every node and result."""

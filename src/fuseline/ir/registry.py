@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import importlib
+import importlib.util
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from fuseline.ir.graph import Node
@@ -19,6 +22,7 @@ class Effects:
     aliases: tuple[int, ...] = ()  # Inputs whose memory the results may share or contain.
     writes: tuple[int, ...] = ()  # Inputs that it changes in place.
     ordered: bool = False  # It raises, draws random numbers or binds a symbol, so it is neither removed nor reordered.
+    stores: tuple[int, ...] = ()  # Containers whose members it changes, perhaps to its other inputs.
 
 
 PURE = Effects()
@@ -44,6 +48,31 @@ class Operator:
 
 _OPERATORS: dict[str, list[Operator]] = {}
 
+# The modules that register each domain's operators. They lie above this package, and are imported when first needed.
+_MODULES = {
+    "fsl": ("fuseline.prims", "fuseline.ops.composites"),
+    "aten": ("fuseline.ops.aten",),
+    "prim": ("fuseline.ops.aten",),
+    "torchvision": ("fuseline.ops.aten",),
+    "onnx": ("fuseline.ops.onnx",),
+    "caffe2": ("fuseline.ops.caffe2",),
+}
+
+
+@cache
+def _load(module: str) -> None:
+    if importlib.util.find_spec(module):
+        importlib.import_module(module)
+
+
+def _versions(kind: str) -> Sequence[Operator]:
+    if kind not in _OPERATORS:
+        for module in _MODULES.get(kind.partition("::")[0], ()):
+            _load(module)
+            if kind in _OPERATORS:
+                break
+    return _OPERATORS.get(kind, ())
+
 
 def register(operator: Operator) -> Operator:
     versions = _OPERATORS.setdefault(operator.kind, [])
@@ -56,7 +85,7 @@ def register(operator: Operator) -> Operator:
 
 def find(kind: str, version: int | None = None) -> Operator | None:
     """The definition of `kind` that holds at `version`, by default the newest."""
-    for operator in _OPERATORS.get(kind, ()):
+    for operator in _versions(kind):
         if version is None or operator.since <= version:
             return operator
     return None
@@ -67,4 +96,5 @@ def operator_of(node: Node) -> Operator | None:
 
 
 def operators() -> list[Operator]:
+    """Every operator registered so far."""
     return [operator for versions in _OPERATORS.values() for operator in versions]

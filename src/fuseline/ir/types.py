@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import ml_dtypes
 import numpy as np
 
-from fuseline.ir.dims import Dim
+from fuseline.ir.dims import Dim, equal
 
 DType: TypeAlias = np.dtype[Any]
 
@@ -36,6 +36,7 @@ class TensorType(Type):
     strides: tuple[Dim | None, ...] | None = None
     requires_grad: bool | None = None
     device: str | None = None
+    undefined: bool | None = None  # Autograd's absent gradient.
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ class OptionalType(Type):
 @dataclass(frozen=True)
 class TupleType(Type):
     elements: tuple[Type, ...]
+    fields: tuple[str, ...] = ()  # The names of a named tuple's elements.
 
 
 @dataclass(frozen=True)
@@ -67,3 +69,76 @@ class DictType(Type):
 
 
 TENSOR = TensorType()
+INT, FLOAT, BOOLEAN, STRING, NONE = (NamedType(name) for name in ("int", "float", "bool", "str", "NoneType"))
+
+_EXACT = frozenset((INT, FLOAT, BOOLEAN, STRING, NONE))  # Other names, such as Scalar and Any, cover several types.
+
+
+def contradicts(a: Type, b: Type) -> bool:
+    """Whether no value can have both types. A field that either leaves out contradicts nothing."""
+    if a == b:
+        return False
+    if isinstance(b, OptionalType):
+        return a != NONE and not isinstance(a, OptionalType) and contradicts(a, b.element)
+    if isinstance(a, OptionalType):
+        return contradicts(b, a)
+    if any(isinstance(type, NamedType) and type not in _EXACT for type in (a, b)):
+        return False
+    match a, b:
+        case TensorType() as left, TensorType() as right:
+            return _tensors_contradict(left, right)
+        case ListType(x), ListType(y):
+            return contradicts(x, y)
+        case TupleType(xs), TupleType(ys):
+            return len(xs) != len(ys) or any(map(contradicts, xs, ys))
+        case DictType(key, value), DictType(other_key, other_value):
+            return contradicts(key, other_key) or contradicts(value, other_value)
+    return True
+
+
+def _tensors_contradict(a: TensorType, b: TensorType) -> bool:
+    fields = ((a.dtype, b.dtype), (a.requires_grad, b.requires_grad), (a.device, b.device))
+    if any(x is not None and y is not None and x != y for x, y in fields):
+        return True
+    if a.shape is None or b.shape is None:
+        return False
+    if len(a.shape) != len(b.shape) or any(map(_dims_differ, a.shape, b.shape)):
+        return True
+    if a.strides is None or b.strides is None or 0 in a.shape:
+        return False
+    # No element is reached through the stride of an axis of size 1, and PyTorch's kernels do not agree on it.
+    return any(size != 1 and _dims_differ(x, y) for size, x, y in zip(a.shape, a.strides, b.strides, strict=False))
+
+
+def _dims_differ(a: Dim | None, b: Dim | None) -> bool:
+    return a is not None and b is not None and equal(a, b) == 0
+
+
+def refine(type: Type, other: Type) -> Type:
+    """`type`, with the fields that it leaves out taken from `other`, which must not contradict it."""
+    if isinstance(type, ListType) and isinstance(other, ListType):
+        return ListType(refine(type.element, other.element))
+    if not isinstance(type, TensorType) or not isinstance(other, TensorType):
+        return type
+    return TensorType(**{name: _refine_field(field, getattr(other, name)) for name, field in vars(type).items()})
+
+
+def _refine_field(field: Any, other: Any) -> Any:
+    if isinstance(field, tuple) and other is not None:
+        return tuple(map(_refine_field, field, other))
+    return other if field is None else field
+
+
+def implies(known: Type, wanted: Type) -> bool:
+    """Whether every value of type `known` has type `wanted`."""
+    if isinstance(known, TensorType) and isinstance(wanted, TensorType):
+        return all(_field_implies(getattr(known, name), field) for name, field in vars(wanted).items())
+    return known == wanted
+
+
+def _field_implies(known: Any, wanted: Any) -> bool:
+    if wanted is None or known is None:
+        return wanted is None
+    if isinstance(wanted, tuple):
+        return len(known) == len(wanted) and all(map(_field_implies, known, wanted))
+    return bool(known == wanted)

@@ -1,0 +1,225 @@
+"""Applies rules to a graph, keeping its types, its names and the order of its effects."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+
+from fuseline.ir.alias import AliasAnalysis, Footprint
+from fuseline.ir.constants import is_constant
+from fuseline.ir.effects import is_pure, known_effects, may_write, with_contents
+from fuseline.ir.graph import NOWHERE, Block, Node, Value, nodes_between
+from fuseline.ir.patterns import Match, op
+from fuseline.ir.printer import describe, print_type
+from fuseline.ir.registry import PURE
+from fuseline.ir.rules import Rule
+from fuseline.ir.types import TENSOR, contradicts
+
+__all__ = ["Match", "Rule", "op", "rewrite"]
+
+_REWRITES_PER_NODE = 100  # Rules that need more than this undo each other.
+
+
+def rewrite(graph: Block, rules: Rule | Iterable[Rule], repeat: bool = False) -> int:
+    """Apply rules throughout a graph and its blocks, and return how many times they fired.
+
+    Of overlapping matches the one that ends first wins, and at one node the first rule. Only what the graph held at the
+    start is matched, unless `repeat` is set: then rewriting goes on until no rule fires.
+    """
+    return _Rewriter(graph, [rules] if isinstance(rules, Rule) else list(rules), repeat).run()
+
+
+class _Rewriter:
+    def __init__(self, graph: Block, rules: Sequence[Rule], repeat: bool) -> None:
+        self.graph = graph
+        self.repeat = repeat
+        self.rules: dict[str, list[Rule]] = {}
+        for rule in rules:
+            self.rules.setdefault(rule.pattern.root.kind, []).append(rule)
+        self.depth = max((len(rule.pattern.nodes) for rule in rules), default=0)
+        self.pending = list(graph.walk())[::-1]
+        self.limit = _REWRITES_PER_NODE * (len(self.pending) + 10)
+        self.count = 0
+        self.created: set[Node] = set()
+        self.redirected: set[tuple[Node, Value]] = set()
+        self.disturbed: dict[Value, None] = {}
+        outermost = graph.graph
+        writes = not outermost.only_primitives and any(map(may_write, outermost.nodes))
+        self.aliases = AliasAnalysis(outermost) if writes else None
+        self.trusted: set[Node] = set()  # Unknown operators that replaced pure nodes, and so are pure themselves.
+
+    def run(self) -> int:
+        while self.pending:
+            node = self.pending.pop()
+            if node.block and node.kind in self.rules:
+                self._try_rules(node)
+            if not self.pending:
+                self.pending = self._affected()[::-1]
+        return self.count
+
+    def _affected(self) -> list[Node]:
+        """The nodes at which the rewrites since the last call may have made a new match."""
+        nodes: dict[Node, None] = {}
+        values, self.disturbed = list(self.disturbed), {}
+        for _ in range(self.depth):
+            users = dict.fromkeys(use.node for value in values for use in value.uses if use.node not in nodes)
+            nodes.update(users)
+            values = [value for user in users for value in user.outputs]
+        return list(nodes)
+
+    def _try_rules(self, node: Node) -> None:
+        for rule in self.rules[node.kind]:
+            for match in rule.pattern.matches(node):
+                accepted = self._is_legal(rule, match) and (not rule.condition or rule.condition(match))
+                if accepted and self._replace(rule, match):
+                    self.count += 1
+                    if self.count > self.limit:
+                        raise rule.error(f"it still fires after {self.limit} rewrites; do the rules undo each other?")
+                    return
+
+    def _is_pure(self, node: Node) -> bool:
+        return node in self.trusted or is_pure(node)
+
+    def _is_legal(self, rule: Rule, match: Match) -> bool:
+        matched = set(match.nodes)
+        if not self.repeat:
+            edges = ((node, value) for node in matched for value in node.inputs if value.node in matched)
+            if not self.created.isdisjoint(matched) or not self.redirected.isdisjoint(edges):
+                return False
+        pure = all(map(self._is_pure, matched))
+        captured = {match.bindings.get(value) for value in rule.pattern.inputs if value.use_count}
+        if not captured.isdisjoint(match.outputs):
+            return False
+        block = match.anchor.block
+        assert block
+        for value in (value for node in matched for value in node.outputs):
+            if value not in match.outputs:
+                private = value not in captured and all(use.node in matched for use in value.uses)
+                if not private and not (rule.shared and pure):
+                    return False
+            elif value.node is not match.anchor:
+                users = (use.node.ancestor_in(block) for use in value.uses if use.node not in matched)
+                if any(user and user.is_before(match.anchor) for user in users):
+                    return False
+        if any(value.node not in matched for value in match.outputs):
+            return False
+        return (pure and not self.aliases) or self._keeps_effects(rule, match)
+
+    def _footprint(self, node: Node) -> Footprint:
+        if self.aliases:
+            return self.aliases.footprint(node)
+        return Footprint() if node in self.trusted else Footprint.of_order(node)
+
+    def _keeps_effects(self, rule: Rule, match: Match) -> bool:
+        """Whether the matched nodes can all run where the last one stands, in the pattern's order."""
+        footprints = {node: self._footprint(node) for node in match.nodes}
+        if all(map(self._is_pure, match.nodes)) and self.aliases:
+            if not any(map(self.aliases.is_written, footprints.values())):
+                return True
+        as_written = [node for wanted in rule.pattern.nodes if (node := match.bindings.get(wanted)) in footprints]
+        for earlier, later in itertools.combinations(as_written, 2):
+            if later.is_before(earlier) and footprints[later].conflict(footprints[earlier]):
+                return False
+        sinking = Footprint()
+        for node, following in itertools.pairwise(match.nodes):
+            sinking.add(footprints[node])
+            if any(sinking.conflict(self._footprint(other)) for other in nodes_between(node, following)):
+                return False
+        return True
+
+    def _replace(self, rule: Rule, match: Match) -> bool:
+        start = match.anchor.previous
+        accepted = False
+        try:
+            results = rule.build(match)
+            added = list(nodes_between(start, match.anchor))
+            if results is None or tuple(results) == match.outputs:
+                return False
+            self._check_results(rule, match, results, added)
+            accepted = not self._shares_written_memory(match, results, set(added))
+        finally:
+            if not accepted:
+                for node in reversed(list(nodes_between(start, match.anchor))):
+                    node.erase()
+        if accepted:
+            self._commit(match, results, added)
+        return accepted
+
+    def _check_results(self, rule: Rule, match: Match, results: Sequence[Value], added: Sequence[Node]) -> None:
+        for value in (*results, *(value for node in added for value in node.inputs)):
+            if value in match.outputs:
+                raise rule.error(f"the replacement uses {value}, which it replaces")
+        for old, new in zip(match.outputs, results, strict=True):
+            unstated = new.type == TENSOR and new.node in added
+            if not unstated and contradicts(old.type, new.type):
+                assert old.node
+                place = f"{describe(old.node)} has the type {print_type(old.type)}"
+                raise rule.error(f"{place}, but its replacement has the type {print_type(new.type)}")
+
+    def _shares_written_memory(self, match: Match, results: Sequence[Value], added: set[Node]) -> bool:
+        """Whether a result would become a view of memory that it did not share, where a write could show that."""
+        if not self.aliases:
+            return False
+        owners: dict[Value, Value] = {}
+        for old, new in zip(match.outputs, results, strict=True):
+            for base in _bases(new, added):
+                other = owners.setdefault(base, old) if base.node in added else base
+                written = self.aliases.has_writers(old) or self.aliases.has_writers(other)
+                if written and not self.aliases.may_alias(old, other):
+                    return True
+        return False
+
+    def _commit(self, match: Match, results: Sequence[Value], added: Sequence[Node]) -> None:
+        fresh = {value for node in added for value in node.outputs}
+        heirs = {}
+        for old, new in zip(match.outputs, results, strict=True):
+            if new in fresh and new not in heirs:
+                new.type, new.name = old.type, old.name
+                heirs[new] = old
+        self._record_effects(match, added, heirs)
+        for old, new in zip(match.outputs, results, strict=True):
+            if not self.repeat:
+                self.redirected.update((use.node, new) for use in old.uses)
+            old.replace_uses(new)
+        for node in added:
+            if node.origin == NOWHERE:
+                node.origin = match.anchor.origin
+        operands = [value for node in match.nodes for value in node.inputs]
+        constants = [node for wanted, node in match.bindings.items() if isinstance(wanted, Node) and is_constant(node)]
+        scraps = [node for node in added if node.outputs and is_pure(node)]
+        for node in (*reversed(scraps), *reversed(match.nodes), *constants):
+            if node.block and not any(value.use_count for value in node.outputs):
+                node.erase()
+        survivors = [inner for node in added if node.block for inner in _with_blocks(node)]
+        if self.repeat:
+            self.pending.extend(reversed(survivors))
+            self.disturbed.update(dict.fromkeys([*results, *(x for x in operands if not is_constant(x.node))]))
+        else:
+            self.created.update(survivors)
+
+    def _record_effects(self, match: Match, added: Sequence[Node], heirs: dict[Value, Value]) -> None:
+        if not self.graph.only_primitives and all(map(self._is_pure, match.nodes)):
+            unknown = [node for outer in added for node in with_contents(outer) if known_effects(node) is None]
+            self.trusted.update(unknown)
+            if self.aliases:
+                for node in unknown:
+                    self.aliases.assume(node, PURE)
+        if self.aliases:
+            self.aliases.adopt(added)
+            for new, old in heirs.items():
+                self.aliases.join(new, old)
+        elif not self.graph.only_primitives and any(node not in self.trusted and may_write(node) for node in added):
+            self.aliases = AliasAnalysis(self.graph.graph)
+
+
+def _with_blocks(node: Node) -> list[Node]:
+    return [node, *(inner for block in node.blocks for inner in block.walk())]
+
+
+def _bases(value: Value, added: set[Node]) -> list[Value]:
+    """The values that `value` is, or is declared to be a view of, looking back through the added nodes."""
+    effects = known_effects(value.node) if value.node and value.node in added else None
+    if not value.node or not effects or not effects.aliases or effects.writes:
+        return [value]
+    inputs = value.node.inputs
+    return [base for position in effects.aliases if position < len(inputs) for base in _bases(inputs[position], added)]
