@@ -18,25 +18,8 @@ from fuseline.ir.registry import Effects
 from fuseline.ir.types import DictType, ListType, NamedType, OptionalType, TensorType, TupleType, Type
 
 _LARGEST_SET = 64  # A larger set is merged with the caller's memory, which keeps the analysis linear.
-_IMMUTABLE = frozenset(
-    [
-        "int",
-        "float",
-        "bool",
-        "complex",
-        "str",
-        "Scalar",
-        "SymInt",
-        "number",
-        "NoneType",
-        "None",
-        "Device",
-        "Layout",
-        "ScalarType",
-        "MemoryFormat",
-        "Function",
-    ]
-)
+_SCALARS = ("int", "float", "bool", "complex", "Scalar", "SymInt", "SymFloat", "SymBool", "number")
+_IMMUTABLE = (*_SCALARS, "str", "NoneType", "Device", "Layout", "ScalarType", "MemoryFormat", "Function")
 
 
 class Location:

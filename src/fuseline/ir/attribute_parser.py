@@ -127,7 +127,7 @@ class AttributeParser(TypeParser):
         if not isinstance(type, TensorType) or type.dtype is None or type.shape is None:
             raise self.error("a tensor's elements need its dtype and sizes before them, as in Float(2){1., 2.}", start)
         try:
-            return np.array(elements, type.dtype).reshape(type.shape)  # type: ignore[arg-type]
+            return np.array(elements, type.dtype).reshape(type.shape)
         except (ValueError, TypeError, OverflowError) as error:
             raise self.error(f"these elements do not fit the tensor's type: {error}", start) from None
 

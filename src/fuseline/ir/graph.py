@@ -86,8 +86,19 @@ class Value:
 class Node:
     """One operation. `blocks` may use values from around the node; a `subgraph` sees only its own inputs."""
 
-    __slots__ = ("_order", "attrs", "block", "blocks", "inputs", "kind", "next", "origin", "outputs", "previous")
-    __slots__ += ("subgraph",)
+    __slots__ = (
+        "_order",
+        "attrs",
+        "block",
+        "blocks",
+        "inputs",
+        "kind",
+        "next",
+        "origin",
+        "outputs",
+        "previous",
+        "subgraph",
+    )
 
     def __init__(
         self,

@@ -13,8 +13,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from fuseline.errors import GraphError
-from fuseline.ir.constants import PRIMITIVE_CONSTANT, is_constant, make_constant, same_attribute
-from fuseline.ir.graph import PRIMITIVE, Graph, Node, Value, in_order
+from fuseline.ir.constants import is_constant, same_attribute
+from fuseline.ir.graph import Graph, Node, Value, in_order
 from fuseline.ir.registry import VERSION, operator_of
 from fuseline.ir.types import FLOATS, TENSOR, TensorType, contradicts
 
@@ -64,17 +64,6 @@ def _build(kind: str, inputs: Sequence[Value], results: int, attrs: dict[str, An
     node = Node(kind, inputs, [TENSOR] * results, attrs)
     _built.get([]).append(node)
     return node
-
-
-def constant_for(literal: Node) -> Node:
-    """The constant that a literal stands for in a replacement. For a primitive it has its neighbour's dtype."""
-    value = literal.attrs["value"]
-    user = literal.output.uses[0].node
-    if not user.kind.startswith(PRIMITIVE):
-        return make_constant(list(value) if isinstance(value, tuple) else value)
-    dtypes = [x.type.dtype for x in user.inputs if isinstance(x.type, TensorType) and x.type.dtype is not None]
-    array = value if isinstance(value, np.ndarray) else np.asarray(value, dtypes[-1] if dtypes else None)
-    return Node(PRIMITIVE_CONSTANT, (), [TensorType(array.dtype, array.shape)], {"value": array})
 
 
 @dataclass(frozen=True)

@@ -88,10 +88,7 @@ def _number(value: Any) -> str:
         imaginary = _number(value.imag)
         return f"{_number(value.real)}{'' if imaginary[0] == '-' else '+'}{imaginary}j"
     # NumPy's own floats print the shortest digits that read back in their precision; those of ml_dtypes do not.
-    if isinstance(value, (int, float, np.integer, np.floating)):
-        text = str(value)
-    else:
-        text = str(value.item())
+    text = str(value if isinstance(value, (int, float, np.integer, np.floating)) else value.item())
     return text[:-1] if text.endswith(".0") else text
 
 
@@ -110,13 +107,13 @@ class _Printer:
 
     def graph(self, graph: Block, heading: str = "") -> None:
         self.names = value_names(graph)
-        self.groups = groups = []
+        self.groups = []
         inputs = ",\n      ".join(map(self.definition, graph.inputs))
         self.lines.append(f"{heading}graph({inputs}):")
         for node in graph.nodes:
             self.node(node, "  ")
         self.lines.append(f"  return ({self.uses(graph.outputs)})")
-        for label, subgraph in groups:
+        for label, subgraph in self.groups:
             self.graph(subgraph, f"with {label} = ")
 
     def node(self, node: Node, indent: str) -> None:

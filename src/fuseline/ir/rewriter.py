@@ -113,9 +113,9 @@ class _Rewriter:
     def _keeps_effects(self, rule: Rule, match: Match) -> bool:
         """Whether the matched nodes can all run where the last one stands, in the pattern's order."""
         footprints = {node: self._footprint(node) for node in match.nodes}
-        if all(map(self._is_pure, match.nodes)) and self.aliases:
-            if not any(map(self.aliases.is_written, footprints.values())):
-                return True
+        pure = all(map(self._is_pure, match.nodes))
+        if pure and self.aliases and not any(map(self.aliases.is_written, footprints.values())):
+            return True
         as_written = [node for wanted in rule.pattern.nodes if (node := match.bindings.get(wanted)) in footprints]
         for earlier, later in itertools.combinations(as_written, 2):
             if later.is_before(earlier) and footprints[later].conflict(footprints[earlier]):

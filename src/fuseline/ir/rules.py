@@ -6,14 +6,17 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from fuseline.errors import FormatError, FuselineError, GraphError
-from fuseline.ir.graph import Graph, Node, Value
+from fuseline.ir.constants import PRIMITIVE_CONSTANT, make_constant
+from fuseline.ir.graph import PRIMITIVE, Graph, Node, Value
 from fuseline.ir.inference import infer_types
 from fuseline.ir.parser import parse, parse_all
-from fuseline.ir.patterns import LITERAL, Match, Pattern, constant_for, recording
+from fuseline.ir.patterns import LITERAL, Match, Pattern, recording
 from fuseline.ir.printer import print_type
 from fuseline.ir.registry import VERSION
-from fuseline.ir.types import TENSOR, contradicts, refine
+from fuseline.ir.types import FLOATS, TENSOR, TensorType, contradicts, refine
 
 Source: TypeAlias = str | Graph | Callable[..., Any]
 
@@ -60,16 +63,16 @@ class Rule:
             try:
                 results = self._replacement(match)
             finally:
-                for node in built:
+                nodes = [node for node in built if node.kind != LITERAL]
+                for node in nodes:
                     node.insert_before(match.anchor)
         if results is None:
             return None
-        for node in built:
-            if node.kind == LITERAL:
-                node.output.replace_uses(constant_for(node).insert_before(node).output)
-                node.erase()
-            else:
-                self._complete(node, match)
+        for node in nodes:
+            for position, value in enumerate(node.inputs):
+                if value.node and value.node.kind == LITERAL:
+                    node.set_input(position, _constant(value.node.attrs["value"], node).insert_before(node).output)
+            self._complete(node, match)
         values = list(results) if isinstance(results, (tuple, list)) else [results]
         if len(values) != len(match.outputs) or not all(isinstance(value, Value) for value in values):
             raise self.error(f"the replacement must return {len(match.outputs)} values, but it returned {results!r}")
@@ -148,6 +151,17 @@ def parse_rules(text: str, name: str) -> list[Rule]:
         raise FormatError(f"{name}: a rule is two graphs, a pattern and then its replacement, but one is missing")
     pairs = enumerate(zip(graphs[::2], graphs[1::2], strict=True), 1)
     return [Rule(*pair, name=name if len(graphs) == 2 else f"{name}, rule {number}") for number, pair in pairs]
+
+
+def _constant(literal: Any, user: Node) -> Node:
+    """The constant that a literal stands for in a replacement. A primitive's has its neighbour's dtype, if it fits."""
+    if not user.kind.startswith(PRIMITIVE):
+        return make_constant(list(literal) if isinstance(literal, tuple) else literal)
+    array = np.asarray(literal)
+    dtypes = [x.type.dtype for x in user.inputs if isinstance(x.type, TensorType) and x.type.dtype is not None]
+    if dtypes and array is not literal and (dtypes[-1] in FLOATS or np.array_equal(array.astype(dtypes[-1]), array)):
+        array = array.astype(dtypes[-1])
+    return Node(PRIMITIVE_CONSTANT, (), [TensorType(array.dtype, array.shape)], {"value": array})
 
 
 def _parsed(source: Source) -> Graph | Callable[..., Any]:

@@ -35,7 +35,7 @@ def wrap(node: Node, kind: str = FUSION_GROUP, aliases: AliasAnalysis | None = N
 
 
 def merge(node: Node, group: Node, aliases: AliasAnalysis | None = None) -> Node:
-    """Move `node`, from the same block, into `group`, and return the group. A group of the same kind is dissolved in it.
+    """Move `node`, from the same block, into `group`, and return the group. A group of its kind is dissolved.
 
     The earlier of the two sinks to the later, and the nodes between that depend on it move to just after the group.
     If that cannot be done, raise `GraphError` and change nothing.
@@ -128,9 +128,9 @@ def _plan_merge(node: Node, group: Node, aliases: AliasAnalysis | None) -> list[
     first, last = (node, group) if node.is_before(group) else (group, node)
     if first.next is last:
         return []
-    if is_pure(first) and not _is_used_before(first, last, block):
-        if block.only_primitives or (aliases and not aliases.is_written(aliases.footprint(first))):
-            return []
+    unwritten = block.only_primitives or (aliases and not aliases.is_written(aliases.footprint(first)))
+    if unwritten and is_pure(first) and not _is_used_before(first, last, block):
+        return []
     between = list(nodes_between(first, last))
     if aliases is None and any(map(may_write, (first, *between, last))):
         aliases = AliasAnalysis(block.graph)
@@ -164,8 +164,9 @@ def _followers(first: Node, between: Sequence[Node], last: Node, aliases: AliasA
         if value in causes:
             return causes[value]
     footprint = footprint_of(last)
-    if conflict := followers and following.conflict(footprint):
-        return f"{conflict}, at {describe(next(node for node in followers if footprint_of(node).conflict(footprint)))}"
+    for node in followers:
+        if conflict := footprint_of(node).conflict(footprint):
+            return f"{conflict}, at {describe(node)}"
     return followers
 
 
