@@ -61,4 +61,5 @@ def argsort(x: Tensor, axis: int = -1, descending: bool = False) -> Tensor:
 
 def require_all(condition: Tensor, message: str) -> None:
     """Make it an error at run time unless every element of `condition` is true."""
-    require(bind_size(reduce(cast(condition, BOOL), "min"), "valid"), message)
+    if condition.array is None or not condition.array.all():
+        require(bind_size(reduce(cast(condition, BOOL), "min"), "valid"), message)

@@ -1,0 +1,192 @@
+"""What an operator's annotations accept. They choose among overloads, and convert what was passed.
+
+Besides the aliases here there are `Tensor` (real), `TorchTensor` (real or complex), `Dim`, `DType`, `str` and `None`;
+and `int`, `float` and `bool`, which must be known when the model is compiled.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from fuseline import trace as t
+from fuseline.errors import OperandError
+from fuseline.ir.dims import Dim, Expr
+from fuseline.ir.types import FLOATS
+from fuseline.ops.aten import dtypes
+from fuseline.trace import Tensor
+from fuseline.trace.views import PART_OF, Number, TorchTensor
+
+# Tensors or numbers, which arrive as tensors of the one dtype that they promote to.
+Compared: TypeAlias = Tensor
+Promoted: TypeAlias = Tensor  # Half precision is also widened, and the results are narrowed again.
+Floating: TypeAlias = Tensor  # As `Promoted`, and integers become float32.
+
+Scalar: TypeAlias = "Tensor | Expr | float"  # A number, which may be a `Number`.
+Numeric: TypeAlias = "Tensor | Expr | complex"  # Any tensor or number, as it was passed.
+Ints: TypeAlias = list[int]  # One int stands for a list of it.
+Sizes: TypeAlias = list[Dim]
+Floats: TypeAlias = list[float]
+Tensors: TypeAlias = list[Tensor]
+Indices: TypeAlias = list[Tensor | None]
+Ignored: TypeAlias = object  # Anything but a tensor: a device, a layout, a flag for another backend.
+
+
+def is_tensor(x: object) -> bool:
+    return isinstance(x, TorchTensor)
+
+
+def is_complex(x: object) -> bool:
+    return isinstance(x, complex) or (isinstance(x, Tensor) and x.dtype in PART_OF)
+
+
+def _is_real_tensor(x: object) -> bool:
+    return isinstance(x, TorchTensor) and not x.is_complex
+
+
+def _is_number(x: object) -> bool:
+    return isinstance(x, (int, float, Expr, Number))
+
+
+def _is_integer(x: object) -> bool:
+    return isinstance(x, (int, Expr)) or (isinstance(x, Number) and x.dtype not in FLOATS)
+
+
+def _is_int(x: object) -> bool:
+    return _is_integer(x) and not isinstance(x, bool)
+
+
+def _to_dim(x: Any) -> Dim:
+    return t.to_dims(x)[0] if isinstance(x, Tensor) else x if isinstance(x, Expr) else int(x)
+
+
+def _to_int(x: Any) -> int:
+    return t.specialize(_to_dim(x))
+
+
+def _to_float(x: Any) -> float:
+    return float(t.to_array(x) if isinstance(x, Tensor) else t.specialize(x) if isinstance(x, Expr) else x)
+
+
+class _Kind(NamedTuple):
+    accepts: Callable[[Any], bool]
+    convert: Callable[[Any], Any] = lambda x: x
+
+
+def _list_of(item: _Kind, or_one: bool = False) -> _Kind:
+    return _Kind(
+        lambda x: all(map(item.accepts, x)) if isinstance(x, list) else or_one and item.accepts(x),
+        lambda x: [item.convert(element) for element in (x if isinstance(x, list) else [x])],
+    )
+
+
+_PROMOTING = ("Compared", "Promoted", "Floating")
+_KINDS = {
+    **dict.fromkeys(_PROMOTING, _Kind(lambda x: _is_real_tensor(x) or _is_number(x))),
+    "None": _Kind(lambda x: x is None),
+    "Tensor": _Kind(_is_real_tensor),
+    "TorchTensor": _Kind(is_tensor),
+    "Scalar": _Kind(_is_number),
+    "Numeric": _Kind(lambda x: is_tensor(x) or _is_number(x) or is_complex(x)),
+    "Dim": _Kind(_is_int, _to_dim),
+    "int": _Kind(_is_int, _to_int),
+    "float": _Kind(_is_number, _to_float),
+    "bool": _Kind(_is_integer, lambda x: bool(_to_int(x))),
+    "str": _Kind(lambda x: isinstance(x, str)),
+    "DType": _Kind(lambda x: type(x) is int or isinstance(x, np.dtype), dtypes.from_scalar_type),
+    "Ints": _list_of(_Kind(_is_int, _to_int), or_one=True),
+    "Sizes": _list_of(_Kind(_is_int, _to_dim), or_one=True),
+    "Floats": _list_of(_Kind(_is_number, _to_float)),
+    "Tensors": _list_of(_Kind(_is_real_tensor)),
+    "list[TorchTensor]": _list_of(_Kind(is_tensor)),
+    "Indices": _list_of(_Kind(lambda x: x is None or _is_real_tensor(x))),
+    "Ignored": _Kind(lambda x: not is_tensor(x)),
+}
+
+
+class Signature:
+    """The parameters of one overload. `*args` and `**kwargs` may only be `Ignored`."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        parameters = inspect.signature(function).parameters.values()
+        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        self._is_open = len(named) < len(parameters)
+        self._kinds = {p.name: p.annotation.split(" | ") for p in named}
+        self._required = {p.name for p in named if p.default is p.empty}
+        self.names = list(self._kinds)
+
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any] | None:
+        """The arguments by name, or None where there are too many or too few."""
+        bound, extra = dict(zip(self.names, args, strict=False)), list(args[len(self.names) :])
+        for name, value in kwargs.items():
+            name = self.names[0] if name in ("self", "input") and name not in self._kinds else name
+            if name in bound:
+                return None
+            if name in self._kinds:
+                bound[name] = value
+            else:
+                extra.append(value)
+        if extra and (not self._is_open or any(map(is_tensor, extra))):
+            return None
+        return bound if self._required <= bound.keys() else None
+
+    def accepts(self, bound: Mapping[str, Any]) -> bool:
+        return all(self._kind_of(name, value) for name, value in bound.items())
+
+    def takes_tensors(self, positions: Sequence[bool]) -> bool:
+        """Whether this many arguments fit, with tensors at just the positions that are true."""
+        if len(positions) < len(self._required) or any(positions[len(self.names) :]):
+            return False
+        allowed = {*_PROMOTING, "Tensor", "TorchTensor", "Numeric"}
+        kinds = zip(self._kinds.values(), positions, strict=False)
+        return all(allowed.intersection(names) for names, is_one in kinds if is_one)
+
+    def _kind_of(self, name: str, value: Any) -> str | None:
+        return next((kind for kind in self._kinds[name] if _KINDS[kind].accepts(value)), None)
+
+    def promoted(self, bound: Mapping[str, Any]) -> list[str]:
+        return [name for name, value in bound.items() if self._kind_of(name, value) in _PROMOTING]
+
+    def call(self, function: Callable[..., Any], bound: Mapping[str, Any]) -> Any:
+        kinds = {name: str(self._kind_of(name, value)) for name, value in bound.items()}
+        converted = {name: _KINDS[kinds[name]].convert(value) for name, value in bound.items()}
+        promoted = [name for name in bound if kinds[name] in _PROMOTING]
+        if not promoted:
+            return function(**converted)
+        dtype = dtypes.result_type(*(bound[name] for name in promoted))
+        dtype = dtypes.floating(dtype) if "Floating" in kinds.values() else dtype
+        wide = dtype if "Compared" in kinds.values() else dtypes.widened(dtype)
+        converted.update((name, dtypes.convert(bound[name], wide)) for name in promoted)
+        return map_tensors(function(**converted), lambda y: t.cast(y, dtype) if y.dtype == wide else y)
+
+
+def map_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
+    """`value` with `change` applied to each tensor in it, through lists and tuples."""
+    if isinstance(value, (list, tuple)):
+        return type(value)(map_tensors(item, change) for item in value)
+    return change(value) if isinstance(value, Tensor) and not isinstance(value, Number) else value
+
+
+def tensors_in(value: Any) -> list[TorchTensor]:
+    found: list[TorchTensor] = []
+    map_tensors(value, found.append)
+    return found
+
+
+def axis_of(x: Tensor, dim: int) -> int:
+    """`dim` counted from the front. A tensor of rank 0 passes for one of rank 1."""
+    return t.normalize_axis(dim, max(x.rank, 1))
+
+
+def with_an_axis(x: Tensor) -> Tensor:
+    return x if x.rank else t.reshape(x, [1])
+
+
+def per_axis(values: Sequence[Any], count: int) -> list[Any]:
+    """A value for each of `count` axes, where a single one stands for all."""
+    if len(values) not in (1, count):
+        raise OperandError(f"expected 1 or {count} values, but got {list(values)}")
+    return list(values) * (count // len(values))

@@ -1,0 +1,133 @@
+"""Discrete Fourier transforms of any length, as matrix products. Complex values are a real and an imaginary tensor."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from fuseline import trace as t
+from fuseline.ir import dims
+from fuseline.ir.dims import Dim
+from fuseline.ir.types import FLOAT64, DType
+from fuseline.trace import Tensor
+
+Parts = tuple[Tensor, Tensor]
+
+_LONGEST_PRODUCT = 512  # Up to this length one dense product runs faster than two short ones and their transposes.
+
+
+def _roots(rows: Dim, columns: Dim, length: Dim, inverse: bool, dtype: DType) -> Parts:
+    """`exp(-2 pi i r c / length)`, conjugated for the inverse. Reducing `r c` first keeps the angle exact."""
+    turn = 2 * math.pi if inverse else -2 * math.pi
+    if isinstance(rows, int) and isinstance(columns, int) and isinstance(length, int):
+        angles = np.outer(np.arange(rows), np.arange(columns)) % length * (turn / length)
+        # Zeros must be exact: the sign of a rounding error would decide the phase of a real coefficient.
+        cosine, sine = (t.constant(np.where(abs(f) < 1e-15, 0, f), dtype) for f in (np.cos(angles), np.sin(angles)))
+        return cosine, sine
+    steps = t.fmod(t.iota(rows)[:, None] * t.iota(columns), length)
+    angle = t.cast(steps, FLOAT64) * turn / length
+    return t.cast(t.cos(angle), dtype), t.cast(t.where(t.equal(steps * 2, length), 0, t.sin(angle)), dtype)
+
+
+def multiply(a: Parts, b: Parts) -> Parts:
+    return a[0] * b[0] - a[1] * b[1], a[0] * b[1] + a[1] * b[0]
+
+
+def _transform(real: Tensor, imaginary: Tensor | None, inverse: bool, count: Dim) -> Parts:
+    """The first `count` unscaled coefficients along the last axis."""
+    length = real.shape[-1]
+    if dims.estimate(length) > _LONGEST_PRODUCT:
+        length = t.specialize(length) if dims.hint(length) is not None else length
+    if not isinstance(length, int) or length <= _LONGEST_PRODUCT:
+        cosine, sine = _roots(length, count, length, inverse, real.dtype)
+        if imaginary is None:
+            return real @ cosine, real @ sine
+        return real @ cosine - imaginary @ sine, real @ sine + imaginary @ cosine
+    factor = next(n for n in range(math.isqrt(length), 0, -1) if length % n == 0)
+    if factor > 1:
+        y = _in_two_stages(real, imaginary, inverse, factor, length // factor)
+    else:
+        y = _by_convolution(real, imaginary, inverse, length)
+    return t.narrow(y[0], -1, 0, count), t.narrow(y[1], -1, 0, count)
+
+
+def _in_two_stages(real: Tensor, imaginary: Tensor | None, inverse: bool, rows: int, columns: int) -> Parts:
+    """One Cooley-Tukey step: transform down the columns, twiddle, and transform along the rows."""
+    batch = real.shape[:-1]
+
+    def by_columns(x: Tensor) -> Tensor:
+        return t.swap_axes(t.reshape(x, [*batch, rows, columns]), -1, -2)
+
+    y = _transform(by_columns(real), None if imaginary is None else by_columns(imaginary), inverse, rows)
+    y = multiply(y, _roots(columns, rows, rows * columns, inverse, real.dtype))
+    y = _transform(t.swap_axes(y[0], -1, -2), t.swap_axes(y[1], -1, -2), inverse, columns)
+    first, second = (t.reshape(t.swap_axes(part, -1, -2), [*batch, rows * columns]) for part in y)
+    return first, second
+
+
+def _by_convolution(real: Tensor, imaginary: Tensor | None, inverse: bool, length: int) -> Parts:
+    """Bluestein's algorithm, for a prime length: a convolution with a chirp, done at a power of two."""
+    padded = 1 << (2 * length - 2).bit_length()
+    angles = np.arange(length) ** 2 % (2 * length) * ((math.pi if inverse else -math.pi) / length)
+    chirp = t.constant(np.cos(angles), real.dtype), t.constant(np.sin(angles), real.dtype)
+    mirrored = np.concatenate([angles, np.zeros(padded - 2 * length + 1), angles[:0:-1]])
+    kernel = t.constant(np.cos(mirrored) / padded, real.dtype), t.constant(-np.sin(mirrored) / padded, real.dtype)
+    y = (real * chirp[0], real * chirp[1]) if imaginary is None else multiply((real, imaginary), chirp)
+    y = _transform(resize(y[0], -1, padded), resize(y[1], -1, padded), False, padded)
+    return multiply(_transform(*multiply(y, _transform(*kernel, False, padded)), True, length), chirp)
+
+
+def resize(x: Tensor, axis: int, length: Dim) -> Tensor:
+    """`x` cut, or padded with zeros, to `length` along `axis`."""
+    axis = x.axis(axis)
+    return t.pad(x, [0] * x.rank, [length - size if other == axis else 0 for other, size in enumerate(x.shape)])
+
+
+def dft(
+    real: Tensor,
+    imaginary: Tensor | None,
+    axis: int = -1,
+    length: Dim | None = None,
+    inverse: bool = False,
+    onesided: bool = False,
+) -> Parts:
+    """The transform of the signal cut or padded to `length`. Neither direction is scaled.
+
+    `onesided` keeps the first `length // 2 + 1` coefficients.
+    """
+    length = real.shape[real.axis(axis)] if length is None else length
+    t.require(dims.less(0, length), "a Fourier transform cannot have length {}", length)
+
+    def prepare(x: Tensor) -> Tensor:
+        return resize(t.move_axis(t.widen(x), axis, -1), -1, length)
+
+    count = length // 2 + 1 if onesided else length
+    y = _transform(prepare(real), None if imaginary is None else prepare(imaginary), inverse, count)
+    first, second = (t.cast(t.move_axis(part, -1, axis), real.dtype) for part in y)
+    return first, second
+
+
+def real_dft(real: Tensor, imaginary: Tensor, axis: int, length: Dim, inverse: bool = True) -> Tensor:
+    """The unscaled real signal of `length` whose spectrum is Hermitian and starts with these coefficients."""
+    t.require(dims.less(0, length), "a Fourier transform cannot have length {}", length)
+    count = length // 2 + 1
+    alone = t.equal(t.fmod(t.iota(count) * 2, length), 0)  # These have no mirror image.
+    a, b = (resize(t.move_axis(t.widen(x), axis, -1), -1, count) for x in (real, imaginary))
+    a, b = t.where(alone, a, a * 2), t.where(alone, 0, b * 2)
+    if dims.estimate(length) <= _LONGEST_PRODUCT:
+        cosine, sine = _roots(count, length, length, inverse, a.dtype)
+        y = a @ cosine - b @ sine
+    else:
+        y = dft(a, b, -1, length, inverse)[0]
+    return t.cast(t.move_axis(y, -1, axis), real.dtype)
+
+
+def stft(real: Tensor, imaginary: Tensor | None, window: Tensor | None, length: Dim, hop: int, onesided: bool) -> Parts:
+    """Transforms of windowed frames of the last axis, which becomes two: frames, then frequencies."""
+
+    def frames(x: Tensor) -> Tensor:
+        cut = t.windows(x, [-1], [length], [hop], [1])
+        return cut if window is None else cut * window
+
+    return dft(frames(real), None if imaginary is None else frames(imaginary), onesided=onesided)
