@@ -1,0 +1,77 @@
+"""Readers and writers of model files. `read` picks the reader by a file's content, never by its name."""
+
+from __future__ import annotations
+
+import io
+import os
+import re
+from pathlib import Path
+from typing import BinaryIO, TypeAlias
+
+from fuseline import ir
+from fuseline.errors import FormatError, FuselineError
+from fuseline.formats.onnx.functions import define_operators
+from fuseline.formats.source import Port, Source
+
+__all__ = ["ModelFile", "Port", "Source", "read", "read_graph"]
+
+ModelFile: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview"
+
+_HEAD = 4096
+_BOM = rb"(\xef\xbb\xbf)?"
+_IR_TEXT = re.compile(_BOM + rb"\s*(#|//|graph\s*\()")
+_NOT_MODELS = {
+    rb"\Z": "is empty",
+    _BOM + rb"version https://git-lfs": "is a Git LFS pointer, not the model itself. Run `git lfs pull` to fetch it",
+    _BOM + rb"\s*<(?i:!doctype|html|head|body|!--)": "is an HTML page, not a model. Download the raw file instead",
+    rb'(?s:.{4})\0{4}\{\s*["}]': "is a safetensors file, which holds weights but no graph. Export the model to ONNX",
+    rb"\x80[\x02-\x05]": "is a Python pickle, such as a state_dict, which holds no graph. Export the model to ONNX",
+    _BOM + rb'\s*[{\[]\s*["{]': "is JSON, not a model",
+    rb"GGUF": "is a GGUF file, which holds weights but no graph. Export the model to ONNX",
+    rb"\x93NUMPY": "is a NumPy array, not a model",
+    rb"\x89HDF": "is an HDF5 file, such as a Keras model. Convert it to ONNX",
+    rb"(?s:.{4})TFL3": "is a TensorFlow Lite model. Convert it to ONNX",
+    rb"(?s:.{4})ORTM": "is in onnxruntime's own .ort format. Use the .onnx file that it was made from",
+    rb"\x1f\x8b": "is compressed with gzip. Unpack it first",
+    rb"\xff\xfe|\xfe\xff": "is UTF-16 text. Save IR text as UTF-8",
+}
+
+
+def read(model: ModelFile) -> Source:
+    """The model in a file, or in its bytes."""
+    if not isinstance(model, (str, os.PathLike, bytes, bytearray, memoryview)):
+        raise FormatError(f"a model is given as a path or as bytes, not as {type(model).__name__}")
+    path = Path(model) if isinstance(model, (str, os.PathLike)) else None
+    label = "the model" if path is None else f"'{path}'"
+    try:
+        with io.BytesIO(model) if path is None else path.open("rb") as file:  # type: ignore[arg-type]
+            source = _read_file(file, path, label)
+    except OSError as error:
+        raise FormatError(f"cannot read {label}: {error.strerror or error}") from None
+    define_operators(source.graph)
+    return source
+
+
+def read_graph(model: ModelFile) -> ir.Graph:
+    return read(model).graph
+
+
+def _read_file(file: BinaryIO, path: Path | None, label: str) -> Source:
+    head = file.read(_HEAD)
+    file.seek(0)
+    for pattern, problem in _NOT_MODELS.items():
+        if re.match(pattern, head):
+            raise FormatError(f"{label} {problem}")
+    try:
+        if head.startswith(b"PK"):
+            raise FormatError("it is a zip archive that holds no model that Fuseline can read")
+        if _IR_TEXT.match(head):
+            return Source.from_graph(ir.parse(file.read().decode("utf-8-sig")))
+        from fuseline.formats.onnx.reader import read_onnx
+
+        return read_onnx(file, path and path.absolute().parent)
+    except UnicodeDecodeError:
+        raise FormatError(f"cannot load {label}: its text is not UTF-8") from None
+    except FuselineError as error:
+        error.args = (f"cannot load {label}: {error}",)
+        raise

@@ -1,0 +1,264 @@
+"""An ONNX model as a source graph: `onnx::` nodes, with weights as constants and local functions inlined."""
+
+from __future__ import annotations
+
+import graphlib
+from collections import ChainMap
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto, ValueInfoProto
+
+from fuseline.errors import FormatError, UnsupportedError
+from fuseline.formats.onnx.tensors import TensorReader
+from fuseline.formats.onnx.wire import parse_model
+from fuseline.formats.source import Port, Source
+from fuseline.ir.graph import Block, Graph, Node, Origin, Value
+from fuseline.ir.registry import VERSION
+from fuseline.ir.types import TENSOR, NamedType, TensorType
+from fuseline.ops.onnx.define import BLOCK_NAMES, NEWEST_OPSET
+from fuseline.ops.onnx.dtypes import dtype_of
+from fuseline.prims.define import Array
+
+MOST_NODES = 2_000_000  # Once local functions are inlined.
+DEEPEST_NESTING = 32  # Of subgraphs and function calls together.
+_FIRST_IR_WITH_DEFAULTS = 4  # Before it, every weight had to be listed as an input.
+_UNNAMED_SIZES = ("", "?", "-1", "None")
+
+
+@dataclass(frozen=True)
+class Scope:
+    """Where nodes are being put, and what their names mean there."""
+
+    block: Block
+    opsets: Mapping[str, int]
+    values: ChainMap[str, Value] = field(default_factory=ChainMap)
+    attributes: Mapping[str, Any] = field(default_factory=dict)  # Those of the function call being inlined.
+    prefix: str = ""
+    depth: int = 0
+
+
+def read_onnx(file: BinaryIO, folder: Path | None) -> Source:
+    model = parse_model(file)
+    if not model.HasField("graph"):
+        raise FormatError("it has no graph: it is truncated, or not an ONNX model")
+    if not model.opset_import:
+        raise FormatError("it names no opset: it is truncated, or not a valid ONNX model")
+    proto, graph = model.graph, Graph()
+    weights = {tensor.name for tensor in proto.initializer} | {s.values.name for s in proto.sparse_initializer}
+    inputs = tuple(_port(info) for info in proto.input if info.name not in weights)
+    defaults = [info for info in proto.input if info.name in weights and model.ir_version >= _FIRST_IR_WITH_DEFAULTS]
+    reader = GraphReader(TensorReader(file, folder), model.functions)
+    reader.read_graph(proto, inputs, Scope(graph, _opsets(model.opset_import)))
+    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    metadata |= {
+        "onnx.producer_name": model.producer_name,
+        "onnx.graph_name": proto.name,
+        "onnx.domain": model.domain,
+        "onnx.description": model.doc_string,
+        "onnx.graph_description": proto.doc_string,
+        "onnx.version": str(model.model_version),
+    }
+    return Source(graph, inputs, tuple(map(_port, proto.output)), tuple(map(_port, defaults)), metadata)
+
+
+def read_function(function: FunctionProto, present: Sequence[bool], attributes: Mapping[str, Any], opset: int) -> Graph:
+    """A function's body as a graph, with an input for each argument that is `present`."""
+    graph, reader = Graph(), GraphReader(TensorReader(), ())
+    arguments = [graph.add_input() if given else None for given in present]
+    graph.outputs = reader.inline(function, arguments, attributes, Scope(graph, {"onnx": opset}))
+    return graph
+
+
+def _domain(name: str) -> str:
+    return "onnx" if name in ("", "ai.onnx") else name
+
+
+def _opsets(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
+    opsets = {_domain(entry.domain): entry.version for entry in imports}
+    if opsets.get("onnx", 0) > NEWEST_OPSET:
+        raise UnsupportedError(f"it uses opset {opsets['onnx']}, and the newest supported is {NEWEST_OPSET}")
+    return opsets
+
+
+def _port(info: ValueInfoProto) -> Port:
+    declared, containers = info.type, []
+    while (kind := declared.WhichOneof("value")) in ("sequence_type", "optional_type", "map_type"):
+        containers.append(kind.removesuffix("_type"))
+        declared = declared.map_type.value_type if kind == "map_type" else getattr(declared, kind).elem_type
+    tensor = declared.tensor_type
+    sizes = tuple(
+        (size.dim_value if size.dim_value >= 0 else None)
+        if size.HasField("dim_value")
+        else (None if size.dim_param in _UNNAMED_SIZES else size.dim_param)
+        for size in tensor.shape.dim
+    )
+    dtype = dtype_of(tensor.elem_type) if tensor.elem_type else None
+    return Port(info.name, dtype, sizes if tensor.HasField("shape") else None, tuple(containers))
+
+
+class GraphReader:
+    def __init__(self, tensors: TensorReader, functions: Iterable[FunctionProto]) -> None:
+        self.tensors = tensors
+        self.functions = {(_domain(f.domain), f.name, f.overload): f for f in functions}
+        self.inlined_sizes: dict[tuple[str, str, str], int] = {}
+
+    def read_graph(self, proto: GraphProto, inputs: Sequence[Port], scope: Scope) -> None:
+        if not scope.depth and self._size(proto.node, 0) > MOST_NODES:
+            raise FormatError(f"it has more than the limit of {MOST_NODES:,} nodes")
+        for port in inputs:
+            self._define(port.name, scope.block.add_input(port.type, port.name), scope)
+        weights = [(tensor.name, self.tensors.read(tensor)) for tensor in proto.initializer]
+        weights += [(sparse.values.name, self.tensors.read_sparse(sparse)) for sparse in proto.sparse_initializer]
+        given = {port.name for port in inputs}
+        for name, array in weights:
+            if name not in given:
+                scope.values[name] = self._constant(name, array, scope)
+        self._read_nodes(proto.node, scope)
+        scope.block.outputs = [self._look_up(info.name, "a graph's output", scope) for info in proto.output]
+
+    def inline(
+        self, function: FunctionProto, arguments: Sequence[Value | None], attributes: Mapping[str, Any], outer: Scope
+    ) -> list[Value]:
+        if len(arguments) > len(function.input):
+            raise FormatError(f"function '{function.name}' takes {len(function.input)} inputs, not {len(arguments)}")
+        defaults = {attribute.name: self._attribute(attribute) for attribute in function.attribute_proto}
+        opsets = {**outer.opsets, **_opsets(function.opset_import)}
+        scope = Scope(outer.block, opsets, ChainMap(), {**defaults, **attributes}, outer.prefix, outer.depth + 1)
+        given = dict(zip(function.input, arguments, strict=False))
+        for name in function.input:
+            scope.values[name] = given.get(name) or self._absent(scope)
+        self._read_nodes(function.node, scope)
+        return [self._look_up(name, f"an output of function '{function.name}'", scope) for name in function.output]
+
+    def _size(self, nodes: Iterable[NodeProto], depth: int) -> int:
+        """How many nodes there will be. It is found before any is made, since calls can multiply them."""
+        if depth > DEEPEST_NESTING:
+            raise FormatError(f"its subgraphs or functions are recursive, or nest more than {DEEPEST_NESTING} deep")
+        total = 0
+        for node in nodes:
+            key = _domain(node.domain), node.op_type, node.overload
+            if key in self.functions and key not in self.inlined_sizes:
+                self.inlined_sizes[key] = self._size(self.functions[key].node, depth + 1)
+            total += 1 + self.inlined_sizes.get(key, 0) + sum(self._size(g.node, depth + 1) for g in _subgraphs(node))
+        return total
+
+    def _read_nodes(self, nodes: Sequence[NodeProto], scope: Scope) -> None:
+        if scope.depth > DEEPEST_NESTING:
+            raise FormatError(f"its subgraphs or functions nest more than {DEEPEST_NESTING} deep")
+        for proto in _in_order(nodes, scope.values):
+            names = _without_trailing_blanks(proto.output)
+            results = self._read_node(proto, len(names), scope)
+            for name, value in zip(names, results, strict=False):
+                if name:
+                    value.name = value.name or scope.prefix + name
+                    self._define(name, value, scope)
+
+    def _read_node(self, proto: NodeProto, output_count: int, scope: Scope) -> Sequence[Value]:
+        domain = _domain(proto.domain)
+        origin = Origin(f"{domain}::{proto.op_type}", scope.prefix + (proto.name or next(iter(proto.output), "")))
+        inputs = [
+            self._look_up(name, origin, scope) if name else self._absent(scope)
+            for name in _without_trailing_blanks(proto.input)
+        ]
+        attrs = {}
+        for attribute in proto.attribute:
+            if not attribute.ref_attr_name:
+                attrs[attribute.name] = self._attribute(attribute)
+            elif attribute.ref_attr_name in scope.attributes:
+                attrs[attribute.name] = scope.attributes[attribute.ref_attr_name]
+        if function := self.functions.get((domain, proto.op_type, proto.overload)):
+            return self.inline(function, inputs, attrs, replace(scope, prefix=f"{origin.scope}/"))
+        if domain not in scope.opsets:
+            raise FormatError(f"{origin} is from a domain for which the model imports no opset")
+        graphs = {name: attrs.pop(name) for name, value in list(attrs.items()) if isinstance(value, GraphProto)}
+        node = Node(origin.operator, inputs, [TENSOR] * output_count, attrs | {VERSION: scope.opsets[domain]}, origin)
+        names = sorted(graphs, key=lambda name: name != "then_branch")
+        if names and names not in (["then_branch", "else_branch"], ["body"]):
+            node.attrs[BLOCK_NAMES] = tuple(names)
+        for name in names:
+            inner = replace(scope, block=node.add_block(), values=scope.values.new_child(), depth=scope.depth + 1)
+            # A body's declared types are often stale, and a carried value may change shape.
+            self.read_graph(graphs[name], [Port(info.name) for info in graphs[name].input], inner)
+        return scope.block.append(node).outputs
+
+    def _attribute(self, attribute: AttributeProto) -> Any:
+        match attribute.type:
+            case AttributeProto.INT:
+                return attribute.i
+            case AttributeProto.FLOAT:
+                return attribute.f
+            case AttributeProto.STRING:
+                return attribute.s.decode(errors="surrogateescape")
+            case AttributeProto.INTS:
+                return tuple(attribute.ints)
+            case AttributeProto.FLOATS:
+                return tuple(attribute.floats)
+            case AttributeProto.STRINGS:
+                return tuple(text.decode(errors="surrogateescape") for text in attribute.strings)
+            case AttributeProto.TENSOR:
+                return self.tensors.read(attribute.t)
+            case AttributeProto.TENSORS:
+                return tuple(map(self.tensors.read, attribute.tensors))
+            case AttributeProto.SPARSE_TENSOR:
+                return self.tensors.read_sparse(attribute.sparse_tensor)
+            case AttributeProto.GRAPH:
+                return attribute.g
+            case AttributeProto.TYPE_PROTO:
+                return attribute.tp.SerializeToString().hex()
+        raise FormatError(f"attribute '{attribute.name}' has a type, number {attribute.type}, that no operator takes")
+
+    def _constant(self, name: str, array: Array, scope: Scope) -> Value:
+        attrs = {"value": array, VERSION: scope.opsets.get("onnx", NEWEST_OPSET)}
+        node = Node("onnx::Constant", (), (), attrs, Origin("onnx::Constant", name))
+        return scope.block.append(node).add_output(TensorType(array.dtype, array.shape), name)
+
+    def _absent(self, scope: Scope) -> Value:
+        """An optional input that is left out is ONNX's own empty optional, which lowers to None."""
+        return scope.block.append(Node("onnx::Optional", (), [NamedType("NoneType")])).output
+
+    def _define(self, name: str, value: Value, scope: Scope) -> None:
+        if name in scope.values.maps[0]:
+            raise FormatError(f"'{name}' is defined twice")
+        scope.values[name] = value
+
+    def _look_up(self, name: str, user: object, scope: Scope) -> Value:
+        try:
+            return scope.values[name]
+        except KeyError:
+            raise FormatError(f"{user} uses '{name}', which no input, weight or node defines") from None
+
+
+def _without_trailing_blanks(names: Iterable[str]) -> list[str]:
+    kept = list(names)
+    while kept and not kept[-1]:
+        kept.pop()
+    return kept
+
+
+def _subgraphs(node: NodeProto) -> list[GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.type == AttributeProto.GRAPH]
+
+
+def _names_used(node: NodeProto) -> set[str]:
+    used = set(node.input)
+    for graph in _subgraphs(node):
+        inner = {info.name for info in graph.output}.union(*map(_names_used, graph.node))
+        inner -= {info.name for info in graph.input} | {tensor.name for tensor in graph.initializer}
+        used |= inner.difference(*(inner_node.output for inner_node in graph.node))
+    return used - {""}
+
+
+def _in_order(nodes: Sequence[NodeProto], defined: Container[str]) -> Sequence[NodeProto]:
+    """The standard asks for producers before their users, but onnxruntime does not, so some files are unsorted."""
+    producers = {name: place for place, node in enumerate(nodes) for name in node.output if name not in defined}
+    needs = [{producers[name] for name in _names_used(node) if name in producers} for node in nodes]
+    if all(other < place for place, needed in enumerate(needs) for other in needed):
+        return nodes
+    try:
+        return [nodes[place] for place in graphlib.TopologicalSorter(dict(enumerate(needs))).static_order()]
+    except graphlib.CycleError as error:
+        names = [f"'{nodes[place].name or nodes[place].output[0]}'" for place in error.args[1][:10]]
+        raise FormatError(f"its graph has a cycle, through {' -> '.join(names)}") from None

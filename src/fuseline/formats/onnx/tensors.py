@@ -1,0 +1,103 @@
+"""ONNX's tensors as arrays, wherever their bytes are kept."""
+
+from __future__ import annotations
+
+import math
+import os
+from pathlib import Path, PureWindowsPath
+from typing import BinaryIO
+
+import numpy as np
+from onnx import SparseTensorProto, TensorProto, numpy_helper
+
+from fuseline.errors import FormatError
+from fuseline.formats.onnx.wire import IN_MODEL_FILE
+from fuseline.ops.onnx.dtypes import STRING, bit_width, dtype_of
+from fuseline.prims.define import Array
+
+_LARGEST_SPARSE = 1 << 32  # Bytes, once made dense.
+
+
+class TensorReader:
+    """`file` is the model's own file, and `folder` is where its external data is."""
+
+    def __init__(self, file: BinaryIO | None = None, folder: Path | None = None) -> None:
+        self.file, self.folder = file, folder
+
+    def read(self, tensor: TensorProto) -> Array:
+        try:
+            array = self._read(tensor)
+        except (ValueError, TypeError, OverflowError) as error:
+            raise FormatError(f"tensor '{tensor.name}' of shape {tuple(tensor.dims)} is damaged: {error}") from None
+        array.flags.writeable = False
+        return array
+
+    def read_sparse(self, sparse: SparseTensorProto) -> Array:
+        values, indices, shape = self.read(sparse.values), self.read(sparse.indices), tuple(sparse.dims)
+        if math.prod(shape) * values.itemsize > _LARGEST_SPARSE:
+            raise FormatError(f"sparse tensor '{sparse.values.name}' of shape {shape} is too large to make dense")
+        try:
+            dense = np.zeros(shape, values.dtype)
+            dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), shape)] = values
+        except (ValueError, TypeError, IndexError) as error:
+            raise FormatError(f"sparse tensor '{sparse.values.name}' is damaged: {error}") from None
+        return dense
+
+    def _read(self, tensor: TensorProto) -> Array:
+        if min(tensor.dims, default=0) < 0:
+            raise ValueError("a size is negative")
+        dtype, entries = dtype_of(tensor.data_type), {entry.key: entry.value for entry in tensor.external_data}
+        if tensor.data_location == TensorProto.EXTERNAL:
+            return self._read_external(tensor, entries)
+        if IN_MODEL_FILE in entries and self.file is not None and dtype != STRING:
+            offset, length = map(int, entries[IN_MODEL_FILE].split())
+            return _read_span(tensor, self.file, offset, length, "the file")
+        if tensor.HasField("raw_data") and dtype != STRING:
+            data = tensor.raw_data
+            _require_length(tensor, len(data))
+            return _from_bytes(tensor, np.frombuffer(data, np.uint8))
+        return numpy_helper.to_array(tensor)
+
+    def _read_external(self, tensor: TensorProto, entries: dict[str, str]) -> Array:
+        location = entries.get("location", "")
+        what = f"external data file '{location}'"
+        if self.folder is None:
+            raise FormatError(f"tensor '{tensor.name}' is in {what}, so load the model by its path, not from bytes")
+        # The name is judged as written. Links are followed, since that is how Hugging Face's cache keeps its files.
+        if PureWindowsPath(location).anchor or os.path.normpath(location).split(os.sep)[0] == os.pardir:
+            raise FormatError(f"{what} is outside the model's folder: its path must be relative and stay inside")
+        path = self.folder / os.path.normpath(location)
+        if not path.is_file():
+            raise FormatError(f"{what} is missing: it must be beside the model, in '{self.folder}'")
+        with path.open("rb") as file:
+            length = int(entries.get("length", 0)) or _byte_count(tensor)
+            return _read_span(tensor, file, int(entries.get("offset", 0)), length, what)
+
+
+def _byte_count(tensor: TensorProto) -> int:
+    return -(-math.prod(tensor.dims) * bit_width(dtype_of(tensor.data_type)) // 8)
+
+
+def _require_length(tensor: TensorProto, length: int) -> None:
+    if length != _byte_count(tensor):
+        raise ValueError(f"it needs {_byte_count(tensor)} bytes, but has {length}")
+
+
+def _read_span(tensor: TensorProto, file: BinaryIO, offset: int, length: int, what: str) -> Array:
+    _require_length(tensor, length)
+    size = file.seek(0, os.SEEK_END)
+    if not 0 <= offset <= size - length:
+        needed = f"tensor '{tensor.name}' needs bytes {offset} to {offset + length}"
+        raise FormatError(f"{what} is truncated: {needed}, but its size is {size}")
+    data = np.empty(length, np.uint8)
+    file.seek(offset)
+    if file.readinto(data) != length:  # type: ignore[attr-defined]
+        raise FormatError(f"{what} was truncated while it was read")
+    return _from_bytes(tensor, data)
+
+
+def _from_bytes(tensor: TensorProto, data: Array) -> Array:
+    dtype = dtype_of(tensor.data_type)
+    if bit_width(dtype) < 8:
+        return numpy_helper.to_array(TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data.tobytes()))
+    return (data != 0 if dtype == np.bool_ else data.view(dtype)).reshape(tensor.dims)

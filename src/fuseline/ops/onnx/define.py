@@ -1,0 +1,56 @@
+"""How an ONNX operator is declared, and what the definitions share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+from fuseline import trace as t
+from fuseline.errors import OperandError
+from fuseline.ir import registry
+from fuseline.ir.dims import Dim
+from fuseline.trace import Tensor
+
+NEWEST_OPSET = 29
+BLOCK_NAMES = "block_names"  # The attribute that names a node's blocks, unless they are If's branches or a `body`.
+
+Ints: TypeAlias = Sequence[int]
+Definition = TypeVar("Definition", bound=Callable[..., Any])
+Choice = TypeVar("Choice")
+
+
+def onnx(name: str, since: int = 0, effects: registry.Effects = registry.PURE) -> Callable[[Definition], Definition]:
+    """Register an operator from opset `since` on. Its keyword parameters are its attributes, under ONNX's names."""
+
+    def declare(definition: Definition) -> Definition:
+        registry.register(
+            registry.Operator(name if "::" in name else f"onnx::{name}", since, effects, lower=definition)
+        )
+        return definition
+
+    return declare
+
+
+def pick(attribute: str, value: str, choices: Mapping[str, Choice]) -> Choice:
+    if value not in choices:
+        raise OperandError(f"{attribute} is '{value}', but must be one of {', '.join(choices)}")
+    return choices[value]
+
+
+def ints(given: Tensor | Ints | None) -> tuple[int, ...] | None:
+    """Axes or the like, which older opsets give as an attribute and newer ones as an input."""
+    return None if given is None else t.to_ints(given) if isinstance(given, Tensor) else tuple(given)
+
+
+def scalar(x: Tensor) -> Tensor:
+    """Exporters write a scalar operand with shape () or (1,)."""
+    return t.reshape(x, ())
+
+
+def size_of(x: Tensor) -> Dim:
+    return t.to_dims(scalar(x))[0]
+
+
+def along(x: Tensor, axis: int, rank: int) -> Tensor:
+    """A scalar or vector, shaped to broadcast along `axis` of a tensor of `rank`."""
+    return t.reshape(x, [x.size, *[1] * (rank - 1 - t.normalize_axis(axis, rank))])

@@ -1,0 +1,186 @@
+"""Elementwise operators: arithmetic, comparisons, logic and activations."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+
+from fuseline import trace as t
+from fuseline.errors import OperandError
+from fuseline.ir.types import FLOAT64, FLOATS
+from fuseline.ops.composites import activations
+from fuseline.ops.onnx.define import onnx, pick, scalar
+from fuseline.ops.onnx.dtypes import dtype_of
+from fuseline.trace import Tensor
+
+_UNARY: dict[str, Callable[[Tensor], Tensor]] = {
+    "Abs": abs,
+    "BitwiseNot": operator.invert,
+    "Ceil": t.ceil,
+    "Cos": t.cos,
+    "Erf": t.erf,
+    "Exp": t.exp,
+    "Expm1": t.expm1,
+    "Floor": t.floor,
+    "IsNaN": t.is_nan,
+    "Log": t.log,
+    "Log1p": t.log1p,
+    "Neg": operator.neg,
+    "Not": operator.invert,
+    "Reciprocal": lambda x: 1 / x,
+    "Relu": lambda x: t.maximum(x, 0),
+    "Round": t.round_even,
+    "Sigmoid": t.sigmoid,
+    "Sin": t.sin,
+    "Softsign": lambda x: x / (abs(x) + 1),
+    "Sqrt": t.sqrt,
+    "Tanh": t.tanh,
+}
+_BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "Add": operator.add,
+    "And": operator.and_,
+    "BitwiseAnd": operator.and_,
+    "BitwiseOr": operator.or_,
+    "BitwiseXor": operator.xor,
+    "Div": operator.truediv,
+    "Equal": t.equal,
+    "Greater": operator.gt,
+    "GreaterOrEqual": operator.ge,
+    "Less": operator.lt,
+    "LessOrEqual": operator.le,
+    "Mul": operator.mul,
+    "Or": operator.or_,
+    "Sub": operator.sub,
+    "Xor": operator.xor,
+}
+
+
+def _define_unary(name: str, function: Callable[[Tensor], Tensor]) -> None:
+    onnx(name)(lambda x: function(x))
+
+
+def _define_binary(name: str, function: Callable[[Tensor, Tensor], Tensor]) -> None:
+    onnx(name)(lambda a, b: function(a, b))
+
+
+for _name, _unary in _UNARY.items():
+    _define_unary(_name, _unary)
+for _name, _binary in _BINARY.items():
+    _define_binary(_name, _binary)
+
+onnx("Max")(lambda *xs: functools.reduce(t.maximum, xs))
+onnx("Min")(lambda *xs: functools.reduce(t.minimum, xs))
+onnx("Sum")(lambda *xs: functools.reduce(operator.add, xs))
+onnx("Mean")(lambda *xs: functools.reduce(operator.add, xs) / len(xs))
+onnx("Where")(lambda condition, x, y: t.where(condition, x, y))
+
+
+@onnx("Cast")
+def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return t.cast(x, dtype_of(to))
+
+
+@onnx("CastLike")
+def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return t.cast(x, like.dtype)
+
+
+@onnx("Pow")
+def power(base: Tensor, exponent: Tensor) -> Tensor:
+    if base.dtype in FLOATS or exponent.dtype not in FLOATS:
+        wide = base if base.dtype == exponent.dtype else t.widen(base)
+        return t.cast(t.power(wide, t.cast(exponent, wide.dtype)), base.dtype)
+    return t.cast(t.power(t.cast(base, FLOAT64), t.cast(exponent, FLOAT64)), base.dtype)
+
+
+@onnx("BitShift")
+def bit_shift(x: Tensor, count: Tensor, *, direction: str) -> Tensor:
+    return x << count if pick("direction", direction, {"LEFT": True, "RIGHT": False}) else x >> count
+
+
+@onnx("IsInf")
+def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+    if detect_negative and detect_positive:
+        return t.equal(abs(x), math.inf)
+    return t.equal(x, math.inf if detect_positive else -math.inf if detect_negative else math.nan)
+
+
+@onnx("Clip")
+def clip_by_attributes(x: Tensor, *, min: float | None = None, max: float | None = None) -> Tensor:
+    return t.clamp(x, min, max)
+
+
+@onnx("Clip", since=11)
+def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
+    return t.clamp(x, None if low is None else scalar(low), None if high is None else scalar(high))
+
+
+@onnx("Gelu")
+def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
+    return activations.gelu(x, approximate=pick("approximate", approximate, {"none": False, "tanh": True}))
+
+
+@onnx("LeakyRelu")
+def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
+    return t.where(x < 0, x * alpha, x)
+
+
+@onnx("PRelu")
+def prelu(x: Tensor, slope: Tensor) -> Tensor:
+    return t.where(x < 0, x * slope, x)
+
+
+@onnx("ThresholdedRelu")
+def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return t.where(x > alpha, x, 0)
+
+
+@onnx("Elu")
+def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return t.where(x < 0, t.expm1(x) * alpha, x)
+
+
+@onnx("Selu")
+def selu(x: Tensor, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805) -> Tensor:
+    return elu(x, alpha=alpha) * gamma
+
+
+@onnx("Celu")
+def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    if alpha == 0:
+        raise OperandError("alpha cannot be zero")
+    return t.where(x < 0, t.cast(t.expm1(t.widen(x) / alpha) * alpha, x.dtype), x)
+
+
+@onnx("HardSigmoid")
+def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
+    return t.clamp(x * alpha + beta, 0, 1)
+
+
+@onnx("HardSwish")
+def hard_swish(x: Tensor) -> Tensor:
+    return x * hard_sigmoid(x, alpha=1 / 6)
+
+
+@onnx("Swish")
+def swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return x * t.sigmoid(x if alpha == 1 else x * alpha)
+
+
+@onnx("Softplus")
+def softplus(x: Tensor) -> Tensor:
+    wide = t.widen(x)
+    return t.cast(t.maximum(wide, 0) + t.log1p(t.exp(-abs(wide))), x.dtype)
+
+
+@onnx("Mish")
+def mish(x: Tensor) -> Tensor:
+    return x * t.tanh(softplus(x))
+
+
+@onnx("Shrink")
+def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
+    real = x if x.dtype in FLOATS else t.cast(x, FLOAT64)
+    return t.cast(t.where(real < -lambd, real + bias, t.where(real > lambd, real - bias, 0)), x.dtype)

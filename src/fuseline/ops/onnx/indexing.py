@@ -1,0 +1,99 @@
+"""Operators that read or write at positions that come from data."""
+
+from __future__ import annotations
+
+from fuseline import trace as t
+from fuseline.errors import OperandError
+from fuseline.ir import dims
+from fuseline.ir.types import FLOATS, INT64
+from fuseline.ops.onnx.define import along, onnx, pick, scalar, size_of
+from fuseline.trace import Tensor
+
+_REDUCTIONS = {"none": "replace", "add": "add", "mul": "mul", "max": "max", "min": "min"}
+
+
+@onnx("Gather")
+def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    axis = x.axis(axis)
+    known = t.known_dims(indices) if indices.size == 1 else None
+    if known is None:
+        return t.gather(x, [indices], axis)
+    picked = t.strided_slice(x, {axis: (t.wrap_position(known[0], x.shape[axis]), 1, 1)})
+    return t.reshape(picked, x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
+
+
+def _indices_along(x: Tensor, indices: Tensor, axis: int) -> list[Tensor]:
+    if indices.rank != x.rank:
+        raise OperandError(f"the indices have rank {indices.rank}, but the data has rank {x.rank}")
+    return t.indices_along(indices, axis)
+
+
+@onnx("GatherElements")
+def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    return t.gather(x, _indices_along(x, indices, axis))
+
+
+@onnx("Scatter")
+@onnx("ScatterElements")
+def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none") -> Tensor:
+    return t.scatter(x, _indices_along(x, indices, axis), updates, 0, pick("reduction", reduction, _REDUCTIONS))
+
+
+def _coordinates(indices: Tensor) -> list[Tensor]:
+    return [indices[..., place] for place in range(t.specialize(indices.shape[-1]))]
+
+
+@onnx("GatherND")
+def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    batches = [t.positions(indices.shape[:-1], axis) for axis in range(batch_dims)]
+    return t.gather(x, batches + _coordinates(indices))
+
+
+@onnx("ScatterND")
+def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
+    return t.scatter(x, _coordinates(indices), updates, 0, pick("reduction", reduction, _REDUCTIONS))
+
+
+@onnx("NonZero")
+def non_zero(x: Tensor) -> Tensor:
+    flat = t.true_positions(x)
+    if x.rank == 0:
+        return t.full([0, flat.size], 0, INT64)
+    rows = []
+    for size in x.shape[:0:-1]:
+        rows.append(t.fmod(flat, size))
+        flat = flat / size
+    return t.stack([flat, *reversed(rows)])
+
+
+@onnx("Compress")
+def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
+    return t.gather(t.reshape(x, [x.size]) if axis is None else x, [t.true_positions(condition)], axis or 0)
+
+
+@onnx("OneHot")
+def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Tensor:
+    count = size_of(t.cast(depth, INT64) if depth.dtype in FLOATS else depth)
+    t.require(dims.at_most(0, count), "the depth, {}, is negative", count)
+    indices = t.unsqueeze(t.cast(indices, INT64), axis)
+    hot = t.equal(t.where(indices < 0, indices + count, indices), along(t.iota(count), axis, indices.rank))
+    return t.where(hot, scalar(values[1]), scalar(values[0]))
+
+
+@onnx("ReverseSequence")
+def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0) -> Tensor:
+    steps, lengths = t.positions(x.shape[:2], time_axis), along(lengths, batch_axis, 2)
+    t.require_all(lengths >= 0, "a sequence's length is negative")
+    return t.gather(x, t.indices_along(t.where(steps < lengths, lengths - 1 - steps, steps), time_axis))
+
+
+@onnx("TensorScatter")
+def tensor_scatter(
+    cache: Tensor, update: Tensor, starts: Tensor | None = None, *, axis: int = -2, mode: str = "linear"
+) -> Tensor:
+    axis = cache.axis(axis)
+    leading = update.shape[: axis + 1]
+    slots = t.positions(leading, axis) + (0 if starts is None else along(starts, 0, axis + 1))
+    if pick("mode", mode, {"linear": False, "circular": True}):
+        slots = t.fmod(slots, cache.shape[axis])
+    return t.scatter(cache, [*(t.positions(leading, other) for other in range(axis)), slots], update)

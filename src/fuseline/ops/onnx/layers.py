@@ -1,0 +1,165 @@
+"""Matrix products, softmax and normalisation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from fuseline import trace as t
+from fuseline.errors import OperandError, UnsupportedError
+from fuseline.ir import dims
+from fuseline.ir.types import FLOAT64, FLOATS
+from fuseline.ops.composites import normalization
+from fuseline.ops.onnx.define import Ints, along, onnx
+from fuseline.ops.onnx.dtypes import dtype_of
+from fuseline.ops.onnx.movement import flatten
+from fuseline.trace import Tensor
+
+onnx("MatMul")(lambda a, b: a @ b)
+
+
+def _scaled(x: Tensor, factor: float) -> Tensor:
+    if factor == 1:
+        return x
+    return x * factor if x.dtype in FLOATS else t.cast(t.cast(x, FLOAT64) * factor, x.dtype)
+
+
+@onnx("Gemm")
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Tensor:
+    if (a.rank, b.rank) != (2, 2):
+        raise OperandError(f"the operands must be matrices, but have shapes {a.shape} and {b.shape}")
+    y = _scaled((t.swap_axes(a, 0, 1) if transA else a) @ (t.swap_axes(b, 0, 1) if transB else b), alpha)
+    return y if c is None or beta == 0 else t.assume_shape(y + _scaled(c, beta), y.shape)
+
+
+def _hardmax(x: Tensor, *, axis: int) -> Tensor:
+    return t.cast(t.equal(t.positions(x.shape, axis), t.arg_extreme(x, "max", axis, keepdims=True)), x.dtype)
+
+
+def _define_softmax(name: str, function: Callable[..., Tensor]) -> None:
+    @onnx(name)
+    def over_trailing_axes(x: Tensor, *, axis: int = 1) -> Tensor:
+        if x.axis(axis) == x.rank - 1:
+            return function(x, axis=x.rank - 1)
+        return t.reshape(function(flatten(x, axis=axis), axis=1), x.shape)
+
+    @onnx(name, since=13)
+    def over_one_axis(x: Tensor, *, axis: int = -1) -> Tensor:
+        return function(x, axis=x.axis(axis))
+
+
+_define_softmax("Softmax", normalization.softmax)
+_define_softmax("LogSoftmax", normalization.log_softmax)
+_define_softmax("Hardmax", _hardmax)
+
+
+def _moments(x: Tensor, axes: Ints) -> tuple[Tensor, Tensor]:
+    mean = t.mean(x, axes, keepdims=True)
+    centred = x - mean
+    return mean, t.mean(centred * centred, axes, keepdims=True)
+
+
+@onnx("LayerNormalization")
+def layer_normalization(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor | None = None,
+    *,
+    outputs: int,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> tuple[Tensor, ...]:
+    y = normalization.layer_norm(x, scale, bias, axis=x.axis(axis), epsilon=epsilon)
+    if outputs == 1:
+        return (y,)
+    mean, variance = _moments(t.widen(x), range(x.axis(axis), x.rank))
+    return y, t.cast(mean, dtype_of(stash_type)), t.cast(1 / t.sqrt(variance + epsilon), dtype_of(stash_type))
+
+
+@onnx("RMSNormalization")
+def rms_normalization(
+    x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Tensor:
+    wide = t.widen(x)
+    power = t.mean(wide * wide, range(x.axis(axis), x.rank), keepdims=True)
+    return t.cast(wide * (1 / t.sqrt(power + epsilon)), scale.dtype) * scale
+
+
+@onnx("BatchNormalization")
+def batch_normalization(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    *,
+    outputs: int,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+    training_mode: int = 0,
+) -> tuple[Tensor, ...]:
+    if outputs > 1 and not training_mode:
+        raise UnsupportedError("training statistics are supported from opset 14, with training_mode set")
+    wide, running = t.widen(x), []
+    if training_mode:
+        current = [t.reshape(moment, mean.shape) for moment in _moments(wide, [0, *range(2, x.rank)])]
+        for old, new in zip((mean, variance), current, strict=True):
+            running.append(old * momentum + t.cast(new, old.dtype) * (1 - momentum))
+        mean, variance = current
+    scale, bias, mean, variance = (t.cast(value, wide.dtype) for value in (scale, bias, mean, variance))
+    gain = scale / t.sqrt(variance + epsilon)
+    shift = bias - mean * gain
+    if spatial and x.rank > 1:
+        gain, shift = along(gain, 1, x.rank), along(shift, 1, x.rank)
+    return t.cast(wide * gain + shift, x.dtype), *running
+
+
+@onnx("InstanceNormalization")
+def instance_normalization(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
+    return normalization.layer_norm(x, axis=2, epsilon=epsilon) * along(scale, 1, x.rank) + along(bias, 1, x.rank)
+
+
+@onnx("GroupNormalization")
+def group_normalization(
+    x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+) -> Tensor:
+    grouped = t.reshape(x, [x.shape[0], num_groups, x.shape[1] // num_groups, dims.product(x.shape[2:])])
+    y = normalization.layer_norm(grouped, axis=2, epsilon=epsilon)
+    # Opset 18 has a scale and bias for each group, and later ones for each channel.
+    scale, bias = (t.reshape(value, [num_groups, value.size // num_groups, 1]) for value in (scale, bias))
+    return t.reshape(y * scale + bias, x.shape)
+
+
+@onnx("MeanVarianceNormalization")
+def mean_variance_normalization(x: Tensor, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
+    mean, variance = _moments(t.widen(x), axes)
+    return t.cast((t.widen(x) - mean) / (t.sqrt(variance) + epsilon), x.dtype)
+
+
+@onnx("LpNormalization")
+def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
+    if p not in (1, 2):
+        raise OperandError(f"p is {p}, but must be 1 or 2")
+    wide = t.widen(x)
+    total = t.reduce(abs(wide) if p == 1 else wide * wide, "add", [axis], keepdims=True)
+    return t.cast(t.where(t.equal(total, 0), 0, wide / (total if p == 1 else t.sqrt(total))), x.dtype)
+
+
+@onnx("LRN")
+def local_response_normalization(
+    x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Tensor:
+    wide, rest = t.widen(x), [0] * (x.rank - 2)
+    squares = t.pad(wide * wide, [0, (size - 1) // 2, *rest], [0, size // 2, *rest])
+    total = t.reduce(t.windows(squares, [1], [size], [1], [1]), "add", [-1])
+    return t.cast(wide / t.power(total * (alpha / size) + bias, beta), x.dtype)
