@@ -12,7 +12,7 @@ from functools import lru_cache
 
 from fuseline.errors import GraphError
 from fuseline.ir.constants import is_constant
-from fuseline.ir.effects import GRAD_OF, IF, LOOP, PACKING, effects_of, with_contents
+from fuseline.ir.effects import GRAD_OF, IF, LOOP, PACKING, assumed_effects, with_contents
 from fuseline.ir.graph import PRIMITIVE, Block, Node, Value, nodes_between
 from fuseline.ir.registry import Effects
 from fuseline.ir.types import DictType, ListType, NamedType, OptionalType, TensorType, TupleType, Type
@@ -80,7 +80,7 @@ class Footprint:
     @staticmethod
     def of_order(node: Node) -> Footprint:
         """A node's footprint among nodes that write nothing, which takes no analysis."""
-        ordered = [inner for inner in with_contents(node) if effects_of(inner).ordered]
+        ordered = [inner for inner in with_contents(node) if assumed_effects(inner).ordered]
         return Footprint(ordered=bool(ordered), fence=any(inner.kind.startswith(PRIMITIVE) for inner in ordered))
 
     def add(self, other: Footprint) -> None:
@@ -186,7 +186,7 @@ class AliasAnalysis:
         return not later or not self.footprint(*earlier).conflict(self.footprint(*later))
 
     def _effects(self, node: Node) -> Effects:
-        return self._assumed.get(node) or effects_of(node)
+        return self._assumed.get(node) or assumed_effects(node)
 
     def _locations(self, values: Iterable[Value]) -> set[Location]:
         try:

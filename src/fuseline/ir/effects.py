@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from fuseline.ir.graph import PRIMITIVE, Node
-from fuseline.ir.registry import PURE, Effects, operator_of
+from fuseline.ir.registry import PURE, Effects
 from fuseline.ir.types import DictType, ListType
 
 IF, LOOP, GUARD, GRAD_OF = "prim::If", "prim::Loop", "prim::Guard", "prim::GradOf"
@@ -56,10 +56,10 @@ def known_effects(node: Node) -> Effects | None:
     if updates or kind == "prim::SetAttr":
         return Effects(aliases=tuple(range(len(node.inputs))), stores=(0,))
     operator = operator_of(node)
-    return operator.effects if operator else None
+    return (operator.refine(node) if operator.refine else operator.effects) if operator else None
 
 
-def effects_of(node: Node) -> Effects:
+def assumed_effects(node: Node) -> Effects:
     """As `known_effects`, but assuming the worst of an unknown operator."""
     if effects := known_effects(node):
         return effects
@@ -76,11 +76,11 @@ def with_contents(node: Node) -> Iterator[Node]:
 
 
 def may_write(node: Node) -> bool:
-    return any(effects.writes or effects.stores for effects in map(effects_of, with_contents(node)))
+    return any(effects.writes or effects.stores for effects in map(assumed_effects, with_contents(node)))
 
 
 def is_pure(node: Node) -> bool:
     """Whether a node, with all that it contains, writes nothing and is not ordered. It may return views."""
     return not any(
-        effects.writes or effects.stores or effects.ordered for effects in map(effects_of, with_contents(node))
+        effects.writes or effects.stores or effects.ordered for effects in map(assumed_effects, with_contents(node))
     )

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
 
-from fuseline.errors import UnsupportedError
-from fuseline.ir.constants import CONSTANT
-from fuseline.ir.graph import Node
+from fuseline.errors import OperandError, UnsupportedError
+from fuseline.ir.constants import CONSTANT, make_constant
+from fuseline.ir.graph import PRIMITIVE, Node, Value
 from fuseline.ir.registry import operator_of
-from fuseline.ir.types import TENSOR, ListType, TensorType, TupleType, Type
+from fuseline.ir.types import NONE, TENSOR, ListType, TensorType, TupleType, Type
+
+UNDEFINED = TensorType(undefined=True)
 
 
 def infer_types(node: Node) -> Sequence[Type] | None:
@@ -22,8 +26,52 @@ def infer_types(node: Node) -> Sequence[Type] | None:
             return [ListType(TENSOR if isinstance(first, TensorType) else first)]
         case "prim::ListUnpack", [ListType(element)]:
             return [element] * len(node.outputs)
+        case "prim::AutogradZero", []:
+            return [UNDEFINED]
+        case "prim::AutogradAdd", [TensorType() as a, TensorType() as b]:
+            if a.undefined or b.undefined:
+                return [b if a.undefined else a]
+            return infer_types(Node("aten::add", [Value(a), Value(b), make_constant(1).output], [TENSOR]))
+        case "aten::_grad_sum_to_size", [TensorType() as gradient, sizes]:
+            return [gradient] if sizes == NONE else _summed_to_size(gradient, node.inputs[1].node)
     operator = None if node.kind == CONSTANT or node.subgraph else operator_of(node)
+    if operator is None or operator.infer is None:
+        return None
+    if node.kind.startswith(PRIMITIVE):
+        return _primitive_types(node, operator.infer)
     try:
-        return operator.infer(node) if operator and operator.infer else None
+        return operator.infer(node)
     except UnsupportedError:
         return None
+
+
+def _primitive_types(node: Node, rule: Callable[[Node], Sequence[Type] | None]) -> Sequence[Type] | None:
+    """A primitive's rule is a function that trusts its caller, but this node may have been written by hand."""
+    for value in node.inputs:
+        type = value.type
+        if not isinstance(type, TensorType) or type.dtype is None or type.shape is None or None in type.shape:
+            raise OperandError(f"a primitive's input needs a complete tensor type, and {value} has none")
+    try:
+        return rule(node)
+    except (TypeError, ValueError, LookupError, AttributeError) as error:
+        raise OperandError(f"its inputs or attributes do not fit the primitive: {error}") from error
+
+
+def _summed_to_size(gradient: TensorType, sizes: Node | None) -> list[Type] | None:
+    if sizes and sizes.kind == "prim::ListConstruct":
+        parts = [value.node for value in sizes.inputs]
+        shape = [part.attrs.get("value") if part and part.kind == CONSTANT else None for part in parts]
+    elif sizes and sizes.kind == CONSTANT:
+        if "value" not in sizes.attrs:
+            return [gradient]
+        shape = sizes.attrs["value"]
+    else:
+        return None
+    known = [size for size in shape if isinstance(size, int)]
+    if len(known) < len(shape) or gradient.shape is None or None in gradient.shape:
+        return None
+    if gradient.shape == tuple(known):
+        return [gradient]
+    strides = tuple(math.prod(max(size, 1) for size in known[axis + 1 :]) for axis in range(len(known)))
+    dtype = None if gradient.dtype is None or gradient.dtype.kind in "biu" else gradient.dtype  # A sum widens those.
+    return [dataclasses.replace(gradient, dtype=dtype, shape=tuple(known), strides=strides)]

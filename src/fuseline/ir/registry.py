@@ -23,6 +23,7 @@ class Effects:
     writes: tuple[int, ...] = ()  # Inputs that it changes in place.
     ordered: bool = False  # It raises, draws random numbers or binds a symbol, so it is neither removed nor reordered.
     stores: tuple[int, ...] = ()  # Containers whose members it changes, perhaps to its other inputs.
+    keeps_types: bool = False  # Its writes change elements only, never sizes or strides.
 
 
 PURE = Effects()
@@ -44,6 +45,8 @@ class Operator:
     evaluate: Callable[..., Any] | None = None
     lower: Callable[..., Any] | None = None
     commutative: bool = False
+    refine: Callable[[Node], Effects] | None = None  # A node's effects, where they depend on its overload.
+    members: Callable[[Node], Sequence[Type] | None] | None = None  # As `infer`, for the members of a list result.
 
 
 _OPERATORS: dict[str, list[Operator]] = {}

@@ -124,9 +124,22 @@ def refine(type: Type, other: Type) -> Type:
 
 
 def _refine_field(field: Any, other: Any) -> Any:
-    if isinstance(field, tuple) and other is not None:
+    if isinstance(field, tuple) and other is not None and len(field) == len(other):
         return tuple(map(_refine_field, field, other))
     return other if field is None else field
+
+
+def common(a: Type, b: Type) -> Type:
+    """All that holds of a value that has one type or the other."""
+    if not isinstance(a, TensorType) or not isinstance(b, TensorType):
+        return a if a == b else TENSOR
+    return TensorType(**{name: _common_field(field, getattr(b, name)) for name, field in vars(a).items()})
+
+
+def _common_field(a: Any, b: Any) -> Any:
+    if isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b):
+        return tuple(map(_common_field, a, b))
+    return a if a is not None and b is not None and a == b else None
 
 
 def implies(known: Type, wanted: Type) -> bool:
