@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from fuseline.ir.graph import PRIMITIVE, Node
-from fuseline.ir.registry import PURE, Effects
+from fuseline.ir.registry import PURE, Effects, operator_of
 from fuseline.ir.types import DictType, ListType
 
 IF, LOOP, GUARD, GRAD_OF = "prim::If", "prim::Loop", "prim::Guard", "prim::GradOf"

@@ -117,7 +117,15 @@ class Pattern:
         self.named = [
             value for value in (*self.inputs, *(x for node in self.nodes for x in node.outputs)) if value.name
         ]
+        self.named = [value for value in self.named if value.node or value.use_count or self._is_attribute(value)]
         self._routes = self._plan_routes()
+
+    def _is_attribute(self, value: Value) -> bool:
+        pending = [attribute for node in self.nodes for attribute in node.attrs.values()]
+        for attribute in pending:
+            if isinstance(attribute, (list, tuple)):
+                pending.extend(attribute)
+        return any(attribute is value for attribute in pending)
 
     def _collect(self, value: Value) -> None:
         if value.node and value.node not in self.nodes:

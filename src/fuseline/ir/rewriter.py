@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 from collections.abc import Iterable, Sequence
 
@@ -17,6 +18,7 @@ from fuseline.ir.types import TENSOR, contradicts
 
 __all__ = ["Match", "Rule", "op", "rewrite"]
 
+_NEAR = 16
 _REWRITES_PER_NODE = 100  # Rules that need more than this undo each other.
 
 
@@ -46,6 +48,7 @@ class _Rewriter:
         outermost = graph.graph
         writes = not outermost.only_primitives and any(map(may_write, outermost.nodes))
         self.aliases = AliasAnalysis(outermost) if writes else None
+        self.impure: dict[Block, list[Node]] = {}
         self.trusted: set[Node] = set()  # Unknown operators that replaced pure nodes, and so are pure themselves.
 
     def run(self) -> int:
@@ -123,9 +126,22 @@ class _Rewriter:
         sinking = Footprint()
         for node, following in itertools.pairwise(match.nodes):
             sinking.add(footprints[node])
-            if any(sinking.conflict(self._footprint(other)) for other in nodes_between(node, following)):
+            crossed = self._impure_between(node, following) if pure else nodes_between(node, following)
+            if any(sinking.conflict(self._footprint(other)) for other in crossed):
                 return False
         return True
+
+    def _impure_between(self, first: Node, last: Node) -> list[Node]:
+        """A long way is looked up, not walked, so that the time does not grow with how far a match is spread."""
+        near = list(itertools.islice(nodes_between(first, last), _NEAR))
+        if len(near) < _NEAR:
+            return [node for node in near if not self._is_pure(node)]
+        assert first.block
+        if first.block not in self.impure:
+            self.impure[first.block] = [node for node in first.block.nodes if not self._is_pure(node)]
+        impure = self.impure[first.block]
+        start = bisect.bisect_left(impure, True, key=first.is_before)
+        return impure[start : bisect.bisect_left(impure, True, key=last.is_before)]
 
     def _replace(self, rule: Rule, match: Match) -> bool:
         start = match.anchor.previous
@@ -204,6 +220,8 @@ class _Rewriter:
             if self.aliases:
                 for node in unknown:
                     self.aliases.assume(node, PURE)
+        if self.impure and not all(map(self._is_pure, (*match.nodes, *added))):
+            self.impure.clear()
         if self.aliases:
             self.aliases.adopt(added)
             for new, old in heirs.items():

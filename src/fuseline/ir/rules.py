@@ -75,7 +75,7 @@ class Rule:
             self._complete(node, match)
         values = list(results) if isinstance(results, (tuple, list)) else [results]
         if len(values) != len(match.outputs) or not all(isinstance(value, Value) for value in values):
-            raise self.error(f"the replacement must return {len(match.outputs)} values, but it returned {results!r}")
+            raise self.error(f"the replacement must return {len(match.outputs)} value(s), not {results!r}")
         return values
 
     def _complete(self, node: Node, match: Match) -> None:
