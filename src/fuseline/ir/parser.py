@@ -7,7 +7,7 @@ from typing import Any
 
 from fuseline.errors import FormatError
 from fuseline.ir.attribute_parser import AttributeParser
-from fuseline.ir.constants import CONSTANT, Opaque, type_of_constant
+from fuseline.ir.constants import CONSTANT, PRIMITIVE_CONSTANT, Opaque, type_of_constant
 from fuseline.ir.graph import NOWHERE, Block, Graph, Node, Origin, Value
 from fuseline.ir.spelling import BARE_KEY, BARE_KIND, BARE_NAME, LOCATION, PYTHON_OP
 from fuseline.ir.types import TENSOR, ListType, TensorType, TupleType, Type
@@ -117,7 +117,7 @@ class _Parser(AttributeParser):
             kind, attrs = PYTHON_OP, {"callee": Opaque(" ".join(callee[0].split()))}
         else:
             kind = self.word(BARE_KIND, "an operator such as aten::add")
-            constant = results[0][1] if kind == CONSTANT and len(results) == 1 else None
+            constant = results[0][1] if kind in (CONSTANT, PRIMITIVE_CONSTANT) and len(results) == 1 else None
             attrs = dict(self.items(lambda: self.entry(constant), "]")) if self.accept("[") else {}
         self.expect("(")
         inputs = self.items(self.use, ")")
@@ -151,7 +151,7 @@ class _Parser(AttributeParser):
 def _implied_type(node: Node) -> Type:
     """The type of a result for which the text states none."""
     types = [value.type for value in node.inputs]
-    if node.kind == CONSTANT:
+    if node.kind in (CONSTANT, PRIMITIVE_CONSTANT):
         return type_of_constant(node.attrs.get("value")) or TENSOR
     if node.kind == "prim::ListConstruct":
         return ListType(TENSOR if not types or isinstance(types[0], TensorType) else types[0])

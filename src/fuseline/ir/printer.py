@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fuseline.ir import dims
-from fuseline.ir.constants import CONSTANT, Opaque
+from fuseline.ir.constants import Opaque, is_constant
 from fuseline.ir.graph import Block, Node, Value
 from fuseline.ir.spelling import (
     BARE_KEY,
@@ -21,7 +21,18 @@ from fuseline.ir.spelling import (
     is_bare_symbol,
     quote,
 )
-from fuseline.ir.types import DictType, DType, ListType, NamedType, OptionalType, TensorType, TupleType, Type
+from fuseline.ir.types import (
+    BOOLEAN,
+    DictType,
+    DType,
+    ListType,
+    NamedType,
+    OptionalType,
+    TensorType,
+    TupleType,
+    Type,
+    implies,
+)
 
 LARGEST_PRINTED = 64
 
@@ -137,10 +148,11 @@ class _Printer:
         label = label if BARE_KIND.fullmatch(label) else quote(label)
         if node.subgraph:
             self.groups.append((label, node.subgraph))
-        attributes = [
-            f"{key if BARE_KEY.fullmatch(key) else quote(key)}={self.attribute_of(node, value)}"
-            for key, value in node.attrs.items()
-        ]
+        attributes = []
+        for key, value in node.attrs.items():
+            typed = key == "value" and is_constant(node) and len(node.outputs) == 1
+            text = self.constant(value, node.output.type) if typed else self.attribute(value)
+            attributes.append(f"{key if BARE_KEY.fullmatch(key) else quote(key)}={text}")
         return f"{label}[{', '.join(attributes)}]" if attributes else label
 
     def use(self, value: Value) -> str:
@@ -198,18 +210,13 @@ class _Printer:
                 quoted[symbol] = dims.Symbol(_symbol_name(symbol.name), *symbol.interval)
         return str(dims.substitute(dim, quoted) if quoted else dim)
 
-    def attribute_of(self, node: Node, value: Any) -> str:
-        if node.kind == CONSTANT and isinstance(value, bool):
+    def constant(self, value: Any, type: Type) -> str:
+        """A constant node's value, which leaves to the node's type what that states."""
+        if isinstance(value, bool) and type == BOOLEAN:
             return str(int(value))
-        if isinstance(value, np.ndarray) and value.size == 1 and value.dtype.kind in "biuf" and len(node.outputs) == 1:
-            type = node.output.type
-            if (
-                isinstance(type, TensorType)
-                and type.shape == value.shape
-                and type.dtype is not None
-                and type.dtype == value.dtype
-            ):
-                return f"{{{_number(value.flat[0])}}}"
+        if isinstance(value, np.ndarray) and value.size == 1 and value.dtype.kind in "biuf":
+            number = _number(int(value.flat[0]) if value.dtype.kind == "b" else value.flat[0])
+            return f"{{{number}}}" if implies(type, TensorType(value.dtype, value.shape)) else self.attribute(value)
         return self.attribute(value)
 
     def attribute(self, value: Any) -> str:
