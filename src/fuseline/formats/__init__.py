@@ -64,7 +64,9 @@ def _read_file(file: BinaryIO, path: Path | None, label: str) -> Source:
             raise FormatError(f"{label} {problem}")
     try:
         if head.startswith(b"PK"):
-            raise FormatError("it is a zip archive that holds no model that Fuseline can read")
+            from fuseline.formats.torchscript.reader import read_zip
+
+            return read_zip(file)
         if _IR_TEXT.match(head):
             return Source.from_graph(ir.parse(file.read().decode("utf-8-sig")))
         from fuseline.formats.onnx.reader import read_onnx

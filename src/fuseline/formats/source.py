@@ -15,13 +15,15 @@ class Port:
     """An input or output as the model declares it. A declared output's shape is often wrong, so nothing leans on it.
 
     A size is fixed (an int) or dynamic (its name, or None). `containers` are the "sequence", "optional" or "map"
-    around the tensor, outermost first.
+    around the tensor, outermost first. A type that no primitive holds, such as float8 or int4, is passed as uint8,
+    a byte for each element, and `encoding` names it.
     """
 
     name: str
     dtype: DType | None = None
     shape: tuple[int | str | None, ...] | None = None
     containers: tuple[str, ...] = ()
+    encoding: DType | None = None
 
     @property
     def type(self) -> Type:

@@ -17,9 +17,9 @@ from fuseline.formats.onnx.wire import parse_model
 from fuseline.formats.source import Port, Source
 from fuseline.ir.graph import Block, Graph, Node, Origin, Value
 from fuseline.ir.registry import VERSION
-from fuseline.ir.types import TENSOR, NamedType, TensorType
+from fuseline.ir.types import NONE, TENSOR, UINT8, DType, TensorType
 from fuseline.ops.onnx.define import BLOCK_NAMES, NEWEST_OPSET
-from fuseline.ops.onnx.dtypes import dtype_of
+from fuseline.ops.onnx.dtypes import code_of, dtype_of, is_narrow
 from fuseline.prims.define import Array
 
 MOST_NODES = 2_000_000  # Once local functions are inlined.
@@ -52,6 +52,11 @@ def read_onnx(file: BinaryIO, folder: Path | None) -> Source:
     defaults = [info for info in proto.input if info.name in weights and model.ir_version >= _FIRST_IR_WITH_DEFAULTS]
     reader = GraphReader(TensorReader(file, folder), model.functions)
     reader.read_graph(proto, inputs, Scope(graph, _opsets(model.opset_import)))
+    outputs = tuple(map(_port, proto.output))
+    graph.outputs = [
+        value if port.encoding is None else _view(value, UINT8, graph)
+        for port, value in zip(outputs, graph.outputs, strict=True)
+    ]
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     metadata |= {
         "onnx.producer_name": model.producer_name,
@@ -61,7 +66,9 @@ def read_onnx(file: BinaryIO, folder: Path | None) -> Source:
         "onnx.graph_description": proto.doc_string,
         "onnx.version": str(model.model_version),
     }
-    return Source(graph, inputs, tuple(map(_port, proto.output)), tuple(map(_port, defaults)), metadata)
+    return Source(
+        graph, inputs, outputs, tuple(port for port in map(_port, defaults) if port.encoding is None), metadata
+    )
 
 
 def read_function(function: FunctionProto, present: Sequence[bool], attributes: Mapping[str, Any], opset: int) -> Graph:
@@ -96,7 +103,12 @@ def _port(info: ValueInfoProto) -> Port:
         for size in tensor.shape.dim
     )
     dtype = dtype_of(tensor.elem_type) if tensor.elem_type else None
-    return Port(info.name, dtype, sizes if tensor.HasField("shape") else None, tuple(containers))
+    port = Port(info.name, dtype, sizes if tensor.HasField("shape") else None, tuple(containers))
+    return replace(port, dtype=UINT8, encoding=dtype) if is_narrow(dtype) and not containers else port
+
+
+def _view(value: Value, dtype: DType, block: Block) -> Value:
+    return block.append(Node("onnx::BitCast", [value], [TENSOR], {"to": code_of(dtype)})).output
 
 
 class GraphReader:
@@ -109,7 +121,8 @@ class GraphReader:
         if not scope.depth and self._size(proto.node, 0) > MOST_NODES:
             raise FormatError(f"it has more than the limit of {MOST_NODES:,} nodes")
         for port in inputs:
-            self._define(port.name, scope.block.add_input(port.type, port.name), scope)
+            value = scope.block.add_input(port.type, port.name)
+            self._define(port.name, value if port.encoding is None else _view(value, port.encoding, scope.block), scope)
         weights = [(tensor.name, self.tensors.read(tensor)) for tensor in proto.initializer]
         weights += [(sparse.values.name, self.tensors.read_sparse(sparse)) for sparse in proto.sparse_initializer]
         given = {port.name for port in inputs}
@@ -217,7 +230,7 @@ class GraphReader:
 
     def _absent(self, scope: Scope) -> Value:
         """An optional input that is left out is ONNX's own empty optional, which lowers to None."""
-        return scope.block.append(Node("onnx::Optional", (), [NamedType("NoneType")])).output
+        return scope.block.append(Node("onnx::Optional", (), [NONE])).output
 
     def _define(self, name: str, value: Value, scope: Scope) -> None:
         if name in scope.values.maps[0]:

@@ -10,6 +10,7 @@ from fuseline import trace as t
 from fuseline.errors import OperandError, UnsupportedError
 from fuseline.ir import dims
 from fuseline.ir.types import FLOAT32, FLOAT64, FLOATS, INT64
+from fuseline.ops.onnx.casts import Narrow, from_array
 from fuseline.ops.onnx.define import Ints, onnx, scalar, size_of
 from fuseline.ops.onnx.dtypes import dtype_of
 from fuseline.prims.define import Array
@@ -27,13 +28,13 @@ def constant(
     value_ints: Ints | None = None,
     value_string: str | None = None,
     value_strings: Sequence[str] | None = None,
-) -> Tensor:
+) -> Tensor | Narrow:
     if value_string is not None or value_strings is not None:
         raise UnsupportedError("tensors of strings are not supported")
     forms = (value, None), (sparse_value, None), (value_float, FLOAT32), (value_floats, FLOAT32)
     for given, dtype in (*forms, (value_int, INT64), (value_ints, INT64)):
         if given is not None:
-            return t.constant(np.asarray(given, dtype))
+            return from_array(np.asarray(given, dtype))
     raise OperandError("the constant has no value")
 
 

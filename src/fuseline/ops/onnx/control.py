@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from fuseline import trace as t
 from fuseline.errors import UnsupportedError
 from fuseline.ir import dims
+from fuseline.ir.dims import Dim
 from fuseline.ir.types import BOOL, INT64
 from fuseline.ops.onnx.define import Ints, onnx, scalar
+from fuseline.ops.onnx.sequences import Appended, Stacked
 from fuseline.prims.define import replace_axes
 from fuseline.trace import Tensor
 
@@ -19,13 +21,9 @@ Step: TypeAlias = tuple[Tensor | None, Sequence[Tensor], Sequence[Tensor]]
 _MOST_UNROLLED = 1024
 
 
-class NotTensors(t.IrregularControlFlow):
-    """A branch or iteration gives a sequence or an optional, which exist only while a graph is lowered."""
-
-
 def _tensors(values: Sequence[Any]) -> list[Tensor]:
     if not all(isinstance(value, Tensor) for value in values):
-        raise NotTensors("a sequence or optional that passes through a branch or loop must not depend on computed data")
+        raise t.IrregularControlFlow("a sequence or optional passes through a branch or loop")
     return list(values)
 
 
@@ -49,21 +47,52 @@ def branch(condition: Tensor, *, blocks: Blocks) -> tuple[Any, ...]:
 
 @onnx("Loop")
 def loop(limit: Tensor | None = None, proceed: Tensor | None = None, *initial: Any, blocks: Blocks) -> tuple[Any, ...]:
-    (body,) = blocks
-    true = t.constant(True)
-
-    def step(iteration: Tensor, carried: list[Tensor]) -> Step:
-        again, *results = body(iteration, true if proceed is None else t.full(proceed.shape, True, BOOL), *carried)
-        return again, _tensors(results[: len(initial)]), _tensors(results[len(initial) :])
-
     try:
-        carried, stacks = t.loop(limit, proceed, _tensors(initial), step)
+        return _native_loop(limit, proceed, initial, blocks[0])
     except t.IrregularControlFlow as irregular:
         try:
-            return _unroll(limit, true if proceed is None else proceed, initial, body)
+            return _unroll(limit, t.constant(True) if proceed is None else proceed, initial, blocks[0])
         except UnsupportedError as error:
-            raise t.IrregularControlFlow(f"{irregular}; and the loop cannot be unrolled: {error}") from None
-    return *carried, *stacks
+            raise t.IrregularControlFlow(f"{irregular}, and the loop cannot be unrolled: {error}") from None
+
+
+def _native_loop(
+    limit: Tensor | None, proceed: Tensor | None, initial: Sequence[Any], body: Callable[..., list[Any]]
+) -> tuple[Any, ...]:
+    """A sequence that each iteration only appends to, which is how exporters write a list, becomes a stacked result."""
+    growing = {place: Appended(object()) for place, x in enumerate(initial) if isinstance(x, (list, Stacked))}
+    tensors = _tensors([x for place, x in enumerate(initial) if place not in growing])
+
+    def with_sequences(carried: Sequence[Tensor], sequences: Mapping[int, Any]) -> list[Any]:
+        others = iter(carried)
+        return [sequences[place] if place in sequences else next(others) for place in range(len(initial))]
+
+    def step(iteration: Tensor, carried: list[Tensor]) -> Step:
+        true = t.full(() if proceed is None else proceed.shape, True, BOOL)
+        again, *results = body(iteration, true, *with_sequences(carried, growing))
+        updated = _tensors([x for place, x in enumerate(results[: len(initial)]) if place not in growing])
+        varying = {size for x, old in zip(carried, tensors, strict=True) for size in set(x.shape) - set(old.shape)}
+        varying.update(symbol for node in iteration.value.block.walk() for symbol in node.attrs.get("symbols", ()))
+        added = [_appended_rows(results[place], start, initial[place], varying) for place, start in growing.items()]
+        return again, updated, added + _tensors(results[len(initial) :])
+
+    carried, stacks = t.loop(limit, proceed, tensors, step)
+    grown = {}
+    for place, stack in zip(growing, stacks, strict=False):
+        rows, before = t.reshape(stack, [stack.shape[0] * stack.shape[1], *stack.shape[2:]]), initial[place]
+        earlier = [before.rows] if isinstance(before, Stacked) else [item[None] for item in before]
+        grown[place] = Stacked(t.concat([*earlier, rows], 0))
+    return *with_sequences(carried, grown), *stacks[len(growing) :]
+
+
+def _appended_rows(result: Any, start: Appended, before: Sequence[Tensor], varying: set[Dim]) -> Tensor:
+    if not isinstance(result, Appended) or result.owner is not start.owner or not result.items:
+        raise t.IrregularControlFlow("a loop does more with a sequence than append to it")
+    shapes = {before.rows.shape[1:]} if isinstance(before, Stacked) else {item.shape for item in before}
+    shapes.update(item.shape for item in result.items)
+    if len(shapes) > 1 or any(dims.symbols_of(size) & varying for size in result.items[0].shape):
+        raise t.IrregularControlFlow("a loop builds a sequence whose tensors differ in shape")
+    return t.stack(result.items)
 
 
 def _unroll(
@@ -126,8 +155,3 @@ def batched_scan(
         return None, [], scan(*rows, blocks=blocks, num_scan_inputs=num_scan_inputs, scan_input_directions=directions)
 
     return tuple(t.loop(operands[0].shape[0], None, [], step)[1])
-
-
-@onnx("Optional")
-def optional(x: Any = None, *, type: str = "") -> Any:
-    return x

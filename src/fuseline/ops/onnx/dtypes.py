@@ -19,6 +19,8 @@ _NAMES = (
 )
 _DTYPES: dict[int, DType] = {code: np.dtype(getattr(ml_dtypes, name, name)) for code, name in enumerate(_NAMES, 1)}
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
+NARROW_FLOATS = frozenset(dtype for dtype in _CODES if dtype.itemsize == 1 and dtype.name.startswith("float"))
+NARROW_INTEGERS = frozenset(dtype for dtype in _CODES if dtype.name in ("int2", "uint2", "int4", "uint4"))
 _PACKED_WIDTHS = {
     "uint2": 2,
     "int2": 2,
@@ -43,3 +45,7 @@ def code_of(dtype: DType) -> int:
 def bit_width(dtype: DType) -> int:
     """The bits that an element takes in a file. In an array it takes at least a byte."""
     return _PACKED_WIDTHS.get(dtype.name, dtype.itemsize * 8)
+
+
+def is_narrow(dtype: DType | None) -> bool:
+    return dtype in NARROW_FLOATS or dtype in NARROW_INTEGERS

@@ -8,34 +8,45 @@ import operator
 from collections.abc import Callable
 
 from fuseline import trace as t
-from fuseline.errors import OperandError
 from fuseline.ir.types import FLOAT64, FLOATS
-from fuseline.ops.composites import activations
+from fuseline.ops.composites import activations, arithmetic
 from fuseline.ops.onnx.define import onnx, pick, scalar
-from fuseline.ops.onnx.dtypes import dtype_of
 from fuseline.trace import Tensor
 
 _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Abs": abs,
+    "Acos": arithmetic.acos,
+    "Acosh": arithmetic.acosh,
+    "Asin": arithmetic.asin,
+    "Asinh": arithmetic.asinh,
+    "Atan": arithmetic.atan,
+    "Atanh": arithmetic.atanh,
     "BitwiseNot": operator.invert,
     "Ceil": t.ceil,
     "Cos": t.cos,
+    "Cosh": arithmetic.cosh,
     "Erf": t.erf,
     "Exp": t.exp,
     "Expm1": t.expm1,
     "Floor": t.floor,
+    "HardSwish": arithmetic.hard_swish,
     "IsNaN": t.is_nan,
     "Log": t.log,
     "Log1p": t.log1p,
+    "Mish": arithmetic.mish,
     "Neg": operator.neg,
     "Not": operator.invert,
     "Reciprocal": lambda x: 1 / x,
     "Relu": lambda x: t.maximum(x, 0),
     "Round": t.round_even,
     "Sigmoid": t.sigmoid,
+    "Sign": arithmetic.sign,
     "Sin": t.sin,
-    "Softsign": lambda x: x / (abs(x) + 1),
+    "Sinh": arithmetic.sinh,
+    "Softplus": arithmetic.softplus,
+    "Softsign": arithmetic.softsign,
     "Sqrt": t.sqrt,
+    "Tan": arithmetic.tan,
     "Tanh": t.tanh,
 }
 _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -52,6 +63,7 @@ _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "LessOrEqual": operator.le,
     "Mul": operator.mul,
     "Or": operator.or_,
+    "PRelu": arithmetic.leaky_relu,
     "Sub": operator.sub,
     "Xor": operator.xor,
 }
@@ -77,14 +89,12 @@ onnx("Mean")(lambda *xs: functools.reduce(operator.add, xs) / len(xs))
 onnx("Where")(lambda condition, x, y: t.where(condition, x, y))
 
 
-@onnx("Cast")
-def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return t.cast(x, dtype_of(to))
-
-
-@onnx("CastLike")
-def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return t.cast(x, like.dtype)
+@onnx("Mod")
+def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
+    if fmod:
+        return t.fmod(a, b)
+    rest = arithmetic.remainder(a, b)
+    return arithmetic.copy_sign(rest, b) if a.dtype in FLOATS else rest
 
 
 @onnx("Pow")
@@ -103,7 +113,7 @@ def bit_shift(x: Tensor, count: Tensor, *, direction: str) -> Tensor:
 @onnx("IsInf")
 def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
     if detect_negative and detect_positive:
-        return t.equal(abs(x), math.inf)
+        return arithmetic.is_inf(x)
     return t.equal(x, math.inf if detect_positive else -math.inf if detect_negative else math.nan)
 
 
@@ -124,12 +134,7 @@ def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
 
 @onnx("LeakyRelu")
 def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
-    return t.where(x < 0, x * alpha, x)
-
-
-@onnx("PRelu")
-def prelu(x: Tensor, slope: Tensor) -> Tensor:
-    return t.where(x < 0, x * slope, x)
+    return arithmetic.leaky_relu(x, alpha)
 
 
 @onnx("ThresholdedRelu")
@@ -139,45 +144,27 @@ def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
 
 @onnx("Elu")
 def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return t.where(x < 0, t.expm1(x) * alpha, x)
+    return arithmetic.elu(x, alpha)
 
 
 @onnx("Selu")
-def selu(x: Tensor, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805) -> Tensor:
-    return elu(x, alpha=alpha) * gamma
+def selu(x: Tensor, **constants: float) -> Tensor:
+    return arithmetic.selu(x, **constants)
 
 
 @onnx("Celu")
 def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    if alpha == 0:
-        raise OperandError("alpha cannot be zero")
-    return t.where(x < 0, t.cast(t.expm1(t.widen(x) / alpha) * alpha, x.dtype), x)
+    return arithmetic.celu(x, alpha)
 
 
 @onnx("HardSigmoid")
 def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
-    return t.clamp(x * alpha + beta, 0, 1)
-
-
-@onnx("HardSwish")
-def hard_swish(x: Tensor) -> Tensor:
-    return x * hard_sigmoid(x, alpha=1 / 6)
+    return arithmetic.hard_sigmoid(x, alpha, beta)
 
 
 @onnx("Swish")
 def swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return x * t.sigmoid(x if alpha == 1 else x * alpha)
-
-
-@onnx("Softplus")
-def softplus(x: Tensor) -> Tensor:
-    wide = t.widen(x)
-    return t.cast(t.maximum(wide, 0) + t.log1p(t.exp(-abs(wide))), x.dtype)
-
-
-@onnx("Mish")
-def mish(x: Tensor) -> Tensor:
-    return x * t.tanh(softplus(x))
 
 
 @onnx("Shrink")

@@ -8,13 +8,14 @@ from fuseline import trace as t
 from fuseline.errors import OperandError, UnsupportedError
 from fuseline.ir import dims
 from fuseline.ir.types import FLOAT64, FLOATS
-from fuseline.ops.composites import normalization
+from fuseline.ops.composites import einsum, normalization, selection
 from fuseline.ops.onnx.define import Ints, along, onnx
 from fuseline.ops.onnx.dtypes import dtype_of
 from fuseline.ops.onnx.movement import flatten
 from fuseline.trace import Tensor
 
 onnx("MatMul")(lambda a, b: a @ b)
+onnx("Einsum")(lambda *operands, equation: einsum.einsum(equation, operands))
 
 
 def _scaled(x: Tensor, factor: float) -> Tensor:
@@ -38,6 +39,26 @@ def gemm(
         raise OperandError(f"the operands must be matrices, but have shapes {a.shape} and {b.shape}")
     y = _scaled((t.swap_axes(a, 0, 1) if transA else a) @ (t.swap_axes(b, 0, 1) if transB else b), alpha)
     return y if c is None or beta == 0 else t.assume_shape(y + _scaled(c, beta), y.shape)
+
+
+@onnx("Det")
+def determinant(x: Tensor) -> Tensor:
+    """Gaussian elimination with partial pivoting."""
+    size = x.shape[-1]
+    rows, square = t.iota(size)[:, None], t.widen(t.assume_shape(x, [*x.shape[:-2], size, size]))
+
+    def eliminate(step: Tensor, carried: list[Tensor]) -> tuple[None, list[Tensor], list[Tensor]]:
+        matrix, product = carried
+        best = t.arg_extreme(t.where(rows >= step, abs(t.gather(matrix, [step[None]], -1)), -1), "max", -2, True)
+        swap = t.where(t.equal(rows, step), best, t.where(t.equal(rows, best), step, rows))
+        matrix = selection.take_along(matrix, t.broadcast_to(swap, matrix.shape), -2)
+        row, column = t.gather(matrix, [step[None]], -2), t.gather(matrix, [step[None]], -1)
+        pivot = t.gather(row, [step[None]], -1)
+        factors = t.where((rows > step) & ~t.equal(pivot, 0), column / pivot, 0)
+        return None, [matrix - factors * row, product * t.where(t.equal(best, step), pivot, -pivot)], []
+
+    (_, product), _ = t.loop(size, None, [square, t.full([*x.shape[:-2], 1, 1], 1, square.dtype)], eliminate)
+    return t.cast(t.squeeze(product, -1, -2), x.dtype)
 
 
 def _hardmax(x: Tensor, *, axis: int) -> Tensor:

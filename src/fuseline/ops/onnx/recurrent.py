@@ -8,7 +8,7 @@ from typing import Any
 from fuseline import trace as t
 from fuseline.errors import OperandError
 from fuseline.ir.types import INT64
-from fuseline.ops.composites import recurrent
+from fuseline.ops.composites import arithmetic, recurrent
 from fuseline.ops.composites.recurrent import Activation
 from fuseline.ops.onnx import elementwise
 from fuseline.ops.onnx.define import onnx, pick
@@ -19,8 +19,8 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
     "sigmoid": (t.sigmoid, ()),
     "tanh": (t.tanh, ()),
     "relu": (lambda x: t.maximum(x, 0), ()),
-    "softsign": (lambda x: x / (abs(x) + 1), ()),
-    "softplus": (elementwise.softplus, ()),
+    "softsign": (arithmetic.softsign, ()),
+    "softplus": (arithmetic.softplus, ()),
     "elu": (elementwise.elu, ("alpha",)),
     "leakyrelu": (elementwise.leaky_relu, ("alpha",)),
     "thresholdedrelu": (elementwise.thresholded_relu, ("alpha",)),

@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 from fuseline import trace as t
 from fuseline.ir.types import FLOAT64, FLOATS
-from fuseline.ops.onnx.define import Ints, ints, onnx
+from fuseline.ops.composites import selection
+from fuseline.ops.onnx.define import Ints, ints, onnx, size_of
 from fuseline.trace import Tensor
 
 Reduction = Callable[[Tensor, Ints], Tensor]
@@ -79,3 +80,15 @@ def _define_scan(name: str, combine: str, identity: int) -> None:
 
 _define_scan("CumSum", "add", 0)
 _define_scan("CumProd", "mul", 1)
+
+
+@onnx("TopK")
+def top_k(
+    x: Tensor, count: Tensor | None = None, *, k: int = 0, axis: int = -1, largest: int = 1, sorted: int = 1
+) -> tuple[Tensor, Tensor]:
+    return selection.topk(x, k if count is None else size_of(count), axis, bool(largest))
+
+
+@onnx("Unique")
+def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> tuple[Tensor, ...]:
+    return tuple(selection.unique(x, axis, bool(sorted)))

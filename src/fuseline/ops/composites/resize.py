@@ -1,0 +1,95 @@
+"""Resampling along one axis. Resizing an image is one such step for each of its axes."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from fuseline import trace as t
+from fuseline.errors import OperandError
+from fuseline.ir import dims
+from fuseline.ir.dims import Dim
+from fuseline.ir.types import FLOAT32, FLOATS, INT64, DType
+from fuseline.prims.define import replace_axes
+from fuseline.trace import Operand, Tensor
+
+ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
+    "floor": t.floor,
+    "ceil": t.ceil,
+    "round_prefer_floor": lambda x: t.ceil(x - 0.5),
+    "round_prefer_ceil": lambda x: t.floor(x + 0.5),
+}
+
+
+@dataclass(frozen=True)
+class Filter:
+    """The weight of an element at some distance from a sample, which is zero from `radius` on."""
+
+    radius: int
+    weight: Callable[[Tensor], Tensor]
+
+
+LINEAR = Filter(1, lambda distance: t.maximum(1 - distance, 0))
+
+
+def cubic(a: float = -0.75) -> Filter:
+    """Keys's cubic convolution."""
+
+    def weight(d: Tensor) -> Tensor:
+        near, far = (d * (a + 2) - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a
+        return t.where(d <= 1, near, t.where(d < 2, far, 0))
+
+    return Filter(2, weight)
+
+
+def source_positions(size: Dim, length: Dim, scale: Operand, mode: str, dtype: DType = FLOAT32) -> Tensor:
+    """Where each of `length` results lies among `size` elements. `scale` is about `length / size`."""
+    steps = t.iota(length, dtype)
+    if mode == "asymmetric":
+        return steps / scale
+    if mode == "half_pixel":
+        return (steps + 0.5) / scale - 0.5
+    if mode == "align_corners":
+        return steps * (size - 1) / dims.maximum(length - 1, 1)
+    raise OperandError(f"'{mode}' is not a way to transform coordinates")
+
+
+def repeat(x: Tensor, axis: int, factor: int) -> Tensor:
+    """Nearest-neighbour enlargement by a whole factor, which is only a view."""
+    axis = x.axis(axis)
+    spread = t.broadcast_to(t.unsqueeze(x, axis + 1), [*x.shape[: axis + 1], factor, *x.shape[axis + 1 :]])
+    return t.reshape(spread, replace_axes(x.shape, {axis: x.shape[axis] * factor}))
+
+
+def _take(x: Tensor, axis: int, positions: Tensor) -> Tensor:
+    return t.gather(x, [t.clamp(t.cast(positions, INT64), 0, x.shape[axis] - 1)], axis)
+
+
+def nearest(x: Tensor, axis: int, positions: Tensor, rounding: str = "floor") -> Tensor:
+    return _take(x, axis, ROUNDINGS[rounding](positions))
+
+
+def interpolate(
+    x: Tensor, axis: int, positions: Tensor, filter: Filter, stretch: float = 1.0, exclude_outside: bool = False
+) -> Tensor:
+    """A float tensor's values at `positions`. Beyond its ends it repeats them, or with `exclude_outside` has none.
+
+    A `stretch` above 1, the factor by which the axis shrinks, widens the filter against aliasing.
+    """
+    assert x.dtype in FLOATS
+    axis, reach = x.axis(axis), math.ceil(filter.radius * stretch)
+    taps = t.floor(positions)[:, None] + (t.iota(2 * reach, positions.dtype) + (1 - reach))
+    weights = filter.weight(abs(taps - positions[:, None]) / stretch)
+    if exclude_outside:
+        weights = t.where((taps >= 0) & (taps < x.shape[axis]), weights, 0)
+    if exclude_outside or stretch != 1:
+        total = t.reduce(weights, "add", [1], keepdims=True)
+        weights = weights / t.where(t.equal(total, 0), 1, total)
+    weights = t.reshape(t.cast(weights, x.dtype), [*weights.shape, *[1] * (x.rank - 1 - axis)])
+    if stretch != 1:
+        return t.reduce(_take(x, axis, taps) * weights, "add", [axis + 1])
+    terms = (_take(x, axis, taps[:, tap]) * weights[:, tap] for tap in range(2 * reach))
+    return functools.reduce(operator.add, terms)
