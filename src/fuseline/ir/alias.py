@@ -68,6 +68,10 @@ def _current(locations: Iterable[Location]) -> set[Location]:
     return {location.merged_into or location for location in locations}
 
 
+def _is_fence(ordered: Node) -> bool:
+    return ordered.kind.startswith(PRIMITIVE) or ordered.kind == "prim::RaiseException"
+
+
 @dataclass
 class Footprint:
     """What some nodes touch. It tells whether they may change places with others, data dependences aside."""
@@ -75,13 +79,13 @@ class Footprint:
     reads: set[Location] = field(default_factory=set)
     writes: set[Location] = field(default_factory=set)
     ordered: bool = False
-    fence: bool = False  # An ordered primitive binds a symbol or makes a check, and any later node may lean on it.
+    fence: bool = False  # It raises or binds a symbol, and any later node may lean on that.
 
     @staticmethod
     def of_order(node: Node) -> Footprint:
         """A node's footprint among nodes that write nothing, which takes no analysis."""
         ordered = [inner for inner in with_contents(node) if assumed_effects(inner).ordered]
-        return Footprint(ordered=bool(ordered), fence=any(inner.kind.startswith(PRIMITIVE) for inner in ordered))
+        return Footprint(ordered=bool(ordered), fence=any(map(_is_fence, ordered)))
 
     def add(self, other: Footprint) -> None:
         self.reads |= other.reads
@@ -93,7 +97,8 @@ class Footprint:
         """Why `later` cannot run before this, if it cannot."""
         if not (self.writes.isdisjoint(later.reads) and self.reads.isdisjoint(later.writes)):
             return "a read would move across a write"
-        return "effects would change their order" if self.fence or (self.ordered and later.ordered) else None
+        reordered = self.fence or (self.ordered and later.ordered) or (self.writes and later.fence)
+        return "effects would change their order" if reordered else None
 
 
 class AliasAnalysis:
@@ -109,6 +114,7 @@ class AliasAnalysis:
         self._allocations: dict[tuple[object, bool], Location] = {}
         self._written: set[Location] = set()
         self._assumed: dict[Node, Effects] = {}
+        self._groups: dict[Node, Footprint] = {}  # Kept, so that a merge does not cost the size of the group.
         self._changed = self._flows_back = False
         for value in graph.inputs:
             self._extend(value, self._outer_container.contents)
@@ -140,16 +146,23 @@ class AliasAnalysis:
         """Whether `node.insert_after(anchor)` would keep the graph valid and its results the same."""
         return self.can_move_before(node, anchor.next)
 
-    def footprint(self, *nodes: Node) -> Footprint:
-        footprint = Footprint()
-        for node in (inner for outer in nodes for inner in with_contents(outer)):
-            effects = self._effects(node)
-            if not node.subgraph:
-                footprint.reads |= self._locations(node.inputs) if node.kind in PACKING else self._reach(node.inputs)
-            footprint.writes |= self._writes(node, effects)
-            footprint.ordered |= effects.ordered
-            footprint.fence |= effects.ordered and node.kind.startswith(PRIMITIVE)
+    def footprint(self, node: Node) -> Footprint:
+        """What a node and all that it contains touch. The caller must not change the result."""
+        if node in self._groups:
+            return self._groups[node]
+        effects = self._effects(node)
+        footprint = Footprint(set(), self._writes(node, effects), effects.ordered, effects.ordered and _is_fence(node))
+        if not node.subgraph:
+            footprint.reads = self._locations(node.inputs) if node.kind in PACKING else self._reach(node.inputs)
+        for inner in (inner for body in node.bodies for inner in body.nodes):
+            footprint.add(self.footprint(inner))
+        if node.subgraph:
+            self._groups[node] = footprint
         return footprint
+
+    def absorb(self, node: Node, group: Node) -> None:
+        """Record that `node` is about to move into `group`."""
+        self.footprint(group).add(self.footprint(node))
 
     def is_written(self, footprint: Footprint) -> bool:
         """Whether anything in the graph writes what `footprint` reads."""
@@ -170,6 +183,7 @@ class AliasAnalysis:
 
     def adopt(self, nodes: Sequence[Node]) -> None:
         """Analyse nodes that were added to the graph."""
+        self._groups.clear()
         self._changed, self._flows_back = True, False
         while self._changed:
             self._changed = False
@@ -183,7 +197,7 @@ class AliasAnalysis:
         defined = {value for node in earlier for value in node.outputs}
         if any(value in defined for node in later for value in (*node.inputs, *node.captures())):
             return False
-        return not later or not self.footprint(*earlier).conflict(self.footprint(*later))
+        return not any(self.footprint(a).conflict(self.footprint(b)) for a in earlier for b in later)
 
     def _effects(self, node: Node) -> Effects:
         return self._assumed.get(node) or assumed_effects(node)

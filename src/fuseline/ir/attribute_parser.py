@@ -11,9 +11,9 @@ import numpy as np
 
 from fuseline.ir import dims
 from fuseline.ir.constants import Opaque
-from fuseline.ir.spelling import DTYPES, KEYWORDS, TENSOR_DTYPES
+from fuseline.ir.spelling import DTYPES, KEYWORDS, TENSOR_DTYPES, type_of_braced
 from fuseline.ir.type_parser import QUALIFIED, TypeParser
-from fuseline.ir.types import BOOLEAN, FLOAT, FLOAT32, DType, ListType, OptionalType, TensorType, TupleType, Type
+from fuseline.ir.types import BOOLEAN, FLOAT, DType, ListType, OptionalType, TensorType, TupleType, Type
 
 _MAGNITUDE = r"(?:(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|inf|nan)"
 _NUMBER = re.compile(rf"[-+]?{_MAGNITUDE}(?:[-+]{_MAGNITUDE}j|j)?(?![\w.])")
@@ -113,10 +113,7 @@ class AttributeParser(TypeParser):
                 except TypeError:
                     return Opaque(" ".join(self.text[start : self.end].split()))  # Its keys are tensors.
             self.expect("}")
-        stated = type if isinstance(type, TensorType) else TensorType()
-        default = FLOAT32 if isinstance(first, float) else np.asarray(first).dtype
-        shape = tuple(size if isinstance(size, int) else 1 for size in stated.shape or ())
-        return self._array([first], TensorType(default if stated.dtype is None else stated.dtype, shape), start)
+        return self._array([first], type_of_braced(first, type), start)
 
     def _entry(self) -> tuple[Any, Any]:
         key = self.attribute()

@@ -20,6 +20,7 @@ from fuseline.ir.spelling import (
     TENSOR_DTYPE_NAMES,
     is_bare_symbol,
     quote,
+    type_of_braced,
 )
 from fuseline.ir.types import (
     BOOLEAN,
@@ -31,7 +32,6 @@ from fuseline.ir.types import (
     TensorType,
     TupleType,
     Type,
-    implies,
 )
 
 LARGEST_PRINTED = 64
@@ -215,8 +215,9 @@ class _Printer:
         if isinstance(value, bool) and type == BOOLEAN:
             return str(int(value))
         if isinstance(value, np.ndarray) and value.size == 1 and value.dtype.kind in "biuf":
-            number = _number(int(value.flat[0]) if value.dtype.kind == "b" else value.flat[0])
-            return f"{{{number}}}" if implies(type, TensorType(value.dtype, value.shape)) else self.attribute(value)
+            element = int(value.flat[0]) if value.dtype.kind == "b" else value.flat[0]
+            if type_of_braced(value.item() + 0, type) == TensorType(value.dtype, value.shape):
+                return f"{{{_number(element)}}}"
         return self.attribute(value)
 
     def attribute(self, value: Any) -> str:

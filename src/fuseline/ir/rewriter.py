@@ -156,7 +156,8 @@ class _Rewriter:
         finally:
             if not accepted:
                 for node in reversed(list(nodes_between(start, match.anchor))):
-                    node.erase()
+                    if not node.kind.startswith("fsl::guard"):  # A trace states each assumption only once.
+                        node.erase()
         if accepted:
             self._commit(match, results, added)
         return accepted
@@ -202,7 +203,8 @@ class _Rewriter:
                 node.origin = match.anchor.origin
         operands = [value for node in match.nodes for value in node.inputs]
         constants = [node for wanted, node in match.bindings.items() if isinstance(wanted, Node) and is_constant(node)]
-        scraps = [node for node in added if node.outputs and is_pure(node)]
+        producers = {value.node for value in results}
+        scraps = [node for node in added if node.outputs and node not in producers and is_pure(node)]
         for node in (*reversed(scraps), *reversed(match.nodes), *constants):
             if node.block and not any(value.use_count for value in node.outputs):
                 node.erase()

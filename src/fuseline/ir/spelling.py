@@ -7,7 +7,7 @@ import re
 import ml_dtypes
 import numpy as np
 
-from fuseline.ir.types import DType
+from fuseline.ir.types import DType, TensorType, Type
 
 _TORCH_NAMES = {
     "bool": "Bool",
@@ -63,6 +63,13 @@ def quote(text: str | bytes, mark: str = '"') -> str:
     return (
         mark + "".join(_ESCAPED.get(byte, chr(byte) if 32 <= byte < 127 else f"\\{byte:03o}") for byte in data) + mark
     )
+
+
+def type_of_braced(number: object, stated: Type | None) -> TensorType:
+    """The type of the tensor `{number}`. Where none is stated it is a Python number's, as a trace's constants are."""
+    stated = stated if isinstance(stated, TensorType) else TensorType()
+    shape = tuple(size if isinstance(size, int) else 1 for size in stated.shape or ())
+    return TensorType(np.asarray(number).dtype if stated.dtype is None else stated.dtype, shape)
 
 
 def is_bare_symbol(name: str) -> bool:

@@ -25,10 +25,10 @@ _HASH_LENGTH = 8
 def wrap(node: Node, kind: str = FUSION_GROUP, aliases: AliasAnalysis | None = None) -> Node:
     """Put `node` into a new group, which takes its place, and return the group."""
     _block_of(node)
-    if aliases:
-        aliases.footprint(node)  # Refuses a stale analysis before anything has changed.
     group = Node(kind, origin=node.origin)
     group.subgraph = Graph()
+    if aliases:
+        aliases.absorb(node, group)
     group.insert_after(node)
     _absorb(node, group, True, aliases)
     return group
@@ -47,7 +47,7 @@ def merge(node: Node, group: Node, aliases: AliasAnalysis | None = None) -> Node
     if isinstance(followers, str):
         raise GraphError(f"cannot merge {describe(node)} into {describe(group)}: {followers}")
     if aliases:
-        aliases.footprint(node)  # Refuses a stale analysis before anything has changed.
+        aliases.absorb(node, group)  # First, since it refuses an analysis that is out of date.
     is_producer = node.is_before(group)
     if not is_producer:
         group.insert_before(node)
@@ -128,8 +128,12 @@ def _plan_merge(node: Node, group: Node, aliases: AliasAnalysis | None) -> list[
     first, last = (node, group) if node.is_before(group) else (group, node)
     if first.next is last:
         return []
-    unwritten = block.only_primitives or (aliases and not aliases.is_written(aliases.footprint(first)))
-    if unwritten and is_pure(first) and not _is_used_before(first, last, block):
+    if aliases:
+        footprint = aliases.footprint(first)
+        free = not footprint.ordered and not aliases.is_written(footprint)
+    else:
+        free = block.only_primitives and is_pure(first)
+    if free and not _is_used_before(first, last, block):
         return []
     between = list(nodes_between(first, last))
     if aliases is None and any(map(may_write, (first, *between, last))):
