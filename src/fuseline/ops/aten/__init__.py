@@ -25,10 +25,18 @@ import importlib
 
 from fuseline.ops.aten import inference
 
-# A name's overloads are tried in this order.
 _FAMILIES = (
+    "activations",
     "arithmetic",
+    "copying",
+    "factories",
+    "indexing",
+    "linear",
+    "movement",
     "queries",
+    "reductions",
+    "special",
+    "unary",
     "views",
 )
 for _family in _FAMILIES:

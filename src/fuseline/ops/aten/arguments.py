@@ -32,6 +32,7 @@ Sizes: TypeAlias = list[Dim]
 Floats: TypeAlias = list[float]
 Tensors: TypeAlias = list[Tensor]
 Indices: TypeAlias = list[Tensor | None]
+Nested: TypeAlias = Any  # A number, or lists of numbers to any depth.
 Ignored: TypeAlias = object  # Anything but a tensor: a device, a layout, a flag for another backend.
 
 
@@ -49,6 +50,10 @@ def _is_real_tensor(x: object) -> bool:
 
 def _is_number(x: object) -> bool:
     return isinstance(x, (int, float, Expr, Number))
+
+
+def _is_nested(x: object) -> bool:
+    return all(map(_is_nested, x)) if isinstance(x, list) else _is_number(x) or isinstance(x, complex)
 
 
 def _is_integer(x: object) -> bool:
@@ -103,12 +108,17 @@ _KINDS = {
     "Tensors": _list_of(_Kind(_is_real_tensor)),
     "list[TorchTensor]": _list_of(_Kind(is_tensor)),
     "Indices": _list_of(_Kind(lambda x: x is None or _is_real_tensor(x))),
+    "Nested": _Kind(_is_nested),
     "Ignored": _Kind(lambda x: not is_tensor(x)),
 }
 
 
 class Signature:
-    """The parameters of one overload. `*args` and `**kwargs` may only be `Ignored`."""
+    """The parameters of one overload. `*args` and `**kwargs` may only be `Ignored`.
+
+    Keyword-only parameters may come by position if all of them do, as in IR. Only that tells `arange(start, end)` from
+    `arange(end, dtype)`, since a dtype is an int.
+    """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         parameters = inspect.signature(function).parameters.values()
@@ -116,10 +126,13 @@ class Signature:
         self._is_open = len(named) < len(parameters)
         self._kinds = {p.name: p.annotation.split(" | ") for p in named}
         self._required = {p.name for p in named if p.default is p.empty}
+        self._positional = sum(p.kind != p.KEYWORD_ONLY for p in named)
         self.names = list(self._kinds)
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any] | None:
         """The arguments by name, or None where there are too many or too few."""
+        if self._positional < len(args) < len(self.names):
+            return None
         bound, extra = dict(zip(self.names, args, strict=False)), list(args[len(self.names) :])
         for name, value in kwargs.items():
             name = self.names[0] if name in ("self", "input") and name not in self._kinds else name

@@ -67,12 +67,16 @@ class _Scratch:
             return None
         overload = call.overload
         plain = overload.layout is layouts.contiguous and not (overload.view or written)
-        strides = self._stated(result.strides) if self.exact or plain else (None,)
+        strides = (
+            self._stated(result.strides)
+            if plain or (self.exact and overload.layout is not layouts.unspecified)
+            else (None,)
+        )
         gradients = {stated.requires_grad for stated in self.types}
         requires_grad = True if True in gradients else None if None in gradients else False
         if dtypes.category(result.dtype) < 2 or not overload.differentiable:
             requires_grad = self.types[0].requires_grad if written else False
-        known = None not in strides and (self.exact or bool(strides) or not self.types)
+        known = None not in strides
         return TensorType(
             result.dtype, self._stated(result.shape), strides if known else None, requires_grad, self._device(call)
         )

@@ -56,3 +56,12 @@ def of_format(x: TorchTensor, memory_format: int | None) -> Shape:
     if x.rank != (4 if memory_format == CHANNELS_LAST else 5):
         raise OperandError(f"a tensor of rank {x.rank} cannot have this channels-last format")
     return strides.channels_last(x.shape)
+
+
+def column_major(shape: Shape, operands: Sequence[TorchTensor]) -> Shape:
+    return strides.dense(shape, range(len(shape))[::-1])
+
+
+def unspecified(shape: Shape, operands: Sequence[TorchTensor]) -> Shape:
+    """Contiguous here, where PyTorch's choice depends on its kernels. Type inference leaves such strides unknown."""
+    return strides.contiguous(shape)

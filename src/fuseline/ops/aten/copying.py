@@ -1,0 +1,164 @@
+"""Copies, casts, and writes of whole tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from fuseline import trace as t
+from fuseline.errors import UnsupportedError
+from fuseline.ir.dims import Dim
+from fuseline.ir.types import DType
+from fuseline.ops.aten import layouts
+from fuseline.ops.aten import views as view_operators
+from fuseline.ops.aten.arguments import Ignored, Numeric, Sizes
+from fuseline.ops.aten.define import aten
+from fuseline.ops.aten.dtypes import convert
+from fuseline.ops.aten.factories import filled
+from fuseline.trace import Tensor, strides, views
+from fuseline.trace.views import TorchTensor
+
+
+@aten("clone", layout=layouts.like_first)
+def clone(x: TorchTensor, memory_format: int | None = None) -> Tensor:
+    return views.copy(x, layouts.of_format(x, memory_format))
+
+
+@aten("to", view=True)
+def to_dtype(
+    x: TorchTensor,
+    dtype: DType | None = None,
+    non_blocking: bool = False,
+    copy: bool = False,
+    memory_format: int | None = None,
+) -> Tensor:
+    layout, dtype = layouts.of_format(x, memory_format), dtype or x.dtype
+    keeps_format = memory_format in (None, layouts.PRESERVE_FORMAT) or (
+        strides.looks_channels_last(x.shape, x.strides) == (memory_format != layouts.CONTIGUOUS_FORMAT)
+    )
+    return x if dtype == x.dtype and keeps_format and not copy else views.copy(convert(x, dtype), layout)
+
+
+@aten("to", view=True)
+def to_device(
+    x: TorchTensor,
+    device: str | None,
+    dtype: DType | None = None,
+    non_blocking: bool = False,
+    copy: bool = False,
+    memory_format: int | None = None,
+) -> Tensor:
+    return to_dtype(x, dtype, non_blocking, copy, memory_format)
+
+
+@aten("to", view=True)
+def to_options(
+    x: TorchTensor,
+    dtype: DType | None = None,
+    layout: int | None = None,
+    device: str | None = None,
+    pin_memory: bool | None = None,
+    non_blocking: bool = False,
+    copy: bool = False,
+    memory_format: int | None = None,
+) -> Tensor:
+    if layout:
+        raise UnsupportedError("sparse layouts are not supported")
+    return to_dtype(x, dtype, non_blocking, copy, memory_format)
+
+
+@aten("to", "type_as", view=True)
+def to_other(
+    x: TorchTensor, other: TorchTensor, non_blocking: bool = False, copy: bool = False, memory_format: int | None = None
+) -> Tensor:
+    return to_dtype(x, other.dtype, non_blocking, copy, memory_format)
+
+
+@aten("_to_copy", layout=layouts.like_first)
+def to_copy(
+    x: TorchTensor,
+    dtype: DType | None = None,
+    layout: int | None = None,
+    device: str | None = None,
+    pin_memory: bool | None = None,
+    non_blocking: bool = False,
+    memory_format: int | None = None,
+) -> Tensor:
+    return to_options(x, dtype, layout, device, pin_memory, non_blocking, True, memory_format)
+
+
+@aten("cpu", "cuda", "pin_memory", "to_dense", view=True)
+def on_the_cpu(x: TorchTensor, *_: Ignored, **__: Ignored) -> Tensor:
+    return x
+
+
+@aten("copy", "copy_", layout=layouts.like_first)
+def copy(x: TorchTensor, src: Numeric, non_blocking: bool = False) -> Tensor:
+    return filled(x.shape, src, x.dtype, strides.preserved(x.shape, x.strides))
+
+
+@aten("fill", "fill_", layout=layouts.like_first)
+def fill(x: TorchTensor, value: Numeric) -> Tensor:
+    return copy(x, value)
+
+
+@aten("zero", "zero_", layout=layouts.like_first)
+def zero(x: TorchTensor) -> Tensor:
+    return copy(x, 0)
+
+
+@aten("fill_diagonal_", writes=(0,))
+def fill_diagonal(x: TorchTensor, fill_value: Numeric, wrap: bool = False) -> Tensor:
+    if wrap or x.rank != 2:
+        raise UnsupportedError("fill_diagonal_ is supported for matrices, without wrapping")
+    view_operators.diagonal(x).write(convert(fill_value, x.dtype))
+    return x
+
+
+def _with_view_replaced(x: TorchTensor, pick: Callable[[TorchTensor], TorchTensor], src: Tensor) -> Tensor:
+    result = views.copy(x, strides.preserved(x.shape, x.strides))
+    pick(result).write(convert(src, x.dtype))
+    return views.copy(result, result.strides)
+
+
+@aten("slice_scatter", layout=layouts.like_first)
+def slice_scatter(
+    x: TorchTensor, src: TorchTensor, dim: int = 0, start: Dim | None = None, end: Dim | None = None, step: int = 1
+) -> Tensor:
+    return _with_view_replaced(x, lambda y: view_operators.slice_(y, dim, start, end, step), src)
+
+
+@aten("select_scatter", layout=layouts.like_first)
+def select_scatter(x: TorchTensor, src: TorchTensor, dim: int, index: Dim) -> Tensor:
+    return _with_view_replaced(x, lambda y: view_operators.select(y, dim, index), src)
+
+
+@aten("diagonal_scatter", layout=layouts.like_first)
+def diagonal_scatter(x: TorchTensor, src: TorchTensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    return _with_view_replaced(x, lambda y: view_operators.diagonal(y, offset, dim1, dim2), src)
+
+
+@aten("as_strided_scatter", layout=layouts.like_first)
+def as_strided_scatter(
+    x: TorchTensor, src: TorchTensor, size: Sizes, stride: Sizes, storage_offset: Dim | None = None
+) -> Tensor:
+    if x.offset != 0 or not strides.is_dense(x.shape, x.strides):
+        raise UnsupportedError("as_strided_scatter is not supported on part of a larger tensor")
+    return _with_view_replaced(x, lambda y: view_operators.as_strided(y, size, stride, storage_offset), src)
+
+
+@aten("diag_embed")
+def diag_embed(x: TorchTensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
+    shape, side = list(x.shape[:-1]), x.shape[x.axis(-1)] + abs(offset)
+    for axis in sorted(t.normalize_axis(dim, x.rank + 1) for dim in (dim1, dim2)):
+        shape.insert(axis, side)
+    return diagonal_scatter(filled(shape, 0, x.dtype), x, offset, dim1, dim2)
+
+
+@aten("diag")
+def diag(x: TorchTensor, diagonal: int = 0) -> Tensor:
+    return diag_embed(x, diagonal) if x.rank == 1 else view_operators.diagonal(x, diagonal)
+
+
+@aten("diagflat")
+def diagflat(x: TorchTensor, offset: int = 0) -> Tensor:
+    return diag_embed(views.reshape(x, [x.size]), offset)
