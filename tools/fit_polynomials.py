@@ -112,10 +112,10 @@ TABLES = (
     ),
     (
         "ERFC_ROOT",
-        "(1 - erfc(a)^(1/4)) / a, a <= 4",
+        "(1 - erfc(a)^(1/4)) / a, a <= 4.2",
         lambda a: (1 - root(erfc(a), 4)) / a,
-        lambda a: a * root(erfc(a), 4) ** 3 / erf(a),
-        (0, 4),
+        lambda a: a * max(root(erfc(a), 4) ** 3, 4e-6) / erf(a),  # The floor makes erf reach exactly 1.
+        (0, 4.2),
         (9, None),
         (),
     ),

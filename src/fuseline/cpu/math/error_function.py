@@ -14,13 +14,13 @@ from fuseline.cpu.math.floats import at_least, at_most, magnitude, polynomial, w
 from fuseline.cpu.registers import Register
 from fuseline.ir.types import FLOAT32
 
-_TAIL_ENDS = 5.6492  # Where the polynomial NORMAL_TAIL_ROOT reaches zero.
+_TAIL_ENDS = 5.62  # Where the polynomial NORMAL_TAIL_ROOT reaches zero.
 
 
 def erf(x: Register) -> Register:
     code = x.code
     if x.dtype == FLOAT32:
-        a = at_most(magnitude(x), 4)
+        a = at_most(magnitude(x), 4.2)
         u = a * polynomial(a, coefficients.ERFC_ROOT[x.dtype])
         for _ in range(2):
             u = code.fma(-u, u, u + u)  # 1 - (1 - u)^2, without the cancellation.
