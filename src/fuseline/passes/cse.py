@@ -1,0 +1,56 @@
+"""Common-subexpression elimination."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from fuseline.ir import registry
+from fuseline.ir.graph import Block, Graph, Node
+from fuseline.prims.control import is_ordered
+
+_COMPARED_BYTES = 1 << 16  # Larger constants are equal only if they are the same memory, so weights are never read.
+
+
+def merge_duplicates(graph: Graph) -> None:
+    """Replace each pure node by an earlier one that computes the same, in its own block or one around it.
+
+    Nothing moves up, since a node must stay after whatever binds the symbols in its attributes and types.
+    """
+    _merge_in(graph, {})
+
+
+def _merge_in(block: Block, visible: dict[Hashable, Node]) -> None:
+    own = []
+    for node in block.nodes:
+        for inner in node.blocks:
+            _merge_in(inner, visible)
+        if node.bodies or is_ordered(node):
+            continue
+        key = _key(node)
+        first = visible.setdefault(key, node)
+        if first is node:
+            own.append(key)
+            continue
+        for value, original in zip(node.outputs, first.outputs, strict=True):
+            value.replace_uses(original)
+        node.erase()
+    for key in own:
+        del visible[key]
+
+
+def _key(node: Node) -> Hashable:
+    operator = registry.operator_of(node)
+    inputs = frozenset(node.inputs) if operator and operator.commutative else node.inputs
+    return node.kind, inputs, frozenset((name, _attribute_key(value)) for name, value in node.attrs.items())
+
+
+def _attribute_key(value: Any) -> Hashable:
+    if isinstance(value, np.ndarray):
+        contents = value.tobytes() if value.nbytes <= _COMPARED_BYTES else (value.ctypes.data, value.strides)
+        return value.dtype, value.shape, contents
+    if isinstance(value, (tuple, list)):
+        return tuple(map(_attribute_key, value))
+    return value.hex() if isinstance(value, float) else value  # 0.0 and -0.0 differ.

@@ -1,0 +1,1 @@
+"""The rules that find spelled-out composites, a file per composite. Each lists its own in `RULES`."""

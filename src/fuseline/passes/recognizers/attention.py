@@ -1,0 +1,162 @@
+"""Attention: softmax between two matrix products, with any mix of scales and masks on the scores."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fuseline import trace as t
+from fuseline.ir.graph import Node, Value
+from fuseline.ops.composites.attention import attention
+from fuseline.passes.rules import fsl, is_private, operands, producer, rebuild, rule, uniform_value
+from fuseline.prims.elementwise import widen
+from fuseline.trace import Tensor
+
+_ABSORBING = -1e30  # Adding any plausible score to this leaves it unchanged.
+_MASKING = -1e9  # This weighs nothing beside any plausible score.
+_DEPTH = 8
+
+
+@dataclass(frozen=True)
+class _Scores:
+    """query @ key.T * scale + bias"""
+
+    query: Tensor
+    key: Tensor
+    scale: float
+    bias: Tensor | None = None
+
+
+@rule(lambda weights, value: fsl.matmul(weights, value))
+def spelled_out_attention(weights: Tensor, value: Tensor, node: Node) -> Tensor | None:
+    if not is_private(weights):
+        return None
+    with_nans = _before_zeroing_nans(weights)
+    softmax = producer(weights if with_nans is None else with_nans, "softmax")
+    if softmax is None or softmax.attrs["axis"] != weights.rank - 1 or softmax.output.shape != weights.shape:
+        return None
+    scores = _read_scores(operands(softmax)[0], node, _DEPTH)
+    if scores is None:
+        return None
+    inputs = scores.query, scores.key, value, scores.bias
+    if with_nans is None:
+        return attention(*inputs, scale=scores.scale, zero_masked_rows=False)
+    if _only_masks_give_nan(scores, value):
+        return attention(*inputs, scale=scores.scale, zero_masked_rows=scores.bias is not None)
+    # Where the result is NaN, either the row's weights were, or the column of `value` makes it so for any weights.
+    result = attention(*inputs, scale=scores.scale, zero_masked_rows=False)
+    return t.where(t.equal(result, result), result, t.reduce(value * 0, "add", [-2], keepdims=True))
+
+
+def _before_zeroing_nans(weights: Tensor) -> Tensor | None:
+    """The w of `where(w == w, w, 0)`, if nothing else uses it."""
+    node = producer(weights, "select")
+    if node is None:
+        return None
+    condition, kept, fill = operands(node)
+    test = producer(condition, "eq")
+    if test is None or test.inputs != (kept.value, kept.value) or uniform_value(fill) != 0:
+        return None
+    return kept if is_private(condition) and all(use.node in (node, test) for use in kept.value.uses) else None
+
+
+def _only_masks_give_nan(scores: _Scores, value: Tensor) -> bool:
+    """Whether zeroing NaN weights shows only in masked rows, short of overflow.
+
+    In self-attention a token that is not finite spoils its row of `value` as well, and then even zero weights give NaN.
+    """
+    sources = {_projected_from(x) for x in (scores.query, scores.key, value)}
+    return len(sources) == 1 and None not in sources and (scores.bias is None or _is_mask(scores.bias, _DEPTH))
+
+
+def _projected_from(x: Tensor) -> Value | None:
+    """The tensor that `x` is a constant linear map of."""
+    projected = False
+    for _ in range(2 * _DEPTH):
+        node = producer(x, "reshape", "transpose", *(() if projected else ("slice", "add", "matmul")))
+        if node is None or any(y.array is None for y in operands(node)[1:]):
+            break
+        x, projected = operands(node)[0], projected or node.kind == "fsl::matmul"
+    return x.value if projected else None
+
+
+def _is_mask(bias: Tensor, depth: int) -> bool:
+    """Whether `bias` cannot hold NaN or plus infinity."""
+    if bias.array is not None:
+        return bool(np.all(widen(bias.array) < math.inf))
+    node = producer(bias, "select", "broadcast", "reshape", "slice", "transpose")
+    if node is None or depth == 0:
+        return False
+    return all(_is_mask(x, depth - 1) for x in operands(node)[node.kind == "fsl::select" :])
+
+
+def _read_scores(x: Tensor, root: Node, depth: int) -> _Scores | None:
+    node = producer(x, "matmul", "mul", "div", "add", "select")
+    if node is None or depth == 0 or node.block is not root.block or not is_private(x):
+        return None
+    if node.kind == "fsl::matmul":
+        (query, query_scale), (key, key_scale) = (_without_scale(y, _DEPTH) for y in operands(node))
+        return _Scores(query, t.swap_axes(key, -1, -2), query_scale * key_scale)
+    *_, left, right = operands(node)
+    for inner, other in (left, right), (right, left):
+        if inner.shape != x.shape or (scores := _read_scores(inner, root, depth - 1)) is None:
+            continue
+        if node.kind == "fsl::add":
+            return replace(scores, bias=other if scores.bias is None else scores.bias + other)
+        if node.kind == "fsl::select":
+            return _masked(scores, operands(node)[0], inner is left, other, is_last=depth == _DEPTH)
+        if (split := _split_scale(x)) and split[0].value is inner.value:
+            bias = None if scores.bias is None else rebuild(node, scores.bias, other)
+            return replace(scores, scale=scores.scale * split[1], bias=bias)
+    return None
+
+
+def _masked(scores: _Scores, condition: Tensor, keeps_true: bool, fill: Tensor, is_last: bool) -> _Scores | None:
+    """`scores` with `fill` put in by the bias, which is right only if that leaves the replaced scores no effect."""
+    level = uniform_value(fill)
+    if level is None or not level <= (_MASKING if is_last and scores.bias is None else _ABSORBING):
+        return None
+    query, bias = scores.query, t.constant(0, fill.dtype) if scores.bias is None else scores.bias
+    if level > _ABSORBING:  # A row that is all `fill` weighs every key alike, as a query of zeros does.
+        kept = condition if keeps_true else ~condition
+        query = t.where(t.reduce(kept, "max", [-1], keepdims=True) if kept.rank else kept, query, 0)
+    return replace(scores, query=query, bias=t.where(condition, *((bias, fill) if keeps_true else (fill, bias))))
+
+
+def _split_scale(x: Tensor) -> tuple[Tensor, float] | None:
+    """The y and the positive number s for which `x` is y s."""
+    node = producer(x, "mul", "div")
+    if node is None:
+        return None
+    left, right = operands(node)
+    for y, factor in [(left, right), (right, left)][: 2 if node.kind == "fsl::mul" else 1]:
+        number = uniform_value(factor)
+        if number is not None and 0 < number < math.inf and y.shape == x.shape:
+            return y, float(number if node.kind == "fsl::mul" else 1 / number)
+    return None
+
+
+def _without_scale(x: Tensor, depth: int) -> tuple[Tensor, float]:
+    if depth == 0 or not is_private(x):
+        return x, 1.0
+    if split := _split_scale(x):
+        y, scale = _without_scale(split[0], depth - 1)
+        return y, scale * split[1]
+    if view := producer(x, "transpose", "reshape"):
+        y, scale = _without_scale(operands(view)[0], depth - 1)
+        if y.value is not view.inputs[0]:
+            return rebuild(view, y), scale
+    return x, 1.0
+
+
+@rule(lambda query, key, value, bias: fsl.attention(query, key, value, bias))
+def shrink_bias(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, node: Node) -> Tensor | None:
+    if uniform_value(bias) == 0:
+        return attention(query, key, value, **node.attrs)
+    spread = producer(bias, "broadcast")
+    return None if spread is None else attention(query, key, value, operands(spread)[0], **node.attrs)
+
+
+RULES = (spelled_out_attention, shrink_bias)

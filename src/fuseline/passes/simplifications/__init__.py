@@ -1,0 +1,1 @@
+"""The rules of the simplifier, a file per family. Each lists its own in `RULES`."""
