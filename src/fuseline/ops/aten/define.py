@@ -142,7 +142,8 @@ class AtenOperator:
         writes |= self._out_positions(node) if node else set()
         aliases = writes | {0} if any(overload.view for overload in self.overloads) else writes
         ordered = any(overload.ordered for overload in self.overloads)
-        return registry.Effects(tuple(sorted(aliases)), tuple(sorted(writes)), ordered)
+        keeps_types = self.in_place and not any(overload.view or overload.writes for overload in self.overloads)
+        return registry.Effects(tuple(sorted(aliases)), tuple(sorted(writes)), ordered, keeps_types=keeps_types)
 
     def _out_positions(self, node: Node) -> set[int]:
         """A node's last inputs are its `out` tensors unless some overload takes a tensor there."""

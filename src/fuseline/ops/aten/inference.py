@@ -149,5 +149,7 @@ def element_types(node: Node) -> list[TensorType] | None:
 def register_all() -> None:
     for kind, operator in define.operators().items():
         registry.register(
-            registry.Operator(kind, effects=operator.effects(), infer=infer, lower=operator, refine=operator.effects)
+            registry.Operator(
+                kind, 0, operator.effects(), infer, lower=operator, refine=operator.effects, members=element_types
+            )
         )
