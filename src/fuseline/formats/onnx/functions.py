@@ -4,23 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
 from typing import Any
 
-from fuseline.errors import OperandError
+from fuseline.errors import OperandError, UnsupportedError
 from fuseline.ir import registry
 from fuseline.ir.graph import Graph
 from fuseline.passes.lower import lower
 
 
 def define_operators(graph: Graph) -> None:
-    """Register the ONNX operators that `graph` may need."""
-    used = {(node.kind, node.attrs.get(registry.VERSION)) for node in graph.walk()}
-    used = {(kind, version) for kind, version in used if kind.startswith(("onnx::", "ai.onnx", "com.microsoft::"))}
-    if used:
-        importlib.import_module("fuseline.ops.onnx")
-    for kind, version in used:
-        if registry.find(kind, version) is None:
+    """Register those that `graph` needs."""
+    for kind, version in {(node.kind, node.attrs.get(registry.VERSION)) for node in graph.walk()}:
+        if kind.startswith(("onnx::", "ai.onnx.")) and registry.find(kind, version) is None:
             define_from_body(kind)
 
 
@@ -47,10 +42,12 @@ def _expand(domain: str, name: str, /, *inputs: Any, outputs: int, opset: int | 
     from onnx import FunctionProto, TypeProto, defs, helper, numpy_helper
 
     from fuseline.formats.onnx.reader import read_function
-    from fuseline.ops.onnx.define import NEWEST_OPSET
+    from fuseline.ops.onnx.define import BLOCK_NAMES, NEWEST_OPSET
     from fuseline.ops.onnx.dtypes import code_of
 
     schema: Any = defs.get_schema(name, opset or NEWEST_OPSET, domain)
+    if BLOCK_NAMES in attrs:
+        raise UnsupportedError(f"its graph attributes are not supported: {', '.join(attrs[BLOCK_NAMES])}")
     for key in attrs.keys() - schema.attributes.keys():
         raise OperandError(f"the operator has no attribute '{key}'")
     for key, attribute in schema.attributes.items():
@@ -76,6 +73,8 @@ def _expand(domain: str, name: str, /, *inputs: Any, outputs: int, opset: int | 
         )
     if not body:
         raise OperandError("ONNX defines no result for these operands and attributes")
-    graph = read_function(FunctionProto.FromString(body), [x is not None for x in inputs], attrs, NEWEST_OPSET)
+    function = FunctionProto.FromString(body)
+    del function.output[outputs:]
+    graph = read_function(function, [x is not None for x in inputs], attrs, NEWEST_OPSET)
     define_operators(graph)
     return tuple(lower(graph, [x for x in inputs if x is not None], keep_origin=True))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from fuseline import trace as t
 from fuseline.trace import Tensor, composite
 
@@ -17,10 +19,17 @@ def softmax(x: Tensor, *, axis: int) -> Tensor:
     return t.cast(weights * (1 / t.reduce(weights, "add", [axis], keepdims=True)), x.dtype)
 
 
+def log_sum_exp_below_peak(shifted: Tensor, axes: Sequence[int]) -> Tensor:
+    """For values whose largest is zero. That one's term is kept apart, since adding 1 would round small ones away."""
+    is_peak = t.equal(shifted, 0)
+    rest = t.reduce(t.where(is_peak, 0, t.exp(shifted)), "add", axes, keepdims=True)
+    return t.log1p(rest + (t.reduce(t.cast(is_peak, shifted.dtype), "add", axes, keepdims=True) - 1))
+
+
 @composite
 def log_softmax(x: Tensor, *, axis: int) -> Tensor:
     shifted = _below_peak(x, axis)
-    return t.cast(shifted - t.log(t.reduce(t.exp(shifted), "add", [axis], keepdims=True)), x.dtype)
+    return t.cast(shifted - log_sum_exp_below_peak(shifted, [axis]), x.dtype)
 
 
 @composite

@@ -57,6 +57,9 @@ def convert(x: Tensor | Narrow, dtype: DType, saturate: bool = True, round_mode:
         raise UnsupportedError("tensors of strings are not supported")
     x = decode(x)
     if dtype in NARROW_INTEGERS:
+        if x.dtype in FLOATS:  # The standard leaves a value out of range open, and its tests expect zero.
+            limits = ml_dtypes.iinfo(dtype)
+            x = t.where((x > limits.min - 1) & (x < limits.max + 1), x, 0)
         return Narrow(t.cast(x, UINT8) & (2 ** bit_width(dtype) - 1), dtype)
     if dtype not in NARROW_FLOATS:
         return t.cast(x, dtype)

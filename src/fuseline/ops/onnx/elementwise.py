@@ -8,8 +8,9 @@ import operator
 from collections.abc import Callable
 
 from fuseline import trace as t
+from fuseline.ir.graph import Node, Value
 from fuseline.ir.types import FLOAT64, FLOATS
-from fuseline.ops.composites import activations, arithmetic
+from fuseline.ops.composites import activations, arithmetic, normalization
 from fuseline.ops.onnx.define import onnx, pick, scalar
 from fuseline.trace import Tensor
 
@@ -31,7 +32,6 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Floor": t.floor,
     "HardSwish": arithmetic.hard_swish,
     "IsNaN": t.is_nan,
-    "Log": t.log,
     "Log1p": t.log1p,
     "Mish": arithmetic.mish,
     "Neg": operator.neg,
@@ -87,6 +87,31 @@ onnx("Min")(lambda *xs: functools.reduce(t.minimum, xs))
 onnx("Sum")(lambda *xs: functools.reduce(operator.add, xs))
 onnx("Mean")(lambda *xs: functools.reduce(operator.add, xs) / len(xs))
 onnx("Where")(lambda condition, x, y: t.where(condition, x, y))
+
+
+def _uncast(value: Value) -> Value:
+    while value.node and value.node.kind == "fsl::cast" and {value.dtype, value.node.inputs[0].dtype} <= FLOATS:
+        value = value.node.inputs[0]
+    return value
+
+
+def _made_by(value: Value, name: str, **attrs: object) -> Node | None:
+    node = _uncast(value).node
+    return node if node and node.kind == f"fsl::{name}" and attrs.items() <= node.attrs.items() else None
+
+
+@onnx("Log")
+def log(x: Tensor) -> Tensor:
+    """Exporters spell log-softmax out with `log(sum(exp(y - max(y))))`, which gets the operator's own accuracy."""
+    total = _made_by(x.value, "reduce", combine="add")
+    terms = total and _made_by(total.inputs[0], "exp")
+    shifted = terms and _made_by(terms.inputs[0], "sub")
+    if total and shifted:
+        peak = _made_by(shifted.inputs[1], "reduce", combine="max", axes=total.attrs["axes"])
+        if peak and _uncast(peak.inputs[0]) is _uncast(shifted.inputs[0]):
+            below = t.widen(Tensor(shifted.output))
+            return t.cast(normalization.log_sum_exp_below_peak(below, total.attrs["axes"]), x.dtype)
+    return t.log(x)
 
 
 @onnx("Mod")

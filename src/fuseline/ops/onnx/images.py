@@ -41,22 +41,21 @@ def _ratio(length: Dim, size: Dim) -> Tensor:
     return t.as_tensor(whole, FLOAT32) if whole * size == length else t.as_tensor(length, FLOAT32) / size
 
 
-def _positions(transformation: str, size: Dim, length: Dim, scale: Tensor, exact: Tensor, box: list[Tensor]) -> Tensor:
-    """`exact` is `length` before it was rounded down."""
+def _positions(transformation: str, size: Dim, length: Dim, scale: Tensor, box: list[Tensor]) -> Tensor:
     steps = t.iota(length, FLOAT32)
     match transformation:
-        case "align_corners":
-            return t.where(t.equal(exact, 1), 0, steps * (size - 1) / (exact - 1))
         case "pytorch_half_pixel":
-            return t.where(exact > 1, resize.source_positions(size, length, scale, "half_pixel"), 0)
+            return t.where(t.from_dims(length) > 1, resize.source_positions(size, length, scale, "half_pixel"), 0)
         case "half_pixel_symmetric":
-            return resize.source_positions(size, length, scale, "half_pixel") + (1 - length / exact) * size * 0.5
+            return (
+                resize.source_positions(size, length, scale, "half_pixel") + (1 - length / (scale * size)) * size * 0.5
+            )
         case "tf_half_pixel_for_nn":
             return (steps + 0.5) / scale
         case "tf_crop_and_resize":
             start, end = box
-            across = steps * (end - start) * (size - 1) / (exact - 1) + start * (size - 1)
-            return t.where(exact > 1, across, (start + end) * 0.5 * (size - 1))
+            across = steps * (end - start) * (size - 1) / (length - 1) + start * (size - 1)
+            return t.where(t.from_dims(length) > 1, across, (start + end) * 0.5 * (size - 1))
     return resize.source_positions(size, length, scale, transformation)
 
 
@@ -91,7 +90,7 @@ def resize_axes(
     )
     plans = _plan([x.shape[axis] for axis in axes], scales, sizes, keep_aspect_ratio_policy)
     outside = []
-    for place, (axis, (length, scale, exact)) in enumerate(zip(axes, plans, strict=True)):
+    for place, (axis, (length, scale)) in enumerate(zip(axes, plans, strict=True)):
         size, factor = x.shape[axis], math.nan if scale.array is None else float(scale.array)
         box = [t.cast(roi[place + side * len(axes)], FLOAT32) for side in (0, 1) if crops]
         if factor == 1 and all(end.array == side for side, end in enumerate(box)):
@@ -99,7 +98,7 @@ def resize_axes(
         if kernel is None and factor.is_integer() and (transformation, nearest_mode) in _REPEATS:
             y = resize.repeat(y, axis, int(factor))
             continue
-        positions = _positions(transformation, size, length, scale, exact, box)
+        positions = _positions(transformation, size, length, scale, box)
         if kernel is None:
             y = resize.nearest(y, axis, positions, nearest_mode)
         else:
@@ -113,10 +112,8 @@ def resize_axes(
     return t.cast(y, x.dtype)
 
 
-def _plan(
-    before: Sequence[Dim], scales: Tensor | None, sizes: Tensor | None, policy: str
-) -> list[tuple[Dim, Tensor, Tensor]]:
-    """Each axis's new length, its scale, and that length before rounding."""
+def _plan(before: Sequence[Dim], scales: Tensor | None, sizes: Tensor | None, policy: str) -> list[tuple[Dim, Tensor]]:
+    """Each axis's new length and its scale."""
     by_scales, by_sizes = (given is not None and given.size != 0 for given in (scales, sizes))
     given = scales if by_scales else sizes
     if given is None or by_scales == by_sizes or given.size != len(before):
@@ -132,11 +129,10 @@ def _plan(
         ]
         ratios = list(map(_ratio, lengths, before))
         policies = {"stretch": None, "not_larger": t.minimum, "not_smaller": t.maximum}
-        if (extreme := pick("keep_aspect_ratio_policy", policy, policies)) is None:
-            return [(n, ratio, t.as_tensor(n, FLOAT32)) for n, ratio in zip(lengths, ratios, strict=True)]
-        ratios = [functools.reduce(extreme, ratios)] * len(before)
-        lengths = [t.bind_size(t.cast(t.maximum(ratios[0], 0) * size + 0.5, INT64), "size") for size in before]
-    return [(length, ratio, ratio * size) for length, ratio, size in zip(lengths, ratios, before, strict=True)]
+        if extreme := pick("keep_aspect_ratio_policy", policy, policies):
+            ratios = [functools.reduce(extreme, ratios)] * len(before)
+            lengths = [t.bind_size(t.cast(t.maximum(ratios[0], 0) * size + 0.5, INT64), "size") for size in before]
+    return list(zip(lengths, ratios, strict=True))
 
 
 @onnx("Upsample")

@@ -5,11 +5,12 @@ from __future__ import annotations
 from fuseline import trace as t
 from fuseline.errors import OperandError
 from fuseline.ir import dims
-from fuseline.ir.types import FLOATS, INT64
+from fuseline.ir.types import FLOAT64, FLOATS, INT64, UINT64
+from fuseline.ops.composites import arithmetic
 from fuseline.ops.onnx.define import along, onnx, pick, scalar, size_of
 from fuseline.trace import Tensor
 
-_REDUCTIONS = {"none": "replace", "add": "add", "mul": "mul", "max": "max", "min": "min"}
+_REDUCTIONS = {"none": "replace", "add": "add", "mul": "mul", "max": "max", "min": "min", "mean": "mean"}
 
 
 @onnx("Gather")
@@ -33,10 +34,19 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     return t.gather(x, _indices_along(x, indices, axis))
 
 
+def _scatter(x: Tensor, indices: list[Tensor], updates: Tensor, reduction: str) -> Tensor:
+    if reduction != "mean":
+        return t.scatter(x, indices, updates, 0, pick("reduction", reduction, _REDUCTIONS))
+    wide = FLOAT64 if x.dtype in FLOATS else UINT64 if x.dtype == UINT64 else INT64
+    totals = t.scatter(t.cast(x, wide), indices, t.cast(updates, wide), 0, "add")
+    counts = t.scatter(t.full(x.shape, 1, wide), indices, t.constant(1, wide), 0, "add")
+    return t.cast(totals / counts if x.dtype in FLOATS else arithmetic.floor_divide(totals, counts), x.dtype)
+
+
 @onnx("Scatter")
 @onnx("ScatterElements")
 def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none") -> Tensor:
-    return t.scatter(x, _indices_along(x, indices, axis), updates, 0, pick("reduction", reduction, _REDUCTIONS))
+    return _scatter(x, _indices_along(x, indices, axis), updates, reduction)
 
 
 def _coordinates(indices: Tensor) -> list[Tensor]:
@@ -51,7 +61,7 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
 
 @onnx("ScatterND")
 def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
-    return t.scatter(x, _coordinates(indices), updates, 0, pick("reduction", reduction, _REDUCTIONS))
+    return _scatter(x, _coordinates(indices), updates, reduction)
 
 
 @onnx("NonZero")

@@ -35,9 +35,10 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    if (a.rank, b.rank) != (2, 2):
-        raise OperandError(f"the operands must be matrices, but have shapes {a.shape} and {b.shape}")
-    y = _scaled((t.swap_axes(a, 0, 1) if transA else a) @ (t.swap_axes(b, 0, 1) if transB else b), alpha)
+    if b.rank != 2:
+        raise OperandError(f"the second operand must be a matrix, but has shape {b.shape}")
+    a = t.swap_axes(a, -1, -2) if transA and a.rank > 1 else a
+    y = _scaled(a @ (t.swap_axes(b, 0, 1) if transB else b), alpha)
     return y if c is None or beta == 0 else t.assume_shape(y + _scaled(c, beta), y.shape)
 
 

@@ -134,10 +134,8 @@ def max_unpool(x: Tensor, indices: Tensor, output_shape: Tensor | None = None, *
     window = window_of(x.shape[2:], **spacing)
     geometry = zip(x.shape[2:], window.strides, window.spans, window.before, window.after, strict=True)
     shape = [*x.shape[:2], *((n - 1) * stride + span - low - high for n, stride, span, low, high in geometry)]
-    y = t.reshape(t.scatter(t.full([dims.product(shape)], 0, x.dtype), [indices], x), shape)
-    if output_shape is None:
-        return y
-    return t.pad(y, [0] * y.rank, [want - have for want, have in zip(t.to_dims(output_shape), shape, strict=True)])
+    shape = shape if output_shape is None else list(t.to_dims(output_shape))
+    return t.reshape(t.scatter(t.full([dims.product(shape)], 0, x.dtype), [indices], x), shape)
 
 
 @onnx("Col2Im")

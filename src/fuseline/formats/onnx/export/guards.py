@@ -1,0 +1,58 @@
+"""What becomes of the assumptions that a graph was lowered under, in a file that cannot recompile.
+
+One that fixes a dynamic size is an error. Any other that sizes from 1 up could break is checked as the model runs.
+"""
+
+from __future__ import annotations
+
+from fuseline.errors import UnsupportedError
+from fuseline.ir import dims
+from fuseline.ir.dims import Dim, Symbol
+from fuseline.ir.graph import Graph, Node
+from fuseline.prims.control import GUARDS
+
+
+def narrows_the_model(graph: Graph) -> bool:
+    """Whether a guard fixes a size, or picked one side of a branch."""
+    conditions = ((node, node.attrs["condition"]) for node in graph.nodes if node.kind == "fsl::guard")
+    return any(
+        _fixed_symbols(condition) or (node.origin.operator.endswith("::If") and not _needs_only_data(condition))
+        for node, condition in conditions
+    )
+
+
+def turn_into_checks(graph: Graph) -> None:
+    for node in graph.nodes:
+        if node.kind not in GUARDS:
+            continue
+        culprit = f"{node.origin}" or "the model"
+        if node.kind == "fsl::guard_value":
+            name = node.inputs[0].name
+            raise UnsupportedError(f"cannot export '{name}' as an input: {culprit} needs its value to be fixed")
+        condition = node.attrs["condition"]
+        if fixed := _fixed_symbols(condition):
+            sizes = " and ".join(f"'{symbol}' at {symbol.hint}" for symbol in fixed)
+            raise UnsupportedError(f"cannot export with these dynamic dimensions: {culprit} fixes {sizes}")
+        if not _needs_only_data(condition):
+            attrs = {"condition": condition, "message": f"the model was exported for {condition}", "values": ()}
+            Node("fsl::check", (), (), attrs, node.origin).insert_before(node)
+        node.erase()
+
+
+def _needs_only_data(condition: Dim) -> bool:
+    """Whether it holds whenever no input is empty."""
+    sizes = [symbol for symbol in dims.symbols_of(condition) if symbol.interval[0] == 0 and symbol.interval[1] > 1]
+    return dims.substitute(condition, {size: Symbol(f"{size}_", 1, size.interval[1]) for size in sizes}) == 1
+
+
+def _fixed_symbols(condition: Dim) -> list[Symbol]:
+    """The symbols of a condition that holds at no other sizes, as far as trying neighbours and multiples can tell."""
+    hints = {symbol: symbol.hint or 0 for symbol in dims.symbols_of(condition)}
+    moves = [(1, shift) for shift in (*range(-64, 0), *range(1, 65))] + [(factor, 0) for factor in (2, 3, 4)]
+    for moved in [*({symbol} for symbol in hints), set(hints)]:
+        for factor, shift in moves:
+            sizes = {symbol: size * factor + shift if symbol in moved else size for symbol, size in hints.items()}
+            valid = all(size >= 1 or symbol.interval[0] < 0 for symbol, size in sizes.items())
+            if valid and sizes != hints and dims.evaluate(condition, sizes):
+                return []
+    return sorted(hints, key=str)
