@@ -1,5 +1,7 @@
 """Fuseline: a JIT compiler for tensor graphs."""
 
 from fuseline.errors import FuselineError
+from fuseline.runtime.loading import load
+from fuseline.runtime.model import Model
 
-__all__ = ["FuselineError"]
+__all__ = ["FuselineError", "Model", "load"]

@@ -1,10 +1,15 @@
-"""What depends on the operating system: cores, the CPU quota and cache sizes."""
+"""What depends on the operating system: cores, the CPU quota, cache sizes and pages."""
 
 from __future__ import annotations
 
+import ctypes
 import math
+import mmap
 import os
+from contextlib import suppress
 from pathlib import Path
+
+HUGE_PAGE = 2 << 20
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
@@ -40,3 +45,21 @@ def cache_bytes(level: int) -> int | None:
         if _read(cache / "level") == str(level) and _read(cache / "type") != "Instruction" and size.endswith("K"):
             return int(size[:-1]) * 1024
     return None
+
+
+def madvise_address() -> int:
+    """The C library's `madvise`, through which generated code asks for huge pages; 0 where there are none to ask for."""
+    if not hasattr(mmap, "MADV_HUGEPAGE"):
+        return 0
+    return ctypes.cast(ctypes.CDLL(None).madvise, ctypes.c_void_p).value or 0
+
+
+def allocate_pages(size: int) -> memoryview:
+    """Zeroed private memory, in huge pages if the system gives them: streaming weights otherwise misses the TLB."""
+    if not hasattr(mmap, "MADV_HUGEPAGE"):
+        return memoryview(mmap.mmap(-1, size))
+    pages = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    with suppress(OSError):  # A kernel built without them refuses the advice.
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(pages)) % HUGE_PAGE
+    return memoryview(pages)[start : start + size]

@@ -7,7 +7,7 @@ address or a constant wherever they need it, and LLVM's middle end, most of its 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -146,6 +146,15 @@ class Code:
         opening = [f"br {condition}, label %{inside}, label %{after}", f"{inside}:"]
         self._scopes[-1].lines += [*opening, *body, f"br label %{after}", f"{after}:"]
 
+    def cost_of(self, write: Callable[[], object]) -> float:
+        """What the code that `write` emits would add to `cost`. The code is thrown away."""
+        before = self.cost
+        self._scopes.append(_Scope(False, self._scopes[-1].frequency))
+        write()
+        self._scopes.pop()
+        added, self.cost = self.cost - before, before
+        return added
+
     @contextmanager
     def forever(self, trips: float = 8) -> Iterator[None]:
         """A loop that ends through `leave_if`. `trips` is a guess, for `cost`."""
@@ -236,12 +245,18 @@ class Code:
         elif (b.literal == 0 and name in ("add", "sub")) or (b.literal == 1 and name == "mul"):
             return a
         elif name in ("div", "rem"):
-            name = ("s" if a.dtype.kind == "i" else "u") + name
-            if b.literal is None:  # It may trap, so it must not leave a loop that never runs.
-                return self.effect(f"{name} {a}, {b.text}", a.dtype, a.lanes, weight=8 * a.lanes)
+            return self.divide(a, b, name)
         elif name == "shr":
             name = "ashr" if a.dtype.kind == "i" else "lshr"
         return self.pure(f"{name} {a}, {b.text}", a.dtype, a.lanes, a, b)
+
+    def divide(self, left: Number, right: Number, part: str = "div") -> Register:
+        """An integer quotient or, for "rem", remainder. It may leave loops, so the divisor must never be zero."""
+        a, b = self.alike(left, right)
+        weight = 4 if b.literal else 10 * a.lanes
+        return self.pure(
+            f"{'s' if a.dtype.kind == 'i' else 'u'}{part} {a}, {b.text}", a.dtype, a.lanes, a, b, weight=weight
+        )
 
     def compare(self, name: str, left: Number, right: Number) -> Register:
         a, b = self.alike(left, right)
@@ -277,7 +292,8 @@ class Code:
         """The same bits as another dtype. The lanes change in number if the sizes differ."""
         lanes = x.lanes * x.dtype.itemsize // dtype.itemsize
         if type_text(dtype, lanes) == x.type:
-            return Register(self, x.text, dtype, lanes, x.depth)
+            unchanged = x.literal if x.literal is not None and 0 <= x.literal < 128 else None
+            return Register(self, x.text, dtype, lanes, x.depth, unchanged)
         return self.pure(f"bitcast {x} to {type_text(dtype, lanes)}", dtype, lanes, x, weight=0)
 
     def convert(self, x: Register, dtype: DType) -> Register:
@@ -313,6 +329,12 @@ class Code:
 
     def insert(self, vector: Register, x: Register, lane: int) -> Register:
         return self.pure(f"insertelement {vector}, {x}, i32 {lane}", vector.dtype, vector.lanes, vector, x)
+
+    def assemble(self, scalars: Sequence[Register]) -> Register:
+        vector = Register(self, "poison", scalars[0].dtype, len(scalars))
+        for lane, scalar in enumerate(scalars):
+            vector = self.insert(vector, scalar, lane)
+        return vector
 
     def any(self, mask: Register) -> Register:
         if mask.lanes == 1:

@@ -8,7 +8,7 @@ from fuseline.cpu.registers import POINTER, Number, Register, type_suffix, type_
 from fuseline.ir.types import BOOL, INT32, INT64, UINT8, UINT16, DType
 
 WORD = 8
-_ZERO_BYTES = 1024
+_LARGEST_VECTOR = 1024
 
 
 def offset(pointer: Register, elements: Number, dtype: DType = UINT8) -> Register:
@@ -21,10 +21,12 @@ def offset(pointer: Register, elements: Number, dtype: DType = UINT8) -> Registe
     return code.pure(text, POINTER, max(pointer.lanes, count.lanes), pointer, count, weight=count.literal is None)
 
 
-def zeros(code: Code) -> Register:
-    """The address of a vector's worth of zeros, read in place of memory that must not be touched."""
-    code.module.declarations["zeros"] = f"@zeros = private constant [{_ZERO_BYTES} x i8] zeroinitializer, align 64"
-    return code.address_of("zeros")
+def zeros(code: Code, size: int = _LARGEST_VECTOR) -> Register:
+    """The address of at least `size` zero bytes, read in place of padding or of memory that must not be touched."""
+    size = 1 << (max(size, _LARGEST_VECTOR) - 1).bit_length()
+    name = f"zeros{size}"
+    code.module.declarations[name] = f"@{name} = private constant [{size} x i8] zeroinitializer, align 64"
+    return code.address_of(name)
 
 
 def _stored(dtype: DType) -> DType:

@@ -1,0 +1,1 @@
+"""Passes over graphs, a file for each. `pipeline` gives their order."""

@@ -1,0 +1,1 @@
+"""Models, their compiled versions and weights, and the calls that run them."""

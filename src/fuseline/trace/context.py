@@ -35,6 +35,9 @@ class Trace:
         self.examples = {} if examples is None else examples
         self.cursor = graph.end
         self.origin = NOWHERE
+        self.note: Any = (
+            None  # Whatever the traced function wants kept with the version, such as its results' structure.
+        )
         self.known_elements: dict[Value, Array] = {}
         self._guarded: set[Dim] = set()
         self._names = {size.name for value in graph.inputs for size in value.shape if isinstance(size, Symbol)}

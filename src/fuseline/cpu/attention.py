@@ -1,0 +1,164 @@
+"""Attention in one kernel: a tile of queries at a time goes from scores to result without leaving the first cache."""
+
+from __future__ import annotations
+
+import math as scalar_math
+from dataclasses import replace
+
+from fuseline.cpu import arithmetic, epilogue, indices, math, memory
+from fuseline.cpu.builder import Module
+from fuseline.cpu.contraction import pack_panel
+from fuseline.cpu.elements import Elements
+from fuseline.cpu.frame import Frame, Kernel, Site
+from fuseline.cpu.indices import Index
+from fuseline.cpu.registers import Register
+from fuseline.cpu.tile import Operands, RowSplit, choose_tile, multiply
+from fuseline.ir import dims
+from fuseline.ir.dims import Dim
+from fuseline.ir.graph import Graph, Node, Value
+from fuseline.ir.types import BOOL, FLOAT32, INT64
+
+_BLOCK_TILES = 16  # Of queries, in one unit of work.
+
+
+class _Attention:
+    def __init__(self, frame: Frame, node: Node) -> None:
+        self.frame, self.node = frame, node
+        self.query, self.key, self.value, *self.bias = node.inputs
+        *batch, queries, self.features = node.output.shape
+        self.keys, self.depth = self.key.shape[-2:]
+        self.mixing = choose_tile(frame.target, self.features, FLOAT32)
+        self.scoring = choose_tile(frame.target, self.keys, FLOAT32)
+        rows = min(self.mixing.rows, self.scoring.rows)
+        self.mixing, self.scoring = replace(self.mixing, rows=rows), replace(self.scoring, rows=rows)
+        self.split = RowSplit(queries, self.scoring)
+        self.grid = (*batch, dims.ceil_divide(self.split.tiles, _BLOCK_TILES))
+        self.key_panels = dims.ceil_divide(self.keys, self.scoring.width)
+        self.value_panels = dims.ceil_divide(self.features, self.mixing.width)
+        self.pitch = self.key_panels * self.scoring.width
+
+        self.packed_keys = frame.scratch(self.pitch * self.depth, FLOAT32)
+        self.packed_values = frame.scratch(self.value_panels * self.mixing.width * self.keys, FLOAT32)
+        self.scores = frame.scratch(rows * self.pitch, FLOAT32)
+        self.weights = frame.scratch(rows * self.pitch, FLOAT32)
+        self.mixed = frame.scratch(rows * self.mixing.width, FLOAT32)
+        self.row_values = frame.scratch(rows, FLOAT32)  # Each row's peak, and later the reciprocal of its sum.
+        self.query_table, self.weight_table = frame.scratch(rows, INT64), frame.scratch(rows, INT64)
+
+    def emit(self) -> None:
+        frame, sizes = self.frame, self.frame.sizes
+        for row in range(self.scoring.rows):
+            memory.write_word(self.weight_table, row, sizes.address(self.weights, row * self.pitch, FLOAT32))
+        with frame.units(self.grid) as (*batch, block):
+            self.batch = tuple(batch)
+            with frame.on_change(indices.linearize(batch, self.grid[:-1])):
+                self._pack()
+            first = block * _BLOCK_TILES
+            with frame.loop(frame.named(dims.minimum(self.split.tiles - first, _BLOCK_TILES))) as number:
+                start = frame.named(self.split.start(first + number), self.split.total)
+                height = frame.named(self.split.height(first + number))
+                self._score(start, height)
+                self._normalize(start, height)
+                self._mix(start, height)
+
+    def _at(self, operand: Value, row: Dim, column: Dim) -> Index:
+        return indices.broadcast_index((*self.batch, row, column), operand.shape)
+
+    def _key_panel(self, panel: Dim) -> Register:
+        return self.frame.sizes.address(self.packed_keys, panel * self.scoring.width * self.depth, FLOAT32)
+
+    def _value_panel(self, panel: Dim) -> Register:
+        return self.frame.sizes.address(self.packed_values, panel * self.mixing.width * self.keys, FLOAT32)
+
+    def _pack(self) -> None:
+        frame, key, value = self.frame, self.key, self.value
+        with frame.loop(self.key_panels) as panel:
+            into = self._key_panel(panel)
+            pack_panel(frame, self.scoring, into, panel, self.depth, self.keys, key, lambda k, n: self._at(key, n, k))
+        with frame.loop(self.value_panels) as panel:
+            into = self._value_panel(panel)
+            pack_panel(
+                frame, self.mixing, into, panel, self.keys, self.features, value, lambda k, n: self._at(value, k, n)
+            )
+
+    def _multiply(
+        self, split: RowSplit, height: Dim, table: Register, depth: Dim, panel: Register, sums: Register
+    ) -> None:
+        sizes, fresh = self.frame.sizes, self.frame.code.constant(0, BOOL)
+        operands = Operands(table, sizes(1), sizes(0), sizes(depth), panel, sums, fresh, panel, sizes(0))
+        multiply(split, sizes(height), operands, prefetches=lambda rows: 0)
+
+    def _score(self, start: Dim, height: Dim) -> None:
+        frame, tile = self.frame, self.scoring
+        with frame.loop(height) as row:
+            source, offset = indices.locate(self.query, self._at(self.query, start + row, 0))
+            pointer = frame.sizes.address(frame.pointer(source), offset, FLOAT32)
+            memory.write_word(self.query_table, frame.sizes(row), pointer)
+        with frame.loop(self.key_panels) as panel:
+            sums = frame.sizes.address(self.scores, panel * tile.rows * tile.width, FLOAT32)
+            self._multiply(self.split, height, self.query_table, self.depth, self._key_panel(panel), sums)
+
+    def _normalize(self, start: Dim, height: Dim) -> None:
+        """Softmax, but for the division. Each pass covers all rows, so that one row's latency hides behind the next."""
+        frame, code, tile, lanes = self.frame, self.frame.code, self.scoring, self.scoring.lanes
+        elements, lowest = Elements(frame), -scalar_math.inf
+
+        def weights_at(row: Dim, site: Site) -> Register:
+            assert site.block is not None
+            return frame.sizes.address(self.weights, row * self.pitch + site.block * lanes, FLOAT32)
+
+        with frame.loop(height) as row:
+            peak = code.variable(lowest, FLOAT32, lanes)
+
+            def bias(column: Dim, site: Site) -> None:
+                place = (column // tile.width * tile.rows + row) * tile.width + column % tile.width
+                score = frame.read(self.scores, place, FLOAT32, site, constant=False) * self.node.attrs["scale"]
+                for operand in self.bias:
+                    score += elements(operand, self._at(operand, start + row, column), site)
+                score = score if site.mask is None else code.select(site.mask, score, lowest)
+                memory.store(weights_at(row, site), score)
+                peak.set(
+                    code.select(score > peak.get(), score, peak.get())
+                )  # A NaN reaches the result through the sum.
+
+            frame.vectors(self.keys, lanes, bias)
+            highest = arithmetic.fold_lanes("max", peak.get())
+            if self.node.attrs["zero_masked_rows"]:
+                highest = code.select(highest.eq(lowest), 0, highest)
+            memory.store(frame.sizes.address(self.row_values, row, FLOAT32), highest)
+        with frame.loop(height) as row:
+            row_value, total = frame.sizes.address(self.row_values, row, FLOAT32), code.variable(0, FLOAT32, lanes)
+            highest = memory.load(row_value, FLOAT32)
+
+            def exponentiate(column: Dim, site: Site) -> None:
+                weight = math.exp_of_negative(memory.load(weights_at(row, site), FLOAT32, lanes) - highest)
+                memory.store(weights_at(row, site), weight)
+                total.set(total.get() + weight)
+
+            frame.vectors(dims.ceil_divide(self.keys, lanes) * lanes, lanes, exponentiate)
+            weight_sum = arithmetic.fold_lanes("add", total.get())
+            memory.store(row_value, code.select(weight_sum.eq(0), 0, 1 / weight_sum))
+
+    def _mix(self, start: Dim, height: Dim) -> None:
+        frame, sizes, tile = self.frame, self.frame.sizes, self.mixing
+
+        def finish(row: Dim, place: Dim, column: Dim, site: Site) -> None:
+            mixed = memory.load(sizes.address(self.mixed, row * tile.width + place, FLOAT32), FLOAT32, tile.lanes)
+            result = mixed * memory.load(sizes.address(self.row_values, row, FLOAT32), FLOAT32)
+            epilogue.finish(
+                frame, self.node, (*self.batch, frame.named(start + row, self.split.total), column), site, result
+            )
+
+        with frame.loop(self.value_panels) as panel:
+            split = RowSplit(self.split.total, tile)
+            self._multiply(split, height, self.weight_table, self.keys, self._value_panel(panel), self.mixed)
+            epilogue.over_panel(frame, tile, panel, self.features, height, finish)
+
+
+def attention_kernel(module: Module, name: str, graph: Graph, node: Node) -> Kernel:
+    frame = Frame(module, graph)
+    attention = _Attention(frame, node)
+    attention.emit()
+    scores = dims.product(node.output.shape[:-2]) * (node.output.shape[-2] + 12) * attention.keys  # 12 is the packing.
+    work = scores * (attention.depth + attention.features + 32) // (2 * module.target.lanes)
+    return frame.finish(name, dims.product(attention.grid), work)

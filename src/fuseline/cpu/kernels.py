@@ -1,0 +1,117 @@
+"""Which generator takes a fused group, and what each can absorb. Groups of one structure share a kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+import numpy as np
+
+from fuseline.cpu import indices
+from fuseline.cpu.attention import attention_kernel
+from fuseline.cpu.builder import Module
+from fuseline.cpu.contraction import contraction_kernel
+from fuseline.cpu.depthwise import depthwise_kernel, is_depthwise
+from fuseline.cpu.frame import Kernel
+from fuseline.cpu.loops import loop_kernel
+from fuseline.cpu.sort import sort_kernel
+from fuseline.ir import dims
+from fuseline.ir.graph import Graph, Node, Value
+from fuseline.ir.types import BFLOAT16, FLOAT16, FLOAT32, DType
+from fuseline.prims.define import Array
+from fuseline.prims.elementwise import ELEMENTWISE
+from fuseline.prims.sources import constant_of
+
+FUSED = "fsl::fused"
+POINTWISE = frozenset(ELEMENTWISE | {"fsl::gelu"})
+CONTRACTIONS = frozenset(("fsl::matmul", "fsl::conv", "fsl::attention"))  # Each takes an epilogue.
+IN_PLACE = frozenset(("fsl::update", "fsl::scatter"))  # The output starts as the first operand.
+
+_NARROW_UP_TO_ROWS = 24  # With more rows a product is bound by arithmetic, and widening weights only adds to that.
+
+
+def needs_memory(node: Node, position: int) -> bool:
+    """Whether a kernel reads this operand through pointers, so that it cannot compute it on the way."""
+    return node.kind == "fsl::argsort" or (position == 0 and node.kind in CONTRACTIONS | IN_PLACE)
+
+
+def readable_views(node: Node, position: int) -> list[Node]:
+    """The views above an operand that `needs_memory` through which the kernel can still read it."""
+    if node.kind not in CONTRACTIONS:
+        return []
+    value = node.inputs[position]
+    views = indices.views_above(value)
+    while views and value.shape[-1] != 1 and indices.stride_of(value, -1, views) != 1:
+        views.pop()
+    return views
+
+
+def anchor_of(graph: Graph) -> Node:
+    """The node that decides what kind of kernel a group is."""
+    root = graph.outputs[0].node
+    assert root is not None
+    return next((node for node in graph.nodes if node.kind in CONTRACTIONS), root)
+
+
+class Kernels:
+    def __init__(self, module: Module, threads: int) -> None:
+        self._module, self._threads = module, threads
+        self._known: dict[Hashable, Kernel] = {}
+
+    def __len__(self) -> int:
+        return len(self._known)
+
+    def of(self, group: Node) -> Kernel:
+        graph = group.subgraph
+        assert graph is not None
+        anchor = anchor_of(graph)
+        stored = _weight_storage(group, graph, anchor)
+        key = stored, _structure(graph)
+        if key not in self._known:
+            self._known[key] = self._generate(f"kernel{len(self._known)}", graph, anchor, stored)
+        return self._known[key]
+
+    def _generate(self, name: str, graph: Graph, anchor: Node, stored: DType | None) -> Kernel:
+        module = self._module
+        if anchor.kind == "fsl::attention":
+            return attention_kernel(module, name, graph, anchor)
+        if is_depthwise(anchor):
+            return depthwise_kernel(module, name, graph, anchor)
+        if anchor.kind in CONTRACTIONS:
+            return contraction_kernel(module, name, graph, anchor, stored, self._threads)
+        return (sort_kernel if anchor.kind == "fsl::argsort" else loop_kernel)(module, name, graph)
+
+
+def _structure(graph: Graph) -> Hashable:
+    numbers = {value: number for number, value in enumerate(graph.inputs)}
+    parts: list[Hashable] = [value.type for value in graph.inputs]
+    for node in graph.nodes:
+        attrs = tuple(v.tobytes() if isinstance(v, np.ndarray) else repr(v) for v in node.attrs.values())
+        parts.append((node.kind, attrs, tuple(numbers[value] for value in node.inputs), node.output.type))
+        numbers[node.output] = len(numbers)
+    return tuple(parts)
+
+
+def _weight_storage(group: Node, graph: Graph, anchor: Node) -> DType | None:
+    """The type to pack a contraction's constant right operand in: a narrow one if that loses nothing and pays."""
+    if anchor.kind not in ("fsl::matmul", "fsl::conv") or anchor.inputs[1].node is not None:
+        return None
+    weight = constant_of(group.inputs[graph.inputs.index(anchor.inputs[1])])
+    if weight is None:
+        return None
+    if weight.dtype == FLOAT32 and dims.estimate(dims.product(anchor.output.shape[:-1])) <= _NARROW_UP_TO_ROWS:
+        return next((dtype for dtype in (BFLOAT16, FLOAT16) if _is_exact(weight, dtype)), FLOAT32)
+    return weight.dtype
+
+
+def _is_exact(weight: Array, dtype: DType) -> bool:
+    # In pieces, so that an ordinary weight is turned down at once and a large one is never copied whole.
+    with np.errstate(all="ignore"):
+        pieces = np.nditer(weight, ["external_loop", "buffered"], buffersize=1 << 16)
+        return all(np.array_equal(np.asarray(piece).astype(dtype).astype(FLOAT32), piece) for piece in pieces)
+
+
+def overwritten_input(group: Node) -> Value | None:
+    """The input that a group's output must hold before its kernel runs, if it only changes some elements."""
+    if group.subgraph is None or (root := group.subgraph.outputs[0].node) is None or root.kind not in IN_PLACE:
+        return None
+    return group.inputs[group.subgraph.inputs.index(root.inputs[0])]

@@ -1,0 +1,53 @@
+"""Generated code embeds no address. What it needs of this process it reads from a table of words, its links."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import TypeAlias
+
+from fuseline.cpu import memory
+from fuseline.cpu.frame import Packing
+from fuseline.cpu.registers import POINTER, Register
+from fuseline.ir.types import INT64, DType
+
+
+class Service(Enum):
+    FREE_WORKSPACES = auto()  # The head of a list, which calls change while they hold the GIL.
+    ARRAY_TYPE = auto()
+    NEW_ARRAY = auto()
+    POOL = auto()
+    DISPATCH = auto()
+    THREADS = auto()
+    MADVISE = auto()  # Zero on a system that has none.
+    ENTROPY = auto()
+    TIMINGS = auto()
+
+
+@dataclass(frozen=True)
+class Descriptor:
+    """NumPy's object for a dtype."""
+
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class Weight:
+    """One of the program's constants, in a kernel's layout or else row-major."""
+
+    number: int
+    packing: Packing | None = None
+
+
+Link: TypeAlias = Service | Descriptor | Weight
+
+
+class Links:
+    def __init__(self) -> None:
+        self.places: dict[Link, int] = {Service.FREE_WORKSPACES: 0}
+
+    def field(self, table: Register, link: Link) -> Register:
+        return memory.offset(table, self.places.setdefault(link, len(self.places)), INT64)
+
+    def read(self, table: Register, link: Link, dtype: DType = POINTER) -> Register:
+        return memory.load(self.field(table, link), dtype)

@@ -1,0 +1,222 @@
+"""The loop generator: one nest of loops over a group's result, for elementwise work, views, gathers and reductions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+
+from fuseline.cpu import arithmetic, indices
+from fuseline.cpu.builder import Module
+from fuseline.cpu.elements import Elements, vector_width
+from fuseline.cpu.frame import Frame, Kernel, Site, likely
+from fuseline.cpu.halves import register_dtype
+from fuseline.cpu.indices import Index
+from fuseline.ir import dims
+from fuseline.ir.dims import Dim, Shape
+from fuseline.ir.graph import Graph, Node, Value
+from fuseline.ir.types import FLOAT32, FLOAT64
+from fuseline.prims.define import Axes, replace_axes
+from fuseline.prims.reductions import identity_of
+
+_SHARE = 4096  # Elements of a long row that make one unit of work.
+_INSTRUCTIONS_PER_CYCLE = 2
+
+Body = Callable[[Elements, Index, Site], None]
+
+
+@dataclass(frozen=True)
+class Nest:
+    """`body` runs once for every index of `shape`."""
+
+    shape: Shape
+    body: Body
+    whole_from: int | None = None  # A unit takes all of the axes from this one on, as it reduces over them first.
+    scalar_axes: Axes = field(default=())  # Those along which lanes could write the same element.
+
+
+@dataclass(frozen=True)
+class Schedule:
+    inner: Axes  # Flattened into the innermost loop.
+    lanes: int
+
+
+def loop_kernel(module: Module, name: str, graph: Graph) -> Kernel:
+    root = graph.outputs[0].node
+    assert root is not None
+    frame = Frame(module, graph)
+    code, sizes, serial = frame.code, frame.sizes, root.kind == "fsl::scatter"
+    units: Dim = 0
+    for nest in _NESTS.get(root.kind, _plain)(root):
+        if 0 in nest.shape:
+            continue
+        schedule = _choose(module, graph, nest)
+        count = _unit_count(nest, schedule)
+        if serial:  # Updates to one element must apply in order.
+            begin, end = sizes(0), sizes(count)
+        else:
+            begin = code.intrinsic("smax", frame.begin - sizes(units), 0)
+            end = code.intrinsic("smin", frame.end - sizes(units), sizes(count))
+        with code.loop(begin, end, trips=likely(count)) as unit:
+            _emit(frame, nest, schedule, frame.symbol(unit, count))
+        units += count
+    volume = max((dims.product(value.shape) for value in _iterated(graph, root)), key=likely)
+    cycles_per_16 = max(round(16 * code.cost / _INSTRUCTIONS_PER_CYCLE / max(likely(volume), 1)), 1)
+    return frame.finish(name, 1 if serial else units, volume * cycles_per_16 // 16)
+
+
+def _iterated(graph: Graph, root: Node) -> list[Value]:
+    written = root.inputs[1] if root.kind in ("fsl::update", "fsl::scatter") else root.output
+    return [written, *(node.inputs[0] for node in graph.nodes if node.kind == "fsl::reduce")]
+
+
+def _store(elements: Elements, source: Value, index: Index, site: Site, place: Index | None = None) -> None:
+    frame = elements.frame
+    offset = indices.linearize(index if place is None else place, frame.graph.outputs[0].shape)
+    frame.write(frame.argument("output"), offset, elements(source, index, site), source.dtype, site)
+
+
+def _plain(root: Node) -> Iterator[Nest]:
+    assert root.block is not None
+    shape = root.output.shape
+    rows = [start for node in root.block.nodes if (start := row_reduction_start(node, shape)) is not None]
+    yield Nest(shape, lambda elements, index, site: _store(elements, root.output, index, site), min(rows, default=None))
+
+
+def row_reduction_start(node: Node, shape: Shape) -> int | None:
+    """Where `node` reduces a tensor of `shape` over all of its last axes, the first of those."""
+    if node.kind != "fsl::reduce" or node.inputs[0].shape != shape:
+        return None
+    start = min(node.attrs["axes"])
+    return start if all(size == 1 for size in node.output.shape[start:]) else None
+
+
+def _placed(source: Value, starts: Shape, steps: Shape) -> Nest:
+    def body(elements: Elements, index: Index, site: Site) -> None:
+        _store(elements, source, index, site, indices.strided_index(index, starts, steps))
+
+    return Nest(source.shape, body)
+
+
+def _concat(root: Node) -> Iterator[Nest]:
+    axis, rank = root.attrs["axis"], len(root.output.shape)
+    start: Dim = 0
+    for part in root.inputs:
+        yield _placed(part, replace_axes((0,) * rank, {axis: start}), (1,) * rank)
+        start += part.shape[axis]
+
+
+def _update(root: Node) -> Iterator[Nest]:
+    """The output already holds the first operand, here and for a scatter."""
+    yield _placed(root.inputs[1], root.attrs["starts"], root.attrs["steps"])
+
+
+def _scatter(root: Node) -> Iterator[Nest]:
+    (x, updates, *keys), axis, combine = root.inputs, root.attrs["axis"], root.attrs["combine"]
+
+    def body(elements: Elements, index: Index, site: Site) -> None:
+        frame = elements.frame
+        place, inside = elements.picked(x.shape, keys, axis, index, site)
+        output, offset = frame.argument("output"), indices.linearize(place, x.shape)
+        new = elements(updates, index, site)
+        with frame.when(dims.product(inside.guards)):
+            if combine != "replace":
+                new = arithmetic.apply(combine, [frame.read(output, offset, x.dtype, site, constant=False), new])
+            frame.write(output, offset, new, x.dtype, site)
+
+    picked_rank = len(updates.shape) - len(x.shape) + len(keys)
+    yield Nest(updates.shape, body, scalar_axes=tuple(range(axis, axis + picked_rank)))
+
+
+def _scan(root: Node) -> Iterator[Nest]:
+    (x,), axis, combine = root.inputs, root.attrs["axis"], root.attrs["combine"]
+    held = register_dtype(x.dtype)
+    dtype = FLOAT64 if held == FLOAT32 else held
+
+    def body(elements: Elements, index: Index, site: Site) -> None:
+        frame, code = elements.frame, elements.code
+        total = code.variable(identity_of(combine, dtype), dtype, site.lanes)
+        with frame.loop(x.shape[axis]) as position:
+            at = replace_axes(index, {axis: position})
+            total.set(arithmetic.apply(combine, [total.get(), code.convert(elements(x, at, site), dtype)]))
+            offset = indices.linearize(at, x.shape)
+            frame.write(frame.argument("output"), offset, code.convert(total.get(), held), x.dtype, site)
+
+    yield Nest(replace_axes(x.shape, {axis: 1}), body)
+
+
+_NESTS = {"fsl::concat": _concat, "fsl::update": _update, "fsl::scatter": _scatter, "fsl::scan": _scan}
+
+
+def _schedules(nest: Nest, lanes: int) -> Iterator[Schedule]:
+    """The likeliest first: the last axis, then more axes flattened into it, then another axis, then no vectors."""
+    long = [axis for axis, size in enumerate(nest.shape) if size != 1 and axis >= (nest.whole_from or 0)]
+    runs = [tuple(long[start:]) for start in reversed(range(len(long)))] + [(axis,) for axis in reversed(long[:-1])]
+    for inner in runs:
+        if not set(inner) & set(nest.scalar_axes):
+            yield Schedule(inner, lanes)
+    yield Schedule(tuple(long[-1:]), 1)
+
+
+def _choose(module: Module, graph: Graph, nest: Nest) -> Schedule:
+    """Try schedules by generating their code, and keep the one that would execute the fewest instructions."""
+    costs: dict[Schedule, float] = {}
+    for schedule in _schedules(nest, module.target.lanes):
+        trial = Frame(Module(module.target), graph)
+        count, extent = _unit_count(nest, schedule), _extent(nest, schedule.inner)
+        with trial.units([count]) as (unit,):
+            _emit(trial, nest, schedule, unit)
+        # Sizes that are symbols are guessed anew for each product of them, so costs are compared per element.
+        elements = likely(count) * min(likely(extent), _SHARE if _is_shared(nest, schedule) else likely(extent))
+        costs[schedule] = trial.code.cost / elements / likely(_extent(nest, _middle(nest, schedule)))
+        if schedule.lanes > 1 and not trial.irregular_accesses and likely(extent) >= 4 * schedule.lanes:
+            chains = 4 if any(node.kind == "fsl::reduce" for node in graph.nodes) and nest.whole_from is None else 2
+            return Schedule(schedule.inner, vector_width(extent, schedule.lanes, chains))
+    return min(costs, key=costs.__getitem__)
+
+
+def _extent(nest: Nest, axes: Axes) -> Dim:
+    return dims.product(nest.shape[axis] for axis in axes)
+
+
+def _outer(nest: Nest, schedule: Schedule) -> Axes:
+    return tuple(axis for axis in range(len(nest.shape))[: nest.whole_from] if axis not in schedule.inner)
+
+
+def _middle(nest: Nest, schedule: Schedule) -> Axes:
+    return tuple(axis for axis in range(len(nest.shape)) if axis not in schedule.inner + _outer(nest, schedule))
+
+
+def _is_shared(nest: Nest, schedule: Schedule) -> bool:
+    """Whether the innermost loop is cut into several units."""
+    if nest.whole_from is not None:
+        return False
+    rows = dims.estimate(_extent(nest, _outer(nest, schedule)))
+    return rows < 32 and dims.interval(_extent(nest, schedule.inner))[1] > _SHARE
+
+
+def _unit_count(nest: Nest, schedule: Schedule) -> Dim:
+    rows, extent = _extent(nest, _outer(nest, schedule)), _extent(nest, schedule.inner)
+    if _is_shared(nest, schedule):
+        return rows * dims.ceil_divide(extent, _SHARE)
+    return rows * dims.minimum(extent * _extent(nest, _middle(nest, schedule)), 1)
+
+
+def _emit(frame: Frame, nest: Nest, schedule: Schedule, unit: Dim) -> None:
+    extent, share, row = _extent(nest, schedule.inner), None, unit
+    if _is_shared(nest, schedule):
+        row, part = indices.delinearize(unit, (_extent(nest, _outer(nest, schedule)), dims.ceil_divide(extent, _SHARE)))
+        share = part * (_SHARE // schedule.lanes), _SHARE // schedule.lanes
+    positions: dict[int, Dim] = {}
+
+    def place(axes: Axes, flat: Dim) -> None:
+        positions.update(zip(axes, indices.delinearize(flat, [nest.shape[axis] for axis in axes]), strict=True))
+
+    def visit(elements: Elements, position: Dim, site: Site) -> None:
+        place(schedule.inner, position)
+        nest.body(elements, tuple(positions[axis] for axis in range(len(nest.shape))), site)
+
+    place(_outer(nest, schedule), row)
+    with frame.loop(_extent(nest, _middle(nest, schedule))) as middle:
+        place(_middle(nest, schedule), middle)
+        frame.vectors(extent, schedule.lanes, partial(visit, Elements(frame)), share)

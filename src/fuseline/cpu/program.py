@@ -1,0 +1,38 @@
+"""A fused graph as machine code, with all that is needed to load it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fuseline.cpu import linker, workspace
+from fuseline.cpu.buffers import MemoryPlan
+from fuseline.cpu.builder import Module
+from fuseline.cpu.entry import Entry, entry_symbols
+from fuseline.cpu.links import Link, Links
+from fuseline.cpu.schedule import Schedule
+from fuseline.ir.graph import Graph, Node
+from fuseline.target import Target
+
+EXPORTS = ("entry", "release")
+
+
+@dataclass(frozen=True)
+class Program:
+    image: bytes
+    links: tuple[Link, ...]
+    messages: tuple[str, ...]
+    kernels: int  # Distinct ones.
+
+
+def generate(
+    graph: Graph, plan: MemoryPlan, target: Target, threads: int, timed: bool = False
+) -> tuple[Program, list[Node]]:
+    """The program, and the group that each of its kernel calls runs. A `timed` one adds up the ticks of each call."""
+    module, links = Module(target), Links()
+    workspace.define_copy(module)
+    workspace.define_reserve(module)
+    schedule = Schedule(module, plan, links, threads, timed)
+    schedule.define(graph, entry_symbols(graph))
+    Entry(module, graph, schedule).define()
+    program = Program(linker.assemble(module), tuple(links.places), tuple(schedule.messages), len(schedule.kernels))
+    return program, schedule.launches

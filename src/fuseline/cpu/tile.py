@@ -1,0 +1,178 @@
+"""The register tile that every matrix product, convolution and attention is made of.
+
+A tile multiplies a few rows, each read through its own pointer, by a panel: `width` columns of the right operand,
+stored row after row. One function per tile shape serves a whole model, which keeps compile time low.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from fuseline.cpu import memory
+from fuseline.cpu.builder import Code, Module, Variable
+from fuseline.cpu.frame import LINE, likely
+from fuseline.cpu.registers import POINTER, Register
+from fuseline.ir import dims
+from fuseline.ir.dims import Dim
+from fuseline.ir.types import BOOL, FLOATS, INT64, DType
+from fuseline.prims.define import Array
+from fuseline.target import Target
+
+UNROLL = 4
+_MOST_ROWS = 8  # Each row's pointer takes a general register.
+_BUSY_SUMS = 8  # Two multiply-add units, four cycles each: fewer independent sums leave them idle.
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    vectors: int
+    lanes: int
+    dtype: DType
+    stored: DType  # A panel's type, which may be narrower than the arithmetic.
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+    @property
+    def row_bytes(self) -> int:
+        """The size of one row of a panel."""
+        return self.width * self.stored.itemsize
+
+
+def choose_tile(target: Target, columns: Dim, dtype: DType, stored: DType | None = None) -> Tile:
+    """The tile that fits the registers and wastes the least on padding columns and on loads."""
+    lanes = target.vector_bytes // dtype.itemsize
+
+    def cycles(tile: Tile) -> float:
+        sums = tile.rows * tile.vectors
+        step = max(sums, tile.rows + tile.vectors + 2, _BUSY_SUMS + 1) + 0.2 * tile.rows + 0.5 * tile.vectors
+        return math.ceil(likely(columns) / tile.width) * step / tile.rows
+
+    shapes = [(min((target.registers - vectors - 1) // vectors, _MOST_ROWS), vectors) for vectors in range(1, 5)]
+    return min((Tile(rows, vectors, lanes, dtype, stored or dtype) for rows, vectors in shapes), key=cycles)
+
+
+@dataclass(frozen=True)
+class Panels:
+    """Packs a constant right operand as (batch, panel, depth, width), with zeros in the last panel's spare columns."""
+
+    width: int
+    stored: DType
+    batch_rank: int
+    groups: int = 1
+
+    def __call__(self, array: Array, allocate: Callable[[tuple[int, ...], DType], Array]) -> Array:
+        batch, columns = math.prod(array.shape[: self.batch_rank]), array.shape[-1] // self.groups
+        matrices = array.reshape(batch, -1, self.groups, columns).transpose(0, 2, 1, 3)
+        panels, depth = math.ceil(columns / self.width), matrices.shape[2]
+        packed = allocate((batch, self.groups, panels, depth, self.width), self.stored)
+        for panel in range(panels):
+            piece = matrices[..., panel * self.width : (panel + 1) * self.width]
+            np.copyto(packed[:, :, panel, :, : piece.shape[-1]], piece, casting="unsafe")
+            packed[:, :, panel, :, piece.shape[-1] :] = 0
+        return packed
+
+
+@dataclass(frozen=True)
+class RowSplit:
+    """`total` rows shared evenly among as few tiles as possible, so that no tile is left with one slow row."""
+
+    total: Dim
+    tile: Tile
+
+    @property
+    def tiles(self) -> Dim:
+        return dims.ceil_divide(self.total, self.tile.rows)
+
+    def start(self, number: Dim) -> Dim:
+        least = dims.floor_divide(self.total, self.tiles)
+        return number * least + dims.minimum(number, self.total - least * self.tiles)
+
+    def height(self, number: Dim) -> Dim:
+        least = dims.floor_divide(self.total, self.tiles)
+        return least + dims.less(number, self.total - least * self.tiles)
+
+    @property
+    def heights(self) -> list[int]:
+        """Every height that a tile can have."""
+        if isinstance(self.total, int) and isinstance(self.tiles, int):
+            return sorted({self.total // self.tiles, -(-self.total // self.tiles)})
+        return list(range(1, self.tile.rows + 1))
+
+
+@dataclass(frozen=True)
+class Operands:
+    """What one call of a tile works on."""
+
+    table: Register  # For each tap, `tile.rows` pointers to rows.
+    taps: Register
+    skip: Register  # Elements to pass over at the start of each row.
+    depth: Register  # Elements to take from each row.
+    panel: Register
+    sums: Register  # Where the results go, `tile.width` to a row.
+    resume: Register  # Whether to add to what `sums` holds.
+    ahead: Register  # Where to start prefetching,
+    pace: Register  # and how many bytes to move on by for each `UNROLL` rows of the panel.
+
+
+def multiply(split: RowSplit, height: Register, operands: Operands, prefetches: Callable[[int], int]) -> None:
+    """Run the tile of `height` rows. `prefetches` gives the lines to ask for at a time, by height."""
+    code, heights = height.code, split.heights
+    for rows in heights:
+        function = _tile_function(code.module, split.tile, rows, prefetches(rows))
+        with code.when(height.eq(rows), likelihood=1 / len(heights)):
+            code.call(function, None, *vars(operands).values())
+
+
+def _tile_function(module: Module, tile: Tile, rows: int, prefetches: int) -> str:
+    name = f"tile.{tile.dtype}.{tile.stored}.{rows}of{tile.rows}x{tile.width}.{prefetches}"
+    if name in module.functions:
+        return name
+    code = Code(module, [POINTER, INT64, INT64, INT64, POINTER, POINTER, BOOL, POINTER, INT64])
+    given, dtype = Operands(*code.parameters), tile.dtype
+    cells = [(row, column) for row in range(rows) for column in range(tile.vectors)]
+    chains = 1 if len(cells) >= _BUSY_SUMS - 2 else 2 if len(cells) >= 3 else UNROLL
+    sums = [{cell: code.variable(0, dtype, tile.lanes) for cell in cells} for _ in range(chains)]
+
+    def result(row: int, column: int) -> Register:
+        return memory.offset(given.sums, row * tile.width + column * tile.lanes, dtype)
+
+    with code.when(given.resume):
+        for cell in cells:
+            sums[0][cell].set(memory.load(result(*cell), dtype, tile.lanes))
+    panel, ahead = code.variable(given.panel), code.variable(given.ahead)
+    with code.loop(0, given.taps) as tap:
+        pointers = [
+            memory.read_word(memory.offset(given.table, tap * tile.rows, INT64), row, POINTER) for row in range(rows)
+        ]
+        unrolled_end, end = given.skip + (given.depth & -UNROLL), given.skip + given.depth
+        for begin, stop, count in (given.skip, unrolled_end, UNROLL), (unrolled_end, end, 1):
+            with code.loop(begin, stop, count) as k:
+                lefts, right = [memory.offset(pointer, k, dtype) for pointer in pointers], panel.get()
+                for step in range(count):
+                    _step(tile, lefts, right, step, sums[step % chains])
+                panel.set(memory.offset(right, count * tile.row_bytes))
+                if prefetches and count == UNROLL:
+                    for line in range(prefetches):
+                        memory.prefetch(memory.offset(ahead.get(), line * LINE), level=2)
+                    ahead.set(memory.offset(ahead.get(), given.pace))
+    for cell in cells:
+        memory.store(result(*cell), sum((chain[cell].get() for chain in sums[1:]), sums[0][cell].get()))
+    return code.define(name)
+
+
+def _step(tile: Tile, lefts: list[Register], right: Register, step: int, sums: dict[tuple[int, int], Variable]) -> None:
+    code = right.code
+    places = (step * tile.width + column * tile.lanes for column in range(tile.vectors))
+    columns = [memory.load(memory.offset(right, place, tile.stored), tile.stored, tile.lanes) for place in places]
+    for row, pointer in enumerate(lefts):
+        left = memory.load(memory.offset(pointer, step, tile.dtype), tile.dtype)
+        for column, weights in enumerate(columns):
+            total = sums[row, column].get()
+            sums[row, column].set(code.fma(left, weights, total) if tile.dtype in FLOATS else left * weights + total)

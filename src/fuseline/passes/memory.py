@@ -1,0 +1,131 @@
+"""Planning memory: tensors whose lives do not overlap share a slot, and an update is put back in place."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from fuseline.cpu.buffers import Buffer, MemoryPlan
+from fuseline.cpu.kernels import overwritten_input
+from fuseline.ir import dims
+from fuseline.ir.graph import Block, Graph, Node, Value
+from fuseline.prims.control import IF, LOOP
+
+
+def plan_memory(graph: Graph) -> MemoryPlan:
+    planner = _Planner()
+    planner.plan.buffers.update((value, Buffer("input", number)) for number, value in enumerate(graph.inputs))
+    outputs = [
+        Buffer("output", number) if is_sized_at_entry(value) else planner.new_heap_slot()
+        for number, value in enumerate(graph.outputs)
+    ]
+    planner.plan_block(graph, list(outputs))
+    return planner.plan
+
+
+def is_sized_at_entry(value: Value) -> bool:
+    return all(symbol.hint is not None for size in value.shape for symbol in dims.symbols_of(size))
+
+
+def _likely_bytes(value: Value) -> int:
+    return dims.estimate(dims.product(value.shape)) * value.dtype.itemsize
+
+
+class _Planner:
+    def __init__(self) -> None:
+        self.plan = MemoryPlan()
+        self.owners: dict[Value, Value] = {}  # For a reshape or an update in place, the value whose memory it has.
+        self.free: dict[str, list[Buffer]] = {"arena": [], "heap": []}
+        self.slot_bytes: dict[Buffer, int] = defaultdict(int)
+
+    def owner(self, value: Value) -> Value:
+        while value in self.owners:
+            value = self.owners[value]
+        return value
+
+    def new_heap_slot(self) -> Buffer:
+        self.plan.heap_slots += 1
+        return Buffer("heap", self.plan.heap_slots - 1)
+
+    def allocate(self, value: Value, on_heap: bool = False) -> Buffer:
+        """The smallest free slot that is large enough, else the largest; among equals, the one likeliest in cache."""
+        place, needed = "arena" if is_sized_at_entry(value) and not on_heap else "heap", _likely_bytes(value)
+        if free := self.free[place]:
+            buffer = min(
+                reversed(free), key=lambda slot: (self.slot_bytes[slot] < needed, abs(self.slot_bytes[slot] - needed))
+            )
+            free.remove(buffer)
+        elif place == "heap":
+            buffer = self.new_heap_slot()
+        else:
+            buffer = Buffer("arena", len(self.plan.arena))
+            self.plan.arena.append([])
+        if place == "arena":
+            self.plan.arena[buffer.number].append(value)
+        self.slot_bytes[buffer] = max(self.slot_bytes[buffer], needed)
+        return buffer
+
+    def plan_block(self, block: Block, destinations: list[Buffer | None], writable: tuple[Value, ...] = ()) -> None:
+        buffers, nodes = self.plan.buffers, list(block.nodes)
+        last_use = self._share_memory(block, nodes, writable)
+        wanted: dict[Value, Buffer] = {}
+        for value, destination in zip(block.outputs, destinations, strict=True):
+            if destination is not None:
+                wanted.setdefault(self.owner(value), destination)
+        expiring: dict[int, list[Buffer]] = defaultdict(list)
+        for step, node in enumerate(nodes):
+            for value in node.outputs:
+                if value in self.owners:
+                    buffers[value] = buffers[self.owner(value)]
+                elif node.kind == "fsl::constant":
+                    buffers[value] = Buffer("constant", len(self.plan.constants))
+                    self.plan.constants.append(value)
+                elif value in wanted and node.kind != LOOP:
+                    buffers[value] = wanted[value]
+                else:
+                    buffers[value] = self.allocate(value, on_heap=node.kind == LOOP)
+                    expiring[last_use[value]].append(buffers[value])
+            if node.kind == IF:
+                for branch in node.blocks:
+                    self.plan_block(branch, [buffers[value] for value in node.outputs])
+            elif node.kind == LOOP:
+                expiring[step] += self._plan_loop(node)
+            for buffer in expiring.pop(step, ()):
+                self.free[buffer.place].append(buffer)
+        for buffer in expiring[len(nodes)]:
+            self.free[buffer.place].append(buffer)
+        self.plan.destinations[block] = destinations
+
+    def _plan_loop(self, node: Node) -> list[Buffer]:
+        """A carried value has two slots, which trade places after each iteration. Gives those needed only inside."""
+        body, buffers = node.blocks[0], self.plan.buffers
+        iteration, *carried = body.inputs
+        buffers[iteration] = self.allocate(iteration)
+        buffers.update(zip(carried, (buffers[value] for value in node.outputs), strict=False))
+        spares = [self.allocate(value, on_heap=True) for value in carried]
+        destinations: list[Buffer | None] = [None, *spares, *[None] * (len(node.outputs) - len(carried))]
+        self.plan_block(body, destinations, tuple(carried))
+        for place, value in enumerate(carried, 1):
+            if buffers[body.outputs[place]] == buffers[value]:
+                destinations[place] = buffers[value]
+        return [buffers[iteration], *spares]
+
+    def _share_memory(self, block: Block, nodes: list[Node], writable: tuple[Value, ...]) -> dict[Value, int]:
+        """Find the values that take over another's memory. Gives the last step at which each owner is needed."""
+        last_use: dict[Value, int] = {}
+        for step, node in enumerate((*nodes, block.end)):
+            if node.kind == "fsl::reshape":
+                self.owners[node.output] = self.owner(node.inputs[0])
+            last_use.update((self.owner(value), step) for value in (*node.inputs, *node.captures(), *node.outputs))
+        for step, node in enumerate(nodes):
+            if (base := overwritten_input(node)) is None:
+                continue
+            owner = self.owner(base)
+            is_ours = owner in writable or (owner.block is block and owner.node and owner.node.kind != "fsl::constant")
+            if is_ours and last_use[owner] == step and self._reads(node, owner) == 1:
+                self.owners[node.output], last_use[owner] = owner, last_use[node.output]
+        return last_use
+
+    def _reads(self, group: Node, owner: Value) -> int:
+        assert group.subgraph is not None
+        pairs = zip(group.inputs, group.subgraph.inputs, strict=True)
+        return sum(inner.use_count for outer, inner in pairs if self.owner(outer) is owner)
