@@ -160,6 +160,9 @@ class AliasAnalysis:
             self._groups[node] = footprint
         return footprint
 
+    def reading(self, values: Sequence[Value]) -> Footprint:
+        return Footprint(reads=self._reach(values))
+
     def absorb(self, node: Node, group: Node) -> None:
         """Record that `node` is about to move into `group`."""
         self.footprint(group).add(self.footprint(node))

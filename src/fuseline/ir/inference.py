@@ -10,9 +10,24 @@ from fuseline.errors import OperandError, UnsupportedError
 from fuseline.ir.constants import CONSTANT, make_constant
 from fuseline.ir.graph import PRIMITIVE, Node, Value
 from fuseline.ir.registry import operator_of
-from fuseline.ir.types import NONE, TENSOR, ListType, TensorType, TupleType, Type
+from fuseline.ir.types import (
+    BOOL,
+    BOOLEAN,
+    FLOAT,
+    FLOAT64,
+    INT,
+    INT64,
+    NONE,
+    TENSOR,
+    DType,
+    ListType,
+    TensorType,
+    TupleType,
+    Type,
+)
 
 UNDEFINED = TensorType(undefined=True)
+_DTYPES: dict[Type, DType] = {INT: INT64, FLOAT: FLOAT64, BOOLEAN: BOOL}
 
 
 def infer_types(node: Node) -> Sequence[Type] | None:
@@ -26,6 +41,8 @@ def infer_types(node: Node) -> Sequence[Type] | None:
             return [ListType(TENSOR if isinstance(first, TensorType) else first)]
         case "prim::ListUnpack", [ListType(element)]:
             return [element] * len(node.outputs)
+        case "prim::NumToTensor", [number] if number in _DTYPES:
+            return [TensorType(_DTYPES[number], (), (), False, "cpu")]
         case "prim::AutogradZero", []:
             return [UNDEFINED]
         case "prim::AutogradAdd", [TensorType() as a, TensorType() as b]:

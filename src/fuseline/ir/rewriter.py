@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from fuseline.ir.alias import AliasAnalysis, Footprint
 from fuseline.ir.constants import is_constant
-from fuseline.ir.effects import is_pure, known_effects, may_write, with_contents
+from fuseline.ir.effects import assumed_effects, is_pure, known_effects, may_write, with_contents
 from fuseline.ir.graph import NOWHERE, Block, Node, Value, nodes_between
 from fuseline.ir.patterns import Match, op
 from fuseline.ir.printer import describe, print_type
@@ -117,8 +117,6 @@ class _Rewriter:
         """Whether the matched nodes can all run where the last one stands, in the pattern's order."""
         footprints = {node: self._footprint(node) for node in match.nodes}
         pure = all(map(self._is_pure, match.nodes))
-        if pure and self.aliases and not any(map(self.aliases.is_written, footprints.values())):
-            return True
         as_written = [node for wanted in rule.pattern.nodes if (node := match.bindings.get(wanted)) in footprints]
         for earlier, later in itertools.combinations(as_written, 2):
             if later.is_before(earlier) and footprints[later].conflict(footprints[earlier]):
@@ -126,6 +124,10 @@ class _Rewriter:
         sinking = Footprint()
         for node, following in itertools.pairwise(match.nodes):
             sinking.add(footprints[node])
+            if self.aliases:
+                sinking.add(self.aliases.reading(node.outputs))  # A shared value may be written before its next use.
+                if pure and not self.aliases.is_written(sinking):
+                    continue
             crossed = self._impure_between(node, following) if pure else nodes_between(node, following)
             if any(sinking.conflict(self._footprint(other)) for other in crossed):
                 return False
@@ -178,11 +180,14 @@ class _Rewriter:
         if not self.aliases:
             return False
         owners: dict[Value, Value] = {}
+        matched = set(match.nodes)
         for old, new in zip(match.outputs, results, strict=True):
-            for base in _bases(new, added):
+            # To have been a possible alias is not enough: on the calls where it was none, the write would now show.
+            viewed = _bases(old, matched, _assumed_views)
+            for base in _bases(new, added, _declared_views):
                 other = owners.setdefault(base, old) if base.node in added else base
                 written = self.aliases.has_writers(old) or self.aliases.has_writers(other)
-                if written and not self.aliases.may_alias(old, other):
+                if written and viewed.isdisjoint(_bases(other, matched, _assumed_views)):
                     return True
         return False
 
@@ -236,10 +241,19 @@ def _with_blocks(node: Node) -> list[Node]:
     return [node, *(inner for block in node.blocks for inner in block.walk())]
 
 
-def _bases(value: Value, added: set[Node]) -> list[Value]:
-    """The values that `value` is, or is declared to be a view of, looking back through the added nodes."""
-    effects = known_effects(value.node) if value.node and value.node in added else None
-    if not value.node or not effects or not effects.aliases or effects.writes:
-        return [value]
-    inputs = value.node.inputs
-    return [base for position in effects.aliases if position < len(inputs) for base in _bases(inputs[position], added)]
+def _assumed_views(node: Node) -> tuple[int, ...]:
+    return assumed_effects(node).aliases
+
+
+def _declared_views(node: Node) -> tuple[int, ...]:
+    """A rule that brings in a write or an unknown operator is taken at its word."""
+    effects = known_effects(node)
+    return effects.aliases if effects and not effects.writes else ()
+
+
+def _bases(value: Value, nodes: set[Node], views: Callable[[Node], tuple[int, ...]]) -> set[Value]:
+    """The values that `value` is, or is a view of, looking back through `nodes`."""
+    if value.node is None or value.node not in nodes:
+        return {value}
+    sources = [source for position, source in enumerate(value.node.inputs) if position in views(value.node)]
+    return {base for source in sources for base in _bases(source, nodes, views)} or {value}
