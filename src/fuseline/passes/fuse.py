@@ -29,7 +29,27 @@ _ROOTS = {"fsl::concat", "fsl::update", "fsl::scatter", "fsl::scan", "fsl::argso
 _COMPUTING = (_FREE | _INLINED | _ROOTS | CONTRACTIONS) - {
     "fsl::reshape"
 }  # A reshape alone shares its operand's memory.
-_CHEAP = {f"fsl::{name}" for name in ["add", "sub", "mul", "neg", "abs", "max", "min", "select", "cast", "eq", "lt", "le", "not", "and", "or", "gather"]}
+_CHEAP = {
+    f"fsl::{name}"
+    for name in [
+        "add",
+        "sub",
+        "mul",
+        "neg",
+        "abs",
+        "max",
+        "min",
+        "select",
+        "cast",
+        "eq",
+        "lt",
+        "le",
+        "not",
+        "and",
+        "or",
+        "gather",
+    ]
+}
 
 
 class _Path(NamedTuple):

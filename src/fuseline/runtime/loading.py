@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from fuseline import formats
+from fuseline.formats.source import TORCH_DOMAINS, Source
 from fuseline.runtime.graph_model import GraphModel
 from fuseline.runtime.model import Model
 from fuseline.runtime.session import Session
@@ -22,4 +23,9 @@ def load(
     its largest size. `strict` refuses a model that would run any tensor arithmetic outside generated code.
     """
     session = Session(threads, bounds, strict)
-    return GraphModel(formats.read(path_or_bytes), session)
+    source = formats.read(path_or_bytes)
+    if type(source) is not Source or any(node.kind.startswith(TORCH_DOMAINS) for node in source.graph.walk()):
+        from fuseline.runtime.script.model import ScriptModel
+
+        return ScriptModel.of(source, session)
+    return GraphModel(source, session)
