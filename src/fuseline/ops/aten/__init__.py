@@ -22,23 +22,10 @@ Writing an operator: see `define.aten`, and `arguments` for what each annotation
 """
 
 import importlib
+import pkgutil
 
 from fuseline.ops.aten import inference
 
-_FAMILIES = (
-    "activations",
-    "arithmetic",
-    "copying",
-    "factories",
-    "indexing",
-    "linear",
-    "movement",
-    "queries",
-    "reductions",
-    "special",
-    "unary",
-    "views",
-)
-for _family in _FAMILIES:
-    importlib.import_module(f"{__name__}.{_family}")
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")
 inference.register_all()

@@ -24,6 +24,7 @@ from fuseline.trace.views import PART_OF, Number, TorchTensor
 Compared: TypeAlias = Tensor
 Promoted: TypeAlias = Tensor  # Half precision is also widened, and the results are narrowed again.
 Floating: TypeAlias = Tensor  # As `Promoted`, and integers become float32.
+Complex: TypeAlias = Tensor  # The overload is chosen only if that dtype is complex.
 
 Scalar: TypeAlias = "Tensor | Expr | float"  # A number, which may be a `Number`.
 Numeric: TypeAlias = "Tensor | Expr | complex"  # Any tensor or number, as it was passed.
@@ -88,14 +89,14 @@ def _list_of(item: _Kind, or_one: bool = False) -> _Kind:
     )
 
 
-_PROMOTING = ("Compared", "Promoted", "Floating")
+_PROMOTING = ("Compared", "Promoted", "Floating", "Complex")
 _KINDS = {
-    **dict.fromkeys(_PROMOTING, _Kind(lambda x: _is_real_tensor(x) or _is_number(x))),
+    **dict.fromkeys(("Compared", "Promoted", "Floating"), _Kind(lambda x: _is_real_tensor(x) or _is_number(x))),
     "None": _Kind(lambda x: x is None),
     "Tensor": _Kind(_is_real_tensor),
     "TorchTensor": _Kind(is_tensor),
     "Scalar": _Kind(_is_number),
-    "Numeric": _Kind(lambda x: is_tensor(x) or _is_number(x) or is_complex(x)),
+    **dict.fromkeys(("Numeric", "Complex"), _Kind(lambda x: is_tensor(x) or _is_number(x) or is_complex(x))),
     "Dim": _Kind(_is_int, _to_dim),
     "int": _Kind(_is_int, _to_int),
     "float": _Kind(_is_number, _to_float),
@@ -104,6 +105,7 @@ _KINDS = {
     "DType": _Kind(lambda x: type(x) is int or isinstance(x, np.dtype), dtypes.from_scalar_type),
     "Ints": _list_of(_Kind(_is_int, _to_int), or_one=True),
     "Sizes": _list_of(_Kind(_is_int, _to_dim), or_one=True),
+    "list[Dim]": _list_of(_Kind(_is_int, _to_dim)),
     "Floats": _list_of(_Kind(_is_number, _to_float)),
     "Tensors": _list_of(_Kind(_is_real_tensor)),
     "list[TorchTensor]": _list_of(_Kind(is_tensor)),
@@ -147,7 +149,9 @@ class Signature:
         return bound if self._required <= bound.keys() else None
 
     def accepts(self, bound: Mapping[str, Any]) -> bool:
-        return all(self._kind_of(name, value) for name, value in bound.items())
+        kinds = {name: self._kind_of(name, value) for name, value in bound.items()}
+        wanted_complex = [bound[name] for name, kind in kinds.items() if kind == "Complex"]
+        return all(kinds.values()) and (not wanted_complex or any(map(is_complex, wanted_complex)))
 
     def takes_tensors(self, positions: Sequence[bool]) -> bool:
         """Whether this many arguments fit, with tensors at just the positions that are true."""
@@ -173,7 +177,7 @@ class Signature:
         dtype = dtypes.floating(dtype) if "Floating" in kinds.values() else dtype
         wide = dtype if "Compared" in kinds.values() else dtypes.widened(dtype)
         converted.update((name, dtypes.convert(bound[name], wide)) for name in promoted)
-        return map_tensors(function(**converted), lambda y: t.cast(y, dtype) if y.dtype == wide else y)
+        return map_tensors(function(**converted), lambda y: t.cast(y, dtype) if dtype != y.dtype == wide else y)
 
 
 def map_tensors(value: Any, change: Callable[[Any], Any]) -> Any:

@@ -31,6 +31,7 @@ class Overload:
     view: its results may share memory with its first argument. Other results never do.
     writes: the positions of the arguments that the function itself writes.
     ordered: it draws random numbers, or raises depending on data.
+    only_if: a flag without which it neither writes nor is ordered.
     linear: it takes complex tensors, by treating real and imaginary parts apart.
     differentiable: its floating-point results require a gradient where an argument does.
     stand_ins: arguments that cannot affect its results' types, each with a value to infer those with.
@@ -41,6 +42,7 @@ class Overload:
     view: bool = False
     writes: tuple[int, ...] = ()
     ordered: bool = False
+    only_if: str = ""
     linear: bool = False
     differentiable: bool = True
     stand_ins: Mapping[str, Any] = field(default_factory=dict)
@@ -52,7 +54,16 @@ class Overload:
     def accepts(self, bound: dict[str, Any]) -> bool:
         if self.signature.promoted(bound) and not tensors_in(list(bound.values())):
             return False  # Arithmetic on numbers alone has the same names, and gives numbers.
-        return self.signature.accepts(bound) or (self.linear and self.signature.accepts(_parts(bound, 0)))
+        if self.signature.accepts(bound):
+            return True
+        return self.linear and bound.get("dtype") is None and self.signature.accepts(_parts(bound, 0))
+
+    def is_inert(self, node: Node | None) -> bool:
+        """Whether `node` gives a constant false for the flag that this overload's effects depend on."""
+        if node is None or not self.only_if or len(node.inputs) <= (place := self.signature.names.index(self.only_if)):
+            return False
+        source = node.inputs[place].node
+        return source is not None and source.kind == "prim::Constant" and not source.attrs.get("value")
 
     def run(self, bound: dict[str, Any]) -> Any:
         operands = tensors_in(list(bound.values()))
@@ -70,12 +81,11 @@ class Overload:
 
 
 def _parts(bound: dict[str, Any], part: int) -> dict[str, Any]:
-    """The real or the imaginary part of each tensor but the indices and masks."""
-
-    def pick(x: TorchTensor) -> TorchTensor:
-        return views.wrap(views.parts(x)[part]) if dtypes.category(x.dtype) >= 2 else x
-
-    return {name: map_tensors(value, pick) for name, value in bound.items()}
+    """The real or the imaginary part of each argument that holds elements."""
+    parts = dict(bound)
+    for name in bound.keys() - {"index", "indices", "mask", "repeats"}:
+        parts[name] = map_tensors(bound[name], lambda x: views.wrap(views.parts(x)[part]))
+    return parts | {"value": 0} if part and "value" in parts else parts
 
 
 @dataclass
@@ -137,11 +147,12 @@ class AtenOperator:
         return call.outs[0] if len(call.outs) == 1 else tuple(call.outs)
 
     def effects(self, node: Node | None = None) -> registry.Effects:
-        writes = {position for overload in self.overloads for position in overload.writes}
+        active = [overload for overload in self.overloads if not overload.is_inert(node)]
+        writes = {position for overload in active for position in overload.writes}
         writes |= {0} if self.in_place else set()
         writes |= self._out_positions(node) if node else set()
         aliases = writes | {0} if any(overload.view for overload in self.overloads) else writes
-        ordered = any(overload.ordered for overload in self.overloads)
+        ordered = any(overload.ordered for overload in active)
         keeps_types = self.in_place and not any(overload.view or overload.writes for overload in self.overloads)
         return registry.Effects(tuple(sorted(aliases)), tuple(sorted(writes)), ordered, keeps_types=keeps_types)
 

@@ -113,11 +113,6 @@ def addbmm(x: Tensor, batch1: Tensor, batch2: Tensor, beta: Scalar = 1, alpha: S
     return _plus(x, summation.einsum("bik,bkj->ij", [batch1, batch2]), beta, alpha)
 
 
-@aten("einsum", layout=layouts.unspecified)
-def einsum(equation: str, tensors: Tensors, path: Ints | None = None) -> Tensor:
-    return summation.einsum(equation, tensors)
-
-
 @aten("tensordot")
 def tensordot(x: Tensor, other: Tensor, dims_self: Ints, dims_other: Ints) -> Tensor:
     if len(dims_self) != len(dims_other):

@@ -31,7 +31,7 @@ class LstmVariant:
     projection: Tensor | None = None
 
 
-def _gates(x: Tensor, count: int, axis: int = -1) -> list[Tensor]:
+def split_gates(x: Tensor, count: int, axis: int = -1) -> list[Tensor]:
     size = x.shape[axis] // count
     t.require(dims.equal(size * count, x.shape[axis]), f"{{}} rows of weights are not {count} gates", x.shape[axis])
     return [t.narrow(x, axis, place * size, size) for place in range(count)]
@@ -39,7 +39,7 @@ def _gates(x: Tensor, count: int, axis: int = -1) -> list[Tensor]:
 
 def reorder_gates(x: Tensor, order: Sequence[int]) -> Tensor:
     """Weights or biases with their gates taken in this order."""
-    gates = _gates(x, len(order), 0)
+    gates = split_gates(x, len(order), 0)
     return t.concat([gates[place] for place in order], 0)
 
 
@@ -107,12 +107,12 @@ def general_gru(
     size = recurrence.shape[1]
 
     def cell(projected: Tensor, states: list[Tensor]) -> list[Tensor]:
-        (state,), (reset, update, candidate) = states, _gates(projected, 3)
+        (state,), (reset, update, candidate) = states, split_gates(projected, 3)
         if linear_before_reset:
-            fed = _gates(_linear(state, recurrence) + recurrent_bias, 3)
+            fed = split_gates(_linear(state, recurrence) + recurrent_bias, 3)
             candidate = candidate + gate(reset + fed[0]) * fed[2]
         else:
-            fed = _gates(_linear(state, recurrence[: 2 * size]), 2)
+            fed = split_gates(_linear(state, recurrence[: 2 * size]), 2)
             candidate = candidate + _linear(gate(reset + fed[0]) * state, recurrence[2 * size :])
         candidate = squash(candidate)
         return [candidate + gate(update + fed[1]) * (state - candidate)]
@@ -134,11 +134,11 @@ def general_lstm(
     variant: LstmVariant,
 ) -> tuple[Tensor, ...]:
     gate, squash_candidate, squash_output = variant.activations
-    peepholes = None if variant.peepholes is None else _gates(variant.peepholes, 3)
+    peepholes = None if variant.peepholes is None else split_gates(variant.peepholes, 3)
 
     def cell(projected: Tensor, states: list[Tensor]) -> list[Tensor]:
         hidden, memory = states
-        admit, forget, candidate, emit = _gates(_linear(hidden, recurrence) + projected, 4)
+        admit, forget, candidate, emit = split_gates(_linear(hidden, recurrence) + projected, 4)
         if peepholes:
             admit, forget = admit + peepholes[0] * memory, forget + peepholes[1] * memory
         admit = gate(admit)

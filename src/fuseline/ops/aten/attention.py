@@ -1,0 +1,168 @@
+"""Scaled dot-product attention, and the fused transformer layers."""
+
+from __future__ import annotations
+
+import math
+
+from fuseline import trace as t
+from fuseline.errors import OperandError
+from fuseline.ir import dims
+from fuseline.ir.dims import Dim
+from fuseline.ir.types import BOOL, DType
+from fuseline.ops.aten import layouts
+from fuseline.ops.aten.activations import gelu, relu, safe_softmax, softmax
+from fuseline.ops.aten.define import aten
+from fuseline.ops.aten.dtypes import require_float
+from fuseline.ops.aten.linear import linear
+from fuseline.ops.aten.normalization import layer_norm
+from fuseline.ops.aten.random import dropout
+from fuseline.ops.aten.reductions import logsumexp
+from fuseline.ops.composites.attention import attention
+from fuseline.trace import Tensor, strides, views
+
+
+def _as_bias(allowed: Tensor, dtype: DType) -> Tensor:
+    return t.where(allowed, t.constant(0, dtype), -math.inf)
+
+
+def _bias(query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool) -> Tensor | None:
+    if mask is not None and mask.dtype == BOOL:
+        mask = _as_bias(mask, query.dtype)
+    if not is_causal:
+        return mask
+    earlier = t.iota(key.shape[-2]) <= t.iota(query.shape[-2])[:, None]
+    return _as_bias(earlier, query.dtype) if mask is None else t.where(earlier, mask, -math.inf)
+
+
+def _scale(query: Tensor, scale: float | None) -> float:
+    return 1 / math.sqrt(max(t.specialize(query.shape[-1]), 1)) if scale is None else scale
+
+
+def _scores(query: Tensor, key: Tensor, bias: Tensor | None, scale: float) -> Tensor:
+    scores = t.widen(query) @ t.swap_axes(t.widen(key), -1, -2) * scale
+    return scores if bias is None else scores + t.cast(bias, scores.dtype)
+
+
+def _share_heads(x: Tensor, heads: Dim) -> Tensor:
+    """Each head repeated, so that there are `heads`."""
+    *batch, count, length, width = x.shape
+    t.require(dims.equal(heads % count, 0), "{} key or value heads do not divide {} query heads", count, heads)
+    spread = t.broadcast_to(t.unsqueeze(x, -3), [*batch, count, heads // count, length, width])
+    return x if count == heads else t.reshape(spread, [*batch, heads, length, width])
+
+
+@aten("scaled_dot_product_attention", layout=layouts.unspecified)
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    require_float(query)
+    if min(query.rank, key.rank, value.rank) < 2 + enable_gqa or not query.dtype == key.dtype == value.dtype:
+        raise OperandError(f"cannot attend with query {query}, key {key} and value {value}")
+    if enable_gqa:
+        key, value = _share_heads(key, query.shape[-3]), _share_heads(value, query.shape[-3])
+    bias, scale = _bias(query, key, attn_mask, is_causal), _scale(query, scale)
+    if dropout_p:
+        weights = dropout(safe_softmax(_scores(query, key, bias, scale), -1), dropout_p, True)
+        return t.cast(weights @ t.widen(value), query.dtype)
+    return attention(query, key, value, bias, scale=scale, zero_masked_rows=attn_mask is not None)
+
+
+@aten("_scaled_dot_product_flash_attention_for_cpu", layout=layouts.like_first)
+def flash_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The second result is what the backward pass needs: each row's log-sum-exp, or 0 if all of it is masked."""
+    y = scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, scale, True)
+    scores = _scores(
+        query, _share_heads(key, query.shape[-3]), _bias(query, key, attn_mask, is_causal), _scale(query, scale)
+    )
+    totals = logsumexp(scores, [-1])
+    return y, views.wrap(t.where(t.equal(totals, -math.inf), 0, totals), strides.dense(totals.shape, (0, 2, 1)))
+
+
+@aten("_native_multi_head_attention")
+def multi_head_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    embed_dim: int,
+    num_head: int,
+    qkv_weight: Tensor,
+    qkv_bias: Tensor,
+    proj_weight: Tensor,
+    proj_bias: Tensor,
+    mask: Tensor | None = None,
+    need_weights: bool = True,
+    average_attn_weights: bool = True,
+    mask_type: int | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """Any nonzero element of `mask` hides a key. A `mask_type` of 1 means that it is (batch, keys)."""
+    if query.rank != 3 or embed_dim % num_head:
+        raise OperandError(f"cannot split shape {query.shape} into {num_head} heads of {embed_dim} features in all")
+    heads = []
+    for place, x in enumerate((query, key, value)):
+        rows = slice(place * embed_dim, (place + 1) * embed_dim)
+        projected = linear(x, qkv_weight[rows], qkv_bias[rows])
+        heads.append(t.swap_axes(t.reshape(projected, [*x.shape[:2], num_head, embed_dim // num_head]), 1, 2))
+    bias = None if mask is None else _as_bias(~t.cast(mask, BOOL), query.dtype)
+    bias = bias[:, None, None] if bias is not None and bias.rank == 2 and mask_type == 1 else bias
+    scale = _scale(heads[0], None)
+    mixed = attention(heads[0], heads[1], heads[2], bias, scale=scale, zero_masked_rows=False)
+    y = linear(t.reshape(t.swap_axes(mixed, 1, 2), query.shape), proj_weight, proj_bias)
+    if not need_weights:
+        return y, None
+    weights = softmax(_scores(heads[0], heads[1], bias, scale), -1)
+    return y, t.cast(t.mean(weights, [1]) if average_attn_weights else weights, query.dtype)
+
+
+@aten("_transformer_encoder_layer_fwd")
+def transformer_encoder_layer(
+    src: Tensor,
+    embed_dim: int,
+    num_heads: int,
+    qkv_weight: Tensor,
+    qkv_bias: Tensor,
+    proj_weight: Tensor,
+    proj_bias: Tensor,
+    use_gelu: bool,
+    norm_first: bool,
+    eps: float,
+    norm_weight_1: Tensor,
+    norm_bias_1: Tensor,
+    norm_weight_2: Tensor,
+    norm_bias_2: Tensor,
+    ffn_weight_1: Tensor,
+    ffn_bias_1: Tensor,
+    ffn_weight_2: Tensor,
+    ffn_bias_2: Tensor,
+    mask: Tensor | None = None,
+    mask_type: int | None = None,
+) -> Tensor:
+    def attend(x: Tensor) -> Tensor:
+        weights = qkv_weight, qkv_bias, proj_weight, proj_bias
+        return multi_head_attention(x, x, x, embed_dim, num_heads, *weights, mask, False, False, mask_type)[0]
+
+    def feed_forward(x: Tensor) -> Tensor:
+        hidden = linear(x, ffn_weight_1, ffn_bias_1)
+        return linear(gelu(hidden) if use_gelu else relu(hidden), ffn_weight_2, ffn_bias_2)
+
+    x = src
+    for block, weight, bias in (attend, norm_weight_1, norm_bias_1), (feed_forward, norm_weight_2, norm_bias_2):
+        if norm_first:
+            x = x + block(layer_norm(x, [embed_dim], weight, bias, eps))
+        else:
+            x = layer_norm(x + block(x), [embed_dim], weight, bias, eps)
+    return x
