@@ -48,7 +48,7 @@ def cache_bytes(level: int) -> int | None:
 
 
 def madvise_address() -> int:
-    """The C library's `madvise`, through which generated code asks for huge pages; 0 where there are none to ask for."""
+    """The C library's `madvise`, through which generated code asks for huge pages; 0 where there are none."""
     if not hasattr(mmap, "MADV_HUGEPAGE"):
         return 0
     return ctypes.cast(ctypes.CDLL(None).madvise, ctypes.c_void_p).value or 0

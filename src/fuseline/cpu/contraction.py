@@ -30,7 +30,7 @@ _PREFETCH_FROM_BYTES = 64 * 1024
 
 @dataclass(frozen=True)
 class Problem:
-    """`result[batch, row, column] = sum over tap and k of left[batch, row, tap][k] * right[batch, tap * run + k, column]`."""
+    """`result[batch, row, n]` sums `left[batch, row, tap][k] * right[batch, tap * run + k, n]` over tap and k."""
 
     batch: Shape
     rows: Shape

@@ -163,7 +163,7 @@ class Elements:
         site: Site,
         flattened: int,
     ) -> Register:
-        """Combine every `term`. The last `flattened` axes run across the lanes; with none, each lane has its own total."""
+        """Combine every `term`. The last `flattened` axes fill the lanes; with none, each lane keeps a total."""
         code, frame, split = self.code, self.frame, len(extents) - flattened
         inner = dims.product(extents[split:])
         lanes = site.lanes if not flattened else vector_width(inner, frame.target.lanes, _CHAINS)
@@ -183,7 +183,7 @@ class Elements:
 
 
 def vector_width(extent: Dim, lanes: int, most: int) -> int:
-    """Up to `most` vectors' worth of lanes, where that leaves no longer a tail. LLVM splits it into independent chains."""
+    """Up to `most` vectors' worth of lanes, unless that lengthens the tail. LLVM makes independent chains of it."""
     while most > 1 and extent % (lanes * most) != 0 and likely(extent) < 32 * lanes * most:
         most //= 2
     return lanes * most

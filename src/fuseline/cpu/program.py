@@ -27,7 +27,7 @@ class Program:
 def generate(
     graph: Graph, plan: MemoryPlan, target: Target, threads: int, timed: bool = False
 ) -> tuple[Program, list[Node]]:
-    """The program, and the group that each of its kernel calls runs. A `timed` one adds up the ticks of each call."""
+    """The program, and the group that each of its kernel calls runs. A `timed` one counts each one's ticks and runs."""
     module, links = Module(target), Links()
     workspace.define_copy(module)
     workspace.define_reserve(module)

@@ -205,7 +205,8 @@ class Schedule:
             code.call(dispatch, None, pool, *job)
         if started is not None:
             timings, ticks = self.links.read(self.table, Service.TIMINGS), code.call("llvm.readcyclecounter", INT64)
-            memory.atomic_update("add", memory.offset(timings, len(self.launches), INT64), ticks - started)
+            for field, amount in enumerate((ticks - started, sizes(1)), 2 * len(self.launches)):
+                memory.write_word(timings, field, memory.read_word(timings, field) + amount)
         self.launches.append(node)
         if self._loop_depth:
             self._count_work(sizes(kernel.work))

@@ -29,27 +29,8 @@ _ROOTS = {"fsl::concat", "fsl::update", "fsl::scatter", "fsl::scan", "fsl::argso
 _COMPUTING = (_FREE | _INLINED | _ROOTS | CONTRACTIONS) - {
     "fsl::reshape"
 }  # A reshape alone shares its operand's memory.
-_CHEAP = {
-    f"fsl::{name}"
-    for name in [
-        "add",
-        "sub",
-        "mul",
-        "neg",
-        "abs",
-        "max",
-        "min",
-        "select",
-        "cast",
-        "eq",
-        "lt",
-        "le",
-        "not",
-        "and",
-        "or",
-        "gather",
-    ]
-}
+_CHEAP = {f"fsl::{name}" for name in ("add", "sub", "mul", "neg", "abs", "max", "min", "select", "cast", "gather")}
+_CHEAP |= {f"fsl::{name}" for name in ("eq", "lt", "le", "not", "and", "or")}
 
 
 class _Path(NamedTuple):
@@ -219,6 +200,6 @@ def _is_row(part: dims.Shape, whole: dims.Shape) -> bool:
 
 
 def _is_scattered(view: Node) -> bool:
-    """Whether neighbours along the last axis of a view are apart in memory, so that a vector of them is slow to load."""
+    """Whether neighbours along a view's last axis are apart in memory, so that a vector of them is slow to load."""
     long = [axis for axis, size in enumerate(view.output.shape) if size != 1]
     return view.kind in VIEWS and bool(long) and indices.stride_of(view.output, long[-1], [view]) not in (0, 1)

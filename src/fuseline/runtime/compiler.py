@@ -6,8 +6,9 @@ import time
 from typing import Any
 
 from fuseline import log
+from fuseline.cpu.buffers import MemoryPlan
 from fuseline.cpu.links import Weight
-from fuseline.cpu.program import generate
+from fuseline.cpu.program import Program, generate
 from fuseline.errors import InputError
 from fuseline.ir import dims
 from fuseline.ir.graph import Graph
@@ -21,6 +22,16 @@ from fuseline.runtime.premises import Premises
 from fuseline.runtime.session import Session
 
 
+def place_weights(program: Program, plan: MemoryPlan, session: Session) -> dict[Weight, Array]:
+    weights = {}
+    for link in program.links:
+        if isinstance(link, Weight):
+            array = constant_of(plan.constants[link.number])
+            assert array is not None
+            weights[link] = session.weights.place(array, link.packing)
+    return weights
+
+
 class Version:
     """One compilation of a function. It serves every call that meets its premises."""
 
@@ -29,12 +40,7 @@ class Version:
         start, plan = time.perf_counter(), plan_memory(graph)
         program, launches = generate(graph, plan, session.target, session.threads)
         log.write("passes", f"code generation took {time.perf_counter() - start:.3f} s")
-        weights = {}
-        for link in program.links:
-            if isinstance(link, Weight):
-                array = constant_of(plan.constants[link.number])
-                assert array is not None
-                weights[link] = session.weights.place(array, link.packing)
+        weights = place_weights(program, plan, session)
         self.note, self.premises = note, Premises(graph)
         self.executable = Executable(program, weights, session.threads)
         self.entry = self.executable.entry

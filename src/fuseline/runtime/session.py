@@ -16,7 +16,7 @@ from fuseline.target import host_target
 
 @dataclass
 class Stats:
-    """`guards`, `kernels` and `arena_bytes` describe the version compiled last, at the sizes that it was compiled for."""
+    """`guards`, `kernels` and `arena_bytes` describe the version compiled last, at the sizes of its first call."""
 
     compilations: int = 0
     guard_failures: int = 0

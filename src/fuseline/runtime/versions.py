@@ -35,7 +35,7 @@ class VersionTable:
     """
 
     def __init__(self, function: TensorFunction, ports: Sequence[Port], session: Session) -> None:
-        self._function, self._ports, self._session = function, tuple(ports), session
+        self._function, self._ports, self.session = function, tuple(ports), session
         self._versions: tuple[Version, ...] = ()
         self._first_sizes: dict[tuple[int, int, int], int] = {}  # By input, rank and axis.
         self._varied: set[tuple[int, int, int]] = set()
@@ -92,9 +92,9 @@ class VersionTable:
     def _compile(self, arrays: Sequence[Array]) -> Version:
         graph, note = self.trace(arrays)
         if self._versions:
-            self._session.stats.guard_failures += 1
+            self.session.stats.guard_failures += 1
             log.write("guards", f"compiling again, because {self._versions[0].premises.objection(arrays)}")
-        return Version(graph, self._session, note)
+        return Version(graph, self.session, note)
 
     def _examples(self, arrays: Sequence[Array]) -> list[t.Example]:
         sizes_by_name: dict[str, int] = {}
@@ -120,7 +120,7 @@ class VersionTable:
 
     def _bound(self, port: Port, array: Array, axis: int) -> int | None:
         """A dynamic axis is bounded by its own name, or else as the batch if it is first and the sequence if second."""
-        declared, bounds = None if port.shape is None else port.shape[axis], self._session.bounds
+        declared, bounds = None if port.shape is None else port.shape[axis], self.session.bounds
         name = declared if declared in bounds else dict(enumerate(("batch", "seq"))).get(axis)
         if port.shape is None or isinstance(declared, int) or not isinstance(name, str) or name not in bounds:
             return None
