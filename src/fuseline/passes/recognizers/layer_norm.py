@@ -72,7 +72,8 @@ def absorb_scale_or_bias(y: Tensor, parameter: Tensor, node: Node) -> Tensor | N
         return None
     if not is_private(y) or parameter.shape != y.shape[norm.attrs["axis"] :]:
         return None
-    return layer_norm(*operands(norm), parameter, **norm.attrs)
+    inputs = [*operands(norm), parameter]
+    return layer_norm(*inputs, **norm.attrs)
 
 
 RULES = (spelled_out_layer_norm, absorb_scale_or_bias)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 
-import ml_dtypes
 import numpy as np
 
 from fuseline import trace as t
@@ -108,7 +107,7 @@ def skip_lossless_cast(x: Tensor, middle: DType, dtype: DType) -> Tensor | None:
 
 def _holds_every_value(wide: DType, narrow: DType) -> bool:
     if narrow in INTEGERS and wide in FLOATS:
-        return 8 * narrow.itemsize <= int(ml_dtypes.finfo(wide).nmant) + 1
+        return narrow.itemsize < wide.itemsize  # Even bfloat16 has 8 significant bits.
     if narrow in FLOATS:
         return wide in FLOATS and wide.itemsize > narrow.itemsize
     return narrow == BOOL or bool(np.can_cast(narrow, wide))
