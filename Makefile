@@ -1,0 +1,48 @@
+# Each target makes the virtual environment that it needs.
+PYTHON ?= python3
+PYTEST_ARGS ?= -n auto --maxprocesses 4
+WORKLOADS ?=
+BENCH_ARGS ?=
+
+RUN := .venv/bin
+DEV := .venv-dev/bin
+ALL := .venv-all/bin
+
+.PHONY: run lint test test-all bench clean
+
+# Compile a small built-in model, or MODEL=path; check it and time it. ARGS go to `fuseline bench`.
+run: .venv/ready
+ifeq ($(MODEL),)
+	$(RUN)/python examples/first_model.py
+else ifneq ($(filter %.onnx,$(lastword $(MODEL))),)
+	$(RUN)/python -m pip install --quiet onnxruntime
+	$(RUN)/fuseline bench "$(MODEL:~/%=$(HOME)/%)" --against onnxruntime $(ARGS)
+else
+	$(RUN)/fuseline bench "$(MODEL:~/%=$(HOME)/%)" $(ARGS)
+endif
+
+lint: .venv-dev/ready
+	$(DEV)/ruff check
+	$(DEV)/ruff format --check
+	$(DEV)/mypy
+	$(DEV)/lint-imports
+
+test: lint
+	$(DEV)/pytest $(PYTEST_ARGS)
+
+# Adds the slow suites, and the tests that download a model.
+test-all: lint .venv-all/ready
+	$(ALL)/pytest -m "" $(PYTEST_ARGS)
+
+bench: .venv-all/ready
+	$(ALL)/python benchmarks/race.py $(WORKLOADS) $(BENCH_ARGS)
+
+clean:
+	rm -rf .venv .venv-dev .venv-all build dist
+
+.venv-dev/ready: EXTRAS := [dev]
+.venv-all/ready: EXTRAS := [dev,bench]
+.venv/ready .venv-dev/ready .venv-all/ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable ".$(EXTRAS)"
+	touch $@

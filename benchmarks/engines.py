@@ -1,0 +1,155 @@
+"""One engine on one workload, in a process of its own. `race.py` starts it and reads its replies.
+
+Every engine computes in float32, at the best settings that its documentation recommends. Nothing here imports Fuseline
+unless it is the engine, which would add to a peer's start-up time and memory.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+Arrays = list[np.ndarray]
+Call = Callable[[], Any]
+ENGINES: dict[str, Callable[[Path, Arrays, int], Call]] = {}
+
+
+def engine(start: Callable[[Path, Arrays, int], Call]) -> Callable[[Path, Arrays, int], Call]:
+    ENGINES[start.__name__] = start
+    return start
+
+
+def tensors(inputs: Arrays, threads: int) -> list[Any]:
+    import torch
+
+    torch.set_num_threads(threads)
+    torch.set_grad_enabled(False)
+    return [torch.from_numpy(x) for x in inputs]
+
+
+def module(stem: Path) -> Any:
+    import workloads
+
+    return workloads.build(stem.name)[0]
+
+
+@engine
+def eager(stem: Path, inputs: Arrays, threads: int) -> Call:
+    args, model = tensors(inputs, threads), module(stem)
+    return lambda: model(*args)
+
+
+@engine
+def torchscript(stem: Path, inputs: Arrays, threads: int) -> Call:
+    import torch
+
+    args = tensors(inputs, threads)
+    model = torch.jit.optimize_for_inference(torch.jit.load(f"{stem}.pt").eval())
+    return lambda: model(*args)
+
+
+@engine
+def inductor(stem: Path, inputs: Arrays, threads: int) -> Call:
+    os.environ["TORCHINDUCTOR_FREEZING"] = "1"
+    import torch
+
+    args, model = tensors(inputs, threads), torch.compile(module(stem), options={"cpp_wrapper": True})
+    return lambda: model(*args)
+
+
+@engine
+def onnxruntime(stem: Path, inputs: Arrays, threads: int) -> Call:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime as ort
+
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = ort.InferenceSession(f"{stem}.onnx", options, providers=["CPUExecutionProvider"])
+    feeds = {port.name: x for port, x in zip(session.get_inputs(), inputs, strict=True)}
+    return lambda: session.run(None, feeds)
+
+
+@engine
+def openvino(stem: Path, inputs: Arrays, threads: int) -> Call:
+    sys.modules["openvino_telemetry"] = None  # Or importing OpenVINO reports its use.
+    import openvino as ov
+
+    core = ov.Core()
+    model = core.read_model(f"{stem}.onnx")
+    model.reshape({port: ov.PartialShape(list(x.shape)) for port, x in zip(model.inputs, inputs, strict=True)})
+    config = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+    request = core.compile_model(model, "CPU", config).create_infer_request()
+    return lambda: request.infer(inputs, share_inputs=True, share_outputs=True)[0]
+
+
+@engine
+def fuseline(stem: Path, inputs: Arrays, threads: int) -> Call:
+    import fuseline
+
+    model = fuseline.load(f"{stem}.onnx", threads=threads)
+    return lambda: model(*inputs)
+
+
+@engine
+def fuseline_pt(stem: Path, inputs: Arrays, threads: int) -> Call:
+    import fuseline
+
+    model = fuseline.load(f"{stem}.pt", threads=threads)
+    return lambda: model(*inputs)
+
+
+@engine
+def fuseline_torch(stem: Path, inputs: Arrays, threads: int) -> Call:
+    import torch
+
+    args, model = tensors(inputs, threads), torch.compile(module(stem), backend="fuseline", options={"freeze": True})
+    return lambda: model(*args)
+
+
+def error(result: Any, expected: np.ndarray) -> float:
+    """The largest difference, as a fraction of the largest expected magnitude."""
+    first = np.asarray(result[0] if isinstance(result, (list, tuple)) else result)
+    if first.shape != expected.shape or not np.isfinite(first).all():
+        return float("inf")
+    return float(np.abs(first - expected).max() / np.abs(expected).max())
+
+
+def median_seconds(call: Call, budget: float) -> float:
+    times: list[float] = []
+    stop = time.perf_counter() + budget
+    while len(times) < 5 or time.perf_counter() < stop:
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def peak_megabytes() -> float:
+    if sys.platform != "linux":
+        return float("nan")
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return int(status["VmHWM"].split()[0]) / 1024
+
+
+def main(name: str, stem: Path, threads: int) -> None:
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # Whatever an engine prints stays out of the replies.
+    with np.load(f"{stem}.npz") as saved:
+        expected = saved["y"]
+        inputs = [saved[f"arr_{i}"] for i in range(len(saved.files) - 1)]
+    call = ENGINES[name](stem, inputs, threads)
+    print(json.dumps({"error": error(call(), expected)}), file=replies)
+    for budget in sys.stdin:
+        print(json.dumps({"seconds": median_seconds(call, float(budget)), "mb": peak_megabytes()}), file=replies)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]))

@@ -1,0 +1,126 @@
+"""Race engines side by side: latency, time to first result, peak memory and error.
+
+    python benchmarks/race.py minilm resnet50 --engines onnxruntime openvino fuseline
+
+Each engine has its own process and an empty compile cache. They take turns in short rounds, so a
+noisy neighbour hits all alike. "first" runs from process start, imports included. A workload is exported
+once, which downloads its weights. The exit status is 1 if one of Fuseline's engines fails or is wrong.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from engines import ENGINES
+
+from fuseline.system import usable_cores
+
+HERE = Path(__file__).parent
+PEERS = ["eager", "torchscript", "inductor", "onnxruntime", "openvino"]
+WORKLOADS = [
+    *("resnet50", "mobilenet_v2", "minilm", "minilm_query", "gpt2"),
+    *("bilstm", "dlrm", "custom_lstm", "policy_mlp", "box_iou"),
+]
+FROM_TORCHSCRIPT = {"dlrm", "custom_lstm"}  # Their ONNX exports lose their structure.
+TOLERANCE = 1e-4
+SETTLE_SECONDS = 0.25  # Longer than any engine's threads keep spinning after a call.
+
+
+@dataclass
+class Entrant:
+    engine: str
+    process: subprocess.Popen[str]
+    first: float
+    error: float
+    rounds: list[float] = field(default_factory=list)
+    mb: float = 0.0
+
+    def time(self, budget: float) -> float:
+        assert self.process.stdin and self.process.stdout
+        print(budget, file=self.process.stdin, flush=True)
+        reply = json.loads(self.process.stdout.readline())
+        self.mb = reply["mb"]
+        time.sleep(SETTLE_SECONDS)
+        return reply["seconds"]
+
+    def figures(self) -> dict[str, float]:
+        return {"ms": statistics.median(self.rounds) * 1e3, "first": self.first, "mb": self.mb, "error": self.error}
+
+
+def enter(engine: str, stem: Path, threads: int, cache: str) -> Entrant | None:
+    """Start an engine and wait for its first result; None where it cannot run the workload."""
+    env = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache, "FUSELINE_CACHE_DIR": cache, "PYTHONWARNINGS": "ignore"}
+    command = [sys.executable, str(HERE / "engines.py"), engine, str(stem), str(threads)]
+    start = time.perf_counter()
+    with tempfile.TemporaryFile("w+") as log:
+        process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True, env=env
+        )
+        assert process.stdout
+        if line := process.stdout.readline():
+            return Entrant(engine, process, time.perf_counter() - start, json.loads(line)["error"])
+        process.wait()
+        log.seek(0)
+        print(f"{stem.name}: {engine} failed: {log.read().strip()[-300:]}", file=sys.stderr)
+    return None
+
+
+def race(stem: Path, engines: list[str], threads: int, rounds: int) -> dict[str, dict[str, float]]:
+    with tempfile.TemporaryDirectory() as cache:
+        entrants = [e for name in engines if (e := enter(name, stem, threads, f"{cache}/{name}"))]
+        for entrant in entrants:
+            entrant.time(0.3)
+        for _ in range(rounds):
+            for entrant in entrants:
+                entrant.rounds.append(entrant.time(0.4))
+        for entrant in entrants:
+            entrant.process.communicate()
+    return {entrant.engine: entrant.figures() for entrant in entrants}
+
+
+def report(name: str, results: dict[str, dict[str, float]]) -> None:
+    right = [r["ms"] for engine, r in results.items() if engine in PEERS and r["error"] <= TOLERANCE]
+    for engine, r in results.items():
+        verdict = "WRONG" if r["error"] > TOLERANCE else f"{min(right) / r['ms']:.2f}x the best peer" if right else ""
+        print(
+            f"{name:13} {engine:15} {r['ms']:9.4f} ms  first {r['first']:5.1f} s  {r['mb']:5.0f} MB  "
+            f"error {r['error']:.0e}  {verdict}",
+            flush=True,
+        )
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("workloads", nargs="*", default=WORKLOADS, help="names from workloads.py (default: all)")
+    parser.add_argument("--engines", nargs="+", choices=ENGINES, help="default: every peer, and Fuseline")
+    parser.add_argument("--threads", type=int, default=usable_cores())
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--models", type=Path, default=Path.home() / ".cache" / "fuseline-bench")
+    parser.add_argument("--json", type=Path, help="also write the figures here")
+    args = parser.parse_args()
+    results, sound = {}, True
+    for name in args.workloads:
+        stem = args.models / name
+        if not stem.with_suffix(".npz").exists():
+            subprocess.run([sys.executable, str(HERE / "export.py"), name, str(args.models)], check=True)
+        engines = args.engines or [*PEERS, "fuseline_pt" if name in FROM_TORCHSCRIPT else "fuseline"]
+        figures = results[name] = race(stem, engines, args.threads, args.rounds)
+        report(name, figures)
+        ours = [engine for engine in engines if engine not in PEERS]
+        sound &= all(engine in figures and figures[engine]["error"] <= TOLERANCE for engine in ours)
+    if args.json:
+        args.json.write_text(json.dumps(results, indent=1))
+    return 0 if sound else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,150 @@
+"""Time a model, alone or against other engines.
+
+Inputs that are not given are made up from the model's signature.
+
+example:
+  fuseline bench model.onnx --shape input_ids=8x64 --against onnxruntime
+"""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+import numpy as np
+
+import fuseline
+from fuseline import system, target
+from fuseline.cli.support import outputs, peers
+from fuseline.cli.support.inputs import read_inputs
+from fuseline.cli.support.options import add_model_arguments
+from fuseline.cli.support.samples import make_inputs
+from fuseline.cli.support.timing import format_duration, time_calls
+from fuseline.errors import FuselineError, InputError, OperandError, RunError
+from fuseline.ir.types import BFLOAT16, FLOAT16
+from fuseline.prims.define import Array
+
+_ROUNDS = 4
+_SETTLE_SECONDS = 0.2  # Longer than any engine's threads keep spinning after a call.
+_TOLERANCE, _HALF_TOLERANCE = 1e-3, 5e-2
+
+
+@dataclass
+class _Entrant:
+    name: str
+    time_calls: Callable[[float], list[float]]
+    first: float
+    difference: float | None = None
+    durations: list[float] = field(default_factory=list)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.add_argument(
+        "--shape",
+        metavar="NAME=1x3x224x224",
+        action="append",
+        default=[],
+        help="the shape of an input, or the value of a named size, as in batch=8",
+    )
+    parser.add_argument(
+        "--against",
+        choices=peers.ENGINES,
+        action="append",
+        default=[],
+        help="also time this engine, in its own process, and compare the outputs",
+    )
+    parser.add_argument("--seconds", metavar="S", type=_seconds, default=2.0, help="to time each engine (default: 2)")
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"'{text}' is not a number of seconds")
+
+
+def run(args: argparse.Namespace) -> None:
+    for engine in args.against:
+        peers.require_installed(engine)
+    threads, start = args.threads or system.usable_cores(), time.perf_counter()
+    model = fuseline.load(args.model, threads=threads, strict=args.strict)
+    loading = time.perf_counter() - start
+
+    given = read_inputs(args.inputs, model.inputs)
+    named = make_inputs(model.inputs, args.shape, given)
+    inputs = {port.name: named[port.name] for port in model.inputs} | named
+    for name, value in inputs.items():
+        print("input  ", outputs.describe(name, value) if isinstance(value, np.ndarray) else f"{name}: {value!r}")
+    ordered = [named.pop(port.name) for port in model.inputs]
+    call, start = functools.partial(model, *ordered, **named), time.perf_counter()
+    try:
+        result = call()
+    except (InputError, OperandError, RunError) as error:
+        if inputs.keys() != given.keys():
+            error.args = (f"{error}\nThe inputs were made up. Set their sizes with --shape, or give NAME=FILE.npy.",)
+        raise
+    entrants = [_Entrant("fuseline", functools.partial(time_calls, call), loading + time.perf_counter() - start)]
+
+    results = outputs.name_outputs(result, model.outputs)
+    for name, array in results.items():
+        print("output ", outputs.describe(name, array))
+    fallbacks = ", ".join(model.stats.fallback_ops) or "none"
+    level = target.host_target().level
+    print(f"code    {level}, threads: {threads}, kernels: {model.stats.kernels}, fallbacks: {fallbacks}\n", flush=True)
+
+    failures, ours = [], list(results.values())
+    with ExitStack() as running:
+        for engine in dict.fromkeys(args.against):
+            peer = running.enter_context(peers.Peer(engine, args.model, inputs, threads))
+            try:
+                theirs, first = peer.first_result()
+                entrants.append(_Entrant(engine, peer.time_calls, first, _difference(ours, theirs)))
+            except FuselineError as error:
+                failures.append(str(error))
+        _race(entrants, args.seconds)
+    _report(entrants)
+    tolerance = _HALF_TOLERANCE if any(x.dtype in (FLOAT16, BFLOAT16) for x in ours) else _TOLERANCE
+    failures += [
+        f"the outputs differ from {x.name}'s by more than {tolerance:g} of the largest"
+        for x in entrants
+        if x.difference is not None and x.difference > tolerance
+    ]
+    if failures:
+        raise FuselineError("; ".join(failures))
+
+
+def _difference(ours: Sequence[Array], theirs: Sequence[Array]) -> float:
+    return max(map(outputs.difference, ours, theirs), default=0) if len(ours) == len(theirs) else math.inf
+
+
+def _race(entrants: Sequence[_Entrant], seconds: float) -> None:
+    """Engines take turns, so that a busy machine slows all alike. The first round only warms them up."""
+    for turn in range(1 + _ROUNDS):
+        for entrant in entrants:
+            if len(entrants) > 1:
+                time.sleep(min(_SETTLE_SECONDS, seconds))
+            durations = entrant.time_calls(seconds / _ROUNDS)
+            entrant.durations += durations if turn else []
+
+
+def _report(entrants: Sequence[_Entrant]) -> None:
+    rows = [["engine", "median", "fastest", "first result", "calls"]]
+    rows[0] += ["fuseline's speed", "difference"] if len(entrants) > 1 else []
+    for entrant in entrants:
+        median = statistics.median(entrant.durations)
+        times = map(format_duration, (median, min(entrant.durations), entrant.first))
+        rows.append([entrant.name, *times, str(len(entrant.durations))])
+        if entrant.difference is not None:
+            rows[-1] += [f"{median / statistics.median(entrants[0].durations):.2f}x", f"{entrant.difference:.1e}"]
+    widths = [max(len(title), 9) + 2 for title in rows[0][1:]]
+    for name, *cells in rows:
+        print(name.ljust(11) + "".join(map(str.rjust, cells, widths)))

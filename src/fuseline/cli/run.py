@@ -1,0 +1,34 @@
+"""Run a model once, and print or save its outputs.
+
+example:
+  fuseline run model.onnx pixel_values=image.npy threshold=0.5 -o out.npz
+"""
+
+from __future__ import annotations
+
+import argparse
+import textwrap
+from pathlib import Path
+
+import numpy as np
+
+import fuseline
+from fuseline.cli.support import outputs
+from fuseline.cli.support.inputs import read_inputs
+from fuseline.cli.support.options import add_model_arguments
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.add_argument("-o", "--output", metavar="OUT.npz", type=Path, help="write the outputs here, in order")
+
+
+def run(args: argparse.Namespace) -> None:
+    model = fuseline.load(args.model, threads=args.threads, strict=args.strict)
+    results = outputs.name_outputs(model(**read_inputs(args.inputs, model.inputs)), model.outputs)
+    if args.output:
+        outputs.save(args.output, results)
+    for name, array in results.items():
+        print(outputs.describe(name, array))
+        if not args.output:
+            print(textwrap.indent(np.array2string(outputs.portable(array), precision=5, threshold=100), "  "))

@@ -1,0 +1,80 @@
+import importlib.util
+import math
+import re
+
+import numpy as np
+import pytest
+
+from fuseline.cli.support.outputs import difference
+from fuseline.cli.support.samples import make_inputs
+from fuseline.errors import InputError
+from fuseline.formats import Port
+from fuseline.ir.types import FLOAT32, INT64
+
+BENCH = "bench model.onnx --seconds 0.01"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "batch"), [("", 1), ("--shape x=5x3", 5), ("--shape batch=7", 7), ("ids=[1,2]", 2)]
+)
+def test_a_named_size_is_the_same_in_every_input(arguments, batch, command):
+    printed = command(f"{BENCH} {arguments}").out
+    assert f"x: float32[{batch}, 3]" in printed and f"ids: int64[{batch}]" in printed
+    assert re.search(r"^fuseline +[\d.]+ [mu]?s ", printed, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "problem"),
+    [
+        ("--shape x=2xthree", "--shape takes a name and sizes"),
+        ("--shape 2x3", "--shape takes a name and sizes"),
+        ("--shape y=2x3", "the model takes 'x', 'gain', 'ids'"),
+        ("--shape x=2x4", "The inputs were made up"),
+        ("--shape x=1000000000000000000x3", "not enough memory"),
+        ("gain=1 --shape gain=1", "'gain' is given"),
+        ("--against torch", "torch cannot run this model: it runs only TorchScript"),
+    ],
+)
+def test_a_refusal_names_its_cause(arguments, problem, command):
+    assert problem in command(f"{BENCH} {arguments}", status=1).err
+
+
+@pytest.mark.parametrize("engine", ["onnxruntime", "openvino"])
+def test_a_peer_is_timed_and_compared(engine, command):
+    if importlib.util.find_spec(engine) is None:
+        assert f"pip install {engine}" in command(f"{BENCH} --against {engine}", status=1).err
+    else:
+        assert re.search(rf"^{engine} .*x +0.0e\+00$", command(f"{BENCH} --against {engine}").out, re.MULTILINE)
+
+
+def test_outputs_that_differ_fail_the_command(command, write_model):
+    write_model("noise (float[64] x) => (float[64] y) { y = RandomUniformLike (x) }")
+    assert "differ from onnxruntime's" in command(f"{BENCH} --against onnxruntime", status=1).err
+
+
+def test_made_up_inputs_are_likely_ones():
+    ports = [
+        Port("image", FLOAT32, (None, "channels", "height", "width")),
+        Port("attention_mask", INT64, ("batch_size", "sequence")),
+    ]
+    image, mask = make_inputs(ports, [], {}).values()
+    assert (image.shape, image.dtype, mask.shape, mask.dtype) == ((1, 3, 224, 224), FLOAT32, (1, 128), INT64)
+    assert mask.all() and image.std() > 0
+    with pytest.raises(InputError, match="states no shape for input 'x'"):
+        make_inputs([Port("x")], [], {})
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "wanted"),
+    [
+        ([1.0, 5.0], [1.0, 4.0], 0.25),
+        ([math.nan, -math.inf, 0.0], [math.nan, -math.inf, 0.0], 0),
+        ([math.nan], [1.0], math.inf),
+        ([1.0], [math.inf], math.inf),
+        ([1.0], [1.0, 1.0], math.inf),
+        ([100_000], [100_001], math.inf),
+        ([], [], 0),
+    ],
+)
+def test_difference(actual, expected, wanted):
+    assert difference(np.array(actual), np.array(expected)) == wanted
