@@ -121,6 +121,17 @@ def test_writes_match_only_in_the_order_of_the_pattern():
     assert ir.rewrite(load("%y = aten::neg(%a)\n%w = aten::relu_(%a)\nreturn (%y)"), rule) == 0
 
 
+def test_a_graph_traced_under_no_grad_contradicts_nothing():
+    inputs, result = "%a : Float(2, requires_grad=1)", "%y : Float(2, requires_grad=0)"
+    graph = load(f"{result} = aten::neg(%a)\nreturn (%y)", inputs)
+    ir.rewrite(graph, Rule(lambda x: op.aten.neg(x), lambda x: op.aten.mul(x, -1)))
+    assert kinds(graph) == ["Constant", "mul"] and f"{result} = aten::mul" in str(graph)
+    with pytest.raises(GraphError, match="requires_grad=1"):
+        ir.rewrite(
+            load(f"{result} = aten::detach(%a)\nreturn (%y)", inputs), Rule(lambda x: op.aten.detach(x), lambda x: x)
+        )
+
+
 def test_a_shared_rule_leaves_the_inner_node():
     graph = load("%p = aten::neg(%a)\n%q = aten::neg(%p)\nreturn (%q, %p)")
     assert ir.rewrite(graph, DOUBLE_NEGATION) == 0

@@ -1,3 +1,4 @@
+import collections
 import enum
 import re
 from typing import Any, NamedTuple
@@ -182,6 +183,14 @@ def test_a_traced_module_is_printed_as_pytorch_prints_it():
     module = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.ReLU(), torch.nn.Flatten(), torch.nn.Linear(4, 2))
     text = str(torch.jit.trace(module, torch.ones(1, 3, 3, 3)).inlined_graph)
     assert str(ir.parse(text)) == text
+
+
+@pytest.mark.parametrize("capture", [torch.jit.script, lambda module: torch.jit.trace(module, torch.ones(2))])
+def test_submodules_may_have_any_name(capture):
+    layers = collections.OrderedDict((name, torch.nn.Linear(2, 2)) for name in ("fc-1", "last layer", "é", "a/b"))
+    module = capture(torch.nn.Sequential(layers).eval())
+    for theirs in (module.inlined_graph, torch.jit.freeze(module).graph):
+        assert_same_structure(round_trip(str(theirs)), theirs)
 
 
 def traced_constant(tensor):

@@ -20,7 +20,7 @@ _NUMBER = re.compile(rf"[-+]?{_MAGNITUDE}(?:[-+]{_MAGNITUDE}j|j)?(?![\w.])")
 # A tensor of up to ten elements, as PyTorch lays it out for reading: `1e-06 *  2.5  1.5 [ CPUFloatType{2} ]`.
 _TABLE_HEADING = r"\([\d,]+,\.,\.\)\s*=|Columns\s+\d+\s+to\s+\d+"
 _TABLE = re.compile(rf"((?>{_TABLE_HEADING}|[-+]?{_MAGNITUDE}|[ *])*+)\[\s+(\w+)Type\{{([\d,]*)\}}[^\]\n]*\]")
-_ELIDED = re.compile(r"\[<Tensors>\]|<[^<>\n]*>|object\(\w+\)|[^\W\d]\w*(?:\.\w+)+(?![\w(])")
+_ELIDED = re.compile(r"\[<Tensors>\]|<[^<>\n]*>|(?:object|torch\.Generator)\([^()\n]*\)|[^\W\d]\w*(?:\.\w+)+(?![\w(])")
 _ANNOTATION = re.compile(r"annotate\(\s*[\w.]+")
 _COMPLEX_SCALAR = re.compile(rf"\{{\(([-+]?{_MAGNITUDE}),([-+]?{_MAGNITUDE})\)\}}")
 _BRACKET = re.compile(r"[^\[\]\n]*([\[\]])")

@@ -18,6 +18,8 @@ _WITH = re.compile(r"""with\s+([\w.]+::[\w.]+|"[^"\n]*")\s*=""")
 _SCOPE = re.compile(r",\s*scope\s*:")
 _BARE_SCOPE = re.compile(r"[^#\n]*")
 _COMMENT = re.compile(r"[^\S\n]*#(.*)")
+_SPACED_NAME = re.compile(rf"(?>{BARE_NAME.pattern})(?:[^\S\n]+{BARE_NAME.pattern})+")
+_TYPE_FOLLOWS = re.compile(r"\s*:")
 _CALLEE = re.compile(r"\^.*?\)(?=\s*\(\s*[%)])")
 
 Definition = tuple[str, Type | None, int]  # A value's name, its type if stated, and where the name stands.
@@ -93,6 +95,12 @@ class _Parser(AttributeParser):
     def name(self) -> str:
         if not self.accept("%"):
             raise self.expected("a value such as %x")
+        # PyTorch names values after submodules, and those names may hold spaces.
+        if spaced := self.peek(_SPACED_NAME):
+            name = " ".join(spaced[0].split())
+            if name in self.visible or _TYPE_FOLLOWS.match(self.text, spaced.end()):
+                self.advance(spaced.end())
+                return name
         return self.word(BARE_NAME, "a value's name")
 
     def definition(self) -> Definition:

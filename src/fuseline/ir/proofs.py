@@ -32,6 +32,7 @@ from fuseline.ir.types import (
     contradicts,
     implies,
     refine,
+    without_requires_grad,
 )
 
 _LIST = "prim::ListConstruct"
@@ -138,7 +139,7 @@ class Prover:
         for value, type in zip(values, types or (), strict=False):
             if isinstance(type, TensorType) or (isinstance(type, TupleType) and self._keeps_members(value)):
                 if self._grad_mode_varies:
-                    type = _without_requires_grad(type, True)
+                    type = without_requires_grad(type, True)
                 self._learn(value, type)
                 self._derived[value] = type
 
@@ -155,7 +156,7 @@ class Prover:
             if self._aliases.may_write(node, value):
                 for facts in (self._known, self._derived):
                     if value in facts:
-                        facts[value] = _without_requires_grad(facts[value], False) if effects.keeps_types else TENSOR
+                        facts[value] = without_requires_grad(facts[value], False) if effects.keeps_types else TENSOR
                 if not effects.keeps_types:
                     self._written.remove(value)
 
@@ -258,11 +259,3 @@ def _unrefined(type: Type) -> Type:
     if isinstance(type, TupleType):
         return TupleType(tuple(map(_unrefined, type.elements)))
     return TENSOR if isinstance(type, TensorType) else type
-
-
-def _without_requires_grad(type: Type, flag: bool) -> Type:
-    if isinstance(type, TupleType):
-        return TupleType(tuple(_without_requires_grad(element, flag) for element in type.elements))
-    if isinstance(type, TensorType) and type.requires_grad is flag:
-        return dataclasses.replace(type, requires_grad=None)
-    return type

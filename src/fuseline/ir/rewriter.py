@@ -10,11 +10,12 @@ from fuseline.ir.alias import AliasAnalysis, Footprint
 from fuseline.ir.constants import is_constant
 from fuseline.ir.effects import assumed_effects, is_pure, known_effects, may_write, with_contents
 from fuseline.ir.graph import NOWHERE, Block, Node, Value, nodes_between
+from fuseline.ir.inference import infer_types
 from fuseline.ir.patterns import Match, op
 from fuseline.ir.printer import describe, print_type
 from fuseline.ir.registry import PURE
 from fuseline.ir.rules import Rule
-from fuseline.ir.types import TENSOR, contradicts
+from fuseline.ir.types import TENSOR, contradicts, without_requires_grad
 
 __all__ = ["Match", "Rule", "op", "rewrite"]
 
@@ -170,7 +171,9 @@ class _Rewriter:
                 raise rule.error(f"the replacement uses {value}, which it replaces")
         for old, new in zip(match.outputs, results, strict=True):
             unstated = new.type == TENSOR and new.node in added
-            if not unstated and contradicts(old.type, new.type):
+            if unstated or not contradicts(old.type, new.type):
+                continue
+            if contradicts(old.type, without_requires_grad(new.type, True)) or not _under_no_grad(match):
                 assert old.node
                 place = f"{describe(old.node)} has the type {print_type(old.type)}"
                 raise rule.error(f"{place}, but its replacement has the type {print_type(new.type)}")
@@ -239,6 +242,12 @@ class _Rewriter:
 
 def _with_blocks(node: Node) -> list[Node]:
     return [node, *(inner for block in node.blocks for inner in block.walk())]
+
+
+def _under_no_grad(match: Match) -> bool:
+    """Whether the graph states of a matched node that it needs no gradient, though its inputs would give it one."""
+    pairs = (pair for node in match.nodes for pair in zip(node.outputs, infer_types(node) or (), strict=False))
+    return any(getattr(type, "requires_grad", None) and contradicts(value.type, type) for value, type in pairs)
 
 
 def _assumed_views(node: Node) -> tuple[int, ...]:

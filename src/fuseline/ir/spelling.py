@@ -46,7 +46,7 @@ TENSOR_DTYPE_NAMES: dict[DType, str] = {dtype: name for name, dtype in TENSOR_DT
 
 KEYWORDS = {"True": True, "False": False, "None": None, "inf": float("inf"), "nan": float("nan")}
 
-BARE_NAME = re.compile(r"[\w./]+(?:::[\w./]+)*")
+BARE_NAME = re.compile(r"(?:[\w./+*@$&|~!-]|::)+")
 BARE_KIND = re.compile(r"[\w.]+::[\w.]+")
 BARE_KEY = re.compile(r"[\w.]+(?:::\w+)?")
 TORCH_SYMBOL = re.compile(r"SS\(-?\d+\)")

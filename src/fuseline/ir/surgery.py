@@ -96,6 +96,7 @@ def group_name(group: Node, max_length: int = 40, prefix: str = "fused") -> str:
     if max_length < 1:
         raise GraphError(f"a group's name needs a max_length of at least 1, not {max_length}")
     nodes = [node for node in with_contents(group) if not node.subgraph and not is_constant(node)]
+    nodes = [node for node in nodes if not node.kind.startswith("prim::")] or nodes
     words = [re.sub(r"\W", "_", node.kind.rpartition("::")[2]) for node in nodes]
     name = "_".join([prefix, *words] if prefix else words)
     if len(name) <= max_length:

@@ -86,9 +86,9 @@ class TypeParser(Scanner):
             self.expect("(")
             members = self.items(self._member, ")")
             return TupleType(tuple(type for _, type in members), tuple(field for field, _ in members))
-        if name == "Enum":
+        if name in ("Enum", "InterfaceType"):
             self.expect("<")
-            name = f"Enum<{self.require(QUALIFIED, 'a class')}>"
+            name = f"{name}<{self.require(QUALIFIED, 'a class')}>"
             self.expect(">")
         elif name in _GENERIC or name == "Dict":
             opening = "[" if self.at("[") else "("

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -155,3 +155,12 @@ def _field_implies(known: Any, wanted: Any) -> bool:
     if isinstance(wanted, tuple):
         return len(known) == len(wanted) and all(map(_field_implies, known, wanted))
     return bool(known == wanted)
+
+
+def without_requires_grad(type: Type, flag: bool) -> Type:
+    """`type`, leaving `requires_grad` out wherever it is stated to be `flag`."""
+    if isinstance(type, TupleType):
+        return TupleType(tuple(without_requires_grad(element, flag) for element in type.elements))
+    if isinstance(type, TensorType) and type.requires_grad is flag:
+        return replace(type, requires_grad=None)
+    return type

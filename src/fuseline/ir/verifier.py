@@ -9,7 +9,7 @@ from fuseline.ir.effects import GUARD, IF, LOOP
 from fuseline.ir.graph import PRIMITIVE, Block, Node, Use, Value
 from fuseline.ir.inference import infer_types
 from fuseline.ir.printer import describe, print_type
-from fuseline.ir.types import Type, contradicts
+from fuseline.ir.types import Type, contradicts, without_requires_grad
 
 _DEFERRED = ("prim::fork", "prim::awaitable")  # Their one result stands for all that the subgraph will return.
 
@@ -107,7 +107,8 @@ def _verify_types(node: Node) -> None:
     # ONNX lets a node leave out its optional last results.
     if len(node.outputs) > len(inferred) or (len(node.outputs) < len(inferred) and node.kind.startswith(PRIMITIVE)):
         raise _fault(node, f"expected {len(inferred)} results, but found {len(node.outputs)}")
-    _compare(node, node.outputs, inferred, "the operator gives")
+    # Under no_grad nothing requires a gradient, and a graph does not say whether it was made so.
+    _compare(node, node.outputs, [without_requires_grad(type, True) for type in inferred], "the operator gives")
 
 
 def _compare(node: Node, values: Sequence[Value], types: Sequence[Type], source: str) -> None:
