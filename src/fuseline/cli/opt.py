@@ -1,4 +1,8 @@
-"""Apply rewrite rules and passes to a model's graph, and print it as IR text."""
+"""Apply rewrite rules and passes to a model's graph, and print it as IR text.
+
+Example:
+    fuseline opt model.pt --rewrite conv_to_conv2d.rule.ir --passes guards
+"""
 
 from __future__ import annotations
 
