@@ -9,6 +9,8 @@ from fuseline.ir.dims import Expr
 from fuseline.ir.graph import Graph, Value
 from fuseline.ir.types import DType, ListType, OptionalType, TensorType, Type
 
+TORCH_DOMAINS = ("aten::", "prim::", "torchvision::")
+
 
 @dataclass(frozen=True)
 class Port:

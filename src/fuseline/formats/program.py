@@ -1,0 +1,88 @@
+"""What the readers of PyTorch's formats give: a module with methods, of which `Source.graph` shows one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from fuseline.formats.source import Source
+from fuseline.ir.constants import CONSTANT, type_of_constant
+from fuseline.ir.graph import Block, Graph, Node, Value
+from fuseline.ir.types import NamedType
+from fuseline.ops.script.values import Function, Item, ScriptClass, ScriptObject
+
+_DEEPEST_CALL = 100
+
+
+@dataclass(frozen=True)
+class ModuleSource(Source):
+    """`graph` is the root's `forward` with its calls inlined, and is empty where there is no `forward`.
+
+    `unrestored` are the objects whose `__setstate__` must run before any other method, in order, with their states.
+    """
+
+    root: ScriptObject = field(default_factory=lambda: ScriptObject(ScriptClass("")))
+    unrestored: Sequence[tuple[ScriptObject, Item]] = ()
+    extra_files: Mapping[str, bytes] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, root: ScriptObject, **fields: Item) -> ModuleSource:
+        bare = Source.from_graph(inline(root, "forward") if "forward" in root.script_class.methods else Graph())
+        return cls(bare.graph, bare.inputs, bare.outputs, root=root, **fields)
+
+
+def inline(owner: ScriptObject, method: str) -> Graph:
+    """A method as one graph, in which the module's attributes are constants that hold their present values.
+
+    An attribute that the method assigns is still read from its object.
+    """
+    graph = Graph()
+    callee = owner.script_class.methods[method].graph
+    inputs = [graph.add_input(value.type, value.name) for value in callee.inputs[1:]]
+    receiver = graph.append(Node(CONSTANT, (), [NamedType(owner.script_class.name)], {"value": owner})).output
+    graph.outputs = _copy(callee, graph, dict(zip(callee.inputs, [receiver, *inputs], strict=False)), 0)
+    assigned = {node.attrs["name"] for node in graph.walk() if node.kind == "prim::SetAttr"}
+    for node in graph.walk():
+        if node.kind == "prim::GetAttr" and node.attrs["name"] not in assigned:
+            holder = _static_value(node.inputs[0])
+            if isinstance(holder, ScriptObject) and node.attrs["name"] in holder.attributes:
+                value = holder.attributes[node.attrs["name"]]
+                node.kind, node.attrs = CONSTANT, {} if value is None else {"value": value}
+                node.output.type = type_of_constant(value) or node.output.type
+                node.set_inputs(())
+    for node in reversed(list(graph.walk())):
+        if node.kind in (CONSTANT, "prim::GetAttr") and not node.output.use_count:
+            node.erase()
+    return graph
+
+
+def _static_value(value: Value) -> Item:
+    node = value.node
+    if node is not None and node.kind == "prim::GetAttr":
+        holder = _static_value(node.inputs[0])
+        return holder.attributes.get(node.attrs["name"]) if isinstance(holder, ScriptObject) else None
+    return node.attrs.get("value") if node is not None and node.kind == CONSTANT else None
+
+
+def _callee(node: Node, inputs: Sequence[Value]) -> tuple[Function | None, Sequence[Value]]:
+    target = _static_value(inputs[0]) if node.kind in ("prim::CallFunction", "prim::CallMethod") else None
+    if isinstance(target, ScriptObject):
+        return target.script_class.methods.get(node.attrs.get("name", "")), inputs
+    return (target, inputs[1:]) if isinstance(target, Function) else (None, inputs)
+
+
+def _copy(block: Block, target: Block, values: dict[Value, Value], depth: int) -> list[Value]:
+    for node in block.nodes:
+        inputs = [values[value] for value in node.inputs]
+        function, arguments = _callee(node, inputs)
+        if function is not None and len(arguments) == len(function.parameters) and depth < _DEEPEST_CALL:
+            bound = dict(zip(function.graph.inputs, arguments, strict=True))
+            values[node.output] = _copy(function.graph, target, bound, depth + 1)[0]
+            continue
+        copied = target.append(Node(node.kind, inputs, (), node.attrs, node.origin))
+        for inner in node.blocks:
+            body = copied.add_block()
+            values.update((value, body.add_input(value.type, value.name)) for value in inner.inputs)
+            body.outputs = _copy(inner, body, values, depth)
+        values.update((value, copied.add_output(value.type, value.name)) for value in node.outputs)
+    return [values[value] for value in block.outputs]

@@ -1,0 +1,1 @@
+"""TorchScript archives, read without PyTorch. Nothing in one is ever executed by Python."""

@@ -1,0 +1,1 @@
+"""Fuseline inside other systems."""

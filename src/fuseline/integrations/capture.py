@@ -1,0 +1,214 @@
+"""A PyTorch function as a model, captured with torch.export, and again when a call breaks what a capture assumed."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import io
+import threading
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+from fuseline import formats
+from fuseline.errors import FuselineError, InputError, UnsupportedError
+from fuseline.formats.fx.builder import Builder, module_of
+from fuseline.formats.fx.live import Converter
+from fuseline.formats.program import ModuleSource
+from fuseline.formats.source import Source
+from fuseline.prims.define import Array
+from fuseline.runtime.inputs import from_torch
+from fuseline.runtime.model import Model
+from fuseline.runtime.script.conversion import to_tensors
+from fuseline.runtime.script.model import Method, Program, ScriptModel
+from fuseline.runtime.session import Session
+
+_REMEMBERED_CALLS = 4096
+_TENSORS = (torch.Tensor, np.ndarray)
+_EXPORTING = threading.RLock()  # torch.export patches global state while it traces.
+
+
+def capture(function: Any, examples: Any, session: Session) -> Model:
+    if isinstance(function, (torch.jit.ScriptModule, torch.jit.ScriptFunction)):
+        saved = io.BytesIO()
+        torch.jit.save(function, saved)
+        return ScriptModel.of(formats.read(saved.getvalue()), session, prefers_torch=True)
+    if isinstance(function, torch.export.ExportedProgram):
+        function = function.module()
+    if not callable(function):
+        raise InputError(f"fuseline.compile takes a module or a function, not {type(function).__name__}")
+    if isinstance(examples, Mapping):
+        return CapturedModel(function, (), examples, session)
+    return CapturedModel(function, tuple(examples) if isinstance(examples, (tuple, list)) else (examples,), {}, session)
+
+
+@dataclass
+class _Capture:
+    """`admits` tells whether tensors of the same dtypes and ranks meet its guards. `structure` is of its result."""
+
+    method: Method
+    admits: Callable[[Sequence[torch.Tensor]], bool]
+    structure: Any
+
+
+class _Flat(torch.nn.Module):  # type: ignore[misc]
+    """The function as torch.export sees it: from tensors to leaves, with every other argument built in."""
+
+    def __init__(self, function: Any, leaves: Sequence[Any], structure: Any) -> None:
+        super().__init__()
+        owner = getattr(function, "__self__", function)
+        self.owner = owner if isinstance(owner, torch.nn.Module) else None
+        found = []  # Not an attribute, since torch.export undoes what a module assigns.
+
+        def call(tensors: Sequence[torch.Tensor]) -> list[Any]:
+            pending = iter(tensors)
+            args, kwargs = structure.unflatten([next(pending) if isinstance(x, _TENSORS) else x for x in leaves])
+            results, result_structure = pytree.tree_flatten(function(*args, **kwargs))
+            found.append(result_structure)
+            return list(results)
+
+        self.call, self.result_structure = call, lambda: found[-1]
+
+    def forward(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
+        return self.call(tensors)
+
+
+def _form(leaf: Any) -> Hashable:
+    """All that a capture fixes of an argument. Of a tensor's sizes, its guards decide."""
+    if not isinstance(leaf, np.ndarray):
+        return type(leaf), leaf.hex() if isinstance(leaf, float) else leaf
+    return leaf.dtype, leaf.ndim, leaf.flags.c_contiguous
+
+
+class CapturedModel(Model):
+    def __init__(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], session: Session) -> None:
+        self._function, self._session = function, session
+        self._weights: dict[Hashable, tuple[torch.Tensor, Array]] = {}
+        self._captures: dict[Hashable, list[_Capture]] = {}
+        self._sizes: dict[Hashable, list[list[set[int]]]] = {}  # The sizes seen on each axis of each tensor.
+        self._chosen: dict[Hashable, _Capture] = {}
+        self._root = module_of(Builder().finish(()))
+        self._program = Program(ModuleSource.of(self._root), session, prefers_torch=False)
+        first, _, _ = self._prepare(tuple(args), kwargs)
+        declared = Source.from_graph(first.method.function.graph)
+        super().__init__(session, declared.inputs[1:], declared.outputs)
+
+    def __call__(self, /, *inputs: Any, **named_inputs: Any) -> Any:
+        chosen, arrays, gives_arrays = self._prepare(inputs, named_inputs)
+        results = chosen.method(*arrays)
+        results = results if gives_arrays else to_tensors(results)
+        if chosen.structure.is_leaf():
+            return results
+        count = chosen.structure.num_leaves
+        return chosen.structure.unflatten([results] if count == 1 else results or ())
+
+    def _prepare(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[_Capture, list[Array], bool]:
+        """The capture for a call, its arrays, and whether the caller gave arrays alone."""
+        if kwargs:
+            args, kwargs = self._by_position(args, kwargs)
+        is_flat = not kwargs and all(isinstance(x, _TENSORS) for x in args)
+        given, structure = (args, None) if is_flat else pytree.tree_flatten((args, dict(kwargs)))
+        converted = {id(x): from_torch(x) for x in given if isinstance(x, torch.Tensor)}
+        leaves = [converted.get(id(x), x) for x in given]
+        arrays = [x for x in leaves if isinstance(x, np.ndarray)]
+        form = (structure, *map(_form, leaves))
+        key = (form, *[(array.shape, array.strides) for array in arrays])
+        try:
+            chosen = self._chosen.get(key)
+        except TypeError as error:
+            raise InputError(f"an argument must be a tensor, a container or a constant: {error}") from None
+        if chosen is None:
+            with _EXPORTING:
+                chosen = self._choose(form, leaves, structure or pytree.tree_structure((args, {})))
+            if len(self._chosen) >= _REMEMBERED_CALLS:
+                self._chosen.clear()
+            self._chosen[key] = chosen
+        return chosen, arrays, bool(arrays) and not converted
+
+    def _by_position(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Naming an argument must not cost a capture."""
+        try:
+            bound = inspect.signature(getattr(self._function, "forward", self._function)).bind(*args, **kwargs)
+        except ValueError:
+            return args, dict(kwargs)
+        except TypeError as error:
+            raise InputError(f"the arguments do not fit the function: {error}") from None
+        return bound.args, dict(sorted(bound.kwargs.items()))
+
+    def _choose(self, form: Hashable, leaves: Sequence[Any], structure: Any) -> _Capture:
+        # Tensors of their own, since torch.export would take one that is passed twice for a single input.
+        examples = [_example(x) for x in leaves if isinstance(x, np.ndarray)]
+        for existing in self._captures.get(form, ()):
+            if existing.admits(examples):
+                return existing
+        seen = self._sizes.setdefault(form, [[set() for _ in x.shape] for x in examples])
+        bounded = [axis for axis, name in enumerate(("batch", "seq")) if name in self._session.bounds]
+        dynamic = []
+        for example, axes in zip(examples, seen, strict=True):
+            for size, sizes in zip(example.shape, axes, strict=True):
+                sizes.add(size)
+            varying = [axis for axis, sizes in enumerate(axes) if len(sizes) > 1 or axis in bounded]
+            dynamic.append({axis: torch.export.Dim.AUTO for axis in varying if example.shape[axis] > 1} or None)
+        made = self._capture(_Flat(self._function, leaves, structure), examples, dynamic)
+        self._captures.setdefault(form, []).append(made)
+        return made
+
+    def _capture(self, flat: _Flat, examples: list[torch.Tensor], dynamic: list[Any]) -> _Capture:
+        exported = _export(flat, examples, dynamic)
+        held = {**exported.state_dict, **exported.constants}
+        specs = exported.graph_signature.input_specs
+        constants = {place: held[spec.target] for place, spec in enumerate(specs) if spec.target is not None}
+        converter = Converter(self._weight)
+        _, results = converter.convert(exported.graph_module, constants)
+        function = converter.builder.finish(results)
+        self._program.host.fallback.check(function.graph)
+        name = f"capture{len(self._root.script_class.methods)}"
+        self._root.script_class.methods[name] = function
+        placeholders = exported.graph.find_nodes(op="placeholder")
+        traced = [node.meta["val"] for place, node in enumerate(placeholders) if place not in constants]
+        return _Capture(self._program.method(self._root, name), _guards(traced, examples), flat.result_structure())
+
+    def _weight(self, tensor: torch.Tensor) -> Array:
+        """A copy, made once, so that every capture has the weights as they first were."""
+        key = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
+        if key not in self._weights:
+            self._weights[key] = tensor.detach(), from_torch(tensor).copy(order="K")
+        return self._weights[key][1]
+
+
+def _example(array: Array) -> torch.Tensor:
+    tensor = to_tensors(array)
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
+
+
+def _export(flat: _Flat, examples: list[torch.Tensor], dynamic: list[Any]) -> Any:
+    shapes = (dynamic,) if any(dynamic) else None
+    try:
+        with torch.no_grad(), contextlib.redirect_stderr(io.StringIO()):  # It prints the partial graph when it fails.
+            return torch.export.export(flat, (examples,), dynamic_shapes=shapes, strict=False)
+    except FuselineError:
+        raise
+    except torch.fx.experimental.symbolic_shapes.GuardOnDataDependentSymNode as error:
+        raise UnsupportedError(
+            "the function's Python code depends on a tensor's values, so it cannot be captured as one graph. "
+            'Use torch.compile(backend="fuseline"), or write the branch with torch.cond'
+        ) from error
+    except Exception as error:  # The function is the user's own code, and may raise anything.
+        shown = ", ".join(str(tuple(x.shape)) for x in examples)
+        reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        raise InputError(f"the function cannot be captured for inputs of shapes {shown}: {reason}") from error
+
+
+def _guards(traced: Sequence[Any], examples: Sequence[torch.Tensor]) -> Callable[[Sequence[torch.Tensor]], bool]:
+    sizes = [size for x in traced for size in x.shape]
+    symbolic = next((size for size in sizes if isinstance(size, torch.SymInt)), None)
+    if symbolic is None:
+        fixed = [(x.shape, x.stride()) for x in examples]
+        return lambda tensors: [(x.shape, x.stride()) for x in tensors] == fixed
+    shapes = symbolic.node.shape_env
+    code = shapes.produce_guards_expression(traced, ignore_static=False)
+    return lambda tensors: code is None or bool(shapes.evaluate_guards_expression(code, tensors))

@@ -1,0 +1,30 @@
+"""`fuseline.compile`."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from fuseline.errors import FuselineError
+from fuseline.runtime.model import Model
+from fuseline.runtime.session import Session
+
+
+def compile(
+    module_or_function: Callable[..., Any],
+    example_inputs: Any,
+    threads: int | None = None,
+    bounds: Mapping[str, int] | None = None,
+    strict: bool = False,
+) -> Model:
+    """Capture a PyTorch module or function, with its weights as they are now. The options are those of `load`.
+
+    `example_inputs` is a tuple of arguments, a dictionary of named ones, or a single tensor.
+    """
+    session = Session(threads, bounds, strict)
+    if importlib.util.find_spec("torch") is None:
+        raise FuselineError("fuseline.compile needs PyTorch. Install it, or use fuseline.load on a saved model")
+    from fuseline.integrations.capture import capture
+
+    return capture(module_or_function, example_inputs, session)

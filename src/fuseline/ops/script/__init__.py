@@ -1,0 +1,10 @@
+"""The part of TorchScript that is not about tensors: numbers, strings, containers and objects.
+
+Each operator serves the host interpreter, where a tensor is an array, and lowering, where it is a `TorchTensor`, an int
+may be a dimension expression, and a float or bool may be a `Number` that is known only at run time.
+"""
+
+from fuseline.ops.script import containers, gradients, numbers, strings, structure, tensors
+from fuseline.ops.script.define import find, is_defined
+
+__all__ = ["containers", "find", "gradients", "is_defined", "numbers", "strings", "structure", "tensors"]

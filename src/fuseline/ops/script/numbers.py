@@ -1,0 +1,178 @@
+"""Arithmetic on ints, floats and bools: Python's where they are known, and symbolic or native where they are not."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fuseline import trace as t
+from fuseline.errors import RunError
+from fuseline.ir import dims
+from fuseline.ir.dims import Dim, Expr
+from fuseline.ir.types import BOOL, FLOAT64, INT64, DType
+from fuseline.ops.script.define import all_numbers, aten, concrete, first_is, script, truth
+from fuseline.ops.script.values import Item
+from fuseline.trace import Tensor
+from fuseline.trace.views import Number, wrap
+
+_AS_IN_NUMPY = "sqrt exp expm1 log1p log10 log2 sin cos tan sinh cosh tanh fmod copysign isnan isinf isfinite"
+
+
+def dtype_of(x: Item) -> DType:
+    if isinstance(x, Number):
+        return x.dtype
+    return BOOL if isinstance(x, bool) else FLOAT64 if isinstance(x, float) else INT64
+
+
+def to_tensor(x: Item, dtype: DType) -> Tensor:
+    return t.cast(t.as_tensor(x, dtype_of(x)), dtype)
+
+
+def from_tensor(x: Tensor) -> Item:
+    """The number that a tensor of rank 0 holds."""
+    return t.to_dims(x)[0] if x.dtype == INT64 else Number(x.value)
+
+
+def _is_known(*args: Item) -> bool:
+    return not any(isinstance(x, (Expr, Number)) for x in args)
+
+
+def _wrapped(x: Item) -> Item:
+    """An int as 64 bits hold it."""
+    return (x + 2**63) % 2**64 - 2**63 if type(x) is int else x
+
+
+def _arithmetic(
+    names: str, known: Callable[..., Any], sizes: Callable[..., Any] | None, floating: bool = False
+) -> None:
+    """`sizes` is the form for dimensions. The tensor operator of the first name serves other run-time numbers."""
+    native = names.split()[0]
+
+    @script(names, all_numbers)
+    def compute(*args: Item) -> Item:
+        if _is_known(*args):
+            return _wrapped(known(*args))
+        if sizes is not None and all(isinstance(x, (int, Expr)) for x in args):
+            return sizes(*args)
+        dtypes = set(map(dtype_of, args))
+        dtype = FLOAT64 if floating or FLOAT64 in dtypes else INT64 if INT64 in dtypes else BOOL
+        return from_tensor(aten(native, *(wrap(to_tensor(x, dtype)) for x in args)))
+
+
+def _ieee(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A float function that gives infinity or NaN where Python would raise."""
+
+    def compute(*args: Item) -> Item:
+        with np.errstate(all="ignore"):
+            return function(*(x if isinstance(x, complex) else float(x) for x in args)).item()
+
+    return compute
+
+
+def _nonzero(divisor: Dim) -> Dim:
+    t.require(1 - dims.equal(divisor, 0), "ZeroDivisionError: division by zero")
+    return divisor
+
+
+def _floor_divide(a: Item, b: Item) -> Item:
+    return a // b if isinstance(a, int) and isinstance(b, int) else _ieee(lambda x, y: np.floor(np.divide(x, y)))(a, b)
+
+
+_arithmetic("add", operator.add, operator.add)
+_arithmetic("sub", operator.sub, operator.sub)
+_arithmetic("mul", operator.mul, operator.mul)
+_arithmetic("neg", operator.neg, operator.neg)
+_arithmetic("floor_divide floordiv", _floor_divide, lambda a, b: a // _nonzero(b))
+_arithmetic("remainder", operator.mod, lambda a, b: a % _nonzero(b))
+_arithmetic("abs prim::abs", abs, lambda a: dims.maximum(a, -a))
+_arithmetic("minimum prim::min sym_min", min, dims.minimum)
+_arithmetic("maximum prim::max sym_max", max, dims.maximum)
+_arithmetic("eq", operator.eq, lambda a, b: truth(dims.equal(a, b)))
+_arithmetic("ne", operator.ne, lambda a, b: truth(1 - dims.equal(a, b)))
+_arithmetic("lt", operator.lt, lambda a, b: truth(dims.less(a, b)))
+_arithmetic("le", operator.le, lambda a, b: truth(dims.at_most(a, b)))
+_arithmetic("gt", operator.gt, lambda a, b: truth(dims.less(b, a)))
+_arithmetic("ge", operator.ge, lambda a, b: truth(dims.at_most(b, a)))
+_arithmetic("bitwise_and __and__", operator.and_, None)
+_arithmetic("bitwise_or __or__", operator.or_, None)
+_arithmetic("bitwise_xor __xor__", operator.xor, None)
+_arithmetic("__lshift__", lambda a, b: a << min(b, 64), None)
+_arithmetic("__rshift__", operator.rshift, None)
+_arithmetic("logical_not __not__ sym_not", operator.not_, None)
+_arithmetic("div", _ieee(np.divide), None, floating=True)
+_arithmetic("pow", _ieee(np.power), None, floating=True)
+_arithmetic("round", _ieee(np.rint), None, floating=True)
+_arithmetic("abs fabs", _ieee(np.fabs), None, floating=True)
+for _name in _AS_IN_NUMPY.split():
+    _arithmetic(_name, _ieee(getattr(np, _name)), None, floating=True)
+for _name in ["sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2"]:
+    _arithmetic(f"a{_name}", _ieee(getattr(np, f"arc{_name}")), None, floating=True)
+for _name in ("erf", "erfc", "lgamma"):
+    _arithmetic(_name, getattr(math, _name), None, floating=True)
+_arithmetic("deg2rad radians", math.radians, None, floating=True)
+_arithmetic("rad2deg degrees", math.degrees, None, floating=True)
+
+
+@script("log", all_numbers)
+def log(x: Item, base: Item = None) -> Item:
+    if base is not None:
+        return _ieee(np.divide)(log(concrete(x)), log(concrete(base)))
+    return _ieee(np.log)(x) if _is_known(x) else Number(t.log(to_tensor(x, FLOAT64)).value)
+
+
+@script("Float sym_float", all_numbers)
+def to_float(x: Item) -> Item:
+    return float(x) if _is_known(x) else Number(to_tensor(x, FLOAT64).value)
+
+
+@script("Bool", all_numbers)
+def to_bool(x: Item) -> Item:
+    if isinstance(x, Expr):
+        return truth(1 - dims.equal(x, 0))
+    return Number(t.cast(x, BOOL).value) if isinstance(x, Number) else bool(x)
+
+
+def _rounding(names: str, known: Callable[[Item], int], native: Callable[[Tensor], Tensor]) -> None:
+    @script(names, all_numbers)
+    def to_int(x: Item) -> Dim:
+        if isinstance(x, Number):
+            return t.to_dims(t.cast(native(x) if x.dtype == FLOAT64 else x, INT64))[0]
+        return x if isinstance(x, Expr) else known(x)
+
+
+_rounding("Int sym_int trunc", int, t.trunc)
+_rounding("floor", math.floor, t.floor)
+_rounding("ceil", math.ceil, t.ceil)
+
+script("Int", first_is(str))(int)
+script("Float", first_is(str))(float)
+script("Complex", all_numbers)(lambda real, imaginary: complex(concrete(real), concrete(imaginary)))
+script("gcd", all_numbers)(lambda a, b: math.gcd(concrete(a), concrete(b)))
+script("divmod", all_numbers)(lambda a, b: (a // b, a % b))
+script("__round_to_zero_floordiv", all_numbers)(lambda a, b: int(concrete(a) / concrete(b)))
+script("__derive_index")(lambda index, start, step: start + index * step)
+
+
+@script("__range_length")
+def range_length(start: Dim, stop: Dim, step: Dim) -> Dim:
+    step = concrete(step)
+    if step == 0:
+        raise RunError("range() arg 3 must not be zero")
+    span, stride = (stop - start, step) if concrete(step) > 0 else (start - stop, -step)
+    return dims.ceil_divide(dims.maximum(span, 0), stride)
+
+
+@script("sym_pow")
+def power(base: Item, exponent: Item) -> Item:
+    """Python's `**`, which unlike TorchScript's gives an int from ints."""
+    exponent = concrete(exponent)
+    if isinstance(base, Expr) and isinstance(exponent, int) and exponent >= 0:
+        return dims.product([base] * exponent)
+    return concrete(base) ** exponent
+
+
+script("sym_ite")(lambda condition, if_true, if_false: if_true if concrete(condition) else if_false)

@@ -1,0 +1,87 @@
+"""Optionals, type tests, assertions, and the settings that inference does not depend on."""
+
+from __future__ import annotations
+
+from fuseline import trace as t
+from fuseline.errors import RunError
+from fuseline.ir.dims import Expr
+from fuseline.ir.graph import Node
+from fuseline.ir.types import BOOL, DictType, ListType, NamedType, OptionalType, TensorType, TupleType, Type
+from fuseline.ops.script.define import NUMBERS, TENSORS, script
+from fuseline.ops.script.values import CPU, UNINITIALIZED, Device, EnumMember, Item, ScriptObject
+from fuseline.trace.views import Number
+
+_FLOAT32 = 6
+
+
+def _type_name(x: Item) -> str:
+    if isinstance(x, Number):
+        return "bool" if x.dtype == BOOL else "float"
+    if isinstance(x, ScriptObject):
+        return x.script_class.name
+    return "int" if isinstance(x, Expr) else type(x).__name__
+
+
+def has_type(x: Item, type: Type) -> bool:
+    match type:
+        case TensorType():
+            return isinstance(x, TENSORS)
+        case OptionalType(element):
+            return x is None or has_type(x, element)
+        case ListType(element):
+            return isinstance(x, list) and all(has_type(item, element) for item in x)
+        case TupleType(elements):
+            return isinstance(x, tuple) and len(x) == len(elements) and all(map(has_type, x, elements))
+        case DictType(key, value):
+            return isinstance(x, dict) and all(has_type(k, key) and has_type(item, value) for k, item in x.items())
+        case NamedType("Scalar"):
+            return isinstance(x, NUMBERS)
+        case NamedType(name):
+            return name in ("Any", _type_name(x)) or (isinstance(x, EnumMember) and name.endswith(f".{x.enum}"))
+    return False
+
+
+def _identical(a: Item, b: Item) -> bool:
+    return a is b or (isinstance(a, (bool, EnumMember, Device)) and type(a) is type(b) and a == b)
+
+
+@script("_unwrap_optional")
+def unwrap(x: Item) -> Item:
+    if x is None:
+        raise RunError("the model used a value that is None")
+    return x
+
+
+@script("_assert_scalar _assert")
+def assert_scalar(condition: Item, assert_msg: str = "an assertion of the model failed") -> None:
+    if isinstance(condition, t.Tensor):
+        t.require_all(condition, assert_msg)
+    elif not condition:
+        raise RunError(assert_msg)
+
+
+script("prim::isinstance", takes_node=True)(lambda node, x: any(has_type(x, type) for type in node.attrs["types"]))
+script("__is__")(_identical)
+script("__isnot__")(lambda a, b: not _identical(a, b))
+script("prim::unchecked_cast prim::unchecked_unwrap_optional prim::profile prim::data wait")(lambda x: x)
+script("prim::awaitable_wait prim::awaitable_nowait")(lambda x: x)
+script("prim::Uninitialized")(lambda: UNINITIALIZED)
+script("prim::EnumName")(lambda member: member.name)
+script("prim::EnumValue")(lambda member: member.value)
+script("device prim::device")(lambda *of: CPU)
+script("prim::type")(lambda device: "cpu")
+script("prim::index")(lambda device: None)
+script("prim::layout")(lambda x: 0)
+script("prim::is_cpu is_scripting")(lambda *of: True)
+script("get_default_dtype")(lambda: _FLOAT32)
+script("set_grad_enabled sym_constrain_range sym_constrain_range_for_size")(lambda *args, **kwargs: None)
+script(
+    "is_grad_enabled is_autocast_enabled is_autocast_cpu_enabled has_torch_function prim::requires_grad prim::is_cuda "
+    "prim::is_xpu prim::is_mps prim::is_meta prim::is_nested prim::is_sparse prim::is_sparse_csr prim::is_quantized "
+    "prim::is_mkldnn prim::is_vulkan prim::is_xla"
+)(lambda *of: False)
+
+
+@script("prim::CreateObject", takes_node=True)
+def create_object(node: Node) -> ScriptObject:
+    return ScriptObject(node.attrs["of"])

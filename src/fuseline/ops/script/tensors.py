@@ -1,0 +1,89 @@
+"""What passes between tensors and the rest: an array's sizes and elements on the host, and type guards."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fuseline import trace as t
+from fuseline.errors import InputError, OperandError, UnsupportedError
+from fuseline.ir import dims
+from fuseline.ir.dims import Dim
+from fuseline.ir.graph import Node
+from fuseline.ir.types import FLOATS, TensorType
+from fuseline.ops.aten import dtypes
+from fuseline.ops.script.define import TENSORS, first_is, script
+from fuseline.ops.script.numbers import dtype_of, to_tensor
+from fuseline.ops.script.values import Item
+from fuseline.prims.define import Array
+from fuseline.trace.views import TorchTensor, wrap
+
+_ARRAY = first_is(np.ndarray)
+
+
+def strides_of(x: Item) -> Sequence[Dim]:
+    """In elements."""
+    return x.strides if isinstance(x, TorchTensor) else [stride // x.itemsize for stride in x.strides]
+
+
+def _only_element(x: Array) -> Item:
+    if x.size != 1:
+        raise OperandError(f"a tensor of shape {x.shape} cannot be converted to a number")
+    return x.item()
+
+
+script("size sym_size", _ARRAY)(lambda x, dim=None: list(x.shape) if dim is None else x.shape[dim])
+script("dim", _ARRAY)(np.ndim)
+script("numel sym_numel", _ARRAY)(np.size)
+script("len", _ARRAY)(len)
+script("is_floating_point", _ARRAY)(lambda x: x.dtype in FLOATS)
+script("item _local_scalar_dense ScalarImplicit", _ARRAY)(_only_element)
+script("Int IntImplicit", _ARRAY)(lambda x: int(_only_element(x)))
+script("Float FloatImplicit", _ARRAY)(lambda x: float(_only_element(x)))
+script("Bool is_nonzero", _ARRAY)(lambda x: bool(_only_element(x)))
+script("prim::shape")(lambda x: list(x.shape))
+script("prim::dtype")(lambda x: dtypes.to_scalar_type(x.dtype))
+
+
+@script("prim::tolist")
+def to_list(x: Item, *declared: Item) -> Item:
+    if isinstance(x, np.ndarray):
+        return x.tolist()
+    sizes = None if x.dtype in FLOATS or x.rank != 1 or x.dtype == np.bool_ else t.known_dims(x.content)
+    if sizes is None:
+        raise UnsupportedError("a list of a tensor's elements is not known until run time")
+    return list(sizes)
+
+
+def _fits(x: Item, wanted: TensorType) -> Dim:
+    if x is None:
+        return int(wanted.undefined is not False and wanted.dtype is None and wanted.shape is None)
+    if wanted.undefined or wanted.requires_grad or wanted.device not in (None, "cpu"):
+        return 0
+    if (wanted.dtype is not None and wanted.dtype != x.dtype) or len(wanted.shape or x.shape) != len(x.shape):
+        return 0
+    pairs = [*zip(wanted.shape or (), x.shape, strict=False)]
+    strides = zip(wanted.strides or (), strides_of(x), x.shape, strict=False)
+    pairs += [(stated, actual) for stated, actual, size in strides if size != 1]
+    fixed = dims.product(dims.equal(stated, actual) for stated, actual in pairs if isinstance(stated, int))
+    return 0 if wanted.shape == () and x.shape else fixed
+
+
+@script("prim::Guard", takes_node=True)
+def guard(node: Node, x: Item) -> Item:
+    from fuseline.ir.printer import print_type
+
+    wanted = node.output.type
+    fits = _fits(x, wanted) if isinstance(wanted, TensorType) and (x is None or isinstance(x, TENSORS)) else 1
+    message = f"{node.inputs[0]} fails its guard: it must be {print_type(wanted)}"
+    if isinstance(x, TorchTensor):
+        t.require(fits, message.replace("{", "{{").replace("}", "}}") + f", but is {x.dtype} of shape {{}}", x.shape)
+    elif fits == 0:
+        raise InputError(message + ("" if x is None else f", but is {x.dtype} of shape {x.shape}"))
+    return x
+
+
+@script("prim::NumToTensor", lambda args: not isinstance(args[0], complex), computes=True)
+def number_to_tensor(x: Item) -> TorchTensor:
+    return wrap(to_tensor(x, dtype_of(x)))

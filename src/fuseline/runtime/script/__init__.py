@@ -1,0 +1,1 @@
+"""Runs TorchScript and fx graphs: as one native call where they can be lowered whole, else as several."""

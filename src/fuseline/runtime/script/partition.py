@@ -1,0 +1,262 @@
+"""A run of neighbouring nodes that is one native call."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from fuseline import trace as t
+from fuseline.errors import FuselineError, UnsupportedError
+from fuseline.formats.source import Port
+from fuseline.ir.constants import CONSTANT
+from fuseline.ir.graph import Node, Value
+from fuseline.ops.script.numbers import from_tensor
+from fuseline.ops.script.values import Item
+from fuseline.prims.define import Array
+from fuseline.runtime.compiler import Version
+from fuseline.runtime.inputs import row_major
+from fuseline.runtime.script import rows
+from fuseline.runtime.script.arguments import Arguments, Rebuilder, as_pairs
+from fuseline.runtime.script.evaluator import Env, has_body
+from fuseline.runtime.script.lowering import Lowering
+from fuseline.runtime.script.results import Epilogue, Planner, Run
+from fuseline.runtime.script.signals import CannotLower, NodeByNode, Replan, TooManyForms
+from fuseline.runtime.script.state import Slot, State
+from fuseline.runtime.session import Session
+from fuseline.runtime.versions import VersionTable
+
+_MOST_VALUES = 2  # A number that takes more values than this becomes an input of the native code.
+_MOST_FORMS = 24
+_RECENT_VERSIONS = 4
+_BOUNDED_AXES = ("batch", "seq")
+
+
+@dataclass
+class Context:
+    """What the partitions of one model share. `ports` has the values that are the model's own inputs."""
+
+    session: Session
+    state: State
+    ports: Mapping[Value, Port]
+    not_native: set[Node] = field(default_factory=set)
+
+
+class _Variant:
+    """The versions for one form and one choice of constant numbers."""
+
+    def __init__(self, table: VersionTable) -> None:
+        self.table = table
+        self.recent: tuple[Version, ...] = ()
+        self.refusal: Replan | None = None
+
+    def call(self, arrays: Sequence[Array]) -> tuple[Version, Any]:
+        for version in self.recent:
+            result = version.entry(*arrays)
+            if result.__class__ is not bytes:
+                return version, result
+            if result:
+                version.executable.fail(result)
+        if self.refusal is not None:
+            raise self.refusal.with_traceback(None)
+        dense = list(map(row_major, arrays))
+        if any(a is not b and not b.flags.c_contiguous for a, b in zip(dense, arrays, strict=True)):
+            return self.call(dense)
+        try:
+            version = self.table.resolve(dense)
+        except (CannotLower, NodeByNode) as refusal:
+            self.refusal = refusal
+            raise
+        self.recent = (version, *(other for other in self.recent if other is not version))[:_RECENT_VERSIONS]
+        return version, version(*dense)
+
+
+class _Family:
+    """The variants for one form. `varying` has the places of the numbers that are passed, not compiled in."""
+
+    def __init__(self, count: int) -> None:
+        self.seen: list[set[str]] = [set() for _ in range(count)]
+        self.varying: frozenset[int] = frozenset()
+        self.variants: dict[Hashable, _Variant] = {}
+
+    def key(self, numbers: Sequence[float]) -> Hashable:
+        # Text tells -0.0 from 0.0, and lets NaN equal itself.
+        fixed = [n if type(n) is int else repr(n) for place, n in enumerate(numbers) if place not in self.varying]
+        return self.varying, *fixed
+
+    def observe(self, numbers: Sequence[float]) -> None:
+        for place, number in enumerate(numbers):
+            if place not in self.varying:
+                self.seen[place].add(repr(number))
+        self.varying = frozenset(place for place, seen in enumerate(self.seen) if len(seen) > _MOST_VALUES)
+
+
+class Partition:
+    """`inputs` are the values that `nodes` use from outside, and `outputs` those that are used after them."""
+
+    def __init__(
+        self, context: Context, nodes: Sequence[Node], inputs: Sequence[Value], outputs: Sequence[Value], is_last: bool
+    ) -> None:
+        """`is_last` says that nothing runs after it in a call of the model."""
+        self.nodes, self.inputs, self.outputs = nodes, inputs, outputs
+        self._context, self._is_last = context, is_last
+        members = set(nodes)
+        self._joined = {value for value in inputs if _is_only_joined(value, members)}
+        self._slots: tuple[Slot, ...] = ()
+        self._sees_layout = False
+        self._families: dict[Hashable, _Family] = {}
+
+    def forget(self) -> None:
+        self._families = {}
+
+    def run(self, env: Env) -> Version | None:
+        """Adds the outputs to `env`. Gives the version that ran, if calling it with the arrays would do as well."""
+        while True:
+            slots, sees_layout = self._slots, self._sees_layout
+            arguments, ports = self._gather(env, slots, sees_layout)
+            variant, numbers = self._variant(arguments, ports, slots)
+            try:
+                version, result = variant.call(arguments.arrays + numbers)
+            except Replan as signal:
+                if type(signal) is not Replan:
+                    raise
+                continue
+            if sees_layout == self._sees_layout or all(array.flags.c_contiguous for array in arguments.arrays):
+                break
+        epilogue: Epilogue = version.note
+        run = Run(result if type(result) is tuple else (result,), arguments.shared)
+        if epilogue.writes:
+            self._write_back(epilogue, run)
+        for place, recipe in epilogue.reshapes:
+            env.update([(value, recipe(run)) for value, item in env.items() if item is run.shared[place]])
+        for value, recipe in zip(self.outputs, epilogue.results, strict=True):
+            env[value] = recipe(run)
+        for slot, recipe in epilogue.assignments:
+            slot.holder[slot.name] = recipe(run)
+        return version if epilogue.is_plain and not slots and not numbers and arguments.is_flat else None
+
+    def _gather(self, env: Env, slots: Sequence[Slot], sees_layout: bool) -> tuple[Arguments, dict[int, Port]]:
+        arguments, ports, declared = Arguments(self._context.state.fixed, sees_layout), {}, self._context.ports
+        for value in self.inputs:
+            count, item = len(arguments.arrays), env[value]
+            if value in self._joined:
+                arguments.add_joined(item)
+            else:
+                arguments.add(item)
+            if value in declared and type(item) is np.ndarray and len(arguments.arrays) > count:
+                ports[count] = self._bounded(declared[value], item, arguments)
+        for slot in slots:
+            arguments.add(slot.get())
+        return arguments, ports
+
+    def _bounded(self, port: Port, array: Array, arguments: Arguments) -> Port:
+        """Where a file declares no shape, `bounds` say that the first axis is the batch and the second the sequence."""
+        bounds = self._context.session.bounds
+        if array.dtype.kind == "c":
+            return Port(port.name)
+        if not bounds or port.shape is not None:
+            return port
+        named = {axis: name for axis, name in enumerate(_BOUNDED_AXES) if name in bounds}
+        shape = tuple(named.get(axis, size) for axis, size in enumerate(array.shape))
+        arguments.declared.append(shape)
+        return replace(port, shape=shape)
+
+    def _variant(self, given: Arguments, ports: dict[int, Port], slots: Sequence[Slot]) -> tuple[_Variant, list[Array]]:
+        form = (*given.form, *given.declared)
+        family = self._families.get(form)
+        if family is None:
+            if len(self._families) >= _MOST_FORMS:
+                self.forget()
+                raise TooManyForms
+            family = self._families[form] = _Family(len(given.numbers))
+        varying, variant = family.varying, family.variants.get(family.key(given.numbers))
+        if variant is None or varying is not family.varying:
+            family.observe(given.numbers)
+            varying = family.varying
+            constants = [None if place in varying else number for place, number in enumerate(given.numbers)]
+            function = functools.partial(self._lower, form, constants, slots)
+            every = [ports.get(place) or Port(f"value{place}") for place in range(len(given.arrays) + len(varying))]
+            fresh = _Variant(VersionTable(function, every, self._context.session))
+            variant = family.variants.setdefault(family.key(given.numbers), fresh)
+        return variant, [np.array(given.numbers[place]) for place in sorted(varying)]
+
+    def _write_back(self, epilogue: Epilogue, run: Run) -> None:
+        arrays = [item for item in run.shared if isinstance(item, np.ndarray)]
+        for place, _ in epilogue.writes:
+            target = run.shared[place]
+            if len(self.nodes) > 1 or has_body(self.nodes[0]):
+                # Native code took its inputs as separate, so it has missed any write that reaches a second one.
+                if any(other is not target and np.may_share_memory(other, target) for other in arrays):
+                    raise NodeByNode
+                if self._context.state.will_write(target):
+                    raise NodeByNode
+            if not target.flags.writeable:
+                raise UnsupportedError("the model writes to an input, but its array is read-only. Pass a copy")
+        for place, output in epilogue.writes:
+            self._context.state.will_write(run.shared[place])
+            np.copyto(as_pairs(run.shared[place]), run.outputs[output])
+
+    def _lower(
+        self, form: Sequence[Hashable], constants: Sequence[Item], slots: Sequence[Slot], tensors: list[t.Tensor]
+    ) -> list[t.Tensor]:
+        state = self._context.state
+        lowering = Lowering(state, self._context.not_native)
+        passed = iter(tensors[len(tensors) - constants.count(None) :])
+        numbers = [from_tensor(next(passed)) if number is None else number for number in constants]
+        rebuilder = Rebuilder(form, tensors, numbers, lambda key: lowering.lift(state.known[key]))
+        env = {value: rebuilder.next() for value in self.inputs}
+        lowering.slots = {slot: rebuilder.next() for slot in slots}
+        lowering.settle((*env.values(), *lowering.slots.values()), None)
+        planner, position = Planner(lowering, rebuilder.shared), 0
+        try:
+            for position, node in enumerate(self.nodes):  # noqa: B007
+                lowering.run_node(node, env)
+            epilogue = planner.plan([lowering.value(value, env) for value in self.outputs], self._is_last)
+        except FuselineError as error:
+            self._learn(lowering)
+            if isinstance(error, UnsupportedError):
+                raise CannotLower(position, error) from None
+            raise
+        self._learn(lowering)
+        if not lowering.computes and not (tensors and any(map(has_body, self.nodes))):
+            raise NodeByNode
+        t.current().note = epilogue
+        return planner.outputs or [t.constant(0)]
+
+    def _learn(self, lowering: Lowering) -> None:
+        """Start again if the attempt took something for a constant that is not."""
+        self._sees_layout |= lowering.sees_layout
+        written = [array for x, array in lowering.weights if x.base.written or x.steps]
+        thawed = [array for array in written if self._context.state.will_write(array)]
+        if lowering.missing:
+            self._slots = tuple(dict.fromkeys((*self._slots, *lowering.missing)))
+            self.forget()
+        if thawed or lowering.missing or lowering.is_stale:
+            raise Replan
+
+
+def _is_only_joined(value: Value, nodes: set[Node]) -> bool:
+    block = next(iter(nodes)).block if nodes else None
+    uses = [use for use in value.uses if block and use.node.ancestor_in(block) in nodes]
+    return bool(uses) and all(use.node.kind in rows.JOINS and use.position == 0 for use in uses)
+
+
+def boundary(nodes: Sequence[Node]) -> tuple[list[Value], list[Value]]:
+    """The values that a run of a block's nodes uses from outside, and those of its own that are used outside."""
+    members, made = set(nodes), {value for node in nodes for value in node.outputs}
+    used = (value for node in nodes for value in (*node.inputs, *node.captures()))
+    inputs = [value for value in dict.fromkeys(used) if value not in made and not _is_constant(value)]
+    outputs = [
+        value
+        for node in nodes
+        for value in node.outputs
+        if any(use.node.ancestor_in(value.block) not in members for use in value.uses)
+    ]
+    return inputs, outputs
+
+
+def _is_constant(value: Value) -> bool:
+    return value.node is not None and value.node.kind == CONSTANT
