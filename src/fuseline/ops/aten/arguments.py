@@ -34,7 +34,8 @@ Floats: TypeAlias = list[float]
 Tensors: TypeAlias = list[Tensor]
 Indices: TypeAlias = list[Tensor | None]
 Nested: TypeAlias = Any  # A number, or lists of numbers to any depth.
-Ignored: TypeAlias = object  # Anything but a tensor: a device, a layout, a flag for another backend.
+Strided: TypeAlias = int | None  # A `torch.layout`, which must be the dense one.
+Ignored: TypeAlias = object  # Anything but a tensor: a device, or a flag for another backend.
 
 
 def is_tensor(x: object) -> bool:
@@ -111,6 +112,7 @@ _KINDS = {
     "list[TorchTensor]": _list_of(_Kind(is_tensor)),
     "Indices": _list_of(_Kind(lambda x: x is None or _is_real_tensor(x))),
     "Nested": _Kind(_is_nested),
+    "Strided": _Kind(lambda x: x is None or (type(x) is int and x == 0)),
     "Ignored": _Kind(lambda x: not is_tensor(x)),
 }
 

@@ -10,10 +10,10 @@ import ml_dtypes
 
 from fuseline import trace as t
 from fuseline.errors import OperandError
-from fuseline.ir.types import BOOL, FLOATS
+from fuseline.ir.types import BOOL, FLOAT64, FLOATS
 from fuseline.ops.aten.arguments import Compared, Floating, Promoted, Scalar
 from fuseline.ops.aten.define import pointwise
-from fuseline.ops.aten.dtypes import convert
+from fuseline.ops.aten.dtypes import convert, result_type
 from fuseline.ops.composites import arithmetic
 from fuseline.trace import Tensor
 
@@ -118,8 +118,8 @@ def _times_logarithm(logarithm: Callable[[Tensor], Tensor]) -> Binary:
 _promoted("floor_divide", lambda a, b: arithmetic.floor_divide(a, _divisor(b)))
 _promoted("remainder", lambda a, b: arithmetic.remainder(a, _divisor(b)))
 _promoted("fmod", lambda a, b: t.fmod(a, _divisor(b)))
-_compared("maximum max", t.maximum)
-_compared("minimum min", t.minimum)
+_compared("maximum", t.maximum)
+_compared("minimum", t.minimum)
 _compared("fmax", _ignoring_nan(t.maximum))
 _compared("fmin", _ignoring_nan(t.minimum))
 _floating("atan2 arctan2", t.atan2)
@@ -146,6 +146,29 @@ _compared("bitwise_right_shift __rshift__", lambda a, b: a >> b)
 _compared("logical_and", _logical(lambda a, b: a & b))
 _compared("logical_or", _logical(lambda a, b: a | b))
 _compared("logical_xor", _logical(lambda a, b: a ^ b))
+
+
+def _of_two_tensors(name: str, function: Binary) -> None:
+    """For `max` and `min`, whose second argument is an axis if it is a number."""
+
+    @pointwise(name)
+    def operator(x: Tensor, other: Tensor) -> Tensor:
+        dtype = result_type(x, other)
+        return function(t.cast(x, dtype), t.cast(other, dtype))
+
+
+_of_two_tensors("max", t.maximum)
+_of_two_tensors("min", t.minimum)
+
+
+@pointwise("_add_relu", "_add_relu_")
+def add_relu(x: Promoted, other: Promoted, alpha: Scalar = 1) -> Tensor:
+    return t.maximum(add(x, other, alpha), 0)
+
+
+@pointwise("float_power", "float_power_")
+def float_power(x: Tensor | Scalar, exponent: Tensor | Scalar) -> Tensor:
+    return power(convert(x, FLOAT64), convert(exponent, FLOAT64))
 
 
 @pointwise("heaviside", "heaviside_")

@@ -12,7 +12,7 @@ from fuseline.ops.aten import layouts
 from fuseline.ops.aten import views as view_operators
 from fuseline.ops.aten.arguments import Ignored, Numeric, Sizes
 from fuseline.ops.aten.define import aten
-from fuseline.ops.aten.dtypes import convert
+from fuseline.ops.aten.dtypes import SCALAR_TYPES, convert
 from fuseline.ops.aten.factories import filled
 from fuseline.trace import Tensor, strides, views
 from fuseline.trace.views import TorchTensor
@@ -89,6 +89,17 @@ def to_copy(
 @aten("cpu", "cuda", "pin_memory", "to_dense", view=True)
 def on_the_cpu(x: TorchTensor, *_: Ignored, **__: Ignored) -> Tensor:
     return x
+
+
+def _declare_cast(name: str, dtype: DType) -> None:
+    @aten(f"_cast_{name}", view=True)
+    def operator(x: TorchTensor, non_blocking: bool = False) -> Tensor:
+        return to_dtype(x, dtype)
+
+
+# Traces from before PyTorch 1.0 spell a cast so. The names are in ScalarType's order.
+for _code, _name in enumerate(("Byte", "Char", "Short", "Int", "Long", "Half", "Float", "Double")):
+    _declare_cast(_name, SCALAR_TYPES[_code])
 
 
 @aten("copy", "copy_", layout=layouts.like_first)

@@ -54,8 +54,8 @@ def _bag_of_each(offsets: Tensor, count: Dim) -> Tensor:
     return t.scan(t.narrow(openings, 0, 0, count), "add", 0) - 1
 
 
-@aten("embedding_bag", "_embedding_bag", "_embedding_bag_forward_only")
-def embedding_bag(
+@aten("_embedding_bag", "_embedding_bag_forward_only")
+def pooled_lookup(
     weight: Tensor,
     indices: Tensor,
     offsets: Tensor,
@@ -97,3 +97,20 @@ def embedding_bag(
         y = pool(rows, "add", 0)
         y = y / t.cast(t.maximum(sizes, 1), y.dtype)[:, None] if mode == _MEAN else y
     return t.cast(y, weight.dtype), *(t.cast(x, indices.dtype) for x in (owners, sizes, winners))
+
+
+@aten("embedding_bag")
+def embedding_bag(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: Ignored = False,
+    mode: int = _SUM,
+    sparse: Ignored = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> tuple[Tensor, ...]:
+    """Here a negative `padding_idx` counts from the end, where the kernel takes it to mean none."""
+    padding = None if padding_idx is None else t.specialize(t.wrap_position(padding_idx, weight.shape[0]))
+    return pooled_lookup(weight, indices, offsets, False, mode, False, per_sample_weights, include_last_offset, padding)

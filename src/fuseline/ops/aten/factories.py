@@ -14,7 +14,7 @@ from fuseline.ir import dims
 from fuseline.ir.dims import Dim, Expr, Shape
 from fuseline.ir.types import FLOAT32, FLOAT64, INT64, DType
 from fuseline.ops.aten import dtypes, layouts
-from fuseline.ops.aten.arguments import Ignored, Ints, Nested, Numeric, Scalar, Sizes
+from fuseline.ops.aten.arguments import Ignored, Ints, Nested, Numeric, Scalar, Sizes, Strided
 from fuseline.ops.aten.define import aten
 from fuseline.ops.aten.dtypes import convert
 from fuseline.trace import Tensor, strides, views
@@ -27,13 +27,21 @@ def filled(shape: Sequence[Dim], value: Any, dtype: DType, layout: Sequence[Dim]
 
 
 @aten("full")
-def full(size: Sizes, fill_value: Numeric, dtype: DType | None = None, *_: Ignored, **__: Ignored) -> Tensor:
+def full(
+    size: Sizes, fill_value: Numeric, dtype: DType | None = None, layout: Strided = None, *_: Ignored, **__: Ignored
+) -> Tensor:
     return filled(size, fill_value, dtype or dtypes.dtype_of(fill_value))
 
 
 @aten("new_full", differentiable=False)
 def new_full(
-    x: TorchTensor, size: Sizes, fill_value: Numeric, dtype: DType | None = None, *_: Ignored, **__: Ignored
+    x: TorchTensor,
+    size: Sizes,
+    fill_value: Numeric,
+    dtype: DType | None = None,
+    layout: Strided = None,
+    *_: Ignored,
+    **__: Ignored,
 ) -> Tensor:
     return filled(size, fill_value, dtype or x.dtype)
 
@@ -43,7 +51,7 @@ def full_like(
     x: TorchTensor,
     fill_value: Numeric,
     dtype: DType | None = None,
-    layout: Ignored = None,
+    layout: Strided = None,
     device: Ignored = None,
     pin_memory: Ignored = None,
     memory_format: int | None = None,
@@ -58,7 +66,7 @@ def declare_family(name: str, make: Callable[[Shape, DType], Tensor], **declared
     def sized(
         size: Sizes,
         dtype: DType | None = None,
-        layout: Ignored = None,
+        layout: Strided = None,
         device: Ignored = None,
         pin_memory: Ignored = None,
         memory_format: int | None = None,
@@ -71,7 +79,7 @@ def declare_family(name: str, make: Callable[[Shape, DType], Tensor], **declared
     def like(
         x: TorchTensor,
         dtype: DType | None = None,
-        layout: Ignored = None,
+        layout: Strided = None,
         device: Ignored = None,
         pin_memory: Ignored = None,
         memory_format: int | None = None,
@@ -83,7 +91,9 @@ def _declare_constant(name: str, value: int) -> None:
     declare_family(name, lambda shape, dtype: filled(shape, value, dtype))
 
     @aten(f"new_{name}", differentiable=False)
-    def new(x: TorchTensor, size: Sizes, dtype: DType | None = None, *_: Ignored, **__: Ignored) -> Tensor:
+    def new(
+        x: TorchTensor, size: Sizes, dtype: DType | None = None, layout: Strided = None, *_: Ignored, **__: Ignored
+    ) -> Tensor:
         return filled(size, value, dtype or x.dtype)
 
 
@@ -93,26 +103,34 @@ _declare_constant("empty", 0)
 
 
 @aten("empty_strided")
-def empty_strided(size: Sizes, stride: Sizes, dtype: DType | None = None, *_: Ignored, **__: Ignored) -> Tensor:
+def empty_strided(
+    size: Sizes, stride: Sizes, dtype: DType | None = None, layout: Strided = None, *_: Ignored, **__: Ignored
+) -> Tensor:
     return filled(size, 0, dtype or FLOAT32, stride)
 
 
 @aten("new_empty_strided", differentiable=False)
 def new_empty_strided(
-    x: TorchTensor, size: Sizes, stride: Sizes, dtype: DType | None = None, *_: Ignored, **__: Ignored
+    x: TorchTensor,
+    size: Sizes,
+    stride: Sizes,
+    dtype: DType | None = None,
+    layout: Strided = None,
+    *_: Ignored,
+    **__: Ignored,
 ) -> Tensor:
     return filled(size, 0, dtype or x.dtype, stride)
 
 
 @aten("empty_permuted")
 def empty_permuted(
-    size: Sizes, physical_layout: Ints, dtype: DType | None = None, *_: Ignored, **__: Ignored
+    size: Sizes, physical_layout: Ints, dtype: DType | None = None, layout: Strided = None, *_: Ignored, **__: Ignored
 ) -> Tensor:
     return filled(size, 0, dtype or FLOAT32, strides.dense(tuple(size), physical_layout))
 
 
 @aten("scalar_tensor")
-def scalar_tensor(s: Numeric, dtype: DType | None = None, *_: Ignored, **__: Ignored) -> Tensor:
+def scalar_tensor(s: Numeric, dtype: DType | None = None, layout: Strided = None, *_: Ignored, **__: Ignored) -> Tensor:
     return filled((), s, dtype or FLOAT32)
 
 
@@ -167,7 +185,7 @@ def arange(
     end: Scalar,
     *,
     dtype: DType | None = None,
-    layout: Ignored = None,
+    layout: Strided = None,
     device: Ignored = None,
     pin_memory: Ignored = None,
 ) -> Tensor:
@@ -180,7 +198,7 @@ def arange_from(
     end: Scalar,
     *,
     dtype: DType | None = None,
-    layout: Ignored = None,
+    layout: Strided = None,
     device: Ignored = None,
     pin_memory: Ignored = None,
 ) -> Tensor:
@@ -189,14 +207,26 @@ def arange_from(
 
 @aten("arange")
 def arange_by(
-    start: Scalar, end: Scalar, step: Scalar = 1, dtype: DType | None = None, *_: Ignored, **__: Ignored
+    start: Scalar,
+    end: Scalar,
+    step: Scalar = 1,
+    dtype: DType | None = None,
+    layout: Strided = None,
+    *_: Ignored,
+    **__: Ignored,
 ) -> Tensor:
     return _arange(start, end, step, dtype)
 
 
 @aten("linspace")
 def linspace(
-    start: Scalar | Tensor, end: Scalar | Tensor, steps: Dim, dtype: DType | None = None, *_: Ignored, **__: Ignored
+    start: Scalar | Tensor,
+    end: Scalar | Tensor,
+    steps: Dim,
+    dtype: DType | None = None,
+    layout: Strided = None,
+    *_: Ignored,
+    **__: Ignored,
 ) -> Tensor:
     """Each half is measured from its own end, so that both ends are exact."""
     dtype = dtype or FLOAT32
@@ -214,6 +244,7 @@ def logspace(
     steps: Dim,
     base: float = 10.0,
     dtype: DType | None = None,
+    layout: Strided = None,
     *_: Ignored,
     **__: Ignored,
 ) -> Tensor:
@@ -223,13 +254,13 @@ def logspace(
 
 @aten("eye")
 def eye(
-    n: Dim, *, dtype: DType | None = None, layout: Ignored = None, device: Ignored = None, pin_memory: Ignored = None
+    n: Dim, *, dtype: DType | None = None, layout: Strided = None, device: Ignored = None, pin_memory: Ignored = None
 ) -> Tensor:
     return eye_of(n, n, dtype)
 
 
 @aten("eye")
-def eye_of(n: Dim, m: Dim, dtype: DType | None = None, *_: Ignored, **__: Ignored) -> Tensor:
+def eye_of(n: Dim, m: Dim, dtype: DType | None = None, layout: Strided = None, *_: Ignored, **__: Ignored) -> Tensor:
     t.require(dims.at_most(0, dims.minimum(n, m)), "a tensor cannot have shape {}", (n, m))
     return convert(t.equal(t.iota(n)[:, None], t.iota(m)), dtype or FLOAT32)
 
@@ -242,7 +273,7 @@ def _declare_window(name: str, shape: Callable[[Tensor], Tensor]) -> None:
         window_length: Dim,
         *,
         dtype: DType | None = None,
-        layout: Ignored = None,
+        layout: Strided = None,
         device: Ignored = None,
         pin_memory: Ignored = None,
     ) -> Tensor:
@@ -254,7 +285,7 @@ def _declare_window(name: str, shape: Callable[[Tensor], Tensor]) -> None:
         periodic: bool,
         *,
         dtype: DType | None = None,
-        layout: Ignored = None,
+        layout: Strided = None,
         device: Ignored = None,
         pin_memory: Ignored = None,
     ) -> Tensor:
@@ -286,7 +317,7 @@ def hamming_window(
     beta: float = 0.46,
     *,
     dtype: DType | None = None,
-    layout: Ignored = None,
+    layout: Strided = None,
     device: Ignored = None,
     pin_memory: Ignored = None,
 ) -> Tensor:

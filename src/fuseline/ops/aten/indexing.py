@@ -13,7 +13,7 @@ from fuseline.ops.aten import layouts
 from fuseline.ops.aten.arguments import Indices, Scalar, axis_of, with_an_axis
 from fuseline.ops.aten.arithmetic import scaled
 from fuseline.ops.aten.define import aten
-from fuseline.ops.aten.dtypes import convert
+from fuseline.ops.aten.dtypes import convert, require_float
 from fuseline.ops.composites import arithmetic
 from fuseline.prims.define import replace_axes
 from fuseline.prims.reductions import identity_of
@@ -251,3 +251,17 @@ def bincount(x: Tensor, weights: Tensor | None = None, minlength: Dim = 0) -> Te
     elif weights.dtype != FLOAT32:
         weights = t.cast(weights, FLOAT64)
     return t.scatter(t.full([bins], 0, weights.dtype), [not_negative(x)], weights, combine="add")
+
+
+@aten("histc")
+def histc(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
+    """Equal limits stand for the range of the data."""
+    require_float(x)
+    low, high = (
+        t.reduce(x, end) if min == max else t.constant(limit, x.dtype) for end, limit in (("min", min), ("max", max))
+    )
+    margin = t.cast(t.equal(low, high), x.dtype)
+    low, high = low - margin, high + margin
+    place = t.minimum(t.cast((x - low) * bins / (high - low), INT64), bins - 1)
+    slots = t.where((x >= low) & (x <= high), place, bins)
+    return t.cast(t.scatter(t.full([bins + 1], 0, INT64), [slots], t.constant(1, INT64), combine="add")[:bins], x.dtype)

@@ -73,10 +73,10 @@ def block_diag(tensors: Tensors) -> Tensor:
     return t.concat([t.pad(x, [0, sum(widths[:n])], [0, sum(widths[n + 1 :])]) for n, x in enumerate(blocks)], 0)
 
 
-@aten("cartesian_prod")
+@aten("cartesian_prod", view=True)
 def cartesian_prod(tensors: Tensors) -> Tensor:
     columns = [t.reshape(grid, [grid.size]) for grid in meshgrid(list(map(views.as_torch, tensors)))]
-    return columns[0] if len(columns) == 1 else t.stack(columns, 1)
+    return tensors[0] if len(columns) == 1 else t.stack(columns, 1)
 
 
 @aten("repeat", linear=True)
@@ -106,7 +106,8 @@ def repeated_positions(repeats: Tensor, *, output_size: Dim | None = None) -> Te
 def repeat_interleave(
     x: Tensor, repeats: Dim | Tensor, dim: int | None = None, output_size: Dim | None = None
 ) -> Tensor:
-    x, axis = (t.reshape(x, [x.size]), 0) if dim is None else (x, x.axis(dim))
+    x = t.reshape(x, [x.size]) if dim is None else x
+    axis = x.axis(dim or 0)
     size = x.shape[axis]
     if isinstance(repeats, Tensor):
         return t.gather(x, [repeated_positions(t.broadcast_to(repeats, [size]), output_size=output_size)], axis)

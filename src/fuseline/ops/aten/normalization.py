@@ -10,7 +10,7 @@ from fuseline import trace as t
 from fuseline.errors import OperandError
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
-from fuseline.ir.types import DType
+from fuseline.ir.types import UINT8, DType
 from fuseline.ops.aten import layouts
 from fuseline.ops.aten.arguments import Floating, Ignored, Sizes
 from fuseline.ops.aten.define import aten
@@ -201,6 +201,19 @@ def batch_norm_functional(
     return *native_batch_norm(x, weight, bias, mean, variance, training, momentum, eps), mean, variance
 
 
+@aten("_batch_norm_with_update", layout=layouts.image, writes=(3, 4))
+def batch_norm_with_update(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor,
+    running_var: Tensor,
+    momentum: float,
+    eps: float,
+) -> tuple[Tensor, ...]:
+    return *native_batch_norm(x, weight, bias, running_mean, running_var, True, momentum, eps), t.full([0], 0, UINT8)
+
+
 @aten("batch_norm", layout=layouts.image, writes=(3, 4), only_if="training")
 def batch_norm(
     x: Tensor,
@@ -213,7 +226,7 @@ def batch_norm(
     eps: float,
     cudnn_enabled: Ignored,
 ) -> Tensor:
-    if training and t.holds(dims.equal(x.size, 0)):  # An empty batch leaves the statistics alone.
+    if x.size == 0 or (training and t.holds(dims.equal(x.size, 0))):  # An empty batch leaves the statistics alone.
         return Tensor(x.value)
     return native_batch_norm(x, weight, bias, running_mean, running_var, training, momentum, eps)[0]
 

@@ -10,7 +10,7 @@ from fuseline.errors import OperandError, UnsupportedError
 from fuseline.ir.dims import Dim
 from fuseline.ir.types import BOOL, FLOAT32, FLOATS, INT64, DType
 from fuseline.ops.aten import layouts
-from fuseline.ops.aten.arguments import Floating, Ignored, Scalar
+from fuseline.ops.aten.arguments import Floating, Ignored, Scalar, Strided
 from fuseline.ops.aten.define import Function, aten
 from fuseline.ops.aten.dtypes import convert, widened
 from fuseline.ops.aten.factories import declare_family
@@ -31,17 +31,42 @@ declare_family("randn", lambda shape, dtype: random.normal(shape, _real(dtype)),
 
 
 @aten("randint", ordered=True)
-def randint_below(high: Dim, size: list[Dim], dtype: DType | None = None, *_: Ignored, **__: Ignored) -> Tensor:
+def randint_below(
+    high: Dim, size: list[Dim], dtype: DType | None = None, layout: Strided = None, *_: Ignored, **__: Ignored
+) -> Tensor:
     return randint(0, high, size, dtype)
 
 
 @aten("randint", ordered=True)
-def randint(low: Dim, high: Dim, size: list[Dim], dtype: DType | None = None, *_: Ignored, **__: Ignored) -> Tensor:
+def randint(
+    low: Dim, high: Dim, size: list[Dim], dtype: DType | None = None, layout: Strided = None, *_: Ignored, **__: Ignored
+) -> Tensor:
     return t.cast(random.integers(size, low, high), dtype or INT64)
 
 
+@aten("randint_like", **_DRAWS)
+def randint_like_below(
+    x: Tensor,
+    high: Dim,
+    *,
+    dtype: DType | None = None,
+    layout: Strided = None,
+    device: Ignored = None,
+    pin_memory: Ignored = None,
+    memory_format: Ignored = None,
+) -> Tensor:
+    return randint_like(x, 0, high, dtype)
+
+
+@aten("randint_like", "random_", "random", **_DRAWS)
+def randint_like(
+    x: Tensor, low: Dim, high: Dim, dtype: DType | None = None, layout: Strided = None, *_: Ignored, **__: Ignored
+) -> Tensor:
+    return randint(low, high, list(x.shape), dtype or x.dtype)
+
+
 @aten("randperm", ordered=True)
-def randperm(n: Dim, dtype: DType | None = None, *_: Ignored, **__: Ignored) -> Tensor:
+def randperm(n: Dim, dtype: DType | None = None, layout: Strided = None, *_: Ignored, **__: Ignored) -> Tensor:
     return t.cast(t.argsort(random.bits([n])), dtype or INT64)
 
 
@@ -59,6 +84,25 @@ def normal_like(x: Tensor, mean: float = 0, std: float = 1, generator: None = No
 def normal(mean: Floating, std: Floating | None = None, generator: None = None) -> Tensor:
     spread = t.constant(1, mean.dtype) if std is None else std
     return random.normal(t.broadcast_shapes(mean.shape, spread.shape), mean.dtype) * spread + mean
+
+
+@aten("normal", ordered=True)
+def normal_of_size(
+    mean: float,
+    std: float,
+    size: list[Dim],
+    generator: None = None,
+    dtype: DType | None = None,
+    layout: Strided = None,
+    *_: Ignored,
+    **__: Ignored,
+) -> Tensor:
+    return random.normal(size, _real(dtype or FLOAT32)) * std + mean
+
+
+@aten("log_normal", "log_normal_", **_DRAWS)
+def log_normal(x: Tensor, mean: float = 1, std: float = 2, generator: None = None) -> Tensor:
+    return t.exp(normal_like(x, mean, std))
 
 
 @aten("exponential", "exponential_", **_DRAWS)

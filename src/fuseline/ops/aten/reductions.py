@@ -14,7 +14,7 @@ from fuseline.ops.aten import layouts
 from fuseline.ops.aten.arguments import Floating, Ints, Sizes, axis_of, with_an_axis
 from fuseline.ops.aten.arithmetic import power
 from fuseline.ops.aten.define import aten
-from fuseline.ops.aten.dtypes import require_float
+from fuseline.ops.aten.dtypes import from_scalar_type, require_float
 from fuseline.ops.aten.views import diagonal
 from fuseline.ops.composites import arithmetic
 from fuseline.trace import Tensor, views
@@ -58,19 +58,19 @@ def nansum(x: Tensor, dim: Ints | None = None, keepdim: bool = False, dtype: DTy
 
 
 @aten("prod")
-def prod_all(x: Tensor, dtype: DType | None = None) -> Tensor:
-    return _total(x, "mul", None, False, dtype)
-
-
-@aten("prod")
-def prod(x: Tensor, dim: int, keepdim: bool = False, dtype: DType | None = None) -> Tensor:
-    return _total(x, "mul", [dim], keepdim, dtype)
+def prod(x: Tensor, dim: int | None = None, keepdim: bool | None = None, dtype: DType | None = None) -> Tensor:
+    if (
+        dim is not None and keepdim is None and dim >= max(x.rank, 1)
+    ):  # IR's `prod(x, dtype)` looks like `prod(x, dim)`.
+        dim, dtype = None, from_scalar_type(dim)
+    return _total(x, "mul", None if dim is None else [dim], bool(keepdim), dtype)
 
 
 @aten("sum_to_size", "_grad_sum_to_size", view=True)
 def sum_to_size(x: Tensor, size: Sizes | None) -> Tensor:
-    if size is None or tuple(size) == x.shape:
+    if size is None or (size and tuple(size) == x.shape):
         return x
+    x = Tensor(x.value)
     padded = [*[1] * (x.rank - len(size)), *size]
     axes = [axis for axis, extent in enumerate(padded) if t.decide(dims.equal(extent, 1))]
     return t.reshape(t.assume_shape(t.reduce(_accumulated(x, None), "add", axes, keepdims=True), padded), size)
@@ -214,6 +214,11 @@ def vector_norm(
     size = t.cast(size, views.PART_OF.get(dtype, dtype) if dtype else size.dtype)
     require_float(size)
     return t.cast(norm_over(t.widen(size), ord, axes_of(x, dim), keepdim), size.dtype)
+
+
+@aten("norm")
+def norm_all(x: TorchTensor, p: float | None = 2, dtype: DType | None = None) -> Tensor:
+    return norm(x, p, None, False, dtype)
 
 
 @aten("norm")

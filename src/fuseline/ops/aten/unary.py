@@ -8,10 +8,12 @@ from collections.abc import Callable
 import numpy as np
 
 from fuseline import trace as t
-from fuseline.ir.types import BOOL, FLOATS
-from fuseline.ops.aten.arguments import Floating, Promoted
+from fuseline.ir.types import BOOL, FLOAT32, FLOATS
+from fuseline.ops.aten import layouts
+from fuseline.ops.aten.arguments import Floating, Promoted, Scalar
 from fuseline.ops.aten.arithmetic import with_in_place
-from fuseline.ops.aten.define import pointwise
+from fuseline.ops.aten.define import aten, pointwise
+from fuseline.ops.aten.dtypes import convert
 from fuseline.ops.composites import arithmetic
 from fuseline.trace import Tensor
 
@@ -117,3 +119,20 @@ def nextafter(x: Tensor, other: Tensor) -> Tensor:
     least = arithmetic.copy_sign(t.bitcast(t.constant(1, integers), x.dtype), other)
     moved = t.where(t.equal(x, other), other, t.where(t.equal(x, 0), least, stepped))
     return t.where(t.is_nan(x) | t.is_nan(other), math.nan, moved)
+
+
+@pointwise("fake_quantize_per_tensor_affine")
+def fake_quantize(
+    x: Tensor, scale: Tensor | Scalar, zero_point: Tensor | Scalar, quant_min: int, quant_max: int
+) -> Tensor:
+    step, zero = convert(scale, FLOAT32), convert(zero_point, FLOAT32)
+    levels = t.clamp(t.round_even(t.cast(x, FLOAT32) * (1 / step)) + zero, quant_min, quant_max)
+    return t.cast((levels - zero) * step, x.dtype)
+
+
+@aten("fake_quantize_per_channel_affine", layout=layouts.like_first)
+def fake_quantize_channels(
+    x: Tensor, scale: Tensor, zero_point: Tensor, axis: int, quant_min: int, quant_max: int
+) -> Tensor:
+    shape = [size if other == x.axis(axis) else 1 for other, size in enumerate(x.shape)]
+    return fake_quantize(x, t.reshape(scale, shape), t.reshape(zero_point, shape), quant_min, quant_max)
