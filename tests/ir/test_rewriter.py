@@ -132,6 +132,15 @@ def test_a_graph_traced_under_no_grad_contradicts_nothing():
         )
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_nor_does_what_a_trace_records_after_a_convolution():
+    module = torch.nn.Sequential(torch.nn.Conv2d(1, 1, 1), torch.nn.ReLU())
+    graph = ir.parse(str(torch.jit.trace(module, torch.ones(1, 1, 2, 2)).inlined_graph))
+    stated = graph.outputs[0].type
+    assert ir.rewrite(graph, Rule(lambda x: op.aten.relu(x), lambda x: op.aten.clamp_min(x, 0))) == 1
+    assert kinds(graph)[-1] == "clamp_min" and graph.outputs[0].type == stated
+
+
 def test_a_shared_rule_leaves_the_inner_node():
     graph = load("%p = aten::neg(%a)\n%q = aten::neg(%p)\nreturn (%q, %p)")
     assert ir.rewrite(graph, DOUBLE_NEGATION) == 0

@@ -6,6 +6,7 @@ import random
 import torch
 
 from fuseline import ir
+from fuseline.ir.types import TENSOR, TensorType
 
 HEADER = """\
 graph(%a : Tensor, %b : Tensor, %flag : bool):
@@ -105,3 +106,10 @@ def values_of(block):
         yield from node.outputs
         for body in node.bodies:
             yield from values_of(body)
+
+
+def guard_every_use(graph):
+    for node in (*graph.nodes, graph.end):
+        for position, value in enumerate(node.inputs):
+            if isinstance(value.type, TensorType) and value.type != TENSOR:
+                node.set_input(position, ir.Node("prim::Guard", [value], [value.type]).insert_before(node).output)

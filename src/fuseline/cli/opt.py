@@ -1,7 +1,7 @@
 """Apply rewrite rules and passes to a model's graph, and print it as IR text.
 
-Example:
-    fuseline opt model.pt --rewrite conv_to_conv2d.rule.ir --passes guards
+example:
+  fuseline opt model.pt --rewrite conv_to_conv2d.rule.ir --passes guards
 """
 
 from __future__ import annotations

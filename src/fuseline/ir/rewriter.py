@@ -173,7 +173,7 @@ class _Rewriter:
             unstated = new.type == TENSOR and new.node in added
             if unstated or not contradicts(old.type, new.type):
                 continue
-            if contradicts(old.type, without_requires_grad(new.type, True)) or not _under_no_grad(match):
+            if contradicts(old.type, without_requires_grad(new.type)) or not _breaks_type_rules(match):
                 assert old.node
                 place = f"{describe(old.node)} has the type {print_type(old.type)}"
                 raise rule.error(f"{place}, but its replacement has the type {print_type(new.type)}")
@@ -244,10 +244,10 @@ def _with_blocks(node: Node) -> list[Node]:
     return [node, *(inner for block in node.blocks for inner in block.walk())]
 
 
-def _under_no_grad(match: Match) -> bool:
-    """Whether the graph states of a matched node that it needs no gradient, though its inputs would give it one."""
+def _breaks_type_rules(match: Match) -> bool:
+    """Whether the matched nodes' own types defy inference, as a trace's `requires_grad` often does."""
     pairs = (pair for node in match.nodes for pair in zip(node.outputs, infer_types(node) or (), strict=False))
-    return any(getattr(type, "requires_grad", None) and contradicts(value.type, type) for value, type in pairs)
+    return any(contradicts(value.type, type) for value, type in pairs)
 
 
 def _assumed_views(node: Node) -> tuple[int, ...]:

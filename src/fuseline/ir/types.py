@@ -157,10 +157,10 @@ def _field_implies(known: Any, wanted: Any) -> bool:
     return bool(known == wanted)
 
 
-def without_requires_grad(type: Type, flag: bool) -> Type:
-    """`type`, leaving `requires_grad` out wherever it is stated to be `flag`."""
+def without_requires_grad(type: Type, flag: bool | None = None) -> Type:
+    """`type`, leaving `requires_grad` out: wherever it is `flag`, or by default everywhere."""
     if isinstance(type, TupleType):
         return TupleType(tuple(without_requires_grad(element, flag) for element in type.elements))
-    if isinstance(type, TensorType) and type.requires_grad is flag:
+    if isinstance(type, TensorType) and flag in (None, type.requires_grad):
         return replace(type, requires_grad=None)
     return type

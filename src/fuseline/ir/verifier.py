@@ -107,8 +107,8 @@ def _verify_types(node: Node) -> None:
     # ONNX lets a node leave out its optional last results.
     if len(node.outputs) > len(inferred) or (len(node.outputs) < len(inferred) and node.kind.startswith(PRIMITIVE)):
         raise _fault(node, f"expected {len(inferred)} results, but found {len(node.outputs)}")
-    # Under no_grad nothing requires a gradient, and a graph does not say whether it was made so.
-    _compare(node, node.outputs, [without_requires_grad(type, True) for type in inferred], "the operator gives")
+    # A graph does not say whether it was made under no_grad, and a trace records a convolution as if it were.
+    _compare(node, node.outputs, [without_requires_grad(type) for type in inferred], "the operator gives")
 
 
 def _compare(node: Node, values: Sequence[Value], types: Sequence[Type], source: str) -> None:
