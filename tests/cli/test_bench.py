@@ -27,6 +27,7 @@ def test_a_named_size_is_the_same_in_every_input(arguments, batch, command):
     ("arguments", "problem"),
     [
         ("--shape x=2xthree", "--shape takes a name and sizes"),
+        ("--shape x=2x3:long", "'long' is not one of"),
         ("--shape 2x3", "--shape takes a name and sizes"),
         ("--shape y=2x3", "the model takes 'x', 'gain', 'ids'"),
         ("--shape x=2x4", "The inputs were made up"),
@@ -62,6 +63,11 @@ def test_made_up_inputs_are_likely_ones():
     assert mask.all() and image.std() > 0
     with pytest.raises(InputError, match="states no shape for input 'x'"):
         make_inputs([Port("x")], [], {})
+
+
+def test_a_file_without_types_takes_them_from_the_options_and_keeps_its_defaults():
+    inputs = make_inputs([Port("ids"), Port("gain", containers=("optional",))], ["ids=2x5:int64"], {})
+    assert {name: (x.shape, x.dtype) for name, x in inputs.items()} == {"ids": ((2, 5), INT64)}
 
 
 @pytest.mark.parametrize(

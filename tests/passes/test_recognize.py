@@ -155,7 +155,7 @@ def with_nan(x):
 @pytest.mark.parametrize("x", [Q, with_nan(Q)], ids=["finite", "nan"])
 def test_zeroed_nans_mean_masked_rows_in_self_attention(x):
     def function(x, keep):
-        return attend_safely(*(x @ t.constant(normal(4, 4, seed=seed)) + 1 for seed in range(3)), keep)
+        return attend_safely(*(1 + x @ t.constant(normal(4, 4, seed=seed)) for seed in range(3)), keep)
 
     assert recognized(function, x, KEEP).outputs[0].node.attrs["zero_masked_rows"]
 

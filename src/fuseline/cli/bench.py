@@ -51,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=1x3x224x224",
         action="append",
         default=[],
-        help="the shape of an input, or the value of a named size, as in batch=8",
+        help="the shape of an input, with a dtype if need be (ids=1x128:int64), or the value of a named size, as in batch=8",
     )
     parser.add_argument(
         "--against",
@@ -73,19 +73,21 @@ def _seconds(text: str) -> float:
 
 
 def run(args: argparse.Namespace) -> None:
-    for engine in args.against:
-        peers.require_installed(engine)
     threads, start = args.threads or system.usable_cores(), time.perf_counter()
     model = fuseline.load(args.model, threads=threads, strict=args.strict)
     loading = time.perf_counter() - start
+    for engine in args.against:
+        peers.require_usable(engine, args.model)
 
     given = read_inputs(args.inputs, model.inputs)
-    named = make_inputs(model.inputs, args.shape, given)
-    inputs = {port.name: named[port.name] for port in model.inputs} | named
+    inputs = make_inputs(model.inputs, args.shape, given)
     for name, value in inputs.items():
         print("input  ", outputs.describe(name, value) if isinstance(value, np.ndarray) else f"{name}: {value!r}")
-    ordered = [named.pop(port.name) for port in model.inputs]
-    call, start = functools.partial(model, *ordered, **named), time.perf_counter()
+    if list(inputs) == [port.name for port in model.inputs[: len(inputs)]]:
+        call = functools.partial(model, *inputs.values())  # A call by position is the quickest.
+    else:
+        call = functools.partial(model, **inputs)
+    start = time.perf_counter()
     try:
         result = call()
     except (InputError, OperandError, RunError) as error:

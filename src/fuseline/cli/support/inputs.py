@@ -85,7 +85,7 @@ def _match_archive(path: str, arrays: dict[str, Array], ports: Sequence[Port]) -
     if len(extra) == len(arrays) or any(re.fullmatch(r"arr_\d+", key) for key in extra):
         raise InputError(f"'{path}' holds {', '.join(arrays) or 'no arrays'}, but the model takes {listed(ports)}")
     if extra:
-        print(f"fuseline: ignoring {', '.join(extra)} in '{path}': the model has no such input", file=sys.stderr)
+        print(f"fuseline: ignoring {', '.join(extra)} in '{path}': the model takes {listed(ports)}", file=sys.stderr)
     return [(names[key], array) for key, array in arrays.items() if key in names]
 
 

@@ -10,6 +10,7 @@ import time
 import warnings
 import zipfile
 from collections.abc import Callable, Mapping
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, Self
 
@@ -24,7 +25,6 @@ Call = Callable[[], Any]
 
 
 def _onnxruntime(path: str, inputs: Mapping[str, Any], threads: int) -> Call:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -35,7 +35,6 @@ def _onnxruntime(path: str, inputs: Mapping[str, Any], threads: int) -> Call:
 
 
 def _openvino(path: str, inputs: Mapping[str, Any], threads: int) -> Call:
-    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # Or importing OpenVINO reports its use.
     import openvino
 
     core = openvino.Core()
@@ -48,8 +47,6 @@ def _openvino(path: str, inputs: Mapping[str, Any], threads: int) -> Call:
 
 
 def _torch(path: str, inputs: Mapping[str, Any], threads: int) -> Call:
-    if not zipfile.is_zipfile(path):
-        raise FuselineError("it runs only TorchScript and torch.export files")
     import torch
 
     torch.set_num_threads(threads)
@@ -57,14 +54,16 @@ def _torch(path: str, inputs: Mapping[str, Any], threads: int) -> Call:
     with zipfile.ZipFile(path) as archive:
         scripted = any(name.endswith("/constants.pkl") for name in archive.namelist())
     module = torch.jit.load(path, "cpu").eval() if scripted else torch.export.load(path).module()
-    tensors = [torch.tensor(x) if isinstance(x, np.ndarray) else x for x in inputs.values()]
-    return lambda: module(*tensors)
+    tensors = {name: torch.tensor(x) if isinstance(x, np.ndarray) else x for name, x in inputs.items()}
+    return partial(module, **tensors) if scripted else partial(module, *tensors.values())
 
 
 ENGINES = {"onnxruntime": _onnxruntime, "openvino": _openvino, "torch": _torch}
 
 
-def require_installed(engine: str) -> None:
+def require_usable(engine: str, path: str) -> None:
+    if engine == "torch" and not zipfile.is_zipfile(path):
+        raise FuselineError("torch cannot run this model: it runs only TorchScript and torch.export files")
     if importlib.util.find_spec(engine) is None:
         raise FuselineError(f"--against {engine} needs it installed: pip install {engine}")
 
@@ -89,7 +88,7 @@ class Peer:
         self._pipe.close()
 
     def first_result(self) -> tuple[list[Array], float]:
-        """The outputs of the first call, and the seconds that importing, loading and that call took."""
+        """The outputs of the first call, and the seconds that loading and that call took."""
         outputs, seconds = self._receive()
         return outputs, seconds
 
@@ -109,7 +108,11 @@ class Peer:
 
 def _serve(pipe: Connection, engine: str, path: str, inputs: Mapping[str, Any], threads: int) -> None:
     warnings.simplefilter("ignore")
+    # Both engines would otherwise report their use over the network.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     try:
+        importlib.import_module(engine)
         start = time.perf_counter()
         call = ENGINES[engine](path, inputs, threads)
         pipe.send(([array for _, array in leaves(call())], time.perf_counter() - start))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,17 +12,21 @@ import numpy as np
 from fuseline.cli.support.inputs import listed
 from fuseline.errors import InputError
 from fuseline.formats import Port
-from fuseline.ir.types import BOOL, FLOAT32, INTEGERS
+from fuseline.ir.types import BOOL, FLOAT32, INTEGERS, NATIVE_DTYPES, DType
 from fuseline.prims.define import Array
 
 Sizes = tuple[int, ...]
 
 _LENGTH, _IMAGE_SIDE, _COLOURS = 128, 224, 3
+_DTYPES = {dtype.name: dtype for dtype in NATIVE_DTYPES}
 
 
 def make_inputs(ports: Sequence[Port], shape_specs: Sequence[str], given: Mapping[str, Any]) -> dict[str, Any]:
-    """`given`, and a seeded sample for every other input. A size that has a name is the same wherever it stands."""
-    shapes, sizes = _parse_shapes(shape_specs, ports)
+    """`given`, and a seeded sample for every other required input, in the model's order.
+
+    A size that has a name is the same wherever it stands.
+    """
+    shapes, dtypes, sizes = _parse_shapes(shape_specs, ports)
     if both := shapes.keys() & given.keys():
         raise InputError(f"input '{min(both)}' is given, so --shape cannot set its shape")
     shapes |= {name: value.shape for name, value in given.items() if isinstance(value, np.ndarray)}
@@ -31,41 +36,45 @@ def make_inputs(ports: Sequence[Port], shape_specs: Sequence[str], given: Mappin
                 sizes.setdefault(name, size)
     random, inputs = np.random.default_rng(0), dict(given)
     for port in ports:
-        if port.name in inputs:
+        if port.name in inputs or (port.containers[:1] == ("optional",) and port.name not in shapes):
             continue
-        if port.containers[:1] == ("optional",) and port.name not in shapes:
-            inputs[port.name] = None
-        elif port.containers not in ((), ("optional",)):
-            raise InputError(f"cannot make up input '{port.name}', which is a {port.containers[0]}")
-        else:
-            shape = shapes[port.name] if port.name in shapes else _choose_shape(port, sizes)
-            inputs[port.name] = _sample(port, shape, random)
-    return inputs
+        if port.containers not in ((), ("optional",)):
+            raise InputError(f"cannot make up input '{port.name}', which is a {port.containers[-1]}")
+        shape = shapes[port.name] if port.name in shapes else _choose_shape(port, sizes)
+        inputs[port.name] = _sample(replace(port, dtype=dtypes.get(port.name, port.dtype)), shape, random)
+    return {port.name: inputs[port.name] for port in ports if port.name in inputs} | inputs
 
 
-def _parse_shapes(specs: Sequence[str], ports: Sequence[Port]) -> tuple[dict[str, Sizes], dict[str, int]]:
-    """The shapes of inputs, and the values of named sizes."""
+def _parse_shapes(
+    specs: Sequence[str], ports: Sequence[Port]
+) -> tuple[dict[str, Sizes], dict[str, DType], dict[str, int]]:
+    """The shapes and dtypes of inputs, and the values of named sizes."""
     size_names = dict.fromkeys(size for port in ports for size in port.shape or () if isinstance(size, str))
-    shapes, sizes = {}, {}
+    shapes, dtypes, sizes = {}, dict[str, DType](), {}
     for spec in specs:
         name, equals, text = spec.rpartition("=")
+        text, _, dtype = text.partition(":")
+        if dtype and dtype not in _DTYPES:
+            raise InputError(f"--shape {spec}: '{dtype}' is not one of {', '.join(sorted(_DTYPES))}")
         if not re.fullmatch(r"(\d+([x,]\d+)*)?", text) or not (equals or len(ports) == 1):
             raise InputError(f"--shape takes a name and sizes, such as x=1x3x224x224, not '{spec}'")
         name, shape = name or ports[0].name, tuple(map(int, re.findall(r"\d+", text)))
         if any(port.name == name for port in ports):
             shapes[name] = shape
+            dtypes |= {name: _DTYPES[dtype]} if dtype else {}
         elif name in size_names and len(shape) == 1:
             sizes[name] = shape[0]
         else:
             named = f", with the single sizes {', '.join(size_names)}" if size_names else ""
             raise InputError(f"--shape {spec} fits nothing: the model takes {listed(ports)}{named}")
-    return shapes, sizes
+    return shapes, dtypes, sizes
 
 
 def _choose_shape(port: Port, sizes: dict[str, int]) -> Sizes:
     if port.shape is None:
         raise InputError(
-            f"the model states no shape for input '{port.name}'. Give one: --shape {port.name}=1x3x224x224"
+            f"the model states no shape for input '{port.name}'. "
+            f"Give one, as in --shape {port.name}=1x3x224x224 or {port.name}=1x128:int64, or a value: {port.name}=VALUE"
         )
     shape = []
     for axis, size in enumerate(port.shape):

@@ -76,9 +76,10 @@ def _projected_from(x: Tensor) -> Value | None:
     projected = False
     for _ in range(2 * _DEPTH):
         node = producer(x, "reshape", "transpose", *(() if projected else ("slice", "add", "matmul")))
-        if node is None or any(y.array is None for y in operands(node)[1:]):
+        varying = [y for y in operands(node) if y.array is None] if node else []
+        if node is None or len(varying) != 1:
             break
-        x, projected = operands(node)[0], projected or node.kind == "fsl::matmul"
+        x, projected = varying[0], projected or node.kind == "fsl::matmul"
     return x.value if projected else None
 
 
