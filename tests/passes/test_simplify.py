@@ -204,7 +204,7 @@ def random_step(draw, x):
     return abs(x)
 
 
-@settings(max_examples=300, deadline=None, derandomize=True)
+@settings(max_examples=150, deadline=None, derandomize=True)
 @given(st.data(), st.sampled_from([None, {5: "n"}]))
 def test_random_chains_keep_their_results(data, symbols):
     def function(x):

@@ -51,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=1x3x224x224",
         action="append",
         default=[],
-        help="the shape of an input, with a dtype if need be (ids=1x128:int64), or the value of a named size, as in batch=8",
+        help="an input's shape, with a dtype if need be (ids=1x128:int64), or the value of a named size (batch=8)",
     )
     parser.add_argument(
         "--against",
