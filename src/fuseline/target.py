@@ -22,6 +22,7 @@ class Target:
     registers: int
     converts_half: bool  # It has instructions between float16 and float32.
     l2_bytes: int = 512 * 1024
+    guard_pages: str = ""  # For debugging: "before" or "after" puts every buffer right beside a page that faults.
 
     @property
     def lanes(self) -> int:
@@ -60,7 +61,10 @@ def host_target() -> Target:
     cap = os.environ.get("FUSELINE_CPU", "").strip().lower() or LEVELS[-1]
     if cap not in LEVELS:
         raise FuselineError(f"FUSELINE_CPU is '{cap}', but must be one of {', '.join(LEVELS)}")
-    return _host_target(cap)
+    side = os.environ.get("FUSELINE_GUARD_PAGES", "")
+    if side not in ("", "before", "after"):
+        raise FuselineError(f"FUSELINE_GUARD_PAGES is '{side}', but must be 'before' or 'after'")
+    return replace(_host_target(cap), guard_pages=side)
 
 
 @functools.cache

@@ -1,7 +1,11 @@
-"""Generated code agrees with the reference interpreter on random graphs, at every level and at changing sizes."""
+"""Generated code agrees with the reference interpreter on random graphs, at every level and at changing sizes.
+
+Most run with guard pages, so that a kernel that reads or writes past an end crashes.
+"""
 
 import math
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -28,7 +32,9 @@ def check_random_graph(seed, target):
 
     first = arrays(shape)
     graph = native.trace(lambda *inputs: Program(chance, inputs).grow(chance.randint(1, 10)), first, [names] * 2)
-    version, _ = native.compile_graph(graph, target)
+    version, _ = native.compile_graph(
+        graph, replace(target, guard_pages=chance.choice(["", "before", "after", "after"]))
+    )
     others = [
         arrays([chance.choice(SIZES) if name else size for name, size in zip(names, shape, strict=True)])
         for _ in range(3)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from fuseline.cpu import arithmetic, epilogue, indices, math, memory
 from fuseline.cpu.builder import Module
-from fuseline.cpu.contraction import pack_panel
+from fuseline.cpu.contraction import pack_panel, row_or_zeros
 from fuseline.cpu.elements import Elements
 from fuseline.cpu.frame import Frame, Kernel, Site
 from fuseline.cpu.indices import Index
@@ -91,8 +91,7 @@ class _Attention:
     def _score(self, start: Dim, height: Dim) -> None:
         frame, tile = self.frame, self.scoring
         with frame.loop(height) as row:
-            source, offset = indices.locate(self.query, self._at(self.query, start + row, 0))
-            pointer = frame.sizes.address(frame.pointer(source), offset, FLOAT32)
+            pointer = row_or_zeros(frame, self.query, self._at(self.query, start + row, 0), (), self.depth)
             memory.write_word(self.query_table, frame.sizes(row), pointer)
         with frame.loop(self.key_panels) as panel:
             sums = frame.sizes.address(self.scores, panel * tile.rows * tile.width, FLOAT32)

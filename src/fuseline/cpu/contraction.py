@@ -7,7 +7,7 @@ the kernel, through a table of pointers; a tap that falls in the padding points 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from fuseline.cpu import epilogue, indices, memory
@@ -48,6 +48,7 @@ class Problem:
 
 def _matmul_problem(node: Node) -> Problem:
     (a, b), shape = node.inputs, node.output.shape
+    run = a.shape[-1] * a.dtype.itemsize // node.output.dtype.itemsize  # A pair of int16 goes as one int32.
     # Trailing batch axes along which the right operand repeats are just more rows.
     right_batch = (1,) * (len(shape) - len(b.shape)) + b.shape[:-2]
     split = max((axis + 1 for axis, size in enumerate(right_batch) if size != 1), default=0)
@@ -60,12 +61,12 @@ def _matmul_problem(node: Node) -> Problem:
         rows=shape[split:-1],
         columns=shape[-1],
         taps=(),
-        run=a.shape[-1],
+        run=run,
         left=lambda batch, row, tap: (indices.broadcast_index((*batch, *row, 0), a.shape), []),
         right=lambda batch, k, column: (*right_matrix(batch), k, column),
         result=lambda batch, row, column: (*batch, *row, column),
         matrix=lambda batch: indices.linearize(right_matrix(batch), b.shape[:-2]),
-        row_footprint=a.shape[-1],
+        row_footprint=run,
         batch_rank=len(b.shape) - 2,
     )
 
@@ -78,6 +79,16 @@ def tap_source(node: Node, pixel: Index, tap: Index) -> tuple[Index, list[Dim]]:
         position.append(pixel[axis] * attrs["strides"][axis] + tap[axis] * attrs["dilations"][axis] - before)
         inside += [dims.at_most(0, position[-1])] * (before != 0) + [dims.less(position[-1], size)] * (after != 0)
     return tuple(position), [condition for condition in inside if condition != 1]
+
+
+def row_or_zeros(frame: Frame, x: Value, index: Index, inside: Sequence[Dim], length: Dim) -> Register:
+    """The address of the element of `x` at `index` if the conditions `inside` hold, and else of `length` zeros."""
+    source, offset = indices.locate(x, index)
+    pointer = frame.sizes.address(frame.pointer(source), offset, x.dtype)
+    mask = frame.mask(Site().guarded(*dict.fromkeys(inside)), 1)
+    if mask is None:
+        return pointer
+    return frame.code.select(mask, pointer, memory.zeros(frame.code, likely(length) * x.dtype.itemsize))
 
 
 def _conv_problem(node: Node) -> Problem:
@@ -195,12 +206,9 @@ class _Contraction:
             with frame.loop(height) as row:
                 row_index = self._row_index(start + row)
                 with frame.nest(problem.taps) as tap:
-                    index, inside = problem.left(batch, row_index, tap)
-                    source, offset = indices.locate(self.node.inputs[0], index)
-                    pointer = frame.sizes.address(frame.pointer(source), offset, tile.dtype)
-                    if (mask := frame.mask(Site().guarded(*inside), 1)) is not None:
-                        zeros = memory.zeros(frame.code, likely(problem.run) * tile.dtype.itemsize)
-                        pointer = frame.code.select(mask, pointer, zeros)
+                    pointer = row_or_zeros(
+                        frame, self.node.inputs[0], *problem.left(batch, row_index, tap), problem.run
+                    )
                     entry = (number * self.taps + indices.linearize(tap, problem.taps)) * tile.rows + row
                     memory.store(frame.sizes.address(self.table, entry, INT64), pointer)
 
@@ -244,7 +252,7 @@ class _Contraction:
         if self.is_packed:
             packed = frame.pointer(right, Panels(tile.width, tile.stored, problem.batch_rank, problem.groups))
             row = (problem.matrix(batch) * self.panels + panel) * self.depth + start
-            return frame.sizes.address(packed, row * tile.width, tile.stored)
+            return frame.sizes.address(packed, row * tile.width, tile.loaded)
 
         def element(row: Dim, column: Dim) -> Index:
             return problem.right(batch, frame.named(start + row, self.depth), column)

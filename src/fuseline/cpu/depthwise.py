@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 import math
 
-from fuseline.cpu import epilogue, indices, memory
+from fuseline.cpu import epilogue
 from fuseline.cpu.builder import Module
-from fuseline.cpu.contraction import tap_source
+from fuseline.cpu.contraction import row_or_zeros, tap_source
 from fuseline.cpu.elements import Elements
 from fuseline.cpu.frame import Frame, Kernel, Site, likely
 from fuseline.cpu.halves import register_dtype
@@ -26,7 +26,7 @@ def is_depthwise(node: Node) -> bool:
 
 def depthwise_kernel(module: Module, name: str, graph: Graph, node: Node) -> Kernel:
     frame, (x, weight) = Frame(module, graph), node.inputs
-    code, sizes, elements, dtype = frame.code, frame.sizes, Elements(frame), register_dtype(x.dtype)
+    code, elements, dtype = frame.code, Elements(frame), register_dtype(x.dtype)
     *lines, length, channels = node.output.shape
     taps = list(itertools.product(*(range(dims.estimate(size)) for size in weight.shape[:-2])))
     pixels = min(range(4, 9), key=lambda count: math.ceil(likely(length) / count) * (count + 2))
@@ -39,11 +39,7 @@ def depthwise_kernel(module: Module, name: str, graph: Graph, node: Node) -> Ker
             position, inside = tap_source(node, (*line[1:], column), tap)
             # A tile that overhangs the line's end reads past even the padding.
             inside += [dims.less(position[-1], x.shape[-2])] * (length % pixels != 0)
-            tensor, offset = indices.locate(x, (line[0], *position, 0))
-            pointer = sizes.address(frame.pointer(tensor), offset, x.dtype)
-            mask = frame.mask(Site().guarded(*dict.fromkeys(inside)), 1)
-            zeros = memory.zeros(code, likely(channels) * x.dtype.itemsize)
-            return pointer if mask is None else code.select(mask, pointer, zeros)
+            return row_or_zeros(frame, x, (line[0], *position, 0), inside, channels)
 
         sources = {tap: [source(column, tap) for column in columns] for tap in taps}
 

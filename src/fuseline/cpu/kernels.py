@@ -6,7 +6,7 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from fuseline.cpu import indices
+from fuseline.cpu import indices, winograd
 from fuseline.cpu.attention import attention_kernel
 from fuseline.cpu.builder import Module
 from fuseline.cpu.contraction import contraction_kernel
@@ -23,15 +23,22 @@ from fuseline.prims.sources import constant_of
 
 FUSED = "fsl::fused"
 POINTWISE = frozenset(ELEMENTWISE | {"fsl::gelu"})
-CONTRACTIONS = frozenset(("fsl::matmul", "fsl::conv", "fsl::attention"))  # Each takes an epilogue.
+CONTRACTIONS = frozenset(("fsl::matmul", "fsl::conv", "fsl::attention", "fsl::winograd_output"))  # With epilogues.
+ALONE = frozenset(("fsl::argsort", "fsl::winograd_input"))  # These absorb nothing.
 IN_PLACE = frozenset(("fsl::update", "fsl::scatter"))  # The output starts as the first operand.
 
 _NARROW_UP_TO_ROWS = 24  # With more rows a product is bound by arithmetic, and widening weights only adds to that.
+_GENERATORS = {
+    "fsl::attention": attention_kernel,
+    "fsl::argsort": sort_kernel,
+    "fsl::winograd_input": winograd.input_kernel,
+    "fsl::winograd_output": winograd.output_kernel,
+}
 
 
 def needs_memory(node: Node, position: int) -> bool:
     """Whether a kernel reads this operand through pointers, so that it cannot compute it on the way."""
-    return node.kind == "fsl::argsort" or (position == 0 and node.kind in CONTRACTIONS | IN_PLACE)
+    return node.kind in ALONE or (position == 0 and node.kind in CONTRACTIONS | IN_PLACE)
 
 
 def readable_views(node: Node, position: int) -> list[Node]:
@@ -72,13 +79,13 @@ class Kernels:
 
     def _generate(self, name: str, graph: Graph, anchor: Node, stored: DType | None) -> Kernel:
         module = self._module
-        if anchor.kind == "fsl::attention":
-            return attention_kernel(module, name, graph, anchor)
+        if anchor.kind in _GENERATORS:
+            return _GENERATORS[anchor.kind](module, name, graph, anchor)
         if is_depthwise(anchor):
             return depthwise_kernel(module, name, graph, anchor)
         if anchor.kind in CONTRACTIONS:
             return contraction_kernel(module, name, graph, anchor, stored, self._threads)
-        return (sort_kernel if anchor.kind == "fsl::argsort" else loop_kernel)(module, name, graph)
+        return loop_kernel(module, name, graph)
 
 
 def _structure(graph: Graph) -> Hashable:

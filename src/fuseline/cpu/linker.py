@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import struct
 from collections.abc import Iterable
 
 import llvmlite.binding as llvm
 
 from fuseline.cpu.builder import Module
+from fuseline.cpu.object_files import undefined_symbols
 from fuseline.errors import UnsupportedError
 from fuseline.target import Target
 
@@ -33,8 +33,6 @@ IMPORTS = (
     "Py_DecRef",
     "Py_IncRef",
 )
-_ELF = b"\x7fELF"
-_SYMBOL_TABLE = 2
 
 
 @functools.cache
@@ -65,21 +63,11 @@ def assemble(module: Module) -> bytes:
         return bytes(machine.emit_object(parsed))
 
 
-def undefined_symbols(image: bytes) -> set[str]:
-    """What a 64-bit little-endian ELF object needs from outside."""
-    (start,), (count,) = struct.unpack_from("<Q", image, 0x28), struct.unpack_from("<H", image, 0x3C)
-    sections = [struct.unpack_from("<4xI16xQQI", image, start + 64 * number) for number in range(count)]
-    _, offset, size, names = next(section for section in sections if section[0] == _SYMBOL_TABLE)
-    symbols = struct.iter_unpack("<I2xH16x", image[offset : offset + size])
-    starts = [sections[names][1] + name for name, section in symbols if name and not section]
-    return {image[at : image.index(0, at)].decode() for at in starts}
-
-
 class Library:
     """An object file loaded into this process. Its code is freed with it."""
 
     def __init__(self, image: bytes, exports: Iterable[str]) -> None:
-        if image.startswith(_ELF) and (strangers := undefined_symbols(image) - set(IMPORTS)):
+        if strangers := undefined_symbols(image) - set(IMPORTS):
             raise UnsupportedError(f"generated code would call a runtime library: {', '.join(sorted(strangers))}")
         _initialize()
         builder = llvm.JITLibraryBuilder().add_object_img(image)

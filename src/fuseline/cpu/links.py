@@ -39,7 +39,24 @@ class Weight:
     packing: Packing | None = None
 
 
-Link: TypeAlias = Service | Descriptor | Weight
+@dataclass(frozen=True)
+class GuardedReserve:
+    """The allocator that puts buffers beside guard pages."""
+
+    side: str
+
+
+Link: TypeAlias = Service | Descriptor | Weight | GuardedReserve
+
+EXPORTS = ("entry", "release")
+
+
+@dataclass(frozen=True)
+class Program:
+    image: bytes
+    links: tuple[Link, ...]
+    messages: tuple[str, ...]
+    kernels: int  # Distinct ones.
 
 
 class Links:

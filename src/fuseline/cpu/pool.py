@@ -16,7 +16,7 @@ from fuseline.cpu import linker, memory
 from fuseline.cpu.builder import Code, Module
 from fuseline.cpu.registers import POINTER, Register
 from fuseline.ir.types import INT32, INT64
-from fuseline.target import generic_target, host_target
+from fuseline.target import Target, generic_target, host_target
 
 MOST_THREADS = 256
 
@@ -133,6 +133,13 @@ def _define_worker(module: Module) -> None:
     code.define("worker")
 
 
+def pool_module(target: Target) -> Module:
+    module = Module(target)
+    for define in _define_work, _define_dispatch, _define_worker:
+        define(module)
+    return module
+
+
 def _held_lock() -> int:
     lock: int = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))()
     ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(("PyThread_acquire_lock", ctypes.pythonapi))(lock, 0)
@@ -141,9 +148,7 @@ def _held_lock() -> int:
 
 class Pool:
     def __init__(self) -> None:
-        module = Module(generic_target("baseline", host_target().triple))
-        for define in _define_work, _define_dispatch, _define_worker:
-            define(module)
+        module = pool_module(generic_target("baseline", host_target().triple))
         self._library = linker.Library(linker.assemble(module), ("dispatch", "worker"))
         words = np.zeros(_RECORDS + MOST_THREADS * _RECORD_WORDS + _APART, np.uint64)
         self._words = words[-words.ctypes.data % (_APART * 8) // 8 :]

@@ -2,26 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from fuseline.cpu import linker, workspace
 from fuseline.cpu.buffers import MemoryPlan
 from fuseline.cpu.builder import Module
 from fuseline.cpu.entry import Entry, entry_symbols
-from fuseline.cpu.links import Link, Links
+from fuseline.cpu.links import Links, Program
 from fuseline.cpu.schedule import Schedule
 from fuseline.ir.graph import Graph, Node
 from fuseline.target import Target
-
-EXPORTS = ("entry", "release")
-
-
-@dataclass(frozen=True)
-class Program:
-    image: bytes
-    links: tuple[Link, ...]
-    messages: tuple[str, ...]
-    kernels: int  # Distinct ones.
 
 
 def generate(

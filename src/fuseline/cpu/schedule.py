@@ -12,7 +12,7 @@ from fuseline.cpu.buffers import Buffer, MemoryPlan
 from fuseline.cpu.builder import Code, Module, Variable
 from fuseline.cpu.frame import LINE, Argument, Input
 from fuseline.cpu.kernels import FUSED, Kernels, overwritten_input
-from fuseline.cpu.links import Links, Service, Weight
+from fuseline.cpu.links import GuardedReserve, Links, Service, Weight
 from fuseline.cpu.registers import POINTER, Number, Register
 from fuseline.cpu.sizes import TOO_MANY_BYTES, Sizes
 from fuseline.ir import dims
@@ -64,6 +64,8 @@ class Schedule:
             self.workspace, self.field("arguments"), INT64
         )  # Last, as it has no set length.
         self._lay_out_arena()
+        for number, value in enumerate(graph.inputs):
+            self._deliver(value, self.plan.buffers[value], source=Buffer("input", number))
         self._block(graph)
         for number, value in enumerate(graph.outputs):
             for axis, size in enumerate(value.shape):
@@ -92,7 +94,9 @@ class Schedule:
 
     def _reserve_slot(self, slot: int, count: Register, kept: Register | int = 0) -> Register:
         record, madvise = workspace.slot_record(self.workspace, slot), self.links.read(self.table, Service.MADVISE)
-        self._fail_if(~self.code.call("reserve", BOOL, record, count, kept, madvise), OUT_OF_MEMORY, count)
+        side = self.code.target.guard_pages
+        reserve = self.links.read(self.table, GuardedReserve(side)) if side else "reserve"
+        self._fail_if(~self.code.call(reserve, BOOL, record, count, kept, madvise), OUT_OF_MEMORY, count)
         return memory.read_word(record, workspace.START, POINTER)
 
     def _heap_record(self, buffer: Buffer) -> Register:
@@ -116,10 +120,11 @@ class Schedule:
         count = self.sizes.byte_count(value.shape, value.dtype)
         return self._reserve_slot(workspace.FIRST_HEAP_SLOT + buffer.number, count)
 
-    def _deliver(self, value: Value, buffer: Buffer | None) -> None:
-        if buffer is not None and buffer != self.plan.buffers[value]:
+    def _deliver(self, value: Value, buffer: Buffer | None, source: Buffer | None = None) -> None:
+        source = source or self.plan.buffers[value]
+        if buffer is not None and buffer != source:
             count = self.sizes.byte_count(value.shape, value.dtype)
-            self.code.call("copy", None, self._writable(buffer, value), self._read(value), count)
+            self.code.call("copy", None, self._writable(buffer, value), self._pointer(source), count)
 
     # Errors
 
@@ -254,7 +259,7 @@ class Schedule:
             trip = trips.get()
             code.leave_if((trip >= end) | ~proceed.get())
             self._bind_sizes(variables)
-            memory.store(self._read(iteration), trip)
+            memory.store(self._writable(buffers[iteration], iteration), trip)
             self._block(body)
             proceed.set(memory.load(self._read(body.outputs[0]), BOOL))
             for stack, row in stacks:

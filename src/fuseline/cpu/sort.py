@@ -7,7 +7,7 @@ from fuseline.cpu.builder import Module
 from fuseline.cpu.frame import Frame, Kernel
 from fuseline.cpu.registers import Register
 from fuseline.ir import dims
-from fuseline.ir.graph import Graph
+from fuseline.ir.graph import Graph, Node
 from fuseline.ir.types import FLOATS, INT64
 
 _CYCLES_PER_ELEMENT = 100
@@ -17,9 +17,7 @@ def _precedes(a: Register, b: Register) -> Register:
     return (a < b) | (b.ne(b) & a.eq(a)) if a.dtype in FLOATS else a < b
 
 
-def sort_kernel(module: Module, name: str, graph: Graph) -> Kernel:
-    node = graph.outputs[0].node
-    assert node is not None
+def sort_kernel(module: Module, name: str, graph: Graph, node: Node) -> Kernel:
     (x,), frame = node.inputs, Frame(module, graph)
     code, rows, length = frame.code, dims.product(x.shape[:-1]), frame.sizes(x.shape[-1])
     spare = frame.scratch(x.shape[-1], INT64)

@@ -18,13 +18,18 @@ from fuseline.cpu.frame import LINE, likely
 from fuseline.cpu.registers import POINTER, Register
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
-from fuseline.ir.types import BOOL, FLOATS, INT64, DType
+from fuseline.ir.types import BOOL, FLOATS, INT16, INT32, INT64, DType
 from fuseline.prims.define import Array
 from fuseline.target import Target
 
 UNROLL = 4
 _MOST_ROWS = 8  # Each row's pointer takes a general register.
 _BUSY_SUMS = 8  # Two multiply-add units, four cycles each: fewer independent sums leave them idle.
+_PAIR_INSTRUCTIONS = {
+    16: ("baseline", "llvm.x86.sse2.pmadd.wd"),
+    32: ("avx2", "llvm.x86.avx2.pmadd.wd"),
+    64: ("avx512", "llvm.x86.avx512.pmaddw.d.512"),
+}
 
 
 @dataclass(frozen=True)
@@ -36,13 +41,22 @@ class Tile:
     stored: DType  # A panel's type, which may be narrower than the arithmetic.
 
     @property
+    def is_paired(self) -> bool:
+        """Whether each element of a row, and of a panel, is two int16 that are neighbours in depth."""
+        return self.stored == INT16
+
+    @property
+    def loaded(self) -> DType:
+        return self.dtype if self.is_paired else self.stored
+
+    @property
     def width(self) -> int:
         return self.vectors * self.lanes
 
     @property
     def row_bytes(self) -> int:
         """The size of one row of a panel."""
-        return self.width * self.stored.itemsize
+        return self.width * self.loaded.itemsize
 
 
 def choose_tile(target: Target, columns: Dim, dtype: DType, stored: DType | None = None) -> Tile:
@@ -54,7 +68,8 @@ def choose_tile(target: Target, columns: Dim, dtype: DType, stored: DType | None
         step = max(sums, tile.rows + tile.vectors + 2, _BUSY_SUMS + 1) + 0.2 * tile.rows + 0.5 * tile.vectors
         return math.ceil(likely(columns) / tile.width) * step / tile.rows
 
-    shapes = [(min((target.registers - vectors - 1) // vectors, _MOST_ROWS), vectors) for vectors in range(1, 5)]
+    spare = 2 if stored == INT16 else 1  # For a row's element, and for a product that is not added in place.
+    shapes = [(min((target.registers - vectors - spare) // vectors, _MOST_ROWS), vectors) for vectors in range(1, 5)]
     return min((Tile(rows, vectors, lanes, dtype, stored or dtype) for rows, vectors in shapes), key=cycles)
 
 
@@ -69,13 +84,14 @@ class Panels:
 
     def __call__(self, array: Array, allocate: Callable[[tuple[int, ...], DType], Array]) -> Array:
         batch, columns = math.prod(array.shape[: self.batch_rank]), array.shape[-1] // self.groups
-        matrices = array.reshape(batch, -1, self.groups, columns).transpose(0, 2, 1, 3)
+        together = 2 if self.stored == INT16 else 1  # Neighbours in depth that share a lane.
+        matrices = array.reshape(batch, -1, together, self.groups, columns).transpose(0, 3, 1, 4, 2)
         panels, depth = math.ceil(columns / self.width), matrices.shape[2]
-        packed = allocate((batch, self.groups, panels, depth, self.width), self.stored)
+        packed = allocate((batch, self.groups, panels, depth, self.width, together), self.stored)
         for panel in range(panels):
-            piece = matrices[..., panel * self.width : (panel + 1) * self.width]
-            np.copyto(packed[:, :, panel, :, : piece.shape[-1]], piece, casting="unsafe")
-            packed[:, :, panel, :, piece.shape[-1] :] = 0
+            piece = matrices[:, :, :, panel * self.width : (panel + 1) * self.width]
+            np.copyto(packed[:, :, panel, :, : piece.shape[3]], piece, casting="unsafe")
+            packed[:, :, panel, :, piece.shape[3] :] = 0
         return packed
 
 
@@ -170,9 +186,23 @@ def _tile_function(module: Module, tile: Tile, rows: int, prefetches: int) -> st
 def _step(tile: Tile, lefts: list[Register], right: Register, step: int, sums: dict[tuple[int, int], Variable]) -> None:
     code = right.code
     places = (step * tile.width + column * tile.lanes for column in range(tile.vectors))
-    columns = [memory.load(memory.offset(right, place, tile.stored), tile.stored, tile.lanes) for place in places]
+    columns = [memory.load(memory.offset(right, place, tile.loaded), tile.loaded, tile.lanes) for place in places]
     for row, pointer in enumerate(lefts):
         left = memory.load(memory.offset(pointer, step, tile.dtype), tile.dtype)
         for column, weights in enumerate(columns):
             total = sums[row, column].get()
-            sums[row, column].set(code.fma(left, weights, total) if tile.dtype in FLOATS else left * weights + total)
+            if tile.dtype in FLOATS:
+                sums[row, column].set(code.fma(left, weights, total))
+            else:
+                sums[row, column].set(total + (_multiply_pairs(left, weights) if tile.is_paired else left * weights))
+
+
+def _multiply_pairs(left: Register, right: Register) -> Register:
+    """In each lane, the sum of two products of int16. With VNNI, LLVM fuses this and the addition that follows."""
+    code, target = left.code, left.code.target
+    pairs = [code.bitcast(x, INT16) for x in code.alike(left, right)]
+    if target.is_x86 and target.level == _PAIR_INSTRUCTIONS[target.vector_bytes][0]:
+        return code.pure_call(_PAIR_INSTRUCTIONS[target.vector_bytes][1], right, *pairs)
+    products = code.convert(pairs[0], INT32) * code.convert(pairs[1], INT32)
+    even, odd = (code.shuffle(products, products, range(first, products.lanes, 2)) for first in (0, 1))
+    return even + odd

@@ -128,7 +128,7 @@ class Symbol(Atom):
         self.below = below
 
     @property
-    def symbols(self) -> frozenset[Symbol]:  # type: ignore[override]
+    def symbols(self) -> frozenset[Symbol]:
         return frozenset((self,))
 
 

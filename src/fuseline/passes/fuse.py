@@ -7,13 +7,12 @@ takes in a producer if that would not make it compute the producer more than onc
 from __future__ import annotations
 
 import heapq
-from collections.abc import Hashable
 from typing import NamedTuple
 
 from fuseline import ir
 from fuseline.cpu import indices
 from fuseline.cpu.frame import likely
-from fuseline.cpu.kernels import CONTRACTIONS, FUSED, POINTWISE, needs_memory, readable_views
+from fuseline.cpu.kernels import ALONE, CONTRACTIONS, FUSED, POINTWISE, needs_memory, readable_views
 from fuseline.cpu.loops import row_reduction_start
 from fuseline.ir import dims
 from fuseline.ir.graph import Block, Graph, Node, Use, Value
@@ -25,7 +24,7 @@ _MOST_REDUCTIONS = 3
 _MOST_PATHS = 8
 _FREE = VIEWS | {"fsl::iota", "fsl::dims"}  # Only index arithmetic, so every user gets its own copy.
 _INLINED = POINTWISE | {"fsl::gather", "fsl::pad", "fsl::reduce"}
-_ROOTS = {"fsl::concat", "fsl::update", "fsl::scatter", "fsl::scan", "fsl::argsort"}
+_ROOTS = {"fsl::concat", "fsl::update", "fsl::scatter", "fsl::scan"} | ALONE
 _COMPUTING = (_FREE | _INLINED | _ROOTS | CONTRACTIONS) - {
     "fsl::reshape"
 }  # A reshape alone shares its operand's memory.
@@ -36,7 +35,7 @@ _CHEAP |= {f"fsl::{name}" for name in ("eq", "lt", "le", "not", "and", "or")}
 class _Path(NamedTuple):
     """How a group's loops reach a value's elements."""
 
-    moves: tuple[Hashable, ...] = ()
+    moves: tuple[tuple[Node, int], ...] = ()  # Each user that changes the index, and the operand's place in it.
     sweep: Node | None = None  # The row reduction whose own loop reads it, if not the loop that writes the result.
     repeats: float = 1  # How often each element is asked for.
     per_row: bool = False  # It is one value for a whole row, computed before the loops over that row.
@@ -110,11 +109,10 @@ class _Group:
             self._visit(node, {_Path()})
         while self.candidates and len(self.members) < MOST_NODES:
             _, _, value = heapq.heappop(self.candidates)
-            node, paths = value.node, {path for path in self.paths[value] if path is not None}
-            assert node is not None
-            if None not in self.paths[value] and self._takes(node, paths):
-                self.reductions += node.kind == "fsl::reduce"
-                self._visit(self._own(node, [use for use in value.uses if use.node in self.members]), paths)
+            producer, paths = value.node, {path for path in self.paths[value] if path is not None}
+            if producer is not None and None not in self.paths[value] and self._takes(producer, paths):
+                self.reductions += producer.kind == "fsl::reduce"
+                self._visit(self._own(producer, [use for use in value.uses if use.node in self.members]), paths)
         members = sorted(self.members, key=self.order.__getitem__, reverse=True)
         group = ir.wrap(members[0], FUSED)
         for node in members[1:]:
@@ -185,11 +183,17 @@ class _Group:
             return node.kind in POINTWISE or (is_row_total and self.reductions < _MOST_REDUCTIONS)
         if node.kind != "fsl::reduce" and dims.product(node.output.shape) == 1:
             return True
+        if node.kind == "fsl::pad" and all(_is_windowed(path) for path in paths):
+            return True  # Testing for the border costs less than a padded copy.
         if any(path.repeats > 1 or path.per_row for path in paths) or len({path.moves for path in paths}) > 1:
             return False
         if node.kind == "fsl::reduce":
             return not self.has_contraction and not self.reductions and len(paths) == 1
         return len(paths) == 1 or node.kind in _CHEAP
+
+
+def _is_windowed(path: _Path) -> bool:
+    return bool(path.moves) and path.moves[-1][0].kind == "fsl::window"
 
 
 def _is_row(part: dims.Shape, whole: dims.Shape) -> bool:

@@ -18,6 +18,7 @@ from fuseline.trace import Tensor
 
 _PER_AXIS = {"fsl::pad": ("before", "after"), "fsl::slice": ("starts", "steps", "shape")}
 _SINKS_THROUGH = POINTWISE | {*_PER_AXIS, "fsl::concat", "fsl::reduce", "fsl::window", "fsl::scan", "fsl::gather"}
+_SINKS_THROUGH |= {"fsl::reshape"}
 
 
 def choose_layouts(graph: Graph) -> None:
@@ -39,10 +40,18 @@ def _leader(node: Node, sinking: set[Value]) -> Node | None:
     """The transpose whose order of axes `node` should work in."""
     if node.kind == "fsl::gather" and [len(value.shape) for value in node.inputs[1:]] != [1]:
         return None
+    if node.kind == "fsl::reshape" and not _only_drops_last_axes(node):
+        return None
     for value in node.inputs[: None if node.kind in POINTWISE or node.kind == "fsl::concat" else 1]:
         if value in sinking and (node.kind not in POINTWISE or _has_size_of(value, node.output)):
             return value.node
     return None
+
+
+def _only_drops_last_axes(reshape: Node) -> bool:
+    """As a pooling does with its window, once that is reduced."""
+    before, after = reshape.inputs[0].shape, reshape.output.shape
+    return before == after + (1,) * (len(before) - len(after))
 
 
 def _has_size_of(operand: Value, result: Value) -> bool:
@@ -64,6 +73,12 @@ def _in_stored_order(items: Sequence[Any], axes: Axes) -> tuple[Any, ...]:
 
 
 def _sink(node: Node, axes: Axes) -> Tensor:
+    if node.kind == "fsl::reshape":
+        kept = axes[: len(node.output.shape)]
+        stored = t.reshape(
+            _stored(node.inputs[0], axes), [node.output.shape[kept.index(axis)] for axis in sorted(kept)]
+        )
+        return t.transpose(stored, [sorted(kept).index(axis) for axis in kept])
     attrs = dict(node.attrs)
     attrs.update((name, _in_stored_order(attrs[name], axes)) for name in _PER_AXIS.get(node.kind, ()))
     if "axis" in attrs:

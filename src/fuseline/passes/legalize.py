@@ -10,7 +10,8 @@ from fuseline import trace as t
 from fuseline.cpu.depthwise import MOST_TAPS, is_depthwise
 from fuseline.ir import dims
 from fuseline.ir.graph import Graph, Node
-from fuseline.ir.types import FLOAT32, FLOATS, INT32
+from fuseline.ir.types import FLOAT32, FLOATS, INT8, INT16, INT32, UINT8
+from fuseline.prims.movement import VIEWS
 from fuseline.trace import Tensor
 
 _FEW_CHANNELS = 8
@@ -48,6 +49,33 @@ def _widen(node: Node, left: Tensor, right: Tensor) -> Tensor | None:
     return t.cast(_again(node, t.cast(left, wide), t.cast(right, wide)), left.dtype)
 
 
+def _magnitude(x: Tensor) -> float:
+    """A limit on the absolute value of an integer tensor's elements."""
+    node = x.value.node
+    if x.array is not None:
+        return max(-int(x.array.min()), int(x.array.max()))
+    if node is None or x.dtype not in (INT32, INT16):
+        return 2 ** (8 * x.dtype.itemsize)
+    operands = [Tensor(value) for value in node.inputs]
+    if node.kind == "fsl::sub" and not any(y.value.node and y.value.node.kind == node.kind for y in operands):
+        return sum(map(_magnitude, operands))
+    if node.kind in VIEWS or (node.kind == "fsl::cast" and operands[0].dtype in (INT8, UINT8)):
+        return _magnitude(operands[0])
+    return math.inf
+
+
+def _quantized_product(node: Node, left: Tensor, right: Tensor) -> Tensor | None:
+    """Bytes less their zero points fit int16, of which one instruction multiplies and adds two pairs in each lane."""
+    if node.kind != "fsl::matmul" or left.dtype != INT32 or right.array is None or right.shape[-1] == 1:
+        return None
+    if max(_magnitude(left), _magnitude(right)) >= 2**15:
+        return None
+    odd = right.shape[-2] % 2
+    left = t.pad(t.cast(left, INT16), [0] * left.rank, [*[0] * (left.rank - 1), odd])
+    right = t.pad(t.cast(right, INT16), [0] * right.rank, [*[0] * (right.rank - 2), odd, 0])
+    return _again(node, left, right, dtype=INT32)
+
+
 def _thin_product(node: Node, left: Tensor, right: Tensor) -> Tensor | None:
     """With one column, or a row or two and no packed weights, a tile would spend its time on packing or on zeros."""
     if node.kind != "fsl::matmul":
@@ -82,6 +110,7 @@ def _pad_thin_input(node: Node, x: Tensor, weight: Tensor) -> Tensor | None:
 _STEPS: tuple[Callable[[Node, Tensor, Tensor], Tensor | None], ...] = (
     _nothing_to_sum,
     _widen,
+    _quantized_product,
     _thin_product,
     _long_depthwise,
     _pad_thin_input,

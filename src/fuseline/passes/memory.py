@@ -11,11 +11,13 @@ from fuseline.ir.graph import Block, Graph, Node, Value
 from fuseline.prims.control import IF, LOOP
 
 
-def plan_memory(graph: Graph) -> MemoryPlan:
-    planner = _Planner()
-    planner.plan.buffers.update((value, Buffer("input", number)) for number, value in enumerate(graph.inputs))
+def plan_memory(graph: Graph, all_on_heap: bool = False) -> MemoryPlan:
+    """`all_on_heap` gives every tensor, inputs and outputs too, an allocation of its own that can be guarded."""
+    planner = _Planner(all_on_heap)
+    for number, value in enumerate(graph.inputs):
+        planner.plan.buffers[value] = planner.new_heap_slot() if all_on_heap else Buffer("input", number)
     outputs = [
-        Buffer("output", number) if is_sized_at_entry(value) else planner.new_heap_slot()
+        Buffer("output", number) if is_sized_at_entry(value) and not all_on_heap else planner.new_heap_slot()
         for number, value in enumerate(graph.outputs)
     ]
     planner.plan_block(graph, list(outputs))
@@ -31,8 +33,8 @@ def _likely_bytes(value: Value) -> int:
 
 
 class _Planner:
-    def __init__(self) -> None:
-        self.plan = MemoryPlan()
+    def __init__(self, all_on_heap: bool) -> None:
+        self.plan, self.all_on_heap = MemoryPlan(), all_on_heap
         self.owners: dict[Value, Value] = {}  # For a reshape or an update in place, the value whose memory it has.
         self.free: dict[str, list[Buffer]] = {"arena": [], "heap": []}
         self.slot_bytes: dict[Buffer, int] = defaultdict(int)
@@ -48,7 +50,8 @@ class _Planner:
 
     def allocate(self, value: Value, on_heap: bool = False) -> Buffer:
         """The smallest free slot that is large enough, else the largest; among equals, the one likeliest in cache."""
-        place, needed = "arena" if is_sized_at_entry(value) and not on_heap else "heap", _likely_bytes(value)
+        on_heap = on_heap or self.all_on_heap or not is_sized_at_entry(value)
+        place, needed = "heap" if on_heap else "arena", _likely_bytes(value)
         if free := self.free[place]:
             buffer = min(
                 reversed(free), key=lambda slot: (self.slot_bytes[slot] < needed, abs(self.slot_bytes[slot] - needed))

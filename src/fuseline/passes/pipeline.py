@@ -17,6 +17,7 @@ from fuseline.passes.legalize import legalize
 from fuseline.passes.recognize import recognize_composites
 from fuseline.passes.simplify import simplify
 from fuseline.passes.unify import unify_sizes
+from fuseline.passes.winograd import use_winograd
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ PIPELINE = (
     Pass("dead-code", remove_dead_code),
     Pass("cse", merge_duplicates),
     Pass("simplify", simplify),  # Cancels the transposes that layout brought together, and then folds batch norm.
+    Pass("winograd", use_winograd),  # After simplify, which folds scales into the weights as they were.
     Pass("legalize", legalize),  # After simplify, which would put padding back into convolutions.
     Pass("dead-code", remove_dead_code),  # Before fusion: a dead user would keep a value in memory.
     Pass("fuse", fuse),

@@ -6,23 +6,26 @@ import numpy as np
 
 from fuseline.ir.dims import Dim, Shape
 from fuseline.ir.graph import Value
-from fuseline.ir.types import BOOL, TensorType
+from fuseline.ir.types import BOOL, INT16, INT32, DType, TensorType
 from fuseline.prims import movement
 from fuseline.prims.define import Array, common_dtype, common_shape, expect, primitive
 from fuseline.prims.elementwise import widen
 from fuseline.prims.movement import Sizes
 
 
-def _matmul_type(a: Value, b: Value) -> TensorType:
+def _matmul_type(a: Value, b: Value, dtype: DType | None = None) -> TensorType:
     fits = min(len(a.shape), len(b.shape)) >= 2 and a.shape[-1] == b.shape[-2] and a.dtype != BOOL
     expect(fits, f"cannot multiply {a.dtype} matrices of shapes {a.shape} and {b.shape}")
-    return TensorType(common_dtype(a, b), (*common_shape(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]))
+    expect(dtype is None or (common_dtype(a, b), dtype) == (INT16, INT32), f"cannot sum {a.dtype} as {dtype}")
+    return TensorType(
+        dtype or common_dtype(a, b), (*common_shape(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+    )
 
 
 @primitive("matmul", _matmul_type)
-def matmul(a: Array, b: Array) -> Array:
-    """Leading axes broadcast."""
-    return np.asarray(widen(a) @ widen(b), a.dtype)
+def matmul(a: Array, b: Array, dtype: DType | None = None) -> Array:
+    """Leading axes broadcast. A `dtype` of int32 sums the products of int16 operands without wrapping them."""
+    return np.asarray(np.matmul(widen(a), widen(b), dtype=dtype), dtype or a.dtype)
 
 
 def window_count(size: Dim, kernel: Dim, stride: int, dilation: int, padding: Dim) -> Dim:

@@ -1,0 +1,158 @@
+"""Contractions at sizes that reach what random graphs are too small for: blocking, threads, and special forms."""
+
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from support import native
+
+from fuseline import trace as t
+from fuseline.cpu.kernels import anchor_of
+from fuseline.ir.types import INT32
+from fuseline.ops.composites.attention import attention
+from fuseline.passes.pipeline import run_passes
+from fuseline.runtime.compiler import Version
+from fuseline.runtime.session import Session
+
+RNG = np.random.default_rng(0)
+
+
+@pytest.fixture(params=native.targets().values(), ids=native.targets())
+def target(request):
+    return replace(request.param, guard_pages="after")
+
+
+def normal(*shape):
+    return RNG.standard_normal(shape, dtype=np.float32)
+
+
+def run(function, arrays, target, symbols=None):
+    version, _ = native.compile_graph(native.trace(function, arrays, symbols), target)
+    return version
+
+
+def anchors(function, *arrays):
+    graph = native.trace(function, arrays)
+    run_passes(graph)
+    return [anchor_of(node.subgraph) for node in graph.nodes if node.subgraph]
+
+
+@pytest.mark.parametrize("constant", [True, False], ids=["packed", "unpacked"])
+@pytest.mark.parametrize(("depth", "columns"), [(1537, 100), (19, 2101)])
+def test_matmul_with_an_epilogue_at_any_number_of_rows(target, constant, depth, columns):
+    weight, bias = normal(depth, columns), normal(columns)
+
+    def layer(x, w):
+        return [t.maximum(x @ (t.constant(weight) if constant else w) + t.constant(bias), 0)]
+
+    version = run(layer, [normal(5, depth), weight], target, [("rows", None), (None, None)])
+    for rows in (*range(10), 49, 500):
+        x = normal(rows, depth)
+        native.assert_close(version(x, weight), np.maximum(x @ weight + bias, 0))
+
+
+CONVOLUTIONS = {
+    "stem": ((1, 3, 40, 41), (20, 3, 7, 7), {"stride": 2, "padding": 3}),
+    "deep": ((2, 600, 6, 5), (24, 600, 3, 3), {"stride": 2, "padding": 1}),
+    "winograd": ((2, 67, 30, 29), (70, 67, 3, 3), {"padding": 1}),
+    "winograd-unpadded": ((1, 256, 12, 11), (256, 256, 3, 3), {}),
+    "grouped": ((1, 64, 9, 9), (96, 16, 3, 3), {"groups": 4, "padding": 2, "dilation": 2}),
+    "depthwise": ((2, 35, 17, 23), (35, 1, 3, 3), {"groups": 35, "padding": 1, "stride": 2}),
+    "depthwise-wide": ((1, 20, 13, 12), (20, 1, 9, 9), {"groups": 20, "padding": 4}),
+    "audio": ((1, 10, 900), (33, 10, 5), {"padding": 6, "dilation": 3}),
+    "volume": ((1, 9, 5, 6, 7), (17, 9, 3, 2, 3), {"padding": 1}),
+}
+
+
+@pytest.mark.parametrize("symbolic", [False, True], ids=["fixed", "symbolic"])
+@pytest.mark.parametrize("case", CONVOLUTIONS)
+def test_convolution_matches_pytorch(target, case, symbolic):
+    shape, weight_shape, options = CONVOLUTIONS[case]
+    weight, rank = normal(*weight_shape), len(shape) - 2
+    stride, dilation = ([options.get(name, 1)] * rank for name in ("stride", "dilation"))
+    padding = [options.get("padding", 0)] * rank
+
+    def layer(x):
+        return [
+            t.maximum(t.conv(x, t.constant(weight), stride, dilation, padding, padding, options.get("groups", 1)), 0)
+        ]
+
+    names = [("batch", None, *"dhw"[:rank])] if symbolic else None
+    version = run(layer, [normal(*shape)], target, names)
+    for sizes in [shape] + [(3, shape[1], *(size - 2 for size in shape[2:]))] * symbolic:
+        x = normal(*sizes)
+        expected = getattr(F, f"conv{rank}d")(torch.from_numpy(x), torch.from_numpy(weight), **options).relu()
+        native.assert_close(version(x), expected.numpy())
+
+
+@pytest.mark.parametrize(("channels", "side", "chosen"), [(64, 56, True), (4, 56, False), (512, 2, False)])
+def test_winograd_is_chosen_only_where_it_pays(channels, side, chosen):
+    weight, ones = normal(channels, channels, 3, 3), [1, 1]
+    kinds = anchors(lambda x: [t.conv(x, t.constant(weight), ones, ones, ones, ones)], normal(1, channels, side, side))
+    assert ("fsl::winograd_output" in [node.kind for node in kinds]) == chosen
+
+
+def test_winograd_composites_mean_the_convolution():
+    x, weight, ones = normal(1, 32, 21, 22), normal(32, 32, 3, 3), [1, 1]
+    graph = native.trace(lambda x: [t.conv(x, t.constant(weight), ones, ones, [1, 0], [2, 1])], [x])
+    (expected,) = native.interpret(graph, [x])
+    run_passes(graph)
+    assert "winograd_input" in str(graph)
+    native.assert_close(native.interpret(graph, [x])[0], expected)
+
+
+@pytest.mark.parametrize("zero_masked_rows", [False, True])
+def test_attention_matches_pytorch(target, zero_masked_rows):
+    def layer(query, key, value, bias):
+        return [attention(query, key, value, bias, scale=0.3, zero_masked_rows=zero_masked_rows)]
+
+    def inputs(queries, keys):
+        bias = np.where(normal(queries, keys) > 1, -np.inf, 0).astype(np.float32)
+        bias[0] = -np.inf
+        return [normal(2, 3, queries, 24), normal(2, 1, keys, 24), normal(2, 1, keys, 40), bias]
+
+    names = [(None, None, "q", None), (None, None, "k", None), (None, None, "k", None), ("q", "k")]
+    version = run(layer, inputs(3, 4), target, names)
+    for sizes in (1, 1), (2, 77), (7, 16), (211, 130):
+        query, key, value, bias = map(torch.from_numpy, arrays := inputs(*sizes))
+        weights = (query @ key.mT * 0.3 + bias).softmax(-1)
+        native.assert_close(version(*arrays), ((weights.nan_to_num() if zero_masked_rows else weights) @ value).numpy())
+
+
+@pytest.mark.parametrize("depth", [7, 1300])
+def test_quantized_product_is_exact_at_the_extremes(target, depth):
+    weight = RNG.choice(np.array([-128, 127, 3], np.int8), (depth, 50))
+    x = RNG.choice(np.array([0, 255, 9], np.uint8), (13, depth))
+
+    def layer(x, zero):
+        return [(t.cast(x, INT32) - t.cast(zero, INT32)) @ (t.cast(t.constant(weight), INT32) - 127)]
+
+    assert anchors(layer, x, np.array(0, np.uint8))[-1].attrs == {"dtype": INT32}
+    version = run(layer, [x, np.array(0, np.uint8)], target)
+    for zero in 0, 255:
+        expected = (x.astype(np.int32) - zero) @ (weight.astype(np.int32) - 127)
+        native.assert_close(version(x, np.array(zero, np.uint8)), expected)
+
+
+def test_large_integers_do_not_take_the_quantized_path(target):
+    weight, x = RNG.integers(-9, 9, (8, 20), np.int32), RNG.integers(-(10**6), 10**6, (5, 8), np.int32)
+    native.assert_close(run(lambda x: [x @ t.constant(weight)], [x], target)(x), x @ weight)
+
+
+@pytest.mark.parametrize("narrow", [ml_dtypes.bfloat16, np.float16, np.float32])
+def test_weights_are_packed_narrow_only_if_that_is_exact(narrow):
+    weight, x, session = normal(256, 96).astype(narrow).astype(np.float32), normal(1, 256), Session()
+    packed = []
+    place = session.weights.place
+    session.weights.place = lambda *arguments: packed.append(place(*arguments)) or packed[-1]
+    version = Version(native.trace(lambda x: [x @ t.constant(weight)], [x]), session)
+    native.assert_close(version(x), x @ weight, tolerance=2e-6)
+    assert [array.itemsize for array in packed] == [np.dtype(narrow).itemsize]
+
+
+def test_a_long_sum_keeps_its_digits(target):
+    x = np.full(3_000_001, 0.1, np.float32)
+    native.assert_close(run(lambda x: [t.reduce(x, "add")], [x], target)(x), np.array(300000.1, np.float32), 1e-6)

@@ -1,0 +1,70 @@
+"""Code for other systems is generated here, and needs nothing from them but CPython."""
+
+import numpy as np
+import pytest
+from support import native
+
+from fuseline import trace as t
+from fuseline.cpu import linker
+from fuseline.cpu.builder import Code, Module
+from fuseline.cpu.object_files import undefined_symbols
+from fuseline.cpu.pool import pool_module
+from fuseline.cpu.program import generate
+from fuseline.errors import UnsupportedError
+from fuseline.ir.types import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32
+from fuseline.ops.composites.attention import attention
+from fuseline.ops.composites.normalization import layer_norm
+from fuseline.passes.memory import plan_memory
+from fuseline.passes.pipeline import run_passes
+from fuseline.target import generic_target, host_target
+
+PLATFORMS = [
+    ("baseline", "aarch64-unknown-linux-gnu"),
+    ("baseline", "arm64-apple-darwin"),
+    ("baseline", "x86_64-pc-windows-msvc"),
+    ("avx2", "x86_64-pc-windows-msvc"),
+    ("avx512", "x86_64-pc-windows-msvc"),
+    ("avx512", "x86_64-unknown-linux-gnu"),
+]
+
+
+def every_kind_of_kernel(image, ids):
+    def weight(*shape, dtype=FLOAT32):
+        return t.constant(np.random.default_rng(0).standard_normal(shape) * 9, dtype)
+
+    ones = [1, 1]
+    x = t.conv(t.cast(image, FLOAT32), weight(64, 3, 7, 7), [2, 2], ones, [3, 3], [3, 3])
+    x = t.conv(t.sigmoid(x), weight(64, 64, 3, 3), ones, ones, ones, ones)
+    x = t.conv(x, weight(64, 1, 7, 7), ones, ones, [3, 3], [3, 3], groups=64)
+    x = t.swap_axes(t.reshape(x, [x.shape[0], 64, -1]), 1, 2) + t.gather(weight(50, 64), [ids])
+    x = layer_norm(attention(x, x, x, scale=0.1, zero_masked_rows=True), axis=2, epsilon=1e-5)
+    (x,), _ = t.loop(3, None, [x], lambda i, carried: (None, [t.erf(carried[0] @ weight(64, 64))], []))
+    quantized = t.cast(t.cast(t.round_even(t.power(x, t.sin(x))), INT8), INT32) @ weight(64, 20, dtype=INT32)
+    return [
+        t.cast(t.fmod(x, 0.3), BFLOAT16),
+        t.cast(t.log(x), FLOAT16),
+        t.argsort(x),
+        quantized / 3,
+        t.true_positions(x),
+    ]
+
+
+@pytest.mark.parametrize(("level", "triple"), PLATFORMS)
+def test_generated_code_calls_only_cpython(level, triple):
+    arrays = [np.zeros((1, 3, 64, 64), FLOAT16), np.zeros(1, np.int64)]
+    graph = native.trace(every_kind_of_kernel, arrays, [("batch", None, None, None), (None,)])
+    run_passes(graph)
+    target = generic_target(level, triple)
+    program, _ = generate(graph, plan_memory(graph), target, threads=2)
+    for image in program.image, linker.assemble(pool_module(target)):
+        needed = undefined_symbols(image)
+        assert needed
+        assert needed <= set(linker.IMPORTS)
+
+
+def test_a_call_into_a_runtime_library_is_refused_rather_than_linked():
+    code = Code(module := Module(host_target()), [FLOAT32], FLOAT32)
+    code.finish(code.intrinsic("sin", code.parameters[0]))
+    code.define("sine")
+    with pytest.raises(UnsupportedError, match="sinf"):
+        linker.Library(linker.assemble(module), ["sine"])
