@@ -9,6 +9,7 @@ from fuseline import trace as t
 from fuseline.errors import UnsupportedError
 from fuseline.ir import dims, registry
 from fuseline.ir.types import BFLOAT16, INT64
+from fuseline.ops.aten import layouts
 from fuseline.ops.aten.dtypes import SCALAR_TYPES
 from fuseline.prims.interpreter import interpret
 from fuseline.trace import views
@@ -73,6 +74,13 @@ def _resolving(key):
     return torch._C._SetExcludeDispatchKeyGuard(key, False)
 
 
+def _states_strides(kind, result):
+    is_fixed = all(isinstance(size, int) for size in result.shape)
+    return is_fixed and all(
+        overload.layout is not layouts.unspecified for overload in registry.find(kind).lower.overloads
+    )
+
+
 def check_call(operator, args, kwargs, *, symbolic=False, positional=False, strides=False, run=interpret):
     """Run one call in PyTorch and in Fuseline, compare results, aliasing and writes, and give PyTorch's result."""
     kind, passed = operator._schema.name, (args, kwargs)
@@ -121,7 +129,7 @@ def check_call(operator, args, kwargs, *, symbolic=False, positional=False, stri
         if isinstance(value, torch.Tensor) and value.numel() and "unsafe" not in kind:
             shared = any(result.base is x.base for x in wrapped)
             assert shared == any(_shares_memory(value, x) for x in tensors), "aliasing differs"
-            if strides and not symbolic:
+            if strides and _states_strides(kind, result):
                 assert views.strides.agree(result.shape, result.strides, value.stride()), "strides differ"
     for n, (array, x) in enumerate(zip(arrays, before, strict=False)):
         if not is_drawn and not any(_shares_memory(x, other) for other in before[:n] + before[n + 1 :]):

@@ -8,17 +8,22 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from fuseline import trace as t
 from fuseline.errors import OperandError
 from fuseline.ir.dims import Dim, Expr
+from fuseline.ir.graph import Node
 from fuseline.ir.types import FLOATS
 from fuseline.ops.aten import dtypes
 from fuseline.trace import Tensor
 from fuseline.trace.views import PART_OF, Number, TorchTensor
+
+Item = TypeVar("Item")
+
+KEYWORDS = "keywords"  # The attribute that names a node's last inputs, where they were passed by keyword.
 
 # Tensors or numbers, which arrive as tensors of the one dtype that they promote to.
 Compared: TypeAlias = Tensor
@@ -36,6 +41,13 @@ Indices: TypeAlias = list[Tensor | None]
 Nested: TypeAlias = Any  # A number, or lists of numbers to any depth.
 Strided: TypeAlias = int | None  # A `torch.layout`, which must be the dense one.
 Ignored: TypeAlias = object  # Anything but a tensor: a device, or a flag for another backend.
+
+
+def split_keywords(node: Node, operands: Sequence[Item]) -> tuple[list[Item], dict[str, Item]]:
+    """One item for each input of `node`, as the arguments by position and those by name."""
+    names = node.attrs.get(KEYWORDS, ())
+    first = len(operands) - len(names)
+    return list(operands[:first]), dict(zip(names, operands[first:], strict=True))
 
 
 def is_tensor(x: object) -> bool:

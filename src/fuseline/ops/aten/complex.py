@@ -10,7 +10,7 @@ from fuseline.errors import OperandError, UnsupportedError
 from fuseline.ir import dims
 from fuseline.ir.types import BOOL
 from fuseline.ops.aten import layouts
-from fuseline.ops.aten.arguments import Complex, Floating, Ints, Numeric
+from fuseline.ops.aten.arguments import Complex, Ints, Numeric
 from fuseline.ops.aten.arithmetic import with_in_place
 from fuseline.ops.aten.define import aten, pointwise
 from fuseline.ops.aten.dtypes import convert
@@ -67,12 +67,12 @@ def adjoint(x: TorchTensor) -> TorchTensor:
 
 
 @pointwise("complex")
-def complex_(real: Floating, imag: Floating) -> Tensor:
+def complex_(real: Tensor, imag: Tensor) -> Tensor:
     return from_parts(real, imag)
 
 
 @pointwise("polar")
-def polar(abs: Floating, angle: Floating) -> Tensor:
+def polar(abs: Tensor, angle: Tensor) -> Tensor:
     return from_parts(*_polar(abs, angle))
 
 

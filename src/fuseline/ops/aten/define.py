@@ -13,7 +13,7 @@ from fuseline.ir import dims, registry
 from fuseline.ir.graph import Node
 from fuseline.ir.types import TensorType
 from fuseline.ops.aten import dtypes, layouts
-from fuseline.ops.aten.arguments import Signature, is_complex, is_tensor, map_tensors, tensors_in
+from fuseline.ops.aten.arguments import Signature, is_complex, is_tensor, map_tensors, split_keywords, tensors_in
 from fuseline.trace import Tensor, views
 from fuseline.trace.views import Number, TorchTensor
 
@@ -60,9 +60,10 @@ class Overload:
 
     def is_inert(self, node: Node | None) -> bool:
         """Whether `node` gives a constant false for the flag that this overload's effects depend on."""
-        if node is None or not self.only_if or len(node.inputs) <= (place := self.signature.names.index(self.only_if)):
+        if node is None or not self.only_if:
             return False
-        source = node.inputs[place].node
+        bound = self.signature.bind(*split_keywords(node, node.inputs)) or {}
+        source = bound[self.only_if].node if self.only_if in bound else None
         return source is not None and source.kind == "prim::Constant" and not source.attrs.get("value")
 
     def run(self, bound: dict[str, Any]) -> Any:
@@ -158,6 +159,10 @@ class AtenOperator:
 
     def _out_positions(self, node: Node) -> set[int]:
         """A node's last inputs are its `out` tensors unless some overload takes a tensor there."""
+        _, named = split_keywords(node, range(len(node.inputs)))
+        if named:
+            outs = next((names for names in _OUTS if named.keys() >= set(names)), ())
+            return {named[name] for name in outs if isinstance(node.inputs[named[name]].type, TensorType)}
         tensors = [isinstance(value.type, TensorType) for value in node.inputs]
         first = len(tensors) - len(node.outputs)
         if self.in_place or first < 1 or not all(tensors[first:]):

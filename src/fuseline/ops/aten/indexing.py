@@ -151,6 +151,11 @@ def index_fill(x: Tensor, dim: int, index: Tensor, value: Scalar | Tensor) -> Te
     return t.reshape(t.scatter(with_an_axis(x), [_vector(index)], convert(value, x.dtype), dim), x.shape)
 
 
+def _is_empty(index: Tensor) -> bool:
+    """An empty index fits a tensor of any shape."""
+    return dims.hint(index.size) == 0 and t.decide(dims.equal(index.size, 0))
+
+
 def _along(x: Tensor, dim: int, index: Tensor) -> list[Tensor]:
     if with_an_axis(index).rank != with_an_axis(x).rank:
         raise OperandError(f"an index of shape {index.shape} does not fit a tensor of shape {x.shape}")
@@ -159,7 +164,7 @@ def _along(x: Tensor, dim: int, index: Tensor) -> list[Tensor]:
 
 @aten("gather", linear=True)
 def gather(x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
-    if index.size == 0:
+    if _is_empty(index):
         return t.full(index.shape, 0, x.dtype)
     return t.reshape(t.gather(with_an_axis(x), _along(x, dim, index)), index.shape)
 
@@ -184,7 +189,7 @@ def _covering(src: Tensor, index: Tensor) -> Tensor:
 
 @aten("scatter", "scatter_")
 def scatter(x: Tensor, dim: int, index: Tensor, src: Tensor | Scalar, reduce: str | None = None) -> Tensor:
-    if index.size == 0:
+    if _is_empty(index):
         return x
     updates = _covering(src, index) if isinstance(src, views.TorchTensor) else convert(src, x.dtype)
     combine = "replace" if reduce is None else _COMBINERS.get(reduce, reduce)
@@ -198,7 +203,7 @@ def scatter_add(x: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
 
 @aten("scatter_reduce", "scatter_reduce_")
 def scatter_reduce(x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, include_self: bool = True) -> Tensor:
-    if index.size == 0:
+    if _is_empty(index):
         return x
     y = _reduce_into(with_an_axis(x), _along(x, dim, index), _covering(src, index), 0, reduce, include_self)
     return t.reshape(y, x.shape)

@@ -11,6 +11,7 @@ from fuseline.ir.dims import Dim, Expr, Symbol
 from fuseline.ir.graph import Graph, Node, Value
 from fuseline.ir.types import BOOL, FLOAT64, TENSOR, DType, ListType, TensorType, Type
 from fuseline.ops.aten import define, dtypes, layouts
+from fuseline.ops.aten.arguments import split_keywords
 from fuseline.trace import Tensor, Trace, views
 from fuseline.trace.views import PART_OF, Number, TorchTensor
 
@@ -117,9 +118,8 @@ def _traced_types(node: Node) -> list[Any] | None:
         return None
     try:
         with scratch.trace:
-            args = [scratch.argument(value) for value in node.inputs]
-            attrs = node.attrs if node.kind.startswith("prim::") else {}
-            call = operator.resolve(args, attrs, stand_in=True)
+            args, kwargs = split_keywords(node, [scratch.argument(value) for value in node.inputs])
+            call = operator.resolve(args, node.attrs if node.kind.startswith("prim::") else kwargs, stand_in=True)
             result = operator.run(call)
     except FuselineError:
         return None

@@ -10,7 +10,7 @@ import numpy as np
 from fuseline import trace as t
 from fuseline.errors import OperandError
 from fuseline.ir import dims
-from fuseline.ir.dims import Dim
+from fuseline.ir.dims import Dim, maximum
 from fuseline.ir.types import BOOL, INT64, DType
 from fuseline.ops.aten import dtypes, layouts
 from fuseline.ops.aten.arguments import Ignored, Ints, Sizes, Tensors, axis_of
@@ -93,16 +93,7 @@ def tile(x: Tensor, dims: Sizes) -> Tensor:
     return repeat(x, [*[1] * (x.rank - len(dims)), *dims])
 
 
-@aten("repeat_interleave")
-def repeated_positions(repeats: Tensor, *, output_size: Dim | None = None) -> Tensor:
-    t.require_all(repeats >= 0, "a number of repeats cannot be negative")
-    counts = t.cast(repeats, INT64)
-    total = t.bind_size(t.reduce(counts, "add")) if output_size is None else output_size
-    steps = t.scatter(t.full([total + 1], 0, INT64), [t.scan(counts, "add", 0)], t.constant(1, INT64), combine="add")
-    return t.cast(t.scan(t.narrow(steps, 0, 0, total), "add", 0), repeats.dtype)
-
-
-@aten("repeat_interleave", linear=True)
+@aten("repeat_interleave", layout=layouts.unspecified, linear=True)
 def repeat_interleave(
     x: Tensor, repeats: Dim | Tensor, dim: int | None = None, output_size: Dim | None = None
 ) -> Tensor:
@@ -113,6 +104,15 @@ def repeat_interleave(
         return t.gather(x, [repeated_positions(t.broadcast_to(repeats, [size]), output_size=output_size)], axis)
     spread = t.broadcast_to(t.unsqueeze(x, axis + 1), [*x.shape[: axis + 1], repeats, *x.shape[axis + 1 :]])
     return t.reshape(spread, [*x.shape[:axis], size * repeats, *x.shape[axis + 1 :]])
+
+
+@aten("repeat_interleave")
+def repeated_positions(repeats: Tensor, *, output_size: Dim | None = None) -> Tensor:
+    t.require_all(repeats >= 0, "a number of repeats cannot be negative")
+    counts = t.cast(repeats, INT64)
+    total = t.bind_size(t.reduce(counts, "add")) if output_size is None else output_size
+    steps = t.scatter(t.full([total + 1], 0, INT64), [t.scan(counts, "add", 0)], t.constant(1, INT64), combine="add")
+    return t.cast(t.scan(t.narrow(steps, 0, 0, total), "add", 0), repeats.dtype)
 
 
 @aten("flip", layout=layouts.like_first, linear=True)
@@ -148,9 +148,8 @@ def roll(x: Tensor, shifts: Sizes, dims: Ints | None = None) -> Tensor:
         raise OperandError(f"there are {len(shifts)} shifts for {len(dims)} axes")
     for shift, axis in zip(shifts, dims, strict=True):
         size = x.shape[x.axis(axis)]
-        if size != 0:
-            cut = -shift % size
-            x = t.assume_shape(t.concat([t.narrow(x, axis, cut, size - cut), t.narrow(x, axis, 0, cut)], axis), x.shape)
+        cut = -shift % maximum(size, 1)
+        x = t.assume_shape(t.concat([t.narrow(x, axis, cut, size - cut), t.narrow(x, axis, 0, cut)], axis), x.shape)
     return x
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from fuseline import trace as t
-from fuseline.ir.types import BOOL, FLOAT32, FLOATS
+from fuseline.ir.types import BOOL, FLOAT32, FLOATS, INT64
 from fuseline.ops.aten import layouts
 from fuseline.ops.aten.arguments import Floating, Promoted, Scalar
 from fuseline.ops.aten.arithmetic import with_in_place
@@ -79,7 +79,7 @@ floating("special_entr", lambda x: t.where(x < 0, -math.inf, t.where(t.equal(x, 
 
 _promoted("neg negative", lambda x: -x)
 _promoted("abs absolute", abs)
-_promoted("square", lambda x: x * x)
+_promoted("square", lambda x: t.cast(x, INT64) if x.dtype == BOOL else x * x)
 _promoted("sign sgn", _sign)
 _promoted("floor", _of_floats(t.floor))
 _promoted("ceil", _of_floats(t.ceil))
