@@ -88,10 +88,9 @@ def _memory_orders(module: Any, visible: int) -> dict[int, list[int]]:
 class _CompiledGraph:
     """`frozen` are the places of the inputs to compile in, and `visible` counts the results that the caller sees."""
 
-    _boxed_call = True  # AOTAutograd passes one list of arguments.
-
     def __init__(self, module: Any, session: Session, frozen: Sequence[int], visible: int) -> None:
         self._module, self._session, self._frozen = module, session, list(frozen)
+        self._boxed_call = True  # Asks AOTAutograd for one list of arguments.
         self._count = len(module.graph.output_node().args[0])
         self._orders = _memory_orders(module, visible)
         self._general = self._build({})

@@ -27,6 +27,7 @@ _BUILTINS = {
     "unchecked_unwrap_optional": "prim::unchecked_unwrap_optional",
     **{name: f"aten::{name}" for name in ("str", "len", "sorted", "list", "dict")},
 }
+_IMPLICIT = {"int": "aten::IntImplicit", "float": "aten::FloatImplicit", "number": "aten::ScalarImplicit"}
 _OPERATORS = {ast.Add: "aten::add", ast.Sub: "aten::sub", ast.Mult: "aten::mul", ast.Div: "aten::div"}
 
 
@@ -228,6 +229,8 @@ class _Builder:
         match dotted(call.func), call.args:
             case "annotate", [annotation, ast.Call(ast.Attribute(tensor, "tolist"), [])]:
                 return self._node("prim::tolist", [self._value(tensor)], [self.code.type(annotation)]).output
+            case "annotate", [ast.Name(name), source] if name in _IMPLICIT:  # A tensor passed where a number is wanted.
+                return self._operator(_IMPLICIT[name], [self._value(source)])
             case "annotate", [annotation, source]:
                 value = self._value(source)
                 if not isinstance(source, ast.Name):
@@ -265,7 +268,7 @@ class _Builder:
         match call.func, path:
             case ast.Attribute(_, name), _ if owner is not None:
                 return self._call_method(owner, name, arguments)
-            case _, ["torch", name]:
+            case _, ["torch", name] | ["torch", "autograd", name]:
                 return self._operator(f"aten::{name}", arguments, keywords)
             case _, ["ops", domain, name]:
                 return self._operator(f"{domain}::{name}", arguments, keywords)

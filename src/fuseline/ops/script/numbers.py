@@ -124,7 +124,7 @@ def log(x: Item, base: Item = None) -> Item:
     return _ieee(np.log)(x) if _is_known(x) else Number(t.log(to_tensor(x, FLOAT64)).value)
 
 
-@script("Float sym_float", all_numbers)
+@script("Float FloatImplicit sym_float", all_numbers)
 def to_float(x: Item) -> Item:
     return float(x) if _is_known(x) else Number(to_tensor(x, FLOAT64).value)
 
@@ -144,10 +144,11 @@ def _rounding(names: str, known: Callable[[Item], int], native: Callable[[Tensor
         return x if isinstance(x, Expr) else known(x)
 
 
-_rounding("Int sym_int trunc", int, t.trunc)
+_rounding("Int IntImplicit sym_int trunc", int, t.trunc)
 _rounding("floor", math.floor, t.floor)
 _rounding("ceil", math.ceil, t.ceil)
 
+script("ScalarImplicit", all_numbers)(lambda x: x)
 script("Int", first_is(str))(int)
 script("Float", first_is(str))(float)
 script("Complex", all_numbers)(lambda real, imaginary: complex(concrete(real), concrete(imaginary)))

@@ -135,9 +135,9 @@ class Host(Evaluator):
 
     def operate(self, node: Node, args: list[Item], env: Env) -> Sequence[Item]:
         overload = script.find(node.kind, args)
+        if overload is None or overload.computes:
+            return self._operate_on_tensors(node, args, env)
         try:
-            if overload is None or overload.computes:
-                return self._operate_on_tensors(node, args, env)
             if overload.mutates:
                 self.state.will_write(args[0])
             return as_results(node, run_overload(overload, node, args))

@@ -133,6 +133,7 @@ class Lowering(Evaluator):
         if node.kind != "aten::append" and any(map(rows.has_rows, args)):
             positional, named = split_keywords(node, args)
             if node.kind in rows.JOINS and "out" not in named:
+                self.computes = True
                 return rows.join(node.kind, *positional, **named)
             if node.kind == "aten::len":
                 return rows.length(args[0])

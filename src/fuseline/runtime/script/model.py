@@ -20,6 +20,7 @@ from fuseline.runtime.script.conversion import Intake, map_leaves, to_tensors
 from fuseline.runtime.script.host import Host
 from fuseline.runtime.script.state import Slot
 from fuseline.runtime.session import Session
+from fuseline.runtime.shelf import Compiled
 
 
 class Method:
@@ -44,8 +45,8 @@ class Method:
                 version.executable.fail(result)
         return self.call(inputs, named_inputs)
 
-    def call(self, inputs: tuple[Any, ...], named_inputs: Mapping[str, Any]) -> Any:
-        program, intake, args = self._program, Intake(), [self._owner]
+    def arguments(self, inputs: tuple[Any, ...], named_inputs: Mapping[str, Any], intake: Intake) -> list[Item]:
+        program, args = self._program, []
         is_complete = len(inputs) == len(self._ports) and not named_inputs
         given = inputs if is_complete else match_arguments(self._ports, inputs, named_inputs)
         for place, (value, port, item) in enumerate(zip(self._inputs, self._ports, given, strict=True)):
@@ -54,6 +55,12 @@ class Method:
                 args.append(default)
             else:
                 args.append(intake.take(item, value.type, port.name))
+        return args
+
+    def call(self, inputs: tuple[Any, ...], named_inputs: Mapping[str, Any]) -> Any:
+        program, intake = self._program, Intake()
+        is_complete = len(inputs) == len(self._ports) and not named_inputs
+        args = [self._owner, *self.arguments(inputs, named_inputs, intake)]
         results, version = program.host.call(self.function.graph, args)
         if version is not None and is_complete and (inputs or not program.prefers_torch):
             self.shortcut = version
@@ -125,6 +132,22 @@ class ScriptModel(Model):
             if result:
                 version.executable.fail(result)
         return forward.call(inputs, named_inputs)
+
+    def _to_export(self, examples: Any, dynamic: Any) -> Any:
+        from fuseline.runtime.export import split_examples
+        from fuseline.runtime.script.export import trace_method
+
+        if self._forward is None:
+            raise UnsupportedError("only a module with a forward method and no hooks can be exported")
+        args = self._forward.arguments(*split_examples(examples), Intake())
+        return trace_method(self._object, self._forward.function, args, dynamic)
+
+    def _to_save(self) -> tuple[Source, list[Compiled]]:
+        source = self._program.source
+        if self._object is not source.root:
+            source = ModuleSource.of(self._object)
+        shortcut = self._forward and self._forward.shortcut
+        return source, self._session.shelf.around(shortcut.label if shortcut else None)
 
     def _call_with_hooks(self, inputs: tuple[Any, ...], named_inputs: Mapping[str, Any]) -> Any:
         script_class = self._object.script_class

@@ -20,7 +20,7 @@ from fuseline.prims.define import Array
 from fuseline.runtime.compiler import Version
 from fuseline.runtime.inputs import row_major
 from fuseline.runtime.script import rows
-from fuseline.runtime.script.arguments import Arguments, Rebuilder, as_pairs
+from fuseline.runtime.script.arguments import ROWS, Arguments, Rebuilder, as_pairs
 from fuseline.runtime.script.evaluator import Env, has_body
 from fuseline.runtime.script.lowering import Lowering
 from fuseline.runtime.script.results import Epilogue, Planner, Run
@@ -75,23 +75,29 @@ class _Variant:
 
 
 class _Family:
-    """The variants for one form. `varying` has the places of the numbers that are passed, not compiled in."""
+    """The variants for one form. Each is keyed by the numbers that it has compiled in, with None for those passed."""
 
     def __init__(self, count: int) -> None:
-        self.seen: list[set[str]] = [set() for _ in range(count)]
-        self.varying: frozenset[int] = frozenset()
         self.variants: dict[Hashable, _Variant] = {}
+        self._seen: list[set[Hashable]] = [set() for _ in range(count)]
+        self._generations: list[tuple[int, ...]] = [()]  # The places that were passed, as more were seen to vary.
 
-    def key(self, numbers: Sequence[float]) -> Hashable:
+    @staticmethod
+    def key(numbers: Sequence[float], passed: Sequence[int]) -> tuple[Hashable, ...]:
         # Text tells -0.0 from 0.0, and lets NaN equal itself.
-        fixed = [n if type(n) is int else repr(n) for place, n in enumerate(numbers) if place not in self.varying]
-        return self.varying, *fixed
+        return tuple([None if place in passed else n if type(n) is int else repr(n) for place, n in enumerate(numbers)])
 
-    def observe(self, numbers: Sequence[float]) -> None:
-        for place, number in enumerate(numbers):
-            if place not in self.varying:
-                self.seen[place].add(repr(number))
-        self.varying = frozenset(place for place, seen in enumerate(self.seen) if len(seen) > _MOST_VALUES)
+    def find(self, numbers: Sequence[float]) -> tuple[_Variant | None, tuple[int, ...]]:
+        """The variant for these numbers if there is one, and the places of those that it takes as inputs."""
+        for passed in self._generations:
+            if variant := self.variants.get(self.key(numbers, passed)):
+                return variant, passed
+        for seen, number in zip(self._seen, self.key(numbers, passed), strict=True):
+            seen.add(number)
+        varying = tuple(place for place, seen in enumerate(self._seen) if len(seen) > _MOST_VALUES)
+        if varying != passed:
+            self._generations.append(varying)
+        return None, varying
 
 
 class Partition:
@@ -129,6 +135,8 @@ class Partition:
         epilogue: Epilogue = version.note
         run = Run(result if type(result) is tuple else (result,), arguments.shared)
         if epilogue.writes:
+            if (ROWS,) in arguments.form and len(self.nodes) > 1:  # The rows were copied before the write.
+                raise NodeByNode
             self._write_back(epilogue, run)
         for place, recipe in epilogue.reshapes:
             env.update([(value, recipe(run)) for value, item in env.items() if item is run.shared[place]])
@@ -172,16 +180,14 @@ class Partition:
                 self.forget()
                 raise TooManyForms
             family = self._families[form] = _Family(len(given.numbers))
-        varying, variant = family.varying, family.variants.get(family.key(given.numbers))
-        if variant is None or varying is not family.varying:
-            family.observe(given.numbers)
-            varying = family.varying
+        variant, varying = family.find(given.numbers)
+        if variant is None:
             constants = [None if place in varying else number for place, number in enumerate(given.numbers)]
             function = functools.partial(self._lower, form, constants, slots)
             every = [ports.get(place) or Port(f"value{place}") for place in range(len(given.arrays) + len(varying))]
             fresh = _Variant(VersionTable(function, every, self._context.session))
-            variant = family.variants.setdefault(family.key(given.numbers), fresh)
-        return variant, [np.array(given.numbers[place]) for place in sorted(varying)]
+            variant = family.variants.setdefault(family.key(given.numbers, varying), fresh)
+        return variant, [np.array(given.numbers[place]) for place in varying]
 
     def _write_back(self, epilogue: Epilogue, run: Run) -> None:
         arrays = [item for item in run.shared if isinstance(item, np.ndarray)]

@@ -1,0 +1,108 @@
+"""`torch.compile(backend="fuseline")`."""
+
+import copy
+
+import pytest
+import torch
+from support.scripted import assert_same, random
+from torch import nn
+
+from fuseline.integrations.torch_backend import stats
+
+
+def compiled(function, dynamic=None, **options):
+    return torch.compile(
+        function, backend="fuseline", fullgraph=True, dynamic=dynamic, options={"strict": True, **options}
+    )
+
+
+def network():
+    return nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), nn.GELU(), nn.Linear(8, 3))
+
+
+@torch.no_grad()
+def test_a_weight_that_changes_takes_effect():
+    net, x = network(), random(2, 4)
+    model, before = compiled(net), stats.compilations
+    for change in (
+        lambda: None,
+        lambda: net[0].weight.data.mul_(2),
+        lambda: net.load_state_dict(network().state_dict()),
+    ):
+        change()
+        assert_same(model(x), net(x))
+    assert stats.compilations == before + 1
+
+
+@torch.no_grad()
+def test_frozen_modules_of_one_class_keep_their_own_weights():
+    nets, x, before = [network(), network()], random(2, 4), stats.compilations
+    for net in nets * 2:
+        assert_same(compiled(net, freeze=True)(x), net(x))
+    assert stats.compilations == before + 2
+
+
+@torch.no_grad()
+def test_a_frozen_module_still_updates_its_buffers():
+    ours, theirs = nn.BatchNorm1d(4), nn.BatchNorm1d(4)
+    model = compiled(ours, freeze=True)
+    for seed in range(3):
+        assert_same(model(random(5, 4, seed=seed)), theirs(random(5, 4, seed=seed)))
+    assert_same(dict(ours.state_dict()), dict(theirs.state_dict()))
+
+
+def test_symbolic_sizes_compile_once():
+    def function(x):
+        return x.reshape(x.shape[0] * 2, -1).softmax(0) / x.shape[0], x.shape[0] + 1
+
+    model, before = compiled(function, dynamic=True), stats.compilations
+    for rows in (3, 5, 7, 9):
+        assert_same(model(random(rows, 6)), function(random(rows, 6)))
+    assert stats.compilations == before + 1
+
+
+def test_results_have_eagers_strides_and_aliasing():
+    def function(x):
+        y = x * 2
+        return x.t() + 1, x[1:], y[0], y[:, 1]
+
+    x = random(3, 4)
+    results = compiled(function)(x)
+    assert_same(results, function(x))
+    assert results[0].stride() == (1, 4)
+    results[1].zero_(), results[2].zero_()
+    assert not x[1:].any() and results[3][0] == 0
+
+
+def test_training_follows_eager():
+    ours, inputs, labels = network(), random(16, 4), torch.arange(16) % 3
+    theirs, before = copy.deepcopy(ours), stats.compilations
+
+    def losses(net, forward):
+        optimiser, history = torch.optim.AdamW(net.parameters(), lr=0.02, fused=True), []
+        for _ in range(50):
+            optimiser.zero_grad()
+            loss = forward(inputs)
+            loss.backward()
+            optimiser.step()
+            history.append(loss.detach())
+        return torch.stack(history)
+
+    expected = losses(theirs, lambda x: nn.functional.cross_entropy(theirs(x), labels))
+    assert_same(losses(ours, compiled(lambda x: nn.functional.cross_entropy(ours(x), labels))), expected, 1e-3)
+    assert expected[-1] < expected[0] / 2 and stats.compilations == before + 2
+
+
+def test_a_backward_operator_without_a_decomposition_falls_back():
+    ours = nn.Sequential(nn.Conv2d(2, 3, 3), nn.BatchNorm2d(3), nn.ReLU(), nn.MaxPool2d(2))
+    theirs, x = copy.deepcopy(ours), random(2, 2, 6, 6)
+    with pytest.warns(UserWarning, match="runs in PyTorch"):
+        compiled(ours, strict=False)(x).square().sum().backward()
+    theirs(x).square().sum().backward()
+    assert_same([p.grad for p in ours.parameters()], [p.grad for p in theirs.parameters()], 1e-3)
+    assert "aten::convolution_backward" in stats.fallback_ops
+
+
+def test_an_unknown_option_is_refused():
+    with pytest.raises(Exception, match="no option 'frozen'"):
+        compiled(torch.neg, frozen=True)(random(2))
