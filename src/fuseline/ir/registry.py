@@ -57,7 +57,8 @@ _MODULES = {
     "aten": ("fuseline.ops.aten",),
     "prim": ("fuseline.ops.aten",),
     "torchvision": ("fuseline.ops.aten",),
-    "onnx": ("fuseline.ops.onnx",),
+    "onnx": ("fuseline.ops.onnx", "fuseline.ops.microsoft"),
+    "com.microsoft": ("fuseline.ops.microsoft",),
     "caffe2": ("fuseline.ops.caffe2",),
 }
 

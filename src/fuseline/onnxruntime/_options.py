@@ -1,0 +1,117 @@
+"""`SessionOptions`, `RunOptions` and their enumerations."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from fuseline.onnxruntime._errors import Refused
+from fuseline.onnxruntime.capi import onnxruntime_pybind11_state as state
+from fuseline.prims.define import Array
+
+
+class GraphOptimizationLevel(enum.IntEnum):
+    ORT_DISABLE_ALL = 0
+    ORT_ENABLE_BASIC = 1
+    ORT_ENABLE_EXTENDED = 2
+    ORT_ENABLE_LAYOUT = 3
+    ORT_ENABLE_ALL = 99
+
+
+class ExecutionMode(enum.IntEnum):
+    ORT_SEQUENTIAL = 0
+    ORT_PARALLEL = 1
+
+
+class ExecutionOrder(enum.IntEnum):
+    DEFAULT = 0
+    PRIORITY_BASED = 1
+    MEMORY_EFFICIENT = 2
+
+
+@dataclass
+class Edits:
+    """The settings that change the model itself."""
+
+    sizes_by_name: dict[str, int] = field(default_factory=dict)
+    sizes_by_denotation: dict[str, int] = field(default_factory=dict)
+    weights: dict[str, Array] = field(default_factory=dict)
+
+    def __bool__(self) -> bool:
+        return bool(self.sizes_by_name or self.sizes_by_denotation or self.weights)
+
+
+@dataclass(slots=True, eq=False)  # With slots, a misspelt field is an error, as it is in onnxruntime.
+class SessionOptions:
+    intra_op_num_threads: int = 0
+    optimized_model_filepath: str = ""
+
+    inter_op_num_threads: int = 0
+    graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
+    execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
+    execution_order: ExecutionOrder = ExecutionOrder.DEFAULT
+    enable_cpu_mem_arena: bool = True
+    enable_mem_pattern: bool = True
+    enable_mem_reuse: bool = True
+    enable_profiling: bool = False
+    profile_file_prefix: str = "onnxruntime_profile_"
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+    use_deterministic_compute: bool = False
+    use_per_session_threads: bool = True
+
+    _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
+    _edits: Edits = field(default_factory=Edits, init=False, repr=False)
+
+    def add_session_config_entry(self, key: str, value: str) -> None:
+        self._entries[key] = value
+
+    def get_session_config_entry(self, key: str) -> str:
+        if key not in self._entries:
+            raise Refused(f"SessionOptions does not have configuration with key: {key}")
+        return self._entries[key]
+
+    def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
+        self._edits.sizes_by_name[name] = size
+
+    def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
+        self._edits.sizes_by_denotation[denotation.lower()] = size
+
+    def add_initializer(self, name: str, value: Any) -> None:
+        self._edits.weights[name] = np.asarray(value)
+
+    def add_external_initializers(self, names: Sequence[str], values: Sequence[Any]) -> None:
+        if len(names) != len(values):
+            raise Refused(f"{len(names)} initializers are named, but {len(values)} are given")
+        self._edits.weights.update(zip(names, map(np.asarray, values), strict=True))
+
+    def has_providers(self) -> bool:
+        return False
+
+    def register_custom_ops_library(self, path: str) -> None:
+        raise state.Fail(f"cannot load '{path}': Fuseline does not run libraries of custom operators")
+
+
+@dataclass(slots=True, eq=False)
+class RunOptions:
+    terminate: bool = False
+
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+    only_execute_path_to_fetches: bool = False
+
+    _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
+
+    def add_run_config_entry(self, key: str, value: str) -> None:
+        self._entries[key] = value
+
+    def get_run_config_entry(self, key: str) -> str:
+        if key not in self._entries:
+            raise Refused(f"RunOptions does not have configuration with key: {key}")
+        return self._entries[key]

@@ -1,0 +1,1 @@
+"""The modules under `onnxruntime.capi` that clients import by name."""

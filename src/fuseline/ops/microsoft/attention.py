@@ -1,0 +1,135 @@
+"""Attention with its projection, and multi-head attention without."""
+
+from __future__ import annotations
+
+import itertools
+import math
+
+from fuseline import trace as t
+from fuseline.errors import OperandError, UnsupportedError
+from fuseline.ir import dims
+from fuseline.ir.dims import Dim
+from fuseline.ir.types import FLOAT32, INT64
+from fuseline.ops.composites.attention import attention as attend
+from fuseline.ops.microsoft.define import microsoft, plus, refuse
+from fuseline.ops.onnx.attention import merge_heads, split_heads
+from fuseline.ops.onnx.define import Ints, along
+from fuseline.trace import Tensor
+
+_MASKED = -10000.0
+
+
+def _kept(mask: Tensor, batch: Dim, keys: Dim) -> Tensor:
+    """Which keys a mask keeps, with rank 4. A vector holds each row's end, and then perhaps each row's start."""
+    if mask.rank in (2, 3):
+        return (mask[:, None, None] if mask.rank == 2 else mask[:, None]) > 0
+    if mask.rank == 1:
+        limits, columns = t.cast(mask, INT64), t.iota(keys)
+        if t.decide(dims.equal(mask.size, batch)):
+            return columns < along(limits, 0, 4)
+        if t.decide(dims.equal(mask.size, 2 * batch)):
+            return (columns < along(limits[:batch], 0, 4)) & (columns >= along(limits[batch:], 0, 4))
+    raise UnsupportedError(f"a 'mask_index' or 'key_padding_mask' of shape {mask.shape} is not supported")
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    causal_from: Dim | None,
+    scale: float,
+    masked: float,
+) -> Tensor:
+    """`causal_from` is the first query's position among the keys, if each sees only those up to its own."""
+    batch, _, length, size = query.shape
+    bias = None if bias is None else t.widen(bias)
+    if mask is not None:
+        bias = plus(t.where(_kept(mask, batch, key.shape[2]), t.constant(0, FLOAT32), masked), bias)
+    if causal_from is not None:
+        # A lone query sees every key, however many are new.
+        last = t.iota(length)[:, None] + (causal_from + dims.equal(length, 1) * key.shape[2])
+        bias = t.where(t.iota(key.shape[2]) <= last, t.constant(0, FLOAT32) if bias is None else bias, -math.inf)
+    return merge_heads(
+        attend(query, key, value, bias, scale=scale or t.specialize(size) ** -0.5, zero_masked_rows=False)
+    )
+
+
+def _parts(x: Tensor, sizes: Ints) -> list[Tensor]:
+    t.require(dims.equal(x.shape[-1], sum(sizes)), "shape {} does not hold parts of {}", x.shape, tuple(sizes))
+    starts = itertools.accumulate(sizes, initial=0)
+    return [t.narrow(x, -1, start, size) for start, size in zip(starts, sizes, strict=False)]
+
+
+@microsoft("Attention")
+def attention(
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None = None,
+    mask_index: Tensor | None = None,
+    past: Tensor | None = None,
+    attention_bias: Tensor | None = None,
+    past_sequence_length: Tensor | None = None,
+    *,
+    outputs: int,
+    num_heads: int,
+    do_rotary: int = 0,
+    mask_filter_value: float = _MASKED,
+    past_present_share_buffer: int = 0,
+    qkv_hidden_sizes: Ints = (),
+    rotary_embedding_dim: int = 0,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+) -> tuple[Tensor, ...]:
+    refuse(
+        do_rotary=do_rotary,
+        past_present_share_buffer=past_present_share_buffer,
+        past_sequence_length=past_sequence_length,
+    )
+    sizes = qkv_hidden_sizes or [t.specialize(weights.shape[1]) // 3] * 3
+    query, key, value = (split_heads(part, num_heads) for part in _parts(plus(x @ weights, bias), sizes))
+    if past is not None:
+        key, value = t.concat([past[0], key], 2), t.concat([past[1], value], 2)
+    causal_from = key.shape[2] - query.shape[2] if unidirectional else None
+    y = _attend(query, key, value, mask_index, attention_bias, causal_from, scale, mask_filter_value)
+    return (y,) if outputs == 1 else (y, t.stack([key, value]))
+
+
+@microsoft("MultiHeadAttention")
+def multi_head_attention(
+    query: Tensor,
+    key: Tensor | None = None,
+    value: Tensor | None = None,
+    bias: Tensor | None = None,
+    key_padding_mask: Tensor | None = None,
+    attention_bias: Tensor | None = None,
+    past_key: Tensor | None = None,
+    past_value: Tensor | None = None,
+    past_sequence_length: Tensor | None = None,
+    cache_indirection: Tensor | None = None,
+    *,
+    outputs: int,
+    num_heads: int,
+    mask_filter_value: float = _MASKED,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+) -> tuple[Tensor, ...]:
+    refuse(past_sequence_length=past_sequence_length, cache_indirection=cache_indirection, qk=outputs > 3)
+    if key is None or value is None:
+        raise UnsupportedError("a packed 'query' or 'key' is not supported: give query, key and value apart")
+    if (past_key is None) != (past_value is None):
+        raise OperandError("past_key and past_value must be given together")
+    if bias is not None:
+        hidden = t.specialize(query.shape[2])
+        biases = _parts(bias, [hidden, hidden, t.specialize(bias.size) - 2 * hidden])
+        query = query + biases[0]
+        if key.rank == 3:  # Keys and values that come split into heads are a cache, which has its bias already.
+            key, value = key + biases[1], value + biases[2]
+    query, key, value = (split_heads(x, num_heads) for x in (query, key, value))
+    earlier: Dim = 0
+    if past_key is not None and past_value is not None:
+        key, value, earlier = t.concat([past_key, key], 2), t.concat([past_value, value], 2), past_key.shape[2]
+    causal_from = earlier if unidirectional else None
+    y = _attend(query, key, value, key_padding_mask, attention_bias, causal_from, scale, mask_filter_value)
+    return y, key, value

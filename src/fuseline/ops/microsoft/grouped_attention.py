@@ -1,0 +1,106 @@
+"""Grouped-query attention, whose cache is a buffer that each row of the batch fills to a length of its own."""
+
+from __future__ import annotations
+
+import math
+
+from fuseline import trace as t
+from fuseline.errors import OperandError
+from fuseline.ir import dims
+from fuseline.ir.dims import Dim
+from fuseline.ir.types import INT64
+from fuseline.ops.microsoft.define import microsoft, refuse
+from fuseline.ops.microsoft.rotary import rotate
+from fuseline.ops.onnx.attention import attend_in_groups, merge_heads, split_heads
+from fuseline.ops.onnx.attention import attention as standard_attention
+from fuseline.ops.onnx.define import along, size_of
+from fuseline.trace import Tensor
+
+
+def _extended(past: Tensor | None, new: Tensor, filled: Tensor, capacity: Dim) -> Tensor:
+    """The first `filled` positions of each row of `past`, then `new`, then zeros up to `capacity`."""
+    batch, heads, length, size = new.shape
+    cache = t.full([batch, heads, capacity, size], 0, new.dtype)
+    if past is not None:
+        grown = t.pad(past, [0] * 4, [0, 0, capacity - past.shape[2], 0])
+        cache = t.where(t.iota(capacity)[:, None] < along(filled, 0, 4), t.assume_shape(grown, cache.shape), 0)
+    rows = batch, heads, length
+    return t.scatter(cache, [t.positions(rows, 0), t.positions(rows, 1), along(filled, 0, 3) + t.iota(length)], new)
+
+
+@microsoft("GroupQueryAttention")
+def group_query_attention(
+    query: Tensor,
+    key: Tensor | None,
+    value: Tensor | None,
+    past_key: Tensor | None,
+    past_value: Tensor | None,
+    seqlens_k: Tensor,
+    total_sequence_length: Tensor,
+    cos_cache: Tensor | None = None,
+    sin_cache: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    attention_bias: Tensor | None = None,
+    head_sink: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    q_norm_weight: Tensor | None = None,
+    k_norm_weight: Tensor | None = None,
+    query_seqlens: Tensor | None = None,
+    *,
+    num_heads: int,
+    kv_num_heads: int,
+    causal: int = 1,
+    do_rotary: int = 0,
+    local_window_size: int = -1,
+    rotary_interleaved: int = 0,
+    scale: float = 0.0,
+    softcap: float = 0.0,
+    smooth_softmax: int = 0,
+    qk_output: int = 0,
+    qk_norm_epsilon: float = 1e-6,
+    sliding_window_cache: int = 0,
+    k_quant_type: str = "NONE",
+    v_quant_type: str = "NONE",
+) -> tuple[Tensor, ...]:
+    refuse(head_sink=head_sink, smooth_softmax=smooth_softmax == 1, qk_output=qk_output, query_seqlens=query_seqlens)
+    refuse(k_scale=k_scale, v_scale=v_scale, k_quant_type=k_quant_type != "NONE", v_quant_type=v_quant_type != "NONE")
+    refuse(q_norm_weight=q_norm_weight, k_norm_weight=k_norm_weight, sliding_window_cache=sliding_window_cache)
+    if (key is None) != (value is None) or (past_key is None) != (past_value is None):
+        raise OperandError("key and value must be given together, and so must past_key and past_value")
+    if key is None or value is None:
+        packed, split = split_heads(query, num_heads + 2 * kv_num_heads), num_heads + kv_num_heads
+        query, key, value = packed[:, :num_heads], packed[:, num_heads:split], packed[:, split:]
+    else:
+        query = split_heads(query, num_heads)
+        key, value = split_heads(key, kv_num_heads), split_heads(value, kv_num_heads)
+    batch, _, length, size = query.shape
+    total, held = size_of(total_sequence_length), 0 if past_key is None else past_key.shape[2]
+    capacity = dims.maximum(total, held)
+
+    # A first prompt may be padded on the right, so its rows all start at 0 whatever their lengths.
+    ends = t.reshape(t.cast(seqlens_k, INT64), [batch]) + 1
+    filled = (ends - length) * (1 - dims.equal(length, total))
+    fits = (ends > 0) & (ends <= capacity) & (filled >= 0) & (filled <= held)
+    t.require_all(fits, "seqlens_k is out of range for the cache and total_sequence_length")
+    positions = filled[:, None] + t.iota(length)
+    if do_rotary:
+        if cos_cache is None or sin_cache is None:
+            raise OperandError("do_rotary needs cos_cache and sin_cache")
+        turns = positions
+        if position_ids is not None:
+            from_first = position_ids[:1, :1] + t.iota(length, position_ids.dtype)
+            turns = t.where(dims.equal(length, total), from_first, position_ids)
+        query, key = (rotate(x, turns, cos_cache, sin_cache, rotary_interleaved) for x in (query, key))
+    key, value = _extended(past_key, key, filled, capacity), _extended(past_value, value, filled, capacity)
+
+    rows, columns = positions[:, None, :, None], t.iota(total)
+    allowed = columns < along(ends, 0, 4)
+    allowed = allowed & (columns <= rows) if causal else allowed
+    allowed = allowed & (columns > rows - local_window_size) if local_window_size >= 0 else allowed
+    bias = t.where(allowed, t.constant(0, query.dtype) if attention_bias is None else attention_bias, -math.inf)
+    operands = query, t.narrow(key, 2, 0, total), t.narrow(value, 2, 0, total), bias
+    scale = scale or t.specialize(size) ** -0.5
+    if softcap > 0:
+        return merge_heads(standard_attention(*operands, outputs=1, scale=scale, softcap=softcap)[0]), key, value
+    return merge_heads(attend_in_groups(*operands, scale, zero_masked_rows=local_window_size >= 0)), key, value
