@@ -30,7 +30,8 @@ def assert_like_onnxruntime(model, data, **feeds):
 
 LOOP_WITH_IF = onnx_bytes("""
 g (float[rows, 5] x, int64 count) => (float[rows, 5] y, float[?] sums) <bool go = {1}, float zero = {0}> {
-  y, sums = Loop(count, go, x) <body = b (int64 i, bool more, float[rows, 5] v) => (bool again, float[rows, 5] w, float s) {
+  y, sums = Loop(count, go, x) <
+  body = b (int64 i, bool more, float[rows, 5] v) => (bool again, float[rows, 5] w, float s) {
     again = Identity(more)
     s = ReduceSum <keepdims = 0> (v)
     positive = Greater(s, zero)

@@ -78,6 +78,19 @@ def test_a_long_chain_is_cut_into_groups_that_share_code():
     assert (len(launches), program.kernels, len(plan.arena)) == (10, 1, 2)
 
 
+@pytest.mark.parametrize(("trips", "hoisted"), [(6, True), (2, False)])
+def test_a_product_of_each_row_leaves_a_loop_that_visits_them_all(trips, hoisted):
+    weight = normal(8, 8)
+
+    def recur(xs, state):
+        def step(i, carried):
+            return None, [t.tanh(t.gather(xs, [i]) @ t.constant(weight) + carried[0])], []
+
+        return t.loop(trips, None, [state], step)[0]
+
+    assert (groups(recur, normal(6, 3, 8), normal(3, 8))[0] == ["matmul"]) == hoisted
+
+
 @pytest.mark.parametrize("base_is_read_later", [False, True])
 def test_an_update_is_in_place_unless_the_old_value_is_needed(base_is_read_later):
     def function(x, row):

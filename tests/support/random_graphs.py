@@ -13,6 +13,7 @@ from fuseline.ir.types import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT8, I
 from fuseline.ops.composites.activations import gelu
 from fuseline.ops.composites.attention import attention
 from fuseline.ops.composites.normalization import layer_norm, log_softmax, softmax
+from fuseline.ops.composites.segments import segment_sum
 
 SIZES = (0, 1, 1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 33, 67)
 MOST_ELEMENTS = 30_000
@@ -206,6 +207,13 @@ def scatter(p, x):
     index = random_index(p, x, axis)
     updates = p.like(x, x.shape[:axis] + index.shape + x.shape[axis + 1 :])
     return tame(t.scatter(x, [index], updates, axis, p.random.choice(["replace", "add", "max"])))
+
+
+@step
+def sum_segments(p, x):
+    count = x.shape[p.axis(x) * 0]
+    starts = np.sort([0, *p.numbers(p.random.choice(SIZES), 0, 40)])
+    return t.cast(tame(segment_sum(as_float(x), t.minimum(t.constant(starts), count))), x.dtype)
 
 
 @step

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 
 from fuseline.cpu import arithmetic, indices
@@ -32,7 +32,8 @@ class Nest:
     shape: Shape
     body: Body
     whole_from: int | None = None  # A unit takes all of the axes from this one on, as it reduces over them first.
-    scalar_axes: Axes = field(default=())  # Those along which lanes could write the same element.
+    scalar_axes: Axes = ()  # Those along which lanes could write the same element, or would loop differently.
+    chains: int = 2  # How many vectors to work on at once, to hide latency.
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def loop_kernel(module: Module, name: str, graph: Graph) -> Kernel:
 
 def _iterated(graph: Graph, root: Node) -> list[Value]:
     written = root.inputs[1] if root.kind in ("fsl::update", "fsl::scatter") else root.output
-    return [written, *(node.inputs[0] for node in graph.nodes if node.kind == "fsl::reduce")]
+    return [written, *(node.inputs[0] for node in graph.nodes if node.kind in ("fsl::reduce", "fsl::segment_sum"))]
 
 
 def _store(elements: Elements, source: Value, index: Index, site: Site, place: Index | None = None) -> None:
@@ -80,7 +81,12 @@ def _plain(root: Node) -> Iterator[Nest]:
     assert root.block is not None
     shape = root.output.shape
     rows = [start for node in root.block.nodes if (start := row_reduction_start(node, shape)) is not None]
-    yield Nest(shape, lambda elements, index, site: _store(elements, root.output, index, site), min(rows, default=None))
+    accumulates = not rows and any(node.kind == "fsl::reduce" for node in root.block.nodes)
+
+    def body(elements: Elements, index: Index, site: Site) -> None:
+        _store(elements, root.output, index, site)
+
+    yield Nest(shape, body, min(rows, default=None), chains=4 if accumulates else 2)
 
 
 def row_reduction_start(node: Node, shape: Shape) -> int | None:
@@ -145,7 +151,33 @@ def _scan(root: Node) -> Iterator[Nest]:
     yield Nest(replace_axes(x.shape, {axis: 1}), body)
 
 
-_NESTS = {"fsl::concat": _concat, "fsl::update": _update, "fsl::scatter": _scatter, "fsl::scan": _scan}
+def _segment_sum(root: Node) -> Iterator[Nest]:
+    (rows, starts), shape = root.inputs, root.output.shape
+
+    def body(elements: Elements, index: Index, site: Site) -> None:
+        frame, code, count = elements.frame, elements.code, elements.frame.sizes(rows.shape[0])
+        following = frame.named(dims.minimum(index[0] + 1, shape[0] - 1), shape[0])
+        first, last = (elements(starts, (segment,), Site()) for segment in (index[0], following))
+        last = code.select(frame.sizes(index[0] + 1) < frame.sizes(shape[0]), last, count)
+        total = code.variable(0, register_dtype(rows.dtype), site.lanes)
+        trips = likely(rows.shape[0]) / max(likely(shape[0]), 1)
+        with (
+            code.when(first < last),
+            code.loop(code.intrinsic("smax", first, 0), code.intrinsic("smin", last, count), trips=trips) as row,
+        ):
+            total.set(total.get() + elements(rows, (frame.symbol(row, rows.shape[0]), *index[1:]), site))
+        frame.write(frame.argument("output"), indices.linearize(index, shape), total.get(), rows.dtype, site)
+
+    yield Nest(shape, body, scalar_axes=(0,), chains=8)
+
+
+_NESTS = {
+    "fsl::concat": _concat,
+    "fsl::update": _update,
+    "fsl::scatter": _scatter,
+    "fsl::scan": _scan,
+    "fsl::segment_sum": _segment_sum,
+}
 
 
 def _schedules(nest: Nest, lanes: int) -> Iterator[Schedule]:
@@ -170,8 +202,7 @@ def _choose(module: Module, graph: Graph, nest: Nest) -> Schedule:
         elements = likely(count) * min(likely(extent), _SHARE if _is_shared(nest, schedule) else likely(extent))
         costs[schedule] = trial.code.cost / elements / likely(_extent(nest, _middle(nest, schedule)))
         if schedule.lanes > 1 and not trial.irregular_accesses and likely(extent) >= 4 * schedule.lanes:
-            chains = 4 if any(node.kind == "fsl::reduce" for node in graph.nodes) and nest.whole_from is None else 2
-            return Schedule(schedule.inner, vector_width(extent, schedule.lanes, chains))
+            return Schedule(schedule.inner, vector_width(extent, schedule.lanes, nest.chains))
     return min(costs, key=costs.__getitem__)
 
 

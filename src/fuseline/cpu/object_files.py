@@ -1,4 +1,4 @@
-"""Reading the symbols that an object file needs, which llvmlite does not list. Both formats are 64-bit little-endian."""
+"""The symbols that an object file needs, which llvmlite does not list: 64-bit little-endian ELF or Mach-O."""
 
 from __future__ import annotations
 

@@ -15,6 +15,8 @@ def expand_composites(graph: Graph) -> None:
 
 
 def _has_kernel(node: Node) -> bool:
+    if node.kind == "fsl::segment_sum":
+        return True
     if node.kind == "fsl::gelu":
         return not node.attrs["approximate"] and node.output.dtype != FLOAT64
     if node.kind != "fsl::attention" or any(value.dtype != FLOAT32 or 0 in value.shape for value in node.inputs):

@@ -24,7 +24,7 @@ _MOST_REDUCTIONS = 3
 _MOST_PATHS = 8
 _FREE = VIEWS | {"fsl::iota", "fsl::dims"}  # Only index arithmetic, so every user gets its own copy.
 _INLINED = POINTWISE | {"fsl::gather", "fsl::pad", "fsl::reduce"}
-_ROOTS = {"fsl::concat", "fsl::update", "fsl::scatter", "fsl::scan"} | ALONE
+_ROOTS = {"fsl::concat", "fsl::update", "fsl::scatter", "fsl::scan", "fsl::segment_sum"} | ALONE
 _COMPUTING = (_FREE | _INLINED | _ROOTS | CONTRACTIONS) - {
     "fsl::reshape"
 }  # A reshape alone shares its operand's memory.

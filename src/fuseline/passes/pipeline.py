@@ -12,6 +12,7 @@ from fuseline.passes.cse import merge_duplicates
 from fuseline.passes.dead_code import remove_dead_code
 from fuseline.passes.expand import expand_composites
 from fuseline.passes.fuse import fuse
+from fuseline.passes.hoist import hoist_products
 from fuseline.passes.layout import choose_layouts
 from fuseline.passes.legalize import legalize
 from fuseline.passes.recognize import recognize_composites
@@ -42,6 +43,7 @@ PIPELINE = (
     Pass("dead-code", remove_dead_code),
     Pass("cse", merge_duplicates),
     Pass("simplify", simplify),  # Cancels the transposes that layout brought together, and then folds batch norm.
+    Pass("hoist", hoist_products),
     Pass("winograd", use_winograd),  # After simplify, which folds scales into the weights as they were.
     Pass("legalize", legalize),  # After simplify, which would put padding back into convolutions.
     Pass("dead-code", remove_dead_code),  # Before fusion: a dead user would keep a value in memory.
