@@ -15,6 +15,7 @@ from fuseline.ops.aten.arguments import Ignored
 from fuseline.ops.aten.define import aten
 from fuseline.ops.aten.indexing import not_negative
 from fuseline.ops.aten.reductions import norm_over
+from fuseline.ops.composites.segments import segment_of_each, segment_sum
 from fuseline.trace import Tensor
 
 _SUM, _MEAN, _MAX = range(3)
@@ -50,8 +51,8 @@ def _bag_of_each(offsets: Tensor, count: Dim) -> Tensor:
     """The number of the last offset that is not past each of `count` positions."""
     t.require_all(offsets[:-1] <= offsets[1:], "the bags' offsets must not decrease")
     t.require_all(t.equal(offsets[:1], 0), "the first bag's offset must be 0")
-    openings = t.scatter(t.full([count + 1], 0, INT64), [offsets], t.constant(1, INT64), combine="add")
-    return t.scan(t.narrow(openings, 0, 0, count), "add", 0) - 1
+    t.require_all(offsets[-1:] <= count, "a bag's offset is past the end of the indices")
+    return segment_of_each(offsets, count)
 
 
 @aten("_embedding_bag", "_embedding_bag_forward_only")
@@ -78,6 +79,8 @@ def pooled_lookup(
         if spacing is not None and regular:
             return t.reduce(t.reshape(x, [bags, spacing, *x.shape[1:]]), combine, [1])
         # Indices after a last offset belong to no bag, and land in a spare one.
+        if combine == "add":
+            return t.narrow(segment_sum(x, t.cast(offsets, INT64)), 0, 0, bags)
         empty = t.full([offsets.shape[0], *x.shape[1:]], identity, x.dtype)
         return t.narrow(t.scatter(empty, [owners], x, combine=combine), 0, 0, bags)
 
