@@ -153,6 +153,17 @@ def test_weights_are_packed_narrow_only_if_that_is_exact(narrow):
     assert [array.itemsize for array in packed] == [np.dtype(narrow).itemsize]
 
 
+@pytest.mark.parametrize("shape", [(300, 200), (40, 50, 30), (200_001,), (2, 140_000)])
+@pytest.mark.parametrize("combine", ["add", "max"])
+def test_a_large_reduction_takes_two_kernels_and_any_size(shape, combine):
+    def total(x):
+        return [t.reduce(x, combine, [-1] if shape[0] == 2 else None)]
+
+    smaller = normal(*shape[:-1], 5)
+    stats = native.check(total, [normal(*shape)], [smaller], symbols=[(*[None] * (len(shape) - 1), "n")])
+    assert stats.kernels == 2
+
+
 def test_a_long_sum_keeps_its_digits(target):
     x = np.full(3_000_001, 0.1, np.float32)
     native.assert_close(run(lambda x: [t.reduce(x, "add")], [x], target)(x), np.array(300000.1, np.float32), 1e-6)
