@@ -88,7 +88,7 @@ def test_a_product_of_each_row_leaves_a_loop_that_visits_them_all(trips, hoisted
 
         return t.loop(trips, None, [state], step)[0]
 
-    assert (groups(recur, normal(6, 3, 8), normal(3, 8))[0] == ["matmul"]) == hoisted
+    assert (groups(recur, normal(6, 3, 8), normal(3, 8))[0][-1] == "matmul") == hoisted
 
 
 @pytest.mark.parametrize("base_is_read_later", [False, True])

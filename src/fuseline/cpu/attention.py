@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math as scalar_math
+from collections.abc import Callable
 from dataclasses import replace
 
 from fuseline.cpu import arithmetic, epilogue, indices, math, memory
 from fuseline.cpu.builder import Module
 from fuseline.cpu.contraction import pack_panel, row_or_zeros
-from fuseline.cpu.elements import Elements
+from fuseline.cpu.elements import Elements, vector_width
 from fuseline.cpu.frame import Frame, Kernel, Site
 from fuseline.cpu.indices import Index
 from fuseline.cpu.registers import Register
@@ -19,6 +20,8 @@ from fuseline.ir.graph import Graph, Node, Value
 from fuseline.ir.types import BOOL, FLOAT32, INT64
 
 _BLOCK_TILES = 16  # Of queries, in one unit of work.
+_UNPACKED_QUERIES = 2  # As in a decoder's step: packing the keys would cost more than using them.
+_Stage = Callable[[Dim, Dim], None]
 
 
 class _Attention:
@@ -51,15 +54,27 @@ class _Attention:
             memory.write_word(self.weight_table, row, sizes.address(self.weights, row * self.pitch, FLOAT32))
         with frame.units(self.grid) as (*batch, block):
             self.batch = tuple(batch)
-            with frame.on_change(indices.linearize(batch, self.grid[:-1])):
-                self._pack()
             first = block * _BLOCK_TILES
+            is_short = dims.at_most(self.split.total, _UNPACKED_QUERIES)
+            if is_short != 1:
+                with frame.when(1 - is_short), frame.on_change(indices.linearize(batch, self.grid[:-1])):
+                    self._pack()
             with frame.loop(frame.named(dims.minimum(self.split.tiles - first, _BLOCK_TILES))) as number:
                 start = frame.named(self.split.start(first + number), self.split.total)
                 height = frame.named(self.split.height(first + number))
-                self._score(start, height)
+                self._either(is_short, self._score_unpacked, self._score, start, height)
                 self._normalize(start, height)
-                self._mix(start, height)
+                self._either(is_short, self._mix_unpacked, self._mix, start, height)
+
+    def _either(self, condition: Dim, if_true: _Stage, if_false: _Stage, start: Dim, height: Dim) -> None:
+        for holds, stage in (condition, if_true), (1 - condition, if_false):
+            if holds != 0:
+                with self.frame.when(holds):
+                    stage(start, height)
+
+    def _score_place(self, row: Dim, column: Dim) -> Dim:
+        tile = self.scoring
+        return (column // tile.width * tile.rows + row) * tile.width + column % tile.width
 
     def _at(self, operand: Value, row: Dim, column: Dim) -> Index:
         return indices.broadcast_index((*self.batch, row, column), operand.shape)
@@ -97,9 +112,23 @@ class _Attention:
             sums = frame.sizes.address(self.scores, panel * tile.rows * tile.width, FLOAT32)
             self._multiply(self.split, height, self.query_table, self.depth, self._key_panel(panel), sums)
 
+    def _score_unpacked(self, start: Dim, height: Dim) -> None:
+        frame, code, elements, lanes = self.frame, self.frame.code, Elements(self.frame), self.scoring.lanes
+        with frame.nest((height, self.keys)) as (row, key):
+            total = code.variable(0, FLOAT32, lanes)
+
+            def accumulate(k: Dim, site: Site) -> None:
+                left = elements(self.query, self._at(self.query, start + row, k), site)
+                summed = code.fma(left, elements(self.key, self._at(self.key, key, k), site), total.get())
+                total.set(summed if site.mask is None else code.select(site.mask, summed, total.get()))
+
+            frame.vectors(self.depth, lanes, accumulate)
+            score = arithmetic.fold_lanes("add", total.get())
+            frame.write(self.scores, self._score_place(row, key), score, FLOAT32, Site())
+
     def _normalize(self, start: Dim, height: Dim) -> None:
         """Softmax, but for the division. Each pass covers all rows, so that one row's latency hides behind the next."""
-        frame, code, tile, lanes = self.frame, self.frame.code, self.scoring, self.scoring.lanes
+        frame, code, lanes = self.frame, self.frame.code, self.scoring.lanes
         elements, lowest = Elements(frame), -scalar_math.inf
 
         def weights_at(row: Dim, site: Site) -> Register:
@@ -110,7 +139,7 @@ class _Attention:
             peak = code.variable(lowest, FLOAT32, lanes)
 
             def bias(column: Dim, site: Site) -> None:
-                place = (column // tile.width * tile.rows + row) * tile.width + column % tile.width
+                place = self._score_place(row, column)
                 score = frame.read(self.scores, place, FLOAT32, site, constant=False) * self.node.attrs["scale"]
                 for operand in self.bias:
                     score += elements(operand, self._at(operand, start + row, column), site)
@@ -138,15 +167,31 @@ class _Attention:
             weight_sum = arithmetic.fold_lanes("add", total.get())
             memory.store(row_value, code.select(weight_sum.eq(0), 0, 1 / weight_sum))
 
+    def _finish(self, start: Dim, row: Dim, column: Dim, site: Site, mixed: Register) -> None:
+        result = mixed * memory.load(self.frame.sizes.address(self.row_values, row, FLOAT32), FLOAT32)
+        index = *self.batch, self.frame.named(start + row, self.split.total), column
+        epilogue.finish(self.frame, self.node, index, site, result)
+
+    def _mix_unpacked(self, start: Dim, height: Dim) -> None:
+        frame, code = self.frame, self.frame.code
+        with frame.loop(height) as row:
+
+            def mix(column: Dim, site: Site) -> None:
+                total = code.variable(0, FLOAT32, site.lanes)
+                with frame.loop(self.keys) as key:
+                    weight = frame.read(self.weights, row * self.pitch + key, FLOAT32, site, constant=False)
+                    value = Elements(frame)(self.value, self._at(self.value, key, column), site)
+                    total.set(code.fma(weight, value, total.get()))
+                self._finish(start, row, column, site, total.get())
+
+            frame.vectors(self.features, vector_width(self.features, self.mixing.lanes, 8), mix)
+
     def _mix(self, start: Dim, height: Dim) -> None:
         frame, sizes, tile = self.frame, self.frame.sizes, self.mixing
 
         def finish(row: Dim, place: Dim, column: Dim, site: Site) -> None:
             mixed = memory.load(sizes.address(self.mixed, row * tile.width + place, FLOAT32), FLOAT32, tile.lanes)
-            result = mixed * memory.load(sizes.address(self.row_values, row, FLOAT32), FLOAT32)
-            epilogue.finish(
-                frame, self.node, (*self.batch, frame.named(start + row, self.split.total), column), site, result
-            )
+            self._finish(start, row, column, site, mixed)
 
         with frame.loop(self.value_panels) as panel:
             split = RowSplit(self.split.total, tile)
@@ -158,6 +203,6 @@ def attention_kernel(module: Module, name: str, graph: Graph, node: Node) -> Ker
     frame = Frame(module, graph)
     attention = _Attention(frame, node)
     attention.emit()
-    scores = dims.product(node.output.shape[:-2]) * (node.output.shape[-2] + 12) * attention.keys  # 12 is the packing.
+    scores = dims.product(node.output.shape[:-2]) * (node.output.shape[-2] + 4) * attention.keys  # 4 is the packing.
     work = scores * (attention.depth + attention.features + 32) // (2 * module.target.lanes)
     return frame.finish(name, dims.product(attention.grid), work)
