@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from fuseline.formats.source import Port, Source
 from fuseline.ir.graph import Graph, Value
 from fuseline.ir.types import NamedType
 from fuseline.ops.script.values import Function, Item, ScriptClass, ScriptObject
+from fuseline.passes.bounds_deduction import bounded_shape
 from fuseline.runtime.compiler import Version
 from fuseline.runtime.inputs import match_arguments
 from fuseline.runtime.model import Model
@@ -33,7 +35,9 @@ class Method:
         self._defaults = {name: value for name, value in function.defaults.items() if name in function.parameters}
         optional = dict.fromkeys(self._defaults, ("optional",))
         self._ports = [Port(name, containers=optional.get(name, ())) for name in function.parameters[1:]]
-        program.ports.update(zip(self._inputs, Source.from_graph(function.graph).inputs[1:], strict=True))
+        for value, port in zip(self._inputs, Source.from_graph(function.graph).inputs[1:], strict=True):
+            is_open = program.session.bounds and port.shape is None
+            program.ports[value] = replace(port, shape=bounded_shape(value)) if is_open else port
 
     def __call__(self, /, *inputs: Any, **named_inputs: Any) -> Any:
         version = self.shortcut
@@ -140,7 +144,8 @@ class ScriptModel(Model):
         if self._forward is None:
             raise UnsupportedError("only a module with a forward method and no hooks can be exported")
         args = self._forward.arguments(*split_examples(examples), Intake())
-        return trace_method(self._object, self._forward.function, args, dynamic)
+        function = self._forward.function
+        return trace_method(self._object, function, function.parameters[1:], args, dynamic)
 
     def _to_save(self) -> tuple[Source, list[Compiled]]:
         source = self._program.source

@@ -1,0 +1,226 @@
+"""Bound shape inference: lowering a graph over bounded symbols, which gives every value a largest shape.
+
+The symbols have no example values, so lowering assumes nothing of them and each shape holds for every call within the
+bounds. What lowering cannot follow is unknown, with all that depends on it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeAlias
+
+from fuseline import trace as t
+from fuseline.errors import FuselineError, OperandError
+from fuseline.ir import dims
+from fuseline.ir.alias import AliasAnalysis
+from fuseline.ir.dims import Expr, Shape
+from fuseline.ir.graph import Graph, Node, Value
+from fuseline.ir.types import DType, TensorType
+from fuseline.passes.bounds_limits import Limits
+from fuseline.passes.lower import _Lowering
+from fuseline.passes.memory import plan_memory
+from fuseline.passes.pipeline import run_passes
+
+STOP_LIST = ("caffe2::Tile",)
+UNKNOWN = "unknown"
+
+Items: TypeAlias = dict[Value, Any]
+Step: TypeAlias = Callable[[Node], None]
+
+
+@dataclass(frozen=True)
+class Bound:
+    """`kind` is "batch", "seq", "constant" or "unknown". `reason` says why a value is unknown."""
+
+    kind: str
+    dtype: DType | None = None
+    shape: tuple[int, ...] | None = None
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """How a family of source graphs is lowered.
+
+    `start` gives a step that lowers one node under the current trace, over a table of what each value is.
+    `make_input` gives what stands for an input of the graph, from a tensor or, for a number, from None.
+    """
+
+    start: Callable[[Items], Step]
+    make_input: Callable[[Value, t.Tensor | None], Any]
+
+
+def _start_plain(items: Items) -> Step:
+    lowering = _Lowering(keep_origin=False)
+    lowering.results = items
+    return lambda node: items.update(zip(node.outputs, lowering._run_node(node), strict=False))
+
+
+PLAIN = Dialect(_start_plain, lambda value, tensor: tensor)  # For graphs of tensors alone, as ONNX's are.
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`inputs` has the type of each input that has a whole one, and `causes` says why each other tensor has none."""
+
+    graph: Graph
+    dialect: Dialect
+    inputs: Mapping[Value, TensorType]
+    kinds: Mapping[dims.Symbol, str]
+    causes: Mapping[Value, str] = field(default_factory=dict)
+    stop_at: Collection[str] = STOP_LIST
+
+
+def stopped(graph: Graph, stop_at: Collection[str]) -> dict[Node, str]:
+    """The graph's own nodes that hold an operator on the stop list or depend on one, with that operator."""
+    found: dict[Node, str] = {}
+    for node in graph.nodes:
+        own = (inner.kind for inner in _within(node) if inner.kind in stop_at)
+        inherited = (found[value.node] for value in _operands(node) if value.node in found)
+        if kind := next(own, None) or next(inherited, None):
+            found[node] = kind
+    return found
+
+
+def _within(node: Node) -> list[Node]:
+    return [node, *(inner for block in node.blocks for inner in block.walk())]
+
+
+def _operands(node: Node) -> tuple[Value, ...]:
+    return *node.inputs, *node.captures()
+
+
+class _Recorder(dict[Value, Any]):
+    """Keeps the type of each tensor as it is made: an unrolled loop makes a value often, and `t_` changes one later."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.types: dict[Value, list[tuple[DType, Shape]]] = {}
+
+    def __setitem__(self, value: Value, item: Any) -> None:
+        super().__setitem__(value, item)
+        if hasattr(item, "dtype") and hasattr(item, "shape"):
+            self.types.setdefault(value, []).append((item.dtype, item.shape))
+
+    def update(self, pairs: Iterable[tuple[Value, Any]]) -> None:  # type: ignore[override]
+        for value, item in pairs:
+            self[value] = item
+
+
+class Inference:
+    """One walk over a problem's graph. With `at_bounds` it is lowered as for the largest call, under guards."""
+
+    def __init__(self, problem: Problem, at_bounds: bool = False) -> None:
+        self.problem, self.lowered = problem, Graph()
+        self.items, self.causes = _Recorder(), dict(problem.causes)
+        self.faults: list[OperandError] = []
+        # An attribute that a method assigns may hold another shape in every call.
+        self._state = {node.attrs["name"] for node in problem.graph.walk() if node.kind == "prim::SetAttr"}
+        tensors = {value: self._add_input(value, type, at_bounds) for value, type in problem.inputs.items()}
+        with t.Trace(self.lowered):
+            for value in problem.graph.inputs:
+                if value not in self.causes:
+                    self.items[value] = problem.dialect.make_input(value, tensors.get(value))
+            step, stops = problem.dialect.start(self.items), stopped(problem.graph, problem.stop_at)
+            for node in problem.graph.nodes:
+                if cause := f"{stops[node]} is on the stop list" if node in stops else self._attempt(node, step):
+                    self._skip(node, cause)
+
+    def _add_input(self, value: Value, type: TensorType, at_bounds: bool) -> t.Tensor:
+        def hinted(size: Expr) -> dims.Dim:
+            # `substitute` takes symbols of one name for equal, so the terms are rebuilt.
+            return dims.from_terms({tuple(map(_at_bound, atoms)): scale for atoms, scale in size.terms.items()})
+
+        shape = dims.map_dims(type.shape, hinted) if at_bounds else type.shape
+        return t.Tensor(self.lowered.add_input(TensorType(type.dtype, shape), value.name))
+
+    def _attempt(self, node: Node, step: Step) -> str | None:
+        """Lower a node, or say why not."""
+        if cause := next((self.causes[value] for value in _operands(node) if value in self.causes), None):
+            return cause
+        for inner in _within(node):
+            if inner.kind == "prim::GetAttr" and inner.attrs["name"] in self._state:
+                return f"attribute '{inner.attrs['name']}' changes from call to call"
+        try:
+            step(node)
+        except FuselineError as error:
+            self.faults += [error] if isinstance(error, OperandError) else []
+            return str(error) if node.kind in str(error) else f"{node.kind}: {error}"
+        return None
+
+    def _skip(self, node: Node, cause: str) -> None:
+        for inner in _within(node):
+            self.causes.update(dict.fromkeys(inner.outputs, cause))
+            self.causes.update((value, cause) for block in inner.blocks for value in block.inputs)
+        # The node may have appended to a list or resized a tensor, so what is known of those is out of date.
+        is_resizing = any(inner.kind in _RESIZING for inner in _within(node))
+        for value in _operands(node):
+            item = self.items.get(value)
+            if (isinstance(item, (list, dict)) or (is_resizing and item is not None)) and self._aliases.has_writers(
+                value
+            ):
+                self.causes.update((other, cause) for other, held in self.items.items() if held is item)
+
+    @cached_property
+    def _aliases(self) -> AliasAnalysis:
+        return AliasAnalysis(self.problem.graph)
+
+    def bounds(self, values: Iterable[Value]) -> dict[Value, Bound]:
+        """The bound of each of `values` that is a tensor, or may be."""
+        limits, found = Limits(self.lowered, self.problem.kinds), {}
+        for value in values:
+            if value in self.causes and isinstance(value.type, TensorType):
+                found[value] = Bound(UNKNOWN, value.type.dtype, reason=self.causes[value])
+            elif value in self.items.types:
+                found[value] = _join(self.items.types[value], limits)
+            elif isinstance(value.type, TensorType) and value not in self.items:
+                found[value] = Bound(UNKNOWN, value.type.dtype, reason="it is in a branch or loop that does not run")
+        return found
+
+    def arena_bytes(self) -> int:
+        """The arena of the partition of all that is known. The walk must be `at_bounds`, and this uses it up."""
+        graph, skipped = self.problem.graph, (node for node in self.problem.graph.nodes if self._is_skipped(node))
+        needed = dict.fromkeys((*graph.outputs, *(value for node in skipped for value in _operands(node))))
+        with t.Trace(self.lowered):
+            results = [x for value in needed if value not in self.causes for x in _tensors(self.items.get(value))]
+            self.lowered.outputs = list(dict.fromkeys(x.value for x in results))
+        run_passes(self.lowered)
+        return sum(
+            max(dims.estimate(dims.product(x.shape)) * x.dtype.itemsize for x in tenants)
+            for tenants in plan_memory(self.lowered).arena
+        )
+
+    def _is_skipped(self, node: Node) -> bool:
+        return any(value in self.causes for value in node.outputs)
+
+
+_RESIZING = frozenset(
+    f"aten::{name}_"
+    for name in ("resize", "resize_as", "set", "t", "transpose", "swapaxes", "squeeze", "unsqueeze", "as_strided")
+)
+
+
+def _at_bound(symbol: dims.Atom) -> dims.Symbol:
+    return dims.Symbol(symbol.text, 0, symbol.interval[1], hint=int(symbol.interval[1]))
+
+
+def _tensors(item: Any) -> list[t.Tensor]:
+    if isinstance(item, (list, tuple, dict)):
+        return [x for member in (item.values() if isinstance(item, dict) else item) for x in _tensors(member)]
+    return [item] if isinstance(item, t.Tensor) else []
+
+
+def _join(types: Sequence[tuple[DType, Shape]], limits: Limits) -> Bound:
+    dtype = types[0][0]
+    if len({(each, len(shape)) for each, shape in types}) > 1:
+        return Bound(UNKNOWN, reason="its rank or dtype changes as a loop runs")
+    largest = []
+    for sizes in zip(*(shape for _, shape in types), strict=True):
+        each = [limit for size in sizes if (limit := limits.largest(size)) is not None]
+        if len(each) < len(sizes):
+            return Bound(UNKNOWN, dtype, reason="a size depends on data, and has no bound")
+        largest.append(max(each))
+    kinds = {kind for _, shape in types for size in shape for kind in limits.kinds_of(size)}
+    return Bound(next((kind for kind in ("batch", "seq") if kind in kinds), "constant"), dtype, tuple(largest))
