@@ -10,7 +10,6 @@ from typing import BinaryIO, TypeAlias
 
 from fuseline import ir
 from fuseline.errors import FormatError, FuselineError
-from fuseline.formats.onnx.functions import define_operators
 from fuseline.formats.source import Port, Source
 
 __all__ = ["ModelFile", "Port", "Source", "read", "read_graph"]
@@ -48,6 +47,8 @@ def read(model: ModelFile) -> Source:
             source = _read_file(file, path, label)
     except OSError as error:
         raise FormatError(f"cannot read {label}: {error.strerror or error}") from None
+    from fuseline.formats.onnx.functions import define_operators
+
     define_operators(source.graph)
     return source
 

@@ -29,7 +29,7 @@ class Port:
 
     @property
     def type(self) -> Type:
-        shape = self.shape and tuple(None if isinstance(size, str) else size for size in self.shape)
+        shape = None if self.shape is None else tuple(None if isinstance(size, str) else size for size in self.shape)
         result: Type = TensorType(self.dtype, shape)
         for container in reversed(self.containers):
             result = OptionalType(result) if container == "optional" else ListType(result)
@@ -49,6 +49,7 @@ class Source:
     outputs: tuple[Port, ...]
     defaults: tuple[Port, ...] = ()
     metadata: Mapping[str, str] = field(default_factory=dict)
+    external_files: tuple[str, ...] = ()  # What was read besides the model's own file, relative to its folder.
 
     @classmethod
     def from_graph(cls, graph: Graph) -> Source:

@@ -39,6 +39,7 @@ class Trace:
             None  # Whatever the traced function wants kept with the version, such as its results' structure.
         )
         self.known_elements: dict[Value, Array] = {}
+        self.true_positions: dict[Value, Value] = {}
         self._guarded: set[Dim] = set()
         self._names = {size.name for value in graph.inputs for size in value.shape if isinstance(size, Symbol)}
         self._prologue_end = graph.end  # The last of the guards and input bindings that open the graph.

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from fuseline.errors import OperandError
 from fuseline.ir.dims import Shape
 from fuseline.ir.types import BOOL, INT64, INTEGERS
+from fuseline.trace.context import current
 from fuseline.trace.elementwise import where
 from fuseline.trace.movement import align, broadcast_shapes, broadcast_to, full, positions, reshape, strided_slice
 from fuseline.trace.reductions import reduce, scan
@@ -41,8 +42,14 @@ def indices_along(index: Tensor, axis: int) -> list[Tensor]:
 
 def true_positions(mask: Tensor) -> Tensor:
     """The row-major positions of the nonzero elements. How many there are is a new symbol."""
+    trace = current()
+    earlier = trace.true_positions.get(mask.value)
+    if earlier and earlier.node and earlier.node.block is trace.cursor.block and earlier.node.is_before(trace.cursor):
+        return Tensor(earlier)  # One mask often picks from several tensors, whose sizes are then known to agree.
     flags = cast(reshape(mask, [mask.size]), BOOL)
     count = bind_size(reduce(cast(flags, INT64), "add"), "count")
     # The other elements all land in one spare slot at the end.
     slots = where(flags, scan(cast(flags, INT64), "add", 0) - 1, count)
-    return strided_slice(scatter(full([count + 1], 0, INT64), [slots], iota(mask.size)), {0: (0, 1, count)})
+    found = strided_slice(scatter(full([count + 1], 0, INT64), [slots], iota(mask.size)), {0: (0, 1, count)})
+    trace.true_positions[mask.value] = found.value
+    return found

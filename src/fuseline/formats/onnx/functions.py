@@ -6,10 +6,13 @@ import contextlib
 import functools
 from typing import Any
 
+from fuseline import trace as t
 from fuseline.errors import OperandError, UnsupportedError
 from fuseline.ir import registry
 from fuseline.ir.graph import Graph
 from fuseline.passes.lower import lower
+
+_FIXED_OPERANDS = {("CausalConvWithState", 1)}  # Those whose sizes a body is built from.
 
 
 def define_operators(graph: Graph) -> None:
@@ -38,6 +41,10 @@ def _has_body(schema: Any) -> bool:
     return bool(schema.has_function or schema.has_context_dependent_function)
 
 
+def _sizes(x: t.Tensor, fixed: bool) -> list[int | None]:
+    return [t.specialize(size) if fixed or isinstance(size, int) else None for size in x.shape]
+
+
 def _expand(domain: str, name: str, /, *inputs: Any, outputs: int, opset: int | None = None, **attrs: Any) -> Any:
     from onnx import FunctionProto, TypeProto, defs, helper, numpy_helper
 
@@ -63,8 +70,8 @@ def _expand(domain: str, name: str, /, *inputs: Any, outputs: int, opset: int | 
         types = [
             TypeProto()
             if x is None
-            else helper.make_tensor_type_proto(code_of(x.dtype), [n if isinstance(n, int) else None for n in x.shape])
-            for x in inputs
+            else helper.make_tensor_type_proto(code_of(x.dtype), _sizes(x, fixed=(name, place) in _FIXED_OPERANDS))
+            for place, x in enumerate(inputs)
         ]
         body = schema.get_context_dependent_function_with_opset_version(
             min(schema.context_dependent_function_opset_versions),

@@ -51,7 +51,8 @@ def read_onnx(file: BinaryIO, folder: Path | None) -> Source:
     inputs = tuple(_port(info) for info in proto.input if info.name not in weights)
     defaults = [info for info in proto.input if info.name in weights and model.ir_version >= _FIRST_IR_WITH_DEFAULTS]
     reader = GraphReader(TensorReader(file, folder), model.functions)
-    reader.read_graph(proto, inputs, Scope(graph, _opsets(model.opset_import)))
+    # onnxruntime's optimiser does not always import its own domain.
+    reader.read_graph(proto, inputs, Scope(graph, {"com.microsoft": 1} | _opsets(model.opset_import)))
     outputs = tuple(map(_port, proto.output))
     graph.outputs = [
         value if port.encoding is None else _view(value, UINT8, graph)
@@ -66,9 +67,8 @@ def read_onnx(file: BinaryIO, folder: Path | None) -> Source:
         "onnx.graph_description": proto.doc_string,
         "onnx.version": str(model.model_version),
     }
-    return Source(
-        graph, inputs, outputs, tuple(port for port in map(_port, defaults) if port.encoding is None), metadata
-    )
+    overridable = tuple(port for port in map(_port, defaults) if port.encoding is None)
+    return Source(graph, inputs, outputs, overridable, metadata, tuple(sorted(reader.tensors.external_files)))
 
 
 def read_function(function: FunctionProto, present: Sequence[bool], attributes: Mapping[str, Any], opset: int) -> Graph:
@@ -77,6 +77,12 @@ def read_function(function: FunctionProto, present: Sequence[bool], attributes: 
     arguments = [graph.add_input() if given else None for given in present]
     graph.outputs = reader.inline(function, arguments, attributes, Scope(graph, {"onnx": opset}))
     return graph
+
+
+def _require_text(*names: object) -> None:
+    """Protobuf gives bytes for a string that is not UTF-8."""
+    if bytes in map(type, names):
+        raise FormatError(f"it is corrupt: one of the names {names} is not UTF-8")
 
 
 def _domain(name: str) -> str:
@@ -102,6 +108,7 @@ def _port(info: ValueInfoProto) -> Port:
         else (None if size.dim_param in _UNNAMED_SIZES else size.dim_param)
         for size in tensor.shape.dim
     )
+    _require_text(info.name, *sizes)
     dtype = dtype_of(tensor.elem_type) if tensor.elem_type else None
     port = Port(info.name, dtype, sizes if tensor.HasField("shape") else None, tuple(containers))
     return replace(port, dtype=UINT8, encoding=dtype) if is_narrow(dtype) and not containers else port
@@ -127,6 +134,7 @@ class GraphReader:
         weights += [(sparse.values.name, self.tensors.read_sparse(sparse)) for sparse in proto.sparse_initializer]
         given = {port.name for port in inputs}
         for name, array in weights:
+            _require_text(name)
             if name not in given:
                 scope.values[name] = self._constant(name, array, scope)
         self._read_nodes(proto.node, scope)
@@ -170,6 +178,7 @@ class GraphReader:
                     self._define(name, value, scope)
 
     def _read_node(self, proto: NodeProto, output_count: int, scope: Scope) -> Sequence[Value]:
+        _require_text(proto.op_type, proto.domain, proto.name, *proto.output, *(a.name for a in proto.attribute))
         domain = _domain(proto.domain)
         origin = Origin(f"{domain}::{proto.op_type}", scope.prefix + (proto.name or next(iter(proto.output), "")))
         inputs = [

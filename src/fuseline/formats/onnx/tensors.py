@@ -23,6 +23,7 @@ class TensorReader:
 
     def __init__(self, file: BinaryIO | None = None, folder: Path | None = None) -> None:
         self.file, self.folder = file, folder
+        self.external_files: set[str] = set()
 
     def read(self, tensor: TensorProto) -> Array:
         try:
@@ -69,6 +70,7 @@ class TensorReader:
         path = self.folder / os.path.normpath(location)
         if not path.is_file():
             raise FormatError(f"{what} is missing: it must be beside the model, in '{self.folder}'")
+        self.external_files.add(os.path.normpath(location))
         with path.open("rb") as file:
             length = int(entries.get("length", 0)) or _byte_count(tensor)
             return _read_span(tensor, file, int(entries.get("offset", 0)), length, what)

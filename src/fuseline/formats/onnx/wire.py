@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import ModelProto, TensorProto
 
 from fuseline.errors import FormatError
@@ -33,9 +33,10 @@ IN_MODEL_FILE = "fuseline:span"  # An `external_data` key, whose value is the "o
 
 def parse_model(file: BinaryIO) -> ModelProto:
     try:
-        return ModelProto.FromString(_without_weights(file, 0, file.seek(0, os.SEEK_END), "model", 0))
+        model: ModelProto = ModelProto.FromString(_without_weights(file, 0, file.seek(0, os.SEEK_END), "model", 0))
     except DecodeError:
         raise FormatError(_DAMAGED) from None
+    return model
 
 
 def _without_weights(file: BinaryIO, start: int, end: int, message: str, depth: int) -> bytes:

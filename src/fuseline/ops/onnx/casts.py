@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 
 from fuseline import trace as t
@@ -12,7 +11,7 @@ from fuseline.errors import OperandError, UnsupportedError
 from fuseline.ir.dims import Shape
 from fuseline.ir.types import BOOL, FLOAT32, FLOAT64, FLOATS, INT8, INT32, INT64, UINT8, DType
 from fuseline.ops.onnx.define import onnx, pick
-from fuseline.ops.onnx.dtypes import NARROW_FLOATS, NARROW_INTEGERS, bit_width, dtype_of, is_narrow
+from fuseline.ops.onnx.dtypes import NARROW_FLOATS, NARROW_INTEGERS, bit_width, dtype_of, is_narrow, limits_of
 from fuseline.prims.define import Array
 from fuseline.trace import Tensor
 
@@ -58,7 +57,7 @@ def convert(x: Tensor | Narrow, dtype: DType, saturate: bool = True, round_mode:
     x = decode(x)
     if dtype in NARROW_INTEGERS:
         if x.dtype in FLOATS:  # The standard leaves a value out of range open, and its tests expect zero.
-            limits = ml_dtypes.iinfo(dtype)
+            limits = limits_of(dtype)
             x = t.where((x > limits.min - 1) & (x < limits.max + 1), x, 0)
         return Narrow(t.cast(x, UINT8) & (2 ** bit_width(dtype) - 1), dtype)
     if dtype not in NARROW_FLOATS:
@@ -79,7 +78,7 @@ def _encode_float(x: Tensor, dtype: DType, saturate: bool) -> Tensor:
     def code(value: float) -> int:
         return int(np.array(value, FLOAT32).astype(dtype).view(UINT8))
 
-    info, wide = ml_dtypes.finfo(dtype), np.finfo(x.dtype)
+    info, wide = limits_of(dtype), np.finfo(x.dtype)
     largest, sign_bit = code(float(info.max)), 2 ** (bit_width(dtype) - 1)
     magnitude = t.where(abs(x) < 2 * float(info.max), abs(x), 2 * float(info.max))
     exponent = t.maximum(_fields(magnitude)[1], info.minexp)

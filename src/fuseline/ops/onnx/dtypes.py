@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import ml_dtypes
 import numpy as np
 
@@ -49,3 +51,9 @@ def bit_width(dtype: DType) -> int:
 
 def is_narrow(dtype: DType | None) -> bool:
     return dtype in NARROW_FLOATS or dtype in NARROW_INTEGERS
+
+
+def limits_of(dtype: DType) -> Any:
+    """NumPy's `iinfo` or `finfo`, for narrow types too."""
+    describe: Any = ml_dtypes.finfo if dtype in NARROW_FLOATS else ml_dtypes.iinfo
+    return describe(dtype)

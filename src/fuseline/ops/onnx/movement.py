@@ -108,6 +108,12 @@ def split(
     return tuple(split_by(x, sizes, axis))
 
 
+def _with_known_sign(position: Dim) -> Dim:
+    """Which end a position counts from rarely varies, and a guard on it keeps the result's size a short expression."""
+    negative = t.holds(dims.less(position, 0))
+    return position if negative is None else dims.minimum(position, -1) if negative else dims.maximum(position, 0)
+
+
 def _slice(x: Tensor, starts: Sequence[Dim], ends: Sequence[Dim], axes: Ints | None, steps: Ints | None) -> Tensor:
     axes, steps = range(len(starts)) if axes is None else axes, steps or [1] * len(starts)
     if not len(starts) == len(ends) == len(steps) == len(axes) == len(set(map(x.axis, axes))):
@@ -117,7 +123,7 @@ def _slice(x: Tensor, starts: Sequence[Dim], ends: Sequence[Dim], axes: Ints | N
         # Unlike in Python, a backward slice that starts before the first element still takes it.
         start = dims.maximum(start, -x.shape[axis]) if step < 0 and start != -1 else start
         step = max(-dims.LARGEST_SIZE, min(step, dims.LARGEST_SIZE))
-        regions[axis] = t.slice_region(x.shape[axis], start, end, step)
+        regions[axis] = t.slice_region(x.shape[axis], _with_known_sign(start), _with_known_sign(end), step)
     return t.strided_slice(x, regions)
 
 
@@ -130,6 +136,9 @@ def slice_by_attributes(x: Tensor, *, starts: Ints, ends: Ints, axes: Ints | Non
 def slice_by_inputs(
     x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None = None, steps: Tensor | None = None
 ) -> Tensor:
+    # In a loop, a start is often itself a slice of one element, whose size is known only at run time.
+    count = axes.size if axes is not None else 1 if dims.hint(starts.size) is None else starts.size
+    starts, ends = t.reshape(starts, [count]), t.reshape(ends, [count])
     return _slice(x, t.to_dims(starts), t.to_dims(ends), ints(axes), ints(steps))
 
 

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-import ml_dtypes
-
 from fuseline import trace as t
 from fuseline.ir.types import FLOAT32, INT32, UINT8, DType
 from fuseline.ops.composites import resize
 from fuseline.ops.onnx import windows
 from fuseline.ops.onnx.casts import Narrow, convert, decode
 from fuseline.ops.onnx.define import along, onnx, scalar
-from fuseline.ops.onnx.dtypes import NARROW_FLOATS, dtype_of
+from fuseline.ops.onnx.dtypes import NARROW_FLOATS, dtype_of, limits_of
 from fuseline.trace import Tensor
 
 
@@ -27,7 +25,7 @@ def _spread(parameter: Tensor | Narrow, x: Tensor, axis: int, block_size: int = 
 
 
 def _round(x: Tensor, zero_point: Tensor | None, dtype: DType) -> Any:
-    limits, rounded = ml_dtypes.iinfo(dtype), t.round_even(t.widen(x))
+    limits, rounded = limits_of(dtype), t.round_even(t.widen(x))
     rounded = rounded if zero_point is None else rounded + t.cast(zero_point, rounded.dtype)
     return convert(t.clamp(rounded, limits.min, limits.max), dtype)
 

@@ -14,6 +14,15 @@ from fuseline.ops.onnx import elementwise
 from fuseline.ops.onnx.define import onnx, pick
 from fuseline.trace import Tensor
 
+
+def _affine(x: Tensor, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
+    return x * alpha + beta
+
+
+def _scaled_tanh(x: Tensor, alpha: float = 1.0, beta: float = 1.0) -> Tensor:
+    return t.tanh(x * beta) * alpha
+
+
 # Each activation, with the parameters that it takes.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
     "sigmoid": (t.sigmoid, ()),
@@ -25,8 +34,8 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
     "leakyrelu": (elementwise.leaky_relu, ("alpha",)),
     "thresholdedrelu": (elementwise.thresholded_relu, ("alpha",)),
     "hardsigmoid": (elementwise.hard_sigmoid, ("alpha", "beta")),
-    "affine": (lambda x, alpha=1.0, beta=0.0: x * alpha + beta, ("alpha", "beta")),
-    "scaledtanh": (lambda x, alpha=1.0, beta=1.0: t.tanh(x * beta) * alpha, ("alpha", "beta")),
+    "affine": (_affine, ("alpha", "beta")),
+    "scaledtanh": (_scaled_tanh, ("alpha", "beta")),
 }
 _DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
@@ -131,7 +140,7 @@ def gru(
     layer, results = Layer(x, weights, recurrence, biases, lengths, ["sigmoid", "tanh"], **attrs), []
     for place, reverse in enumerate(layer.directions):
         operands: list[Any] = [layer.x, layer.state(hidden, place), *layer.parameters(place, [1, 0, 2]), layer.lengths]
-        options = {"reverse": reverse, "linear_before_reset": bool(linear_before_reset)}
+        options: dict[str, Any] = {"reverse": reverse, "linear_before_reset": bool(linear_before_reset)}
         if layer.is_usual:
             results.append(recurrent.gru(*operands, **options))
         else:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from fuseline import trace as t
-from fuseline.errors import OperandError
+from fuseline.errors import OperandError, UnsupportedError
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ops.composites import convolution, pooling
@@ -77,7 +78,9 @@ def conv_transpose(
     window = window_of(sizes, kernel_shape=weight.shape[2:], **spacing)
     before, after, extra = window.before, window.after, output_padding or [0] * len(sizes)
     if output_shape or auto_pad.startswith("SAME"):
-        wanted = output_shape[-len(sizes) :] or [n * stride for n, stride in zip(sizes, window.strides, strict=True)]
+        wanted: Sequence[Dim] = [*output_shape[-len(sizes) :]] or [
+            n * stride for n, stride in zip(sizes, window.strides, strict=True)
+        ]
         whole = [
             (n - 1) * s + span + e for n, s, span, e in zip(sizes, window.strides, window.spans, extra, strict=True)
         ]
@@ -104,7 +107,11 @@ def max_pool(x: Tensor, *, outputs: int, storage_order: int = 0, **spacing: Any)
 
 @onnx("AveragePool")
 def average_pool(x: Tensor, *, count_include_pad: int = 0, **spacing: Any) -> Tensor:
-    return pooling.average_pool(x, window_of(x.shape[2:], **spacing), bool(count_include_pad))
+    window = window_of(x.shape[2:], **spacing)
+    overhangs = window.counts(x.shape[2:]) != replace(window, ceil_mode=False).counts(x.shape[2:])
+    if count_include_pad and overhangs and set(window.dilations) != {1}:
+        raise UnsupportedError("ONNX and onnxruntime disagree on count_include_pad with both ceil_mode and dilations")
+    return pooling.average_pool(x, window, bool(count_include_pad))
 
 
 @onnx("LpPool")

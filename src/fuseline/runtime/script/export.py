@@ -147,10 +147,9 @@ def _allowing(example: Item, later: Mapping[str, t.Example]) -> Item:
 
 
 def trace_method(
-    owner: ScriptObject, function: Function, args: list[Item], dynamic: Dynamic
+    owner: ScriptObject, function: Function, names: Sequence[str], args: list[Item], dynamic: Dynamic
 ) -> tuple[Graph, list[str]]:
     """The graph to write, and its outputs' names. The module is left as it was."""
-    names = function.parameters[1:]
     leaves = [leaf for name, value in zip(names, args, strict=True) for leaf in _leaves(value, name)]
     arrays: dict[str, Any] = {name: leaf for name, leaf in leaves if isinstance(leaf, np.ndarray)}
     inputs = make_examples([Port(name) for name in arrays], list(arrays.values()), dynamic, names)

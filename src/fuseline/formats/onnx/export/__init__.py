@@ -24,7 +24,9 @@ def trace_for_export(function: TensorFunction, examples: Sequence[t.Example]) ->
     graph = t.trace_function(function, examples)
     if guards.narrows_the_model(graph):
         with contextlib.suppress(FuselineError):
-            return t.trace_function(function, examples, hinted=False)
+            general = t.trace_function(function, examples, hinted=False)
+            if not guards.checks_fix_a_size(general, graph):
+                return general
     return graph
 
 

@@ -47,7 +47,7 @@ def _append(data: Path, name: str, array: Array) -> TensorProto:
     with data.open("ab") as file:
         file.write(bytes(-file.tell() % _ALIGNMENT))
         offset = file.tell()
-        file.write(np.ascontiguousarray(array).view(np.uint8))
+        file.write(np.ascontiguousarray(array).view(np.uint8).data)
     tensor = TensorProto(
         name=name, dims=array.shape, data_type=code_of(array.dtype), data_location=TensorProto.EXTERNAL
     )

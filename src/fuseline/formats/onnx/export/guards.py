@@ -5,6 +5,8 @@ One that fixes a dynamic size is an error. Any other that sizes from 1 up could 
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from fuseline.errors import UnsupportedError
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim, Symbol
@@ -19,6 +21,14 @@ def narrows_the_model(graph: Graph) -> bool:
         _fixed_symbols(condition) or (node.origin.operator.endswith("::If") and not _needs_only_data(condition))
         for node, condition in conditions
     )
+
+
+def checks_fix_a_size(general: Graph, hinted: Graph) -> bool:
+    """Whether `general`, lowered without hints, would fail a check at all but the sizes that `hinted` was lowered for."""
+    sizes = {size: size for value in hinted.inputs for size in value.shape if isinstance(size, Symbol)}
+    conditions = (node.attrs["condition"] for node in general.nodes if node.kind == "fsl::check")
+    on_inputs = (condition for condition in conditions if dims.symbols_of(condition) <= sizes.keys())
+    return any(_fixed_symbols(condition, sizes) for condition in on_inputs)
 
 
 def turn_into_checks(graph: Graph) -> None:
@@ -45,14 +55,14 @@ def _needs_only_data(condition: Dim) -> bool:
     return dims.substitute(condition, {size: Symbol(f"{size}_", 1, size.interval[1]) for size in sizes}) == 1
 
 
-def _fixed_symbols(condition: Dim) -> list[Symbol]:
+def _fixed_symbols(condition: Dim, hinted: Mapping[Symbol, Symbol] | None = None) -> list[Symbol]:
     """The symbols of a condition that holds at no other sizes, as far as trying neighbours and multiples can tell."""
-    hints = {symbol: symbol.hint or 0 for symbol in dims.symbols_of(condition)}
+    hints = {symbol: (hinted or {}).get(symbol, symbol).hint or 0 for symbol in dims.symbols_of(condition)}
     moves = [(1, shift) for shift in (*range(-64, 0), *range(1, 65))] + [(factor, 0) for factor in (2, 3, 4)]
     for moved in [*({symbol} for symbol in hints), set(hints)]:
         for factor, shift in moves:
             sizes = {symbol: size * factor + shift if symbol in moved else size for symbol, size in hints.items()}
-            valid = all(size >= 1 or symbol.interval[0] < 0 for symbol, size in sizes.items())
+            valid = all(sizes[symbol] > 1 or symbol.interval[0] < 0 for symbol in moved)  # 1 broadcasts to anything.
             if valid and sizes != hints and dims.evaluate(condition, sizes):
                 return []
     return sorted(hints, key=str)

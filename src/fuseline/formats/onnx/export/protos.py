@@ -182,7 +182,7 @@ class GraphWriter:
             return self._call(dim)
         terms = []
         for monomial, coefficient in dim.terms.items():
-            factors = [*monomial, coefficient] if coefficient != 1 or not monomial else list(monomial)
+            factors: list[Dim] = [*monomial, coefficient] if coefficient != 1 or not monomial else list(monomial)
             terms.append(functools.reduce(functools.partial(self._pure, "Mul"), map(self._dim, factors)))
         return functools.reduce(functools.partial(self._pure, "Add"), terms)
 

@@ -1,0 +1,66 @@
+"""`Model.export_onnx`: from example inputs and dynamic dimensions to a primitive graph."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+from fuseline import trace as t
+from fuseline.errors import InputError, UnsupportedError
+from fuseline.formats.onnx.export import trace_for_export
+from fuseline.formats.source import Port, Source
+from fuseline.ir.graph import Graph
+from fuseline.passes.lower import lower
+from fuseline.prims.define import Array
+from fuseline.runtime.inputs import as_array, check_against, match_arguments, row_major
+
+Dynamic: TypeAlias = "Mapping[Any, Mapping[int, str]] | None"
+
+
+def split_examples(examples: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Example inputs are a tuple or list by position, a dictionary by name, or the only input itself."""
+    if isinstance(examples, Mapping):
+        return (), dict(examples)
+    return tuple(examples) if isinstance(examples, (tuple, list)) else (examples,), {}
+
+
+def make_examples(
+    ports: Sequence[Port], arrays: Sequence[Array], dynamic: Dynamic, positions: Sequence[str]
+) -> list[t.Example]:
+    """Without `dynamic`, the sizes that `ports` declare dynamic stay so. `positions` names the model's arguments."""
+    if dynamic is None:
+        dynamic = {
+            port.name: {n: size or f"{port.name}_{n}" for n, size in enumerate(port.shape) if not isinstance(size, int)}
+            for port in ports
+            if port.shape
+        }
+    if not isinstance(dynamic, Mapping) or not all(isinstance(axes, Mapping) for axes in dynamic.values()):
+        raise InputError(f"dynamic must look like {{'x': {{0: 'batch'}}}}, but is {dynamic!r}")
+    symbols: dict[str, list[str | None]] = {port.name: [None] * x.ndim for port, x in zip(ports, arrays, strict=True)}
+    for key, axes in dynamic.items():
+        name = dict(enumerate(positions)).get(key, key)
+        if name not in symbols:
+            raise InputError(f"dynamic names input {key!r}, but the tensor inputs are {', '.join(symbols) or 'none'}")
+        for axis, label in axes.items():
+            rank = len(symbols[name])
+            if not isinstance(axis, int) or not -rank <= axis < rank or not label or not isinstance(label, str):
+                raise InputError(
+                    f"dynamic has {axis!r}: {label!r} for '{name}', but needs one of {rank} axes and a name"
+                )
+            symbols[name][axis] = label
+    return [
+        t.Example(port.name, row_major(x), tuple(symbols[port.name])) for port, x in zip(ports, arrays, strict=True)
+    ]
+
+
+def trace_source(source: Source, examples: Any, dynamic: Dynamic) -> tuple[Graph, list[str]]:
+    """The graph to write for a model of tensors, and its outputs' names."""
+    for port in (*source.inputs, *source.outputs):
+        if port.containers or port.encoding is not None:
+            raise UnsupportedError(f"cannot export '{port.name}': it is {port.encoding or 'not a tensor'}")
+    arguments = match_arguments(source.inputs, *split_examples(examples))
+    arrays = [row_major(as_array(value, port)) for value, port in zip(arguments, source.inputs, strict=True)]
+    for port, array in zip(source.inputs, arrays, strict=True):
+        check_against(port, array)
+    inputs = make_examples(source.inputs, arrays, dynamic, [port.name for port in source.inputs])
+    return trace_for_export(lambda xs: lower(source.graph, xs), inputs), [port.name for port in source.outputs]

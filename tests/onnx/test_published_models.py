@@ -1,0 +1,71 @@
+from importlib.metadata import distribution
+
+import numpy as np
+import pytest
+import torch
+from support.onnx_models import assert_same, check_against_onnxruntime, floats, run_oracle, session
+
+import fuseline
+
+pytestmark = pytest.mark.slow
+
+
+def download(repository, name):
+    return pytest.importorskip("huggingface_hub").hf_hub_download(repository, name)
+
+
+def installed(package, name):
+    try:
+        return str(distribution(package).locate_file(name))
+    except ModuleNotFoundError:
+        pytest.skip(f"{package} is not installed")
+
+
+def integers(limit, *shape):
+    return np.random.default_rng(shape).integers(1, limit, shape)
+
+
+def tokens(*shape):
+    return [integers(3000, *shape), np.ones(shape, np.int64), np.zeros(shape, np.int64)]
+
+
+def test_minilm_compiles_once():
+    path = download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    assert check_against_onnxruntime(path, tokens(1, 5), tokens(2, 300), tokens(3, 1)).stats.compilations == 1
+
+
+def test_quantized_minilm():
+    path = download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
+    model, oracle = fuseline.load(path, strict=True), session(path)
+    for call in tokens(1, 9), tokens(2, 40):
+        ours, theirs = (y.mean(1).ravel() for y in (model(*call), run_oracle(oracle, call)[0]))
+        assert ours @ theirs / np.linalg.norm(ours) / np.linalg.norm(theirs) > 0.999
+
+
+def test_piper_voice():
+    path = download("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
+    calls = [[integers(100, 1, count), np.array([count]), np.float32([0, 1, 0])] for count in (12, 17)]
+    assert check_against_onnxruntime(path, *calls, tolerance=1e-3).stats.compilations == 1
+
+
+def test_magika():
+    path = installed("magika", "magika/models/standard_v3_3/model.onnx")
+    check_against_onnxruntime(path, *([integers(256, batch, 2048).astype(np.int32)] for batch in (1, 3)))
+
+
+def test_silero_vad():
+    calls = [
+        [floats(n, size), floats(2, n, 128), np.array(rate)] for n, size, rate in ((1, 576, 16000), (3, 288, 8000))
+    ]
+    check_against_onnxruntime(installed("silero-vad", "silero_vad/data/silero_vad.onnx"), *calls)
+
+
+def test_exported_silero_vad_streams(tmp_path):
+    path = installed("silero-vad", "silero_vad/data/silero_vad.jit")
+    fuseline.load(path).export_onnx(tmp_path / "vad.onnx", (floats(1, 512), 16000), dynamic={"x": {0: "batch"}})
+    oracle, eager = session(tmp_path / "vad.onnx"), torch.jit.load(path)
+    state = [np.zeros([2 if size == "batch" else size for size in p.shape], "f") for p in oracle.get_inputs()[1:]]
+    for seed in range(6):
+        chunk = floats(2, 512, seed=seed) * 0.1
+        y, *state = run_oracle(oracle, [chunk, *state])
+        assert_same(y, [eager(torch.from_numpy(chunk), 16000).detach().numpy()])
