@@ -24,7 +24,7 @@ def narrows_the_model(graph: Graph) -> bool:
 
 
 def checks_fix_a_size(general: Graph, hinted: Graph) -> bool:
-    """Whether `general`, lowered without hints, would fail a check at all but the sizes that `hinted` was lowered for."""
+    """Whether `general`, lowered without hints, fails a check at all but the sizes that `hinted` was made for."""
     sizes = {size: size for value in hinted.inputs for size in value.shape if isinstance(size, Symbol)}
     conditions = (node.attrs["condition"] for node in general.nodes if node.kind == "fsl::check")
     on_inputs = (condition for condition in conditions if dims.symbols_of(condition) <= sizes.keys())
