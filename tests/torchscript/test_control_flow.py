@@ -72,6 +72,17 @@ def nested(xs):
     return torch.stack(rows)
 
 
+def walks_unbound_steps_backwards(xs):
+    steps, h = xs.unbind(0)[::-1], torch.zeros(3)
+    outputs = torch.jit.annotate(list[Tensor], [])
+    for t in range(len(steps)):
+        h = h * 0.5 + steps[t]
+        outputs += [h]
+    last = outputs[-1]
+    outputs.reverse()
+    return torch.stack(outputs), last
+
+
 def grows(xs):
     seen = xs[:1]
     for t in range(xs.size(0)):
@@ -80,7 +91,17 @@ def grows(xs):
 
 
 @pytest.mark.parametrize(
-    "function", [Recurrent(), first_state_is_none, fills_a_buffer, until_converged, breaks_and_continues, nested, grows]
+    "function",
+    [
+        Recurrent(),
+        first_state_is_none,
+        fills_a_buffer,
+        until_converged,
+        breaks_and_continues,
+        nested,
+        walks_unbound_steps_backwards,
+        grows,
+    ],
 )
 def test_a_native_loop_serves_every_length(function):
     assert check(function, *LENGTHS).stats.compilations == 2
@@ -140,6 +161,13 @@ def writes_the_last_row_afterwards(xs):
     return torch.stack(outputs)
 
 
+def writes_unbound_rows(xs):
+    rows = xs.unbind(0)
+    for t in range(1, len(rows)):
+        rows[t].add_(rows[t - 1])
+    return rows
+
+
 def multiplies_sizes(xs):
     count = 1
     for size in xs.reshape(1, 1, -1, 1, 3).size():
@@ -157,6 +185,7 @@ def multiplies_sizes(xs):
         changes_rank,
         carries_a_view_that_is_written,
         writes_the_last_row_afterwards,
+        writes_unbound_rows,
         multiplies_sizes,
     ],
 )

@@ -73,7 +73,7 @@ def _compile(module: Any, session: Session, frozen: Sequence[int], visible: int)
 
 def _memory_orders(module: Any, visible: int) -> dict[int, list[int]]:
     """The order in memory of the axes of each result that the caller sees, where eager's would not be row-major."""
-    results = [getattr(node, "meta", {}).get("val") for node in module.graph.output_node().args[0]]
+    results: list[Any] = [getattr(node, "meta", {}).get("val") for node in module.graph.output_node().args[0]]
     inputs = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
     storages = [StorageWeakRef(x.untyped_storage()) if isinstance(x, torch.Tensor) else None for x in results + inputs]
     orders = {}

@@ -50,7 +50,7 @@ class Builder:
         self.block: Block = self.graph
         self.scope = self.location = ""
 
-    def node(self, kind: str, operands: Sequence[Item], types: Sequence[Type], **attrs: Any) -> Node:
+    def node(self, kind: str, operands: Sequence[Item], types: Sequence[Type], /, **attrs: Any) -> Node:
         inputs = [self.value(operand) for operand in operands]
         return self.block.append(Node(kind, inputs, types, attrs, Origin(kind, self.scope, self.location)))
 

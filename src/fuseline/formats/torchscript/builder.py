@@ -62,7 +62,7 @@ class _Builder:
         text = ast.unparse(syntax).partition("\n")[0][:80]
         return FormatError(f"{self.file}:{self._line}: '{text}' is not something that torch.jit.save writes")
 
-    def _node(self, kind: str, inputs: Sequence[Value], types: Sequence[Type], **attrs: Any) -> Node:
+    def _node(self, kind: str, inputs: Sequence[Value], types: Sequence[Type], /, **attrs: Any) -> Node:
         return self.block.append(Node(kind, inputs, types, attrs, Origin(kind, location=f"{self.file}:{self._line}:0")))
 
     def _constant(self, value: Item) -> Value:

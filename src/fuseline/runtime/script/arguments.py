@@ -51,7 +51,7 @@ class Arguments:
         return all(token is _PLAIN_ARRAY for token in self.form[1:])
 
     def add(self, value: Item) -> None:
-        kind = type(value)
+        kind: Any = type(value)
         if kind is int or kind is float:
             self.form.append(_INT if kind is int else _FLOAT)
             self.numbers.append(value)

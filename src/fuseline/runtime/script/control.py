@@ -183,18 +183,19 @@ class ControlFlow:
                 self._seal(result, node)
                 self._seal(option, node)
 
-    def append(self, items: Item, item: Item) -> bool:
+    def append(self, items: list[Item], more: Sequence[Item]) -> bool:
         """Take an append, by the body of a native loop, to a list from just outside it."""
         appends = self._appends[-1] if self._appends else None
-        if appends is None or appends.body is not t.current().cursor.block or not isinstance(item, TorchTensor):
+        if appends is None or appends.body is not t.current().cursor.block or not more:
             return False
-        if self._lowering.home_of(items) is not appends.home or item.is_complex:
+        are_real = all(isinstance(item, TorchTensor) and not item.is_complex for item in more)
+        if self._lowering.home_of(items) is not appends.home or not are_real:
             return False
         if id(items) not in appends.lists:
             appends.lists[id(items)] = items, Rows(), []
             items.append(appends.lists[id(items)][1])
             raise _TraceAgain  # The body may have read the list before this.
-        appends.lists[id(items)][2].append(item)
+        appends.lists[id(items)][2].extend(more)
         return True
 
     def loop(self, node: Node, limit: Dim, proceed: Item, carried: list[Item], env: Env) -> Sequence[Item]:

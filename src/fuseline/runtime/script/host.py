@@ -47,7 +47,7 @@ class Host(Evaluator):
         self._operators: dict[Node, Partition] = {}
 
     def _forget(self) -> None:
-        planned = [partition for plan in self._plans.values() for partition in plan.partitions.values()]
+        planned = [partition for plan in [*self._plans.values()] for partition in [*plan.partitions.values()]]
         for partition in (*planned, *self._operators.values(), *filter(None, self._calls.values())):
             partition.forget()
         self._on_change()
@@ -56,9 +56,9 @@ class Host(Evaluator):
         """A whole call's results, and a version that gives just those from `args[1:]`, if there is one."""
         if graph not in self._calls:
             self._calls[graph] = Partition(self._context, self._plan(graph).nodes, graph.inputs, graph.outputs, True)
-        env = dict(zip(graph.inputs, args, strict=True))
+        env, whole = dict(zip(graph.inputs, args, strict=True)), self._calls[graph]
         try:
-            if whole := self._calls[graph]:
+            if whole:
                 try:
                     version = whole.run(env)
                     return [env[value] for value in graph.outputs], version
@@ -69,6 +69,9 @@ class Host(Evaluator):
                     self._calls[graph] = None
                     self._cut(self._plan(graph), 0, whole, signal)
             return self.run_block(graph, env), None
+        except UnsupportedError:
+            self._calls[graph] = whole  # A call that is refused must not slow down those that are not.
+            raise
         except RecursionError:
             raise RunError("the model's calls or containers are nested too deeply") from None
 
@@ -103,7 +106,7 @@ class Host(Evaluator):
             places = [signal.position]
         else:
             places = [place for place, node in enumerate(partition.nodes) if _handles_containers(node)]
-        plan.alone |= {start + place for place in places or range(len(partition.nodes))}
+        plan.alone = plan.alone | {start + place for place in places or range(len(partition.nodes))}
         plan.partitions.pop(start, None)
 
     def _step_through(self, nodes: Sequence[Node], env: Env) -> None:

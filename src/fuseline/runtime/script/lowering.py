@@ -23,6 +23,7 @@ from fuseline.runtime.script.evaluator import Env, Evaluator, as_results, locate
 from fuseline.runtime.script.state import Slot, State, members
 from fuseline.trace import views
 
+_GROWS = ("aten::append", "aten::extend", "aten::add_")
 _SEE_STRIDES = ("stride", "contiguous", "storage_offset", "Guard")
 
 
@@ -110,6 +111,7 @@ class Lowering(Evaluator):
         self.slots[slot], self.assigned[slot] = value, None
 
     def branch(self, node: Node, condition: Item, env: Env) -> Sequence[Item]:
+        self._trace.origin = Origin(node.kind, *_place(node))
         return self.control.branch(node, condition, env)
 
     def loop(self, node: Node, limit: Item, proceed: Item, carried: list[Item], env: Env) -> Sequence[Item]:
@@ -128,18 +130,17 @@ class Lowering(Evaluator):
         return as_results(node, result)
 
     def _operate(self, node: Node, args: list[Item]) -> Item:
-        if node.kind == "aten::append" and self.control.append(*args):
-            return args[0]
-        if node.kind != "aten::append" and any(map(rows.has_rows, args)):
-            positional, named = split_keywords(node, args)
-            if node.kind in rows.JOINS and "out" not in named:
+        if node.kind in _GROWS and type(args[0]) is list:
+            if self.control.append(args[0], args[1:] if node.kind == "aten::append" else args[1]):
+                return args[0]
+        elif node.kind == "aten::unbind" or any(map(rows.has_rows, args)):
+            if node.kind == "aten::reverse":
+                self._require_local(args[0])
+            result = rows.operate(node.kind, *split_keywords(node, args))
+            if result is not NotImplemented:
                 self.computes = True
-                return rows.join(node.kind, *positional, **named)
-            if node.kind == "aten::len":
-                return rows.length(args[0])
-            for items in filter(rows.has_rows, args):
-                self._require_local(items)
-                rows.expand(items)
+                return result
+            args = [self._expanded(item) if rows.has_rows(item) else item for item in args]
         overload = script.find(node.kind, args)
         if overload is None:
             return self._lower_tensor_operator(node, args)
@@ -149,6 +150,14 @@ class Lowering(Evaluator):
             self._require_local(args[0])
         self.computes |= overload.computes
         return run_overload(overload, node, args)
+
+    def _expanded(self, items: list[Item]) -> list[Item]:
+        """A list from outside this block is left as it is, since the members made here are private to the block."""
+        if self.home_of(items) is not self._trace.cursor.block:
+            items = list(items)
+            self.settle(items, None)
+        rows.expand(items)
+        return items
 
     def _require_local(self, container: Item) -> None:
         if self.home_of(container) is not self._trace.cursor.block:

@@ -30,7 +30,8 @@ from fuseline.runtime.session import Session
 from fuseline.runtime.versions import VersionTable
 
 _MOST_VALUES = 2  # A number that takes more values than this becomes an input of the native code.
-_MOST_FORMS = 24
+_MOST_FORMS = 12
+_MOST_REFUSALS = 64
 _RECENT_VERSIONS = 4
 _BOUNDED_AXES = ("batch", "seq")
 
@@ -51,7 +52,7 @@ class _Variant:
     def __init__(self, table: VersionTable) -> None:
         self.table = table
         self.recent: tuple[Version, ...] = ()
-        self.refusal: Replan | None = None
+        self._refusals: dict[Hashable, Replan] = {}  # So that a fallback does not cost a lowering on each call.
 
     def call(self, arrays: Sequence[Array]) -> tuple[Version, Any]:
         for version in self.recent:
@@ -60,15 +61,18 @@ class _Variant:
                 return version, result
             if result:
                 version.executable.fail(result)
-        if self.refusal is not None:
-            raise self.refusal.with_traceback(None)
+        types = tuple([(x.dtype, x.shape or x.tobytes()) for x in arrays])
+        if refusal := self._refusals.get(types):
+            raise refusal.with_traceback(None)
         dense = list(map(row_major, arrays))
-        if any(a is not b and not b.flags.c_contiguous for a, b in zip(dense, arrays, strict=True)):
+        if any(not x.flags.c_contiguous for x in arrays):
             return self.call(dense)
         try:
             version = self.table.resolve(dense)
-        except (CannotLower, NodeByNode) as refusal:
-            self.refusal = refusal
+        except (CannotLower, NodeByNode) as signal:
+            if len(self._refusals) >= _MOST_REFUSALS:
+                self._refusals = {}
+            self._refusals[types] = signal
             raise
         self.recent = (version, *(other for other in self.recent if other is not version))[:_RECENT_VERSIONS]
         return version, version(*dense)
