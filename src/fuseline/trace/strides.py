@@ -116,8 +116,8 @@ def _ordered_like(shape: Shape, operands: Sequence[Shape]) -> Shape:
 
 def reshaped(shape: Shape, strides: Shape, target: Shape) -> Shape | None:
     """The strides of a view of shape `target`, or None where only a copy can have that shape."""
-    if shape == target:
-        return strides
+    if shape == target and (0 in shape or 1 not in shape or not all(isinstance(size, int) for size in shape)):
+        return strides  # Otherwise an axis of size 1 gets a new stride, as in PyTorch.
     if not shape or strides == contiguous(shape) or dims.hint(dims.product(shape)) == 0:
         return contiguous(target)
     result: list[Dim] = [1] * len(target)

@@ -51,7 +51,14 @@ def _share_heads(x: Tensor, heads: Dim) -> Tensor:
     return x if count == heads else t.reshape(spread, [*batch, heads, length, width])
 
 
-@aten("scaled_dot_product_attention", layout=layouts.unspecified)
+def _suits_flash_kernel(operands: list[views.TorchTensor], mask: Tensor | None) -> bool:
+    """Whether PyTorch's CPU kernel takes these, whose result has the query's layout. Its other path's is contiguous."""
+    if any(x.rank != 4 or x.strides[-1] != 1 for x in operands) or (mask is not None and mask.rank not in (2, 4)):
+        return False
+    return len({tuple(dims.estimate(x.shape[axis]) for axis in (0, 1, 3)) for x in operands}) == 1
+
+
+@aten("scaled_dot_product_attention", layout=layouts.own)
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -71,7 +78,9 @@ def scaled_dot_product_attention(
     if dropout_p:
         weights = dropout(safe_softmax(_scores(query, key, bias, scale), -1), dropout_p, True)
         return t.cast(weights @ t.widen(value), query.dtype)
-    return attention(query, key, value, bias, scale=scale, zero_masked_rows=attn_mask is not None)
+    y = attention(query, key, value, bias, scale=scale, zero_masked_rows=attn_mask is not None)
+    operands = [views.as_torch(x) for x in (query, key, value)]
+    return views.wrap(y, layouts.like_first(y.shape, operands) if _suits_flash_kernel(operands, attn_mask) else None)
 
 
 @aten("_scaled_dot_product_flash_attention_for_cpu", layout=layouts.like_first)

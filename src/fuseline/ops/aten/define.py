@@ -35,6 +35,7 @@ class Overload:
     linear: it takes complex tensors, by treating real and imaginary parts apart.
     differentiable: its floating-point results require a gradient where an argument does.
     stand_ins: arguments that cannot affect its results' types, each with a value to infer those with.
+    scratch_from: the first of the results that only the backward pass reads, whose sizes depend on PyTorch's kernel.
     """
 
     function: Callable[..., Any]
@@ -46,6 +47,7 @@ class Overload:
     linear: bool = False
     differentiable: bool = True
     stand_ins: Mapping[str, Any] = field(default_factory=dict)
+    scratch_from: int | None = None
 
     @functools.cached_property
     def signature(self) -> Signature:

@@ -55,7 +55,7 @@ def _bag_of_each(offsets: Tensor, count: Dim) -> Tensor:
     return segment_of_each(offsets, count)
 
 
-@aten("_embedding_bag", "_embedding_bag_forward_only")
+@aten("_embedding_bag", "_embedding_bag_forward_only", scratch_from=1)
 def pooled_lookup(
     weight: Tensor,
     indices: Tensor,
@@ -102,7 +102,7 @@ def pooled_lookup(
     return t.cast(y, weight.dtype), *(t.cast(x, indices.dtype) for x in (owners, sizes, winners))
 
 
-@aten("embedding_bag")
+@aten("embedding_bag", scratch_from=1)
 def embedding_bag(
     weight: Tensor,
     indices: Tensor,

@@ -17,7 +17,7 @@ from fuseline.ops.aten.dtypes import convert, require_float
 from fuseline.ops.composites import arithmetic
 from fuseline.prims.define import replace_axes
 from fuseline.prims.reductions import identity_of
-from fuseline.trace import Tensor, views
+from fuseline.trace import Tensor, strides, views
 
 _COMBINERS = {"sum": "add", "add": "add", "mean": "add", "prod": "mul", "multiply": "mul", "amax": "max", "amin": "min"}
 
@@ -76,10 +76,19 @@ def _arrange(x: Tensor, indices: Indices) -> tuple[list[int], list[Tensor], int]
     return [*found, *(axis for axis in range(x.rank) if axis not in found)], list(found.values()), 0
 
 
-@aten("index", "_unsafe_index", layout=layouts.unspecified, linear=True)
+@aten("index", "_unsafe_index", layout=layouts.own, linear=True)
 def index(x: Tensor, indices: Indices) -> Tensor:
+    """Its strides are those of an elementwise result of the indices and of `x`, broadcast along the indexed axes."""
     order, found, axis = _arrange(x, indices)
-    return t.gather(t.transpose(x, order), found, axis)
+    y = t.gather(t.transpose(x, order), found, axis)
+    steps, end = [views.as_torch(x).strides[place] for place in order], y.rank - x.rank + axis + len(found)
+    operands = [(y.shape, (*steps[:axis], *[0] * (end - axis), *steps[axis + len(found) :]))]
+    picked = y.shape[axis:end]
+    padded = (*[1] * axis, *picked, *[1] * (y.rank - end))
+    for positions in map(views.as_torch, found):
+        spread = strides.broadcast(positions.shape, positions.strides, picked)
+        operands.append((padded, strides.reshaped(picked, spread, padded) or strides.contiguous(padded)))
+    return views.wrap(y, strides.elementwise(y.shape, operands))
 
 
 def _scatter(x: Tensor, indices: Sequence[Tensor], updates: Tensor, axis: int, combine: str) -> Tensor:

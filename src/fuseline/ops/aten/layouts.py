@@ -37,6 +37,11 @@ def image(shape: Shape, operands: Sequence[TorchTensor]) -> Shape:
     return _channels(shape, [strides.looks_channels_last(x.shape, x.strides) for x in operands[:1]])
 
 
+def volume(shape: Shape, operands: Sequence[TorchTensor]) -> Shape:
+    """As `image`, for three spatial axes. There a tensor of rank 4 has no batch."""
+    return image(shape, operands) if len(shape) == 5 else strides.contiguous(shape)
+
+
 def convolution(shape: Shape, operands: Sequence[TorchTensor]) -> Shape:
     """Channels last where the input or the weight is."""
     return _channels(shape, [strides.looks_channels_last(x.shape, x.strides) for x in operands[:2]])
@@ -60,6 +65,11 @@ def of_format(x: TorchTensor, memory_format: int | None) -> Shape:
 
 def column_major(shape: Shape, operands: Sequence[TorchTensor]) -> Shape:
     return strides.dense(shape, range(len(shape))[::-1])
+
+
+def own(shape: Shape, operands: Sequence[TorchTensor]) -> Shape:
+    """For a function that gives its results their strides itself, from its operands' or as a CPU kernel would."""
+    return strides.contiguous(shape)
 
 
 def unspecified(shape: Shape, operands: Sequence[TorchTensor]) -> Shape:

@@ -17,7 +17,7 @@ from fuseline.ops.aten.arguments import Ignored, Ints, Sizes, Tensors, axis_of
 from fuseline.ops.aten.define import aten
 from fuseline.ops.aten.views import at_least, meshgrid, transpose
 from fuseline.prims.define import Array
-from fuseline.trace import Tensor, views
+from fuseline.trace import Tensor, strides, views
 from fuseline.trace.views import TorchTensor
 
 
@@ -37,9 +37,16 @@ def cat(tensors: Tensors, dim: int = 0) -> Tensor:
     return parts[0] if len(parts) == 1 and parts[0].shape == (0,) else t.concat(parts, dim)
 
 
-@aten("stack", linear=True)
+@aten("stack", layout=layouts.own, linear=True)
 def stack(tensors: Tensors, dim: int = 0) -> Tensor:
-    return t.stack(_promote(tensors), dim)
+    """PyTorch joins the tensors along the axis that follows the new one, and splits that in two."""
+    y = t.stack(_promote(tensors), dim)
+    axis = y.axis(dim)
+    if y.rank not in (5, 6) or axis == y.rank - 1:
+        return views.wrap(y)
+    joined = (*y.shape[:axis], y.shape[axis] * y.shape[axis + 1], *y.shape[axis + 2 :])
+    layout = layouts.joined(joined, [views.as_torch(x) for x in tensors])
+    return views.wrap(y, strides.reshaped(joined, layout, y.shape))
 
 
 def _raised(tensors: Tensors, rank: int) -> Tensors:

@@ -102,7 +102,7 @@ def _declare(rank: int) -> None:
         window = _window(x, rank, kernel_size, stride, padding, dilation, ceil_mode)
         return pooling.max_pool(x, window), pooling.max_pool_indices(x, window)
 
-    @aten(f"avg_pool{rank}d", layout=layouts.image)
+    @aten(f"avg_pool{rank}d", layout=layouts.volume if rank == 3 else layouts.image)
     def avg_pool(
         x: Tensor,
         kernel_size: Sizes,
