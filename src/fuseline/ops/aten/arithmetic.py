@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
-
-import ml_dtypes
 
 from fuseline import trace as t
 from fuseline.errors import OperandError
 from fuseline.ir.types import BOOL, FLOAT64, FLOATS
 from fuseline.ops.aten.arguments import Compared, Floating, Promoted, Scalar
-from fuseline.ops.aten.define import pointwise
-from fuseline.ops.aten.dtypes import convert, result_type
+from fuseline.ops.aten.define import aten, pointwise
+from fuseline.ops.aten.dtypes import convert, float_limits, result_type, widened
 from fuseline.ops.composites import arithmetic
 from fuseline.trace import Tensor
 
@@ -78,6 +75,13 @@ def power(x: Tensor, exponent: Tensor) -> Tensor:
     if x.dtype in FLOATS and known in (0.5, -0.5, -1, -2):
         return t.sqrt(x) if known == 0.5 else 1 / power(x, -exponent)
     return t.power(x, exponent)
+
+
+@aten("pow")
+def power_of_number(x: Scalar, exponent: Tensor) -> Tensor:
+    """Unlike other pointwise results, this one is contiguous whatever its operand."""
+    dtype = result_type(x, exponent)
+    return t.cast(pow_(convert(x, widened(dtype)), convert(exponent, widened(dtype))), dtype)
 
 
 @pointwise("pow", "pow_")
@@ -225,7 +229,7 @@ def isclose(x: Floating, other: Floating, rtol: float = 1e-5, atol: float = 1e-8
 def nan_to_num(x: Tensor, nan: float | None = None, posinf: float | None = None, neginf: float | None = None) -> Tensor:
     if x.dtype not in FLOATS:
         return x
-    limits: Any = ml_dtypes.finfo(x.dtype)
+    limits = float_limits(x.dtype)
     y = t.where(t.is_nan(x), nan or 0.0, x)
     y = t.where(t.equal(x, math.inf), float(limits.max) if posinf is None else posinf, y)
     return t.where(t.equal(x, -math.inf), float(limits.min) if neginf is None else neginf, y)

@@ -117,6 +117,14 @@ def zero(x: TorchTensor) -> Tensor:
     return copy(x, 0)
 
 
+@aten("resize_", view=True)
+def resize(x: TorchTensor, size: Sizes, memory_format: None = None) -> Tensor:
+    """Only within the memory that `x` has, or from none: growing moves the memory that other views share."""
+    if x.base.content.size == 0 and x.base.initial.value.node is not None:
+        return filled(size, 0, x.dtype)
+    return view_operators.as_strided(x, size, list(strides.contiguous(tuple(size))))
+
+
 @aten("fill_diagonal_", writes=(0,))
 def fill_diagonal(x: TorchTensor, fill_value: Numeric, wrap: bool = False) -> Tensor:
     if wrap or x.rank != 2:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from fuseline import trace as t
@@ -98,7 +99,10 @@ def convert(x: Any, dtype: DType) -> Tensor:
         x = views.from_parts(t.constant(x.real, FLOAT64), t.constant(x.imag, FLOAT64))
     elif isinstance(x, (bool, int, float)):
         x = t.constant(np.asarray(x))
-    x = t.as_tensor(x, INT64)
+    return _cast(t.as_tensor(x, INT64), dtype)
+
+
+def _cast(x: Tensor, dtype: DType) -> Tensor:
     if x.dtype == dtype:
         return x
     if dtype in PART_OF:
@@ -107,6 +111,10 @@ def convert(x: Any, dtype: DType) -> Tensor:
         real, imaginary = views.parts(x)
         return t.cast(real, BOOL) | t.cast(imaginary, BOOL) if dtype == BOOL else t.cast(real, dtype)
     return t.cast(x, dtype)
+
+
+def float_limits(dtype: DType) -> Any:
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
 
 
 def require_float(*tensors: Tensor) -> None:

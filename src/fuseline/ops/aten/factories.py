@@ -289,10 +289,10 @@ def _declare_window(name: str, shape: Callable[[Tensor], Tensor]) -> None:
         device: Ignored = None,
         pin_memory: Ignored = None,
     ) -> Tensor:
-        return _window(shape, window_length, periodic, dtype)
+        return sample_window(shape, window_length, periodic, dtype)
 
 
-def _window(shape: Callable[[Tensor], Tensor], length: Dim, periodic: bool, dtype: DType | None) -> Tensor:
+def sample_window(shape: Callable[[Tensor], Tensor], length: Dim, periodic: bool, dtype: DType | None) -> Tensor:
     t.require(dims.at_most(0, length), "a window cannot have length {}", length)
     place = t.constant(np.arange(length, dtype=FLOAT64)) if isinstance(length, int) else t.iota(length, FLOAT64)
     heights = shape(place / (length if periodic else length - 1))
@@ -321,4 +321,4 @@ def hamming_window(
     device: Ignored = None,
     pin_memory: Ignored = None,
 ) -> Tensor:
-    return _window(lambda place: alpha - beta * _cosine(place), window_length, periodic, dtype)
+    return sample_window(lambda place: alpha - beta * _cosine(place), window_length, periodic, dtype)

@@ -2,20 +2,39 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
-from fuseline.errors import FuselineError
+from fuseline.errors import FuselineError, OperandError
 from fuseline.ir import dims, registry
+from fuseline.ir.constants import is_constant
 from fuseline.ir.dims import Dim, Expr, Symbol
 from fuseline.ir.graph import Graph, Node, Value
-from fuseline.ir.types import BOOL, FLOAT64, TENSOR, DType, ListType, TensorType, Type
+from fuseline.ir.types import (
+    BOOL,
+    FLOAT,
+    FLOAT64,
+    INT,
+    NONE,
+    TENSOR,
+    DType,
+    ListType,
+    NamedType,
+    OptionalType,
+    TensorType,
+    Type,
+)
 from fuseline.ops.aten import define, dtypes, layouts
 from fuseline.ops.aten.arguments import split_keywords
 from fuseline.trace import Tensor, Trace, views
 from fuseline.trace.views import PART_OF, Number, TorchTensor
 
+_COMPLEX = NamedType("complex")
+_MOST_TRACES = 64
 _UNKNOWN = object()  # No annotation but `Ignored` accepts it.
+_MOVES = {"aten::cpu": "cpu", "aten::cuda": None}
 
 
 class _Scratch:
@@ -24,27 +43,30 @@ class _Scratch:
     def __init__(self) -> None:
         self.trace = Trace(Graph())
         self.types: list[TensorType] = []
+        self.owners: dict[object, TensorType] = {}  # By base.
         self.devices: list[str | None] = []
         self.given: set[Symbol] = set()
         self.exact = True  # Whether every size and stride is known, as the results' strides need.
 
-    def argument(self, value: Value) -> Any:
-        kind, name = value.node.kind if value.node else "", getattr(value.type, "name", "")
-        if isinstance(value.type, TensorType):
-            return self._tensor(value.type)
-        if isinstance(value.type, ListType) and _may_be_written(value):
+    def argument(self, value: Value, type: Type) -> Any:
+        kind, name = value.node.kind if value.node else "", getattr(type, "name", "")
+        if isinstance(type, TensorType):
+            return self._tensor(type)
+        if isinstance(type, ListType) and _may_be_written(value):
             return _UNKNOWN
         if name == "Device":
             self.devices.append(value.node.attrs.get("value") if value.node and kind == "prim::Constant" else None)
         if value.node is not None and kind == "prim::ListConstruct":
-            return [self.argument(item) for item in value.node.inputs]
+            return [self.argument(item, item.type) for item in value.node.inputs]
         if value.node is not None and kind == "prim::Constant":
             return _literal(value.node.attrs.get("value"), name)
         if name == "int":
             return self.trace.symbol("argument", -(2**63), 2**63 - 1)
         if name in ("float", "bool"):
             return Number(self._input(FLOAT64 if name == "float" else BOOL, ()))
-        return None if name == "NoneType" else "cpu" if name == "Device" else _UNKNOWN
+        if isinstance(value.type, OptionalType) and isinstance(value.type.element, TensorType):
+            self.types.append(TENSOR)  # It may require a gradient.
+        return {"NoneType": None, "Device": "cpu", "complex": 1j}.get(name, _UNKNOWN)
 
     def _input(self, dtype: DType, shape: tuple[Dim, ...]) -> Value:
         return self.trace.graph.add_input(TensorType(dtype, shape))
@@ -59,7 +81,9 @@ class _Scratch:
         self.exact &= len(strides) == len(shape) and None not in stated.shape
         paired = stated.dtype in PART_OF
         content = self._input(PART_OF[stated.dtype], (*shape, 2)) if paired else self._input(stated.dtype, shape)
-        return views.wrap(Tensor(content), strides if len(strides) == len(shape) else None, paired)
+        tensor = views.wrap(Tensor(content), strides if len(strides) == len(shape) else None, paired)
+        self.owners[tensor.base] = stated
+        return tensor
 
     def type_of(self, result: Any, call: define.Call, written: bool) -> Any:
         if isinstance(result, list):
@@ -73,11 +97,17 @@ class _Scratch:
             if plain or (self.exact and overload.layout is not layouts.unspecified)
             else (None,)
         )
-        gradients = {stated.requires_grad for stated in self.types}
+        sources = self.types
+        if overload.view:  # The other tensor of `view_as` or `type_as` passes no gradient on.
+            sources = [self.owners.get(result.base, self.types[0])]
+        gradients = {stated.requires_grad for stated in sources}
         requires_grad = True if True in gradients else None if None in gradients else False
         if dtypes.category(result.dtype) < 2 or not overload.differentiable:
             requires_grad = self.types[0].requires_grad if written else False
         known = None not in strides
+        if overload.layout is layouts.own:
+            mask = self.owners.get(getattr(call.bound.get("attn_mask"), "base", None))  # Its gradient changes kernels.
+            known &= self._device(call) == "cpu" and (mask is None or mask.requires_grad is False)
         return TensorType(
             result.dtype, self._stated(result.shape), strides if known else None, requires_grad, self._device(call)
         )
@@ -90,6 +120,8 @@ class _Scratch:
             return self.devices[0]
         # A tensor of rank 0 on the CPU may meet tensors on any device. The others must agree, so one settles it.
         stated = {stated.device for stated in self.types if stated.shape or stated.device != "cpu"}
+        if call.overload.view and len({stated.device for stated in self.types}) > 1:
+            return None  # A cast may move its tensor to the other's device.
         if stated - {None}:
             return next(iter(stated - {None})) if len(stated - {None}) == 1 else None
         return None if stated else "cpu"
@@ -103,6 +135,10 @@ def _literal(value: Any, type_name: str) -> Any:
     return value
 
 
+def _is_float(x: Any) -> bool:
+    return isinstance(x, Number) and x.dtype == FLOAT64
+
+
 def _may_be_written(container: Value) -> bool:
     for user, position in container.uses:
         if user.kind not in ("prim::ListUnpack", "aten::len", "aten::__getitem__"):
@@ -112,19 +148,45 @@ def _may_be_written(container: Value) -> bool:
     return False
 
 
+def _alternatives(type: Type) -> list[Type]:
+    if isinstance(type, OptionalType):
+        return [NONE, *_alternatives(type.element)]
+    return [INT, FLOAT, _COMPLEX] if type == NamedType("Scalar") else [type]
+
+
 def _traced_types(node: Node) -> list[Any] | None:
-    operator, scratch = define.operators().get(node.kind), _Scratch()
-    if operator is None:
+    """The results' types, where they are the same whatever each optional or `Scalar` input turns out to be."""
+    operator = define.operators().get(node.kind)
+    choices = [[value.type] if is_constant(value.node) else _alternatives(value.type) for value in node.inputs]
+    if operator is None or math.prod(map(len, choices)) > _MOST_TRACES:
         return None
-    try:
-        with scratch.trace:
-            args, kwargs = split_keywords(node, [scratch.argument(value) for value in node.inputs])
-            call = operator.resolve(args, node.attrs if node.kind.startswith("prim::") else kwargs, stand_in=True)
-            result = operator.run(call)
-    except FuselineError:
-        return None
+    outcomes = []
+    for types in itertools.product(*choices):
+        try:
+            outcomes.append(_trace(operator, node, types))
+        except OperandError:  # PyTorch refuses these arguments too, so they give no result to have a type.
+            continue
+        except FuselineError:
+            if _COMPLEX not in types:  # Where no overload takes a complex number, neither does PyTorch's, as a rule.
+                return None
+    return outcomes[0] if outcomes and all(outcome == outcomes[0] for outcome in outcomes) else None
+
+
+def _trace(operator: define.AtenOperator, node: Node, types: Sequence[Type]) -> list[Any]:
+    scratch = _Scratch()
+    with scratch.trace:
+        args, kwargs = split_keywords(node, list(map(scratch.argument, node.inputs, types)))
+        call = operator.resolve(args, node.attrs if node.kind.startswith("prim::") else kwargs, stand_in=True)
+        if call.overload.layout is layouts.elementwise:  # There a float's value never affects a type.
+            call.bound.update((name, 0.5) for name, x in call.bound.items() if _is_float(x))
+        result = operator.run(call)
     written = operator.in_place or bool(call.outs)
-    return [scratch.type_of(item, call, written) for item in (result if isinstance(result, tuple) else [result])]
+    if node.kind in _MOVES:
+        scratch.devices.append(_MOVES[node.kind])
+    types = [scratch.type_of(item, call, written) for item in (result if isinstance(result, tuple) else [result])]
+    for place in range(len(types))[call.overload.scratch_from or len(types) :]:
+        types[place] = TensorType(requires_grad=False, device=types[place].device)
+    return types
 
 
 def infer(node: Node) -> Sequence[Type] | None:

@@ -8,12 +8,13 @@ import string
 import numpy as np
 
 from fuseline import trace as t
-from fuseline.errors import OperandError, UnsupportedError
+from fuseline.errors import OperandError
 from fuseline.ir import dims
 from fuseline.ops.aten import layouts
 from fuseline.ops.aten.arguments import Floating, Ints, Promoted, Scalar, Tensors
 from fuseline.ops.aten.arithmetic import add, mul, scaled
 from fuseline.ops.aten.define import aten
+from fuseline.ops.aten.elimination import inverse
 from fuseline.ops.aten.reductions import axes_of, norm_over
 from fuseline.ops.composites import einsum as summation
 from fuseline.trace import Tensor
@@ -132,7 +133,7 @@ def multi_dot(tensors: Tensors) -> Tensor:
 @aten("linalg_matrix_power", "matrix_power", layout=layouts.unspecified)
 def matrix_power(x: Tensor, n: int) -> Tensor:
     if n < 0:
-        raise UnsupportedError("a negative matrix power needs an inverse, which is not supported")
+        return matrix_power(inverse(x), -n)
     if n == 0:
         return t.broadcast_to(t.cast(t.equal(t.positions(x.shape, -1), t.positions(x.shape, -2)), x.dtype), x.shape)
     return x if n == 1 else matrix_power(x, n - 1) @ x if n % 2 else matrix_power(x @ x, n // 2)

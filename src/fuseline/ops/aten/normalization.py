@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-import ml_dtypes
-
 from fuseline import trace as t
 from fuseline.errors import OperandError
 from fuseline.ir import dims
@@ -14,7 +10,7 @@ from fuseline.ir.types import UINT8, DType
 from fuseline.ops.aten import layouts
 from fuseline.ops.aten.arguments import Floating, Ignored, Sizes
 from fuseline.ops.aten.define import aten
-from fuseline.ops.aten.dtypes import require_float
+from fuseline.ops.aten.dtypes import float_limits, require_float
 from fuseline.ops.aten.reductions import norm_over, variance_and_mean
 from fuseline.ops.composites import normalization
 from fuseline.trace import Tensor, views
@@ -64,8 +60,7 @@ def fused_rms_norm(
 ) -> tuple[Tensor, Tensor]:
     x, axis = _first_normalized(x, normalized_shape)
     wide = t.widen(x)
-    limits: Any = ml_dtypes.finfo(wide.dtype)
-    eps = float(limits.eps) if eps is None else eps
+    eps = float(float_limits(wide.dtype).eps) if eps is None else eps
     scale = 1 / t.sqrt(t.mean(wide * wide, range(axis, x.rank), keepdims=True) + eps)
     y = wide * scale
     return t.cast(y if weight is None else y * t.cast(weight, y.dtype), x.dtype), scale

@@ -18,7 +18,7 @@ from fuseline.ops.aten.linear import linear
 from fuseline.ops.aten.random import dropout as drop
 from fuseline.ops.composites import recurrent
 from fuseline.ops.composites.recurrent import split_gates
-from fuseline.trace import Tensor
+from fuseline.trace import Tensor, strides, views
 
 Layer = Callable[..., tuple[Tensor, ...]]
 
@@ -76,7 +76,7 @@ def _pack(padded: Tensor, occupied: Tensor) -> Tensor:
 
 
 def _declare_layer(name: str, layer: Layer) -> None:
-    @aten(name, layout=layouts.unspecified)
+    @aten(name, layout=layouts.own)
     def padded(
         x: Tensor,
         hx: Tensor | Tensors,
@@ -90,7 +90,8 @@ def _declare_layer(name: str, layer: Layer) -> None:
     ) -> tuple[Tensor, ...]:
         x, states = t.swap_axes(x, 0, int(batch_first)), hx if isinstance(hx, list) else [hx]
         y, *last = _stack_layers(layer, x, states, params, has_biases, num_layers, dropout * train, 1 + bidirectional)
-        return t.swap_axes(y, 0, int(batch_first)), *last
+        y = t.swap_axes(y, 0, int(batch_first))
+        return views.wrap(y, strides.dense(y.shape, (1, 0, 2)) if batch_first else None), *last
 
     @aten(name)
     def packed(
@@ -144,12 +145,14 @@ def pad_packed_sequence(
 def pad_sequence(
     sequences: Tensors, batch_first: bool = False, padding_value: float = 0.0, padding_side: str = "right"
 ) -> Tensor:
-    longest = functools.reduce(dims.maximum, (x.shape[0] for x in sequences), 0)
+    if not sequences:
+        raise OperandError("there are no sequences to pad")
+    longest = functools.reduce(dims.maximum, (x.shape[0] for x in sequences))
     rows = []
     for x in sequences:
         none, missing = [0] * x.rank, [longest - x.shape[0], *[0] * (x.rank - 1)]
-        sides = (none, missing) if padding_side == "right" else (missing, none)
-        rows.append(t.pad(x, *sides, convert(padding_value, x.dtype)))
+        before = none if padding_side == "right" else missing
+        rows.append(t.pad(x, before, missing if before is none else none, convert(padding_value, x.dtype)))
     return t.stack(rows, 0 if batch_first else 1)
 
 

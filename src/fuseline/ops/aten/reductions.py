@@ -62,7 +62,7 @@ def prod(x: Tensor, dim: int | None = None, keepdim: bool | None = None, dtype: 
     if (
         dim is not None and keepdim is None and dim >= max(x.rank, 1)
     ):  # IR's `prod(x, dtype)` looks like `prod(x, dim)`.
-        dim, dtype = None, from_scalar_type(dim)
+        dtype, dim = from_scalar_type(dim), None
     return _total(x, "mul", None if dim is None else [dim], bool(keepdim), dtype)
 
 

@@ -173,3 +173,12 @@ def unique_consecutive(
     x: Tensor, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
 ) -> tuple[Tensor, ...]:
     return _distinct(x, dim if x.rank > 1 else None, True, return_inverse, return_counts)
+
+
+@aten("mode")
+def mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> Pair:
+    """The least of the commonest values, and its last position."""
+    ordered = selection.sort(t.move_axis(with_an_axis(x), dim, -1))[0]
+    counts = selection.search_sorted(ordered, ordered, right=True) - selection.search_sorted(ordered, ordered)
+    ends = t.arg_extreme(counts, "max", -1, keepdims=True) + t.reduce(counts, "max", [-1], keepdims=True) - 1
+    return _ranked(x, t.move_axis(ends, -1, dim), dim, keepdim)

@@ -1,4 +1,4 @@
-"""The gamma and error functions, from series that are evaluated in float64."""
+"""The gamma, error and Bessel functions, from series that are evaluated in float64."""
 
 from __future__ import annotations
 
@@ -6,9 +6,11 @@ import math
 from collections.abc import Sequence
 
 from fuseline import trace as t
-from fuseline.ir.types import FLOAT64
-from fuseline.ops.aten.arguments import Floating
-from fuseline.ops.aten.define import pointwise
+from fuseline.ir.dims import Dim
+from fuseline.ir.types import FLOAT64, DType
+from fuseline.ops.aten.arguments import Floating, Ignored, Strided
+from fuseline.ops.aten.define import aten, pointwise
+from fuseline.ops.aten.factories import sample_window
 from fuseline.ops.aten.unary import Unary, floating
 from fuseline.ops.composites import arithmetic
 from fuseline.trace import Tensor
@@ -105,3 +107,31 @@ floating("erfinv special_erfinv", _in_float64(lambda x: arithmetic.copy_sign(_in
 def mvlgamma(x: Floating, p: int) -> Tensor:
     terms = _lgamma(t.cast(x, FLOAT64)[..., None] - t.iota(p, FLOAT64) * 0.5)
     return t.cast(t.reduce(terms, "add", [-1]) + p * (p - 1) / 4 * math.log(math.pi), x.dtype)
+
+
+def _bessel_i0(x: Tensor) -> Tensor:
+    """The power series, and for large arguments the asymptotic one."""
+    near = _polynomial(x * x * 0.25, [1 / math.factorial(k) ** 2 for k in range(40)])
+    terms = [math.prod((2 * j + 1) ** 2 / (8 * (j + 1)) for j in range(k)) for k in range(16)]
+    far = t.exp(abs(x)) / t.sqrt(abs(x) * (2 * math.pi)) * _polynomial(1 / abs(x), terms)
+    return t.where(abs(x) < 20, near, far)
+
+
+floating("i0 special_i0 special_modified_bessel_i0", _in_float64(_bessel_i0))
+
+
+@aten("kaiser_window")
+def kaiser_window(
+    window_length: Dim,
+    periodic: bool = True,
+    beta: float = 12.0,
+    *,
+    dtype: DType | None = None,
+    layout: Strided = None,
+    device: Ignored = None,
+    pin_memory: Ignored = None,
+) -> Tensor:
+    def height(place: Tensor) -> Tensor:
+        return _bessel_i0(t.sqrt(place * (1 - place)) * (2 * beta)) / _bessel_i0(t.constant(beta, FLOAT64))
+
+    return sample_window(height, window_length, periodic, dtype)
