@@ -1,0 +1,92 @@
+"""Show what a model compiles to: its kernels, fallbacks, guards and memory.
+
+The model is called once, with inputs that are made up unless they are given. The page adds a picture of the fused
+graph, the time of each kernel, the arena's use over time, and the IR after each pass.
+
+example:
+  fuseline explain model.onnx --shape input_ids=8x64 -o report.html
+"""
+
+from __future__ import annotations
+
+import argparse
+import gc
+import warnings
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fuseline import formats
+from fuseline.cli.report import page
+from fuseline.cli.report.findings import Findings, describe_port
+from fuseline.cli.support import outputs, trial
+from fuseline.cli.support.progress import progress
+from fuseline.errors import FuselineError
+from fuseline.prims.define import Array
+from fuseline.runtime.compiler import Version
+from fuseline.runtime.inspection import Inspection, inspect
+from fuseline.runtime.loading import model_of, read_source
+from fuseline.runtime.model import Model
+from fuseline.runtime.script.fallback import unknown_operators
+from fuseline.runtime.session import Session
+from fuseline.runtime.versions import VersionTable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    trial.add_trial_arguments(parser)
+    parser.add_argument("-o", "--output", metavar="REPORT.html", type=Path, help="write the page here")
+
+
+def run(args: argparse.Namespace) -> None:
+    with progress("reading") as stage, warnings.catch_warnings(record=True, action="always") as warned:
+        source, session = read_source(args.model), Session(args.threads, trial.bounds_of(args), args.strict)
+        model = model_of(source, session)  # Not through the disk cache, which would leave nothing to watch.
+        stage("compiling and timing" if args.output else "compiling")
+        inputs = trial.trial_inputs(model, args)
+        parts, results = ([], {}) if inputs is None else _watch(model, inputs, args)
+    reasons = [str(warning.message) for warning in warned or ()]
+    fallbacks = [next((text for text in reasons if kind in text), kind) for kind in model.stats.fallback_ops]
+    if inputs is None:
+        fallbacks = [f"{kind} is not supported" for kind in unknown_operators(source.graph.walk())]
+    findings = Findings(
+        Path(args.model).name,
+        f"{session.target.level} on {session.threads} thread{'s' * (session.threads > 1)}",
+        _describe(model.inputs, inputs or {}),
+        _describe(model.outputs, results),
+        fallbacks,
+        parts,
+        f"not compiled, since {trial.NO_SHAPES}" if inputs is None else "",
+    )
+    print("\n".join(findings.summary()))
+    if args.output:
+        try:
+            args.output.write_bytes(page.render(findings))
+        except OSError as error:
+            raise FuselineError(f"cannot write '{args.output}': {error.strerror}") from None
+
+
+def _watch(model: Model, inputs: dict[str, Any], args: argparse.Namespace) -> tuple[list[Inspection], dict[str, Array]]:
+    """The native calls that a call compiles, and its outputs."""
+    seen = []
+
+    def look(table: VersionTable, arrays: Sequence[Array], version: Version) -> None:
+        seen.append((weakref.ref(version), inspect(table, arrays, version.premises.in_words(), bool(args.output))))
+
+    model._session.on_version = look
+    result = trial.try_call(model, inputs, args.inputs)
+    gc.collect()  # A version is dropped when the driver learns that it took too much for granted.
+    return [part for version, part in seen if version()], outputs.name_outputs(result, model.outputs)
+
+
+def _describe(ports: Sequence[formats.Port], values: dict[str, Any]) -> list[str]:
+    """What the model declares, and what this call had where that says more."""
+    lines = {port.name: describe_port(port) for port in ports if port.name in values or not values}
+    declared = {port.name for port in ports if port.shape is not None}
+    for name, value in values.items():
+        actual = outputs.describe(name, value) if isinstance(value, np.ndarray) else f"{name}: {value!r}"
+        is_dynamic = name in declared and actual != lines[name]
+        lines[name] = f"{lines[name]}, here {list(np.shape(value))}" if is_dynamic else actual
+    return list(lines.values())

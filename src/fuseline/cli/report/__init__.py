@@ -1,0 +1,1 @@
+"""What `fuseline explain` found, and its two forms: a summary in text, and a page."""

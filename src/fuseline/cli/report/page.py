@@ -1,0 +1,68 @@
+"""One HTML page that needs no other file, no network and no script."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from importlib import resources
+from xml.etree.ElementTree import Element, tostring
+
+from fuseline.cli.report.findings import Findings, printable
+from fuseline.cli.report.markup import tag
+from fuseline.cli.report.pictures import draw_arena, draw_graph
+from fuseline.cli.support.timing import format_duration
+from fuseline.runtime.inspection import Inspection
+
+
+def render(findings: Findings) -> bytes:
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", http_equiv="Content-Security-Policy", content="default-src 'none'; style-src 'unsafe-inline'"),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", f"{printable(findings.name)} in Fuseline"),
+        tag("style", resources.files(__package__).joinpath("page.css").read_text("utf-8")),
+    )
+    facts = [
+        tag("div", tag("dt", title), *(tag("dd", printable(line)) for line in lines))
+        for title, lines in findings.facts().items()
+    ]
+    body = tag("body", tag("h1", printable(findings.name)), tag("dl", *facts))
+    for number, part in enumerate(findings.parts, 1):
+        if len(findings.parts) > 1:
+            body.append(tag("h1", f"Native call {number} of {len(findings.parts)}"))
+        body.extend(_sections(part))
+    text = tostring(tag("html", head, body, lang="en"), "unicode", method="html")
+    return f"<!DOCTYPE html>\n{text}\n".encode(errors="backslashreplace")
+
+
+def _sections(part: Inspection) -> Iterator[Element]:
+    graph = _section("Fused graph", "In the order that it runs.", tag("div", draw_graph(part), class_="tall"))
+    arena = _section("Arena over time", "Each block is a tensor, for as long as it is needed.", draw_arena(part))
+    yield tag("div", graph, tag("div", _times(part), arena), class_="columns")
+    stages = []
+    for stage in part.stages:
+        remark = tag("span", f"{stage.nodes:,} nodes, {format_duration(stage.seconds)}", class_="quiet")
+        stages.append(tag("details", tag("summary", f"{stage.name} ", remark), tag("pre", stage.text)))
+    yield _section("IR after each pass", "", *stages)
+
+
+def _section(title: str, remark: str, *content: Element) -> Element:
+    return tag("section", tag("h2", f"{title} ", tag("span", remark, class_="quiet")), *content)
+
+
+def _times(part: Inspection) -> Element:
+    timed = sorted(((x.time, x) for x in part.kernels if x.time), key=lambda pair: -pair[0].seconds)
+    total = sum(time.seconds for time, _ in timed)
+    rows = [tag("tr", *(tag("th", title) for title in ("kernel", "from", "time", "share", "GFLOP/s")))]
+    for time, kernel in timed:
+        sources = ", ".join(source.rpartition("::")[2] for source in kernel.sources)
+        cells = (
+            format_duration(time.seconds),
+            f"{time.seconds / total:.1%}" if total else "",
+            f"{time.flops / time.seconds / 1e9:.1f}" if time.flops and time.seconds else "",
+        )
+        name = tag("td", printable(kernel.name.removeprefix("fused_")), title=kernel.result)
+        origin = tag("td", printable(sources), title=printable(kernel.scope))
+        rows.append(tag("tr", name, origin, *(tag("td", cell) for cell in cells)))
+    table = tag("div", tag("table", *rows), class_="short")
+    return _section("Time per kernel", f"{format_duration(total)} in all.", table)
