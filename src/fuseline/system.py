@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 HUGE_PAGE = 2 << 20
+STAMPS_EVERY_WRITE = os.name == "posix"  # A file's `st_ctime` moves with each write, and cannot be set back.
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
@@ -59,7 +60,25 @@ def allocate_pages(size: int) -> memoryview:
     if not hasattr(mmap, "MADV_HUGEPAGE"):
         return memoryview(mmap.mmap(-1, size))
     pages = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-    with suppress(OSError):  # A kernel built without them refuses the advice.
-        pages.madvise(mmap.MADV_HUGEPAGE)
+    prefer_huge_pages(pages)
     start = -ctypes.addressof(ctypes.c_char.from_buffer(pages)) % HUGE_PAGE
     return memoryview(pages)[start : start + size]
+
+
+def prefer_huge_pages(pages: mmap.mmap) -> None:
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with suppress(OSError):  # A kernel built without them refuses the advice.
+            pages.madvise(mmap.MADV_HUGEPAGE)
+
+
+def cache_folder() -> Path | None:
+    """Where compiled models are kept. None for a user who has no home."""
+    if chosen := os.environ.get("FUSELINE_CACHE_DIR"):
+        return Path(os.path.expanduser(chosen)).absolute()
+    bases = os.environ.get("XDG_CACHE_HOME", ""), os.environ.get("LOCALAPPDATA", ""), os.path.expanduser("~/.cache")
+    return next((Path(base, "fuseline") for base in bases if os.path.isabs(base)), None)
+
+
+def is_trusted(path: Path) -> bool:
+    """Whether a file of machine code belongs to this user or to root, so that no other user put it there."""
+    return not hasattr(os, "geteuid") or path.stat().st_uid in (0, os.geteuid())

@@ -1,7 +1,11 @@
 """Apply rewrite rules and passes to a model's graph, and print it as IR text.
 
+The pass 'guards' takes any graph. The compiler's own passes take primitives, so the graph is lowered to those before
+the first of them, or where you name 'lower'.
+
 example:
   fuseline opt model.pt --rewrite conv_to_conv2d.rule.ir --passes guards
+  fuseline opt model.onnx --passes cse,simplify,fuse
 """
 
 from __future__ import annotations
@@ -10,15 +14,20 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
-from fuseline import formats
-from fuseline.errors import FormatError, FuselineError, UnsupportedError
+from fuseline.cli.support.samples import make_inputs
+from fuseline.errors import FormatError, FuselineError
+from fuseline.formats import Source
 from fuseline.ir import Graph, Rule, rewrite
+from fuseline.ir.constants import is_elided
 from fuseline.ir.graph import PRIMITIVE
 from fuseline.ir.rules import parse_rules
 from fuseline.ir.verifier import verify
 from fuseline.passes.guards import eliminate_guards
+from fuseline.runtime.loading import model_of, read_source
+from fuseline.runtime.session import Session
 
 _GUARDS = "guards"  # The one pass that also understands a source graph.
+_LOWER = "lower"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,19 +47,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="passes to run after the rules, in this order, such as 'guards'",
     )
+    parser.add_argument(
+        "--shape",
+        metavar="NAME=1x3x224x224[:DTYPE]",
+        action="append",
+        default=[],
+        help="an input's shape to lower for, where the model leaves it open",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
     names = [name.strip() for names in args.passes for name in names.split(",") if name.strip()]
     passes = [(name, _find_pass(name)) for name in names]
     rules = [rule for path in args.rewrite for rule in _read_rules(path)]
-    graph = formats.read_graph(args.model)
+    source = read_source(args.model)
+    graph = source.graph
     verify(graph, types=False)
     for rule in rules:
         rewrite(graph, rule)
     for name, apply in passes:
         if name != _GUARDS:
-            _require_primitives(graph, name)
+            if elided := next(filter(is_elided, graph.walk()), None):
+                raise FormatError(f"the pass '{name}' needs the value of {elided.output}, which the text leaves out")
+            if not all(node.kind.startswith(PRIMITIVE) for node in graph.walk()):
+                graph = _lower(source, args.shape)
+            verify(graph)
         apply(graph)
     print(graph, end="")
 
@@ -58,11 +79,13 @@ def run(args: argparse.Namespace) -> None:
 def _find_pass(name: str) -> Callable[[Graph], object]:
     if name == _GUARDS:
         return eliminate_guards
+    if name == _LOWER:
+        return lambda graph: None
     from fuseline.passes.pipeline import PIPELINE
 
     passes = {step.name: step.run for step in PIPELINE}
     if name not in passes:
-        raise FuselineError(f"there is no pass '{name}'; choose from {', '.join(dict.fromkeys((_GUARDS, *passes)))}")
+        raise FuselineError(f"there is no pass '{name}'; choose from {', '.join((_GUARDS, _LOWER, *passes))}")
     return passes[name]
 
 
@@ -75,8 +98,13 @@ def _read_rules(path: Path) -> list[Rule]:
         raise FormatError(f"cannot read the rule '{path}': its text is not UTF-8") from None
 
 
-def _require_primitives(graph: Graph, name: str) -> None:
-    for node in graph.walk():
-        if not node.kind.startswith(PRIMITIVE):
-            raise UnsupportedError(f"the pass '{name}' works on primitives (fsl::), but the graph holds {node.kind}")
-    verify(graph)
+def _lower(source: Source, shapes: list[str]) -> Graph:
+    """The primitives of `source.graph`, rewrites included. Without `shapes`, dynamic sizes stay so."""
+    model = model_of(Source(source.graph, source.inputs, source.outputs), Session(1, None, False))
+    dynamic = {
+        port.name: {n: size or f"{port.name}_{n}" for n, size in enumerate(port.shape) if not isinstance(size, int)}
+        for port in model.inputs
+        if port.shape and not shapes
+    }
+    lowered: Graph = model._to_export(make_inputs(model.inputs, shapes, {}), dynamic)[0]
+    return lowered

@@ -16,6 +16,7 @@ import fuseline
 from fuseline.cli.support import outputs
 from fuseline.cli.support.inputs import read_inputs
 from fuseline.cli.support.options import add_model_arguments
+from fuseline.cli.support.progress import progress
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,8 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    model = fuseline.load(args.model, threads=args.threads, strict=args.strict)
-    results = outputs.name_outputs(model(**read_inputs(args.inputs, model.inputs)), model.outputs)
+    with progress("compiling and running"):
+        model = fuseline.load(args.model, threads=args.threads, strict=args.strict)
+        results = outputs.name_outputs(model(**read_inputs(args.inputs, model.inputs)), model.outputs)
     if args.output:
         outputs.save(args.output, results)
     for name, array in results.items():

@@ -20,12 +20,15 @@ from fuseline.formats.fx.builder import Builder, module_of
 from fuseline.formats.fx.live import Converter
 from fuseline.formats.program import ModuleSource
 from fuseline.formats.source import Source
+from fuseline.integrations.saving import Assumptions, as_source, guard_text
+from fuseline.ir.types import TensorType
 from fuseline.prims.define import Array
 from fuseline.runtime.inputs import from_torch
 from fuseline.runtime.model import Model
 from fuseline.runtime.script.conversion import to_tensors
 from fuseline.runtime.script.model import Method, Program, ScriptModel
 from fuseline.runtime.session import Session
+from fuseline.runtime.shelf import Compiled
 
 _REMEMBERED_CALLS = 4096
 _TENSORS = (torch.Tensor, np.ndarray)
@@ -62,7 +65,9 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
         super().__init__()
         owner = getattr(function, "__self__", function)
         self.owner = owner if isinstance(owner, torch.nn.Module) else None
-        found = []  # Not an attribute, since torch.export undoes what a module assigns.
+        self.structure = structure
+        self.types = [TensorType(x.dtype, x.shape) if isinstance(x, np.ndarray) else x for x in leaves]
+        found: list[Any] = []  # Not an attribute, since torch.export undoes what a module assigns.
 
         def call(tensors: Sequence[torch.Tensor]) -> list[Any]:
             pending = iter(tensors)
@@ -71,13 +76,14 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
             found.append(result_structure)
             return list(results)
 
-        self.call, self.result_structure = call, lambda: found[-1]
+        self.call = call
+        self.result_structure: Callable[[], Any] = lambda: found[-1]
 
     def forward(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
         return self.call(tensors)
 
 
-def _form(leaf: Any) -> Hashable:
+def _form(leaf: Any) -> tuple[Any, ...]:
     """All that a capture fixes of an argument. Of a tensor's sizes, its guards decide."""
     if not isinstance(leaf, np.ndarray):
         return type(leaf), leaf.hex() if isinstance(leaf, float) else leaf
@@ -91,6 +97,7 @@ class CapturedModel(Model):
         self._captures: dict[Hashable, list[_Capture]] = {}
         self._sizes: dict[Hashable, list[list[set[int]]]] = {}  # The sizes seen on each axis of each tensor.
         self._chosen: dict[Hashable, _Capture] = {}
+        self._assumptions: list[Assumptions] = []
         self._root = module_of(Builder().finish(()))
         self._program = Program(ModuleSource.of(self._root), session, prefers_torch=False)
         first, _, _ = self._prepare(tuple(args), kwargs)
@@ -105,6 +112,23 @@ class CapturedModel(Model):
             return results
         count = chosen.structure.num_leaves
         return chosen.structure.unflatten([results] if count == 1 else results or ())
+
+    def _to_save(self) -> tuple[Source, list[Compiled]]:
+        return as_source(self._root, self._function, self._assumptions), self._session.shelf.around(None)
+
+    def _to_export(self, examples: Any, dynamic: Any) -> Any:
+        from fuseline.integrations.export import trace_captured
+        from fuseline.runtime.export import split_examples
+
+        args, kwargs = self._by_position(*split_examples(examples))
+        given, structure = pytree.tree_flatten((args, kwargs))
+        leaves = [from_torch(x) if isinstance(x, torch.Tensor) else x for x in given]
+
+        def capture(samples: list[torch.Tensor], axes: list[Any]) -> _Capture:
+            with _EXPORTING:
+                return self._capture(_Flat(self._function, leaves, structure), samples, axes)
+
+        return trace_captured(self._function, self._root, capture, args, kwargs, dynamic)
 
     def _prepare(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[_Capture, list[Array], bool]:
         """The capture for a call, its arrays, and whether the caller gave arrays alone."""
@@ -170,6 +194,8 @@ class CapturedModel(Model):
         self._root.script_class.methods[name] = function
         placeholders = exported.graph.find_nodes(op="placeholder")
         traced = [node.meta["val"] for place, node in enumerate(placeholders) if place not in constants]
+        guard = guard_text(traced, examples)
+        self._assumptions.append(Assumptions(name, flat.structure, flat.types, guard, flat.result_structure()))
         return _Capture(self._program.method(self._root, name), _guards(traced, examples), flat.result_structure())
 
     def _weight(self, tensor: torch.Tensor) -> Array:

@@ -1,56 +1,103 @@
-"""From a primitive graph to something to call."""
+"""From a primitive graph to something to call. The compiler is imported late, since stored code needs none."""
 
 from __future__ import annotations
 
+import os
+import threading
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fuseline import log
-from fuseline.cpu.buffers import MemoryPlan
-from fuseline.cpu.links import Weight
-from fuseline.cpu.program import Program, generate
+from fuseline.cpu.guard_pages import guarded_copy
+from fuseline.cpu.links import Program, Weight
 from fuseline.errors import InputError
 from fuseline.ir import dims
-from fuseline.ir.graph import Graph
-from fuseline.passes.memory import plan_memory
-from fuseline.passes.pipeline import run_passes
-from fuseline.prims.define import Array
-from fuseline.prims.sources import constant_of
 from fuseline.runtime.executable import Executable
 from fuseline.runtime.inputs import row_major
 from fuseline.runtime.premises import Premises
-from fuseline.runtime.session import Session
+from fuseline.runtime.saved.container import checksum
+from fuseline.runtime.shelf import Compiled, Label, Symbols
+
+if TYPE_CHECKING:
+    from fuseline.cpu.buffers import MemoryPlan
+    from fuseline.ir.graph import Graph
+    from fuseline.prims.define import Array
+    from fuseline.runtime.session import Session
+
+# One compilation at a time in a process, and none under way at a fork, whose child would inherit LLVM half-way.
+COMPILING = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=COMPILING.acquire, after_in_parent=COMPILING.release, after_in_child=COMPILING.release)
 
 
 def place_weights(program: Program, plan: MemoryPlan, session: Session) -> dict[Weight, Array]:
+    from fuseline.prims.sources import constant_of
+
     weights = {}
     for link in program.links:
         if isinstance(link, Weight):
             array = constant_of(plan.constants[link.number])
             assert array is not None
             weights[link] = session.weights.place(array, link.packing)
+            if session.target.guard_pages:
+                weights[link] = guarded_copy(weights[link], session.target.guard_pages)
     return weights
+
+
+def _compile(graph: Graph, session: Session, is_whole_call: bool, trace: str | None, symbols: Symbols) -> Compiled:
+    from fuseline.cpu.program import generate
+    from fuseline.passes.memory import plan_memory
+    from fuseline.passes.pipeline import run_passes
+
+    run_passes(graph)
+    start, plan = time.perf_counter(), plan_memory(graph, bool(session.target.guard_pages))
+    program, launches = generate(graph, plan, session.target, session.threads)
+    log.write("passes", f"code generation took {time.perf_counter() - start:.3f} s")
+    weights = place_weights(program, plan, session)
+    arena_bytes = sum(
+        max(dims.estimate(dims.product(x.shape)) * x.dtype.itemsize for x in tenants) for tenants in plan.arena
+    )
+    borrowed = {link: array for link, array in weights.items() if trace and session.weights.is_borrowed(array)}
+    checksums = {link: checksum(array) for link, array in borrowed.items()}
+    label = Label(Premises.of(graph), is_whole_call, trace, symbols)
+    graph.clear()  # Nodes form cycles, which would keep folded weights alive until the next collection.
+    return Compiled(label, program, weights, len(launches), arena_bytes, checksums)
 
 
 class Version:
     """One compilation of a function. It serves every call that meets its premises."""
 
-    def __init__(self, graph: Graph, session: Session, note: Any = None) -> None:
-        run_passes(graph)
-        start, plan = time.perf_counter(), plan_memory(graph)
-        program, launches = generate(graph, plan, session.target, session.threads)
-        log.write("passes", f"code generation took {time.perf_counter() - start:.3f} s")
-        weights = place_weights(program, plan, session)
-        self.note, self.premises = note, Premises(graph)
-        self.executable = Executable(program, weights, session.threads)
+    def __init__(
+        self,
+        graph: Graph,
+        session: Session,
+        note: Any = None,
+        is_whole_call: bool = False,
+        trace: str | None = None,
+        symbols: Symbols = (),
+    ) -> None:
+        """The last three arguments are those of its `Label`. Without them it is never stored."""
+        compiled = _compile(graph, session, is_whole_call, trace, symbols)
+        self._link(compiled, session, note)
+        session.stats.compilations += 1
+        if (is_whole_call or trace) and not session.target.guard_pages:
+            session.shelf.add(compiled)
+            session.on_compile(session)
+
+    @classmethod
+    def load(cls, compiled: Compiled, session: Session, note: Any = None) -> Version:
+        for weight in compiled.weights.values():
+            session.weights.adopt(weight)
+        version = cls.__new__(cls)
+        version._link(compiled, session, note)
+        return version
+
+    def _link(self, compiled: Compiled, session: Session, note: Any) -> None:
+        self.note, self.label, self.premises = note, compiled.label, compiled.label.premises
+        self.executable = Executable(compiled.program, compiled.weights, session.threads)
         self.entry = self.executable.entry
         stats = session.stats
-        stats.compilations += 1
-        stats.guards, stats.kernels = len(self.premises), len(launches)
-        stats.arena_bytes = sum(
-            max(dims.estimate(dims.product(x.shape)) * x.dtype.itemsize for x in tenants) for tenants in plan.arena
-        )
-        graph.clear()  # Nodes form cycles, which would keep folded weights alive until the next collection.
+        stats.guards, stats.kernels, stats.arena_bytes = len(self.premises), compiled.launches, compiled.arena_bytes
 
     def __call__(self, *arrays: Array) -> Any:
         result = self.entry(*arrays)

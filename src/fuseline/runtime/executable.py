@@ -13,10 +13,10 @@ import numpy as np
 from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
 
 from fuseline import system
+from fuseline.cpu.guard_pages import GuardedSlots
 from fuseline.cpu.linker import Library
-from fuseline.cpu.links import Descriptor, Link, Service, Weight
+from fuseline.cpu.links import EXPORTS, Descriptor, GuardedReserve, Link, Program, Service, Weight
 from fuseline.cpu.pool import shared_pool
-from fuseline.cpu.program import EXPORTS, Program
 from fuseline.errors import RunError
 from fuseline.prims.define import Array
 
@@ -43,15 +43,21 @@ def canonical_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return np.dtype(dtype.name)
 
 
+# The collector finalizes the members of a cycle in any order, so a library is kept out of reach until it is released.
+_LIBRARIES: dict[int, Library] = {}
+
+
 class _Loaded(int):
     """The address of the table of links. The builtin holds it, and through it everything that the code touches."""
 
     def hold(self, library: Library, table: Array, *others: object) -> None:
-        self._library, self._table, self._others = library, table, others
+        _LIBRARIES[id(self)] = library
+        self._libraries, self._table, self._others = _LIBRARIES, table, others
         self._release = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library["release"])
 
     def __del__(self) -> None:
         self._release(int(self._table[0]))
+        del self._libraries[id(self)]
 
 
 class Executable:
@@ -62,10 +68,14 @@ class Executable:
     ) -> None:
         self._messages, self._links = program.messages, program.links
         library = Library(program.image, EXPORTS)
+        callbacks: list[GuardedSlots] = []
 
         def resolve(link: Link) -> int:
             if isinstance(link, Weight):
                 return weights[link].ctypes.data
+            if isinstance(link, GuardedReserve):
+                callbacks.append(GuardedSlots(link.side))
+                return callbacks[-1].address
             if isinstance(link, Descriptor):
                 return id(canonical_dtype(link.dtype))
             services: dict[Service, Callable[[], int]] = {
@@ -84,7 +94,7 @@ class Executable:
         self._table = np.array([resolve(link) for link in program.links], np.uint64)
         definition = _MethodDef(b"entry", library["entry"], _METH_FASTCALL, None)
         loaded = _Loaded(self._table.ctypes.data)
-        loaded.hold(library, self._table, definition, dict(weights), timings)
+        loaded.hold(library, self._table, definition, dict(weights), timings, callbacks)
         new_builtin = _python_function(
             "PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
         )

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping
+from functools import partial
 
 from fuseline import formats
+from fuseline.errors import FormatError
 from fuseline.formats.source import TORCH_DOMAINS, Source
-from fuseline.runtime.graph_model import GraphModel
 from fuseline.runtime.model import Model
+from fuseline.runtime.saved.cache import Entry
+from fuseline.runtime.saved.file import SavedFile
+from fuseline.runtime.saved.model import UnreadModel
 from fuseline.runtime.session import Session
 
 
@@ -22,10 +27,55 @@ def load(
     `threads` defaults to the cores that the process may use. `bounds` maps a dimension's name, or "batch" or "seq", to
     its largest size. `strict` refuses a model that would run any tensor arithmetic outside generated code.
     """
-    session = Session(threads, bounds, strict)
-    source = formats.read(path_or_bytes)
-    if type(source) is not Source or any(node.kind.startswith(TORCH_DOMAINS) for node in source.graph.walk()):
+    started, saved = time.time_ns(), SavedFile.open(path_or_bytes)
+    session = Session(threads, saved.bounds if saved and bounds is None else bounds, strict)
+    if saved and saved.stock(session):
+        return UnreadModel(saved, session, lambda: model_of(saved.source(), session))
+    entry = Entry.of(path_or_bytes, session)
+    if entry and (cached := entry.find()) and cached.stock(session) and cached.has_source:
+        return UnreadModel(cached, session, partial(_read_cached, cached, entry, session))
+    source = saved.source() if saved else formats.read(path_or_bytes)
+    if entry and entry.watch(source, started):
+        # A module changes as it runs, so the cache holds only its code, and its file is read at every start.
+        entry.follow(session, None if _is_module(source) else source)
+    return model_of(source, session)
+
+
+def read_source(model: formats.ModelFile) -> Source:
+    """The source graph in a file of any format, `.fsl` included."""
+    saved = SavedFile.open(model)
+    return saved.source() if saved else formats.read(model)
+
+
+def _read_cached(cached: SavedFile, entry: Entry, session: Session) -> Model:
+    try:
+        source = cached.source()
+    except FormatError:
+        entry.discard()
+        if not entry.is_current():
+            raise FormatError("the model's file has changed, and its cached copy is damaged. Load it again") from None
+        source = read_source(entry.original)
+    entry.follow(session, source)
+    return model_of(source, session)
+
+
+def _is_module(source: Source) -> bool:
+    return type(source) is not Source or any(node.kind.startswith(TORCH_DOMAINS) for node in source.graph.walk())
+
+
+def model_of(source: Source, session: Session) -> Model:
+    if _is_module(source):
+        from fuseline.formats.program import ModuleSource
+        from fuseline.runtime.saved.captures import CAPTURES, CapturesModel
         from fuseline.runtime.script.model import ScriptModel
 
+        if isinstance(source, ModuleSource) and CAPTURES in source.root.script_class.constants:
+            return CapturesModel(source, session)
         return ScriptModel.of(source, session)
-    return GraphModel(source, session)
+    if any(port.containers for port in (*source.inputs, *source.outputs)):
+        from fuseline.runtime.sequence_model import SequenceModel
+
+        return SequenceModel(source, session)
+    from fuseline.runtime.graph_model import GraphModel
+
+    return GraphModel(source, session, is_whole_call=True)

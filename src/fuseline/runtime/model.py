@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
+import io
+import os
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from fuseline.formats.source import Port
-from fuseline.runtime.session import Session, Stats
+from fuseline.errors import FuselineError, UnsupportedError
+from fuseline.runtime.saved import file
+
+if TYPE_CHECKING:
+    from fuseline.formats.source import Port, Source
+    from fuseline.ir.graph import Graph
+    from fuseline.runtime.export import Dynamic
+    from fuseline.runtime.session import Session, Stats
+    from fuseline.runtime.shelf import Compiled
 
 
 class Model:
@@ -25,3 +34,37 @@ class Model:
 
     def __call__(self, /, *inputs: Any, **named_inputs: Any) -> Any:
         raise NotImplementedError
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a `.fsl` file: the graph and its weights as they are now, and the code for the calls made so far."""
+        file.save(path, *self._to_save(), self._session)
+
+    def export_onnx(
+        self, path: str | os.PathLike[str], example_inputs: Any, opset: int | None = None, dynamic: Dynamic = None
+    ) -> None:
+        """Write the model as ONNX. `dynamic` names the axes that may vary, by input name or position: {"x": {0: "n"}}.
+
+        `example_inputs` are a tuple, or a dictionary by name. Those that are not tensors become constants.
+        """
+        from fuseline.formats.onnx.export import write_onnx
+
+        if not isinstance(path, (str, os.PathLike)):
+            raise FuselineError(f"a model is exported to a path, not to {type(path).__name__}")
+        graph, output_names = self._to_export(example_inputs, dynamic)
+        write_onnx(graph, path, opset, output_names)
+
+    def _to_export(self, examples: Any, dynamic: Dynamic) -> tuple[Graph, list[str]]:
+        raise UnsupportedError("this kind of model cannot be exported")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from fuseline.runtime.loading import load
+
+        return load, (self._to_bytes(), self._session.requested_threads, None, self._session.strict)
+
+    def _to_bytes(self) -> bytes:
+        stream = io.BytesIO()
+        file.write(stream, *self._to_save(), self._session)
+        return stream.getvalue()
+
+    def _to_save(self) -> tuple[Source, list[Compiled]]:
+        raise UnsupportedError("this kind of model cannot be saved")

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral
 
 from fuseline import system
 from fuseline.cpu.pool import MOST_THREADS
 from fuseline.errors import FuselineError
+from fuseline.runtime.shelf import Shelf
 from fuseline.runtime.weights import WeightStore
 from fuseline.target import host_target
 
@@ -38,9 +39,13 @@ class Session:
             raise FuselineError(f"threads must be a positive integer or None, not {threads!r}")
         if bounds is not None and not (isinstance(bounds, Mapping) and all(map(_is_count, bounds.values()))):
             raise FuselineError(f"bounds must map each dimension's name to a positive integer, but is {bounds!r}")
+        self.requested_threads = threads
         self.threads = min(int(threads or system.usable_cores()), MOST_THREADS)
         self.bounds = {name: int(size) for name, size in (bounds or {}).items()}
         self.strict = strict or os.environ.get("FUSELINE_STRICT", "") not in ("", "0")
         self.target = host_target()
         self.weights = WeightStore()
         self.stats = Stats()
+        self.shelf = Shelf()
+        self.on_compile: Callable[[Session], None] = lambda session: None
+        self.on_version: Callable[..., None] = lambda table, arrays, version: None  # How a report watches a call.

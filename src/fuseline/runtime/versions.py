@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import os
-import threading
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from fuseline import log
@@ -13,28 +12,27 @@ from fuseline.errors import InputError, OperandError
 from fuseline.formats.source import Port
 from fuseline.ir.graph import Graph
 from fuseline.prims.define import Array
-from fuseline.runtime.compiler import Version
+from fuseline.runtime.compiler import COMPILING, Version
+from fuseline.runtime.fingerprint import fingerprint
 from fuseline.runtime.inputs import check_against, row_major
 from fuseline.runtime.session import Session
+from fuseline.runtime.shelf import Symbols
 from fuseline.trace.signature import TensorFunction
 
 MOST_VERSIONS = 16  # Past this, the one that was used longest ago is dropped.
-
-# One compilation at a time in a process, and none under way at a fork, whose child would inherit LLVM half-way.
-_COMPILING = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_COMPILING.acquire, after_in_parent=_COMPILING.release, after_in_child=_COMPILING.release
-    )
 
 
 class VersionTable:
     """Calls run the first version whose guards they pass. Otherwise another is compiled, with more sizes symbolic.
 
     `latest` is the version used last, whose `entry` a caller that cannot afford a Python frame may try first.
+    `is_whole_call` says that the function is the session's whole model, and leaves no note.
     """
 
-    def __init__(self, function: TensorFunction, ports: Sequence[Port], session: Session) -> None:
+    def __init__(
+        self, function: TensorFunction, ports: Sequence[Port], session: Session, is_whole_call: bool = False
+    ) -> None:
+        self._is_whole_call = is_whole_call
         self._function, self._ports, self.session = function, tuple(ports), session
         self._versions: tuple[Version, ...] = ()
         self._first_sizes: dict[tuple[int, int, int], int] = {}  # By input, rank and axis.
@@ -60,15 +58,17 @@ class VersionTable:
             check_against(port, array)
         version = self._find(arrays)
         if version is None:
-            with _COMPILING:
+            with COMPILING:
                 version = self._find(arrays) or self._compile(arrays)
                 self._promote(version)
         self._promote(version)
         return version
 
-    def trace(self, arrays: Sequence[Array]) -> tuple[Graph, Any]:
+    def trace(self, arrays: Sequence[Array], symbols: Symbols | None = None) -> tuple[Graph, Any]:
         """The primitive graph for this call, and the note that the function left."""
-        notes = []
+        notes, examples = [], self._examples(arrays)
+        if symbols is not None:
+            examples = [replace(example, symbols=names) for example, names in zip(examples, symbols, strict=True)]
 
         def function(inputs: list[t.Tensor]) -> Sequence[t.Tensor]:
             results = self._function(inputs)
@@ -76,7 +76,7 @@ class VersionTable:
             return results
 
         try:
-            return t.trace_function(function, self._examples(arrays)), notes[0]
+            return t.trace_function(function, examples), notes[0]
         except OperandError as error:
             shapes = ", ".join(f"'{port.name}' {x.shape}" for port, x in zip(self._ports[:8], arrays, strict=False))
             error.args = (f"{error}. The inputs' shapes are {shapes}" if shapes else str(error),)
@@ -90,11 +90,35 @@ class VersionTable:
         self.latest = version
 
     def _compile(self, arrays: Sequence[Array]) -> Version:
+        symbols = tuple(example.symbols for example in self._examples(arrays))
+        if self._is_whole_call and (stored := self.session.shelf.whole_call(arrays)):
+            return Version.load(stored, self.session)
         graph, note = self.trace(arrays)
+        digest = None if self._is_whole_call else fingerprint(graph)
+        if digest and (version := self._load_part(arrays, {symbols: (digest, note)})):
+            graph.clear()
+            return version
         if self._versions:
             self.session.stats.guard_failures += 1
             log.write("guards", f"compiling again, because {self._versions[0].premises.objection(arrays)}")
-        return Version(graph, self.session, note)
+        version = Version(graph, self.session, note, self._is_whole_call, digest, symbols)
+        self.session.on_version(self, arrays, version)
+        return version
+
+    def _load_part(self, arrays: Sequence[Array], traces: dict[Symbols, tuple[str, Any]]) -> Version | None:
+        """Stored code may have more sizes symbolic than this table would choose, having seen other calls first."""
+        shelf, names = self.session.shelf, [port.name for port in self._ports]
+        for label in sorted(shelf.stored_for(arrays), key=lambda label: label.symbols not in traces):
+            if label.trace is None or [name for name, _, _ in label.premises.inputs] != names:
+                continue
+            if label.symbols not in traces:
+                graph, note = self.trace(arrays, label.symbols)
+                traces[label.symbols] = fingerprint(graph), note
+                graph.clear()
+            digest, note = traces[label.symbols]
+            if digest == label.trace and (stored := shelf.take(label)):
+                return Version.load(stored, self.session, note)
+        return None
 
     def _examples(self, arrays: Sequence[Array]) -> list[t.Example]:
         sizes_by_name: dict[str, int] = {}
@@ -121,7 +145,7 @@ class VersionTable:
     def _bound(self, port: Port, array: Array, axis: int) -> int | None:
         """A dynamic axis is bounded by its own name, or else as the batch if it is first and the sequence if second."""
         declared, bounds = None if port.shape is None else port.shape[axis], self.session.bounds
-        name = declared if declared in bounds else dict(enumerate(("batch", "seq"))).get(axis)
+        name = declared if declared in (*bounds, "batch", "seq") else dict(enumerate(("batch", "seq"))).get(axis)
         if port.shape is None or isinstance(declared, int) or not isinstance(name, str) or name not in bounds:
             return None
         if array.shape[axis] > bounds[name]:

@@ -12,7 +12,7 @@ from fuseline.cpu.frame import LINE, Packing
 from fuseline.ir.types import UINT8, DType
 from fuseline.prims.define import Array
 
-_SAMPLES = 64
+_SAMPLES = 256
 _LARGEST_PIECE = 64 << 20
 
 
@@ -21,6 +21,7 @@ class WeightStore:
         self._known: dict[Hashable, list[Array]] = {}
         self._spare: Array = np.empty(0, UINT8)
         self._allocated = 0
+        self._borrowed: set[int] = set()
 
     def place(self, array: Array, packing: Packing | None) -> Array:
         """`array` in the layout of `packing`, or else row-major."""
@@ -29,19 +30,34 @@ class WeightStore:
             placed = packing(array, self._allocate)
         elif array.flags.c_contiguous and array.nbytes > system.HUGE_PAGE:
             placed = array  # A table of embeddings, most likely, which is not worth holding twice.
+            self._borrowed.add(array.ctypes.data)
         else:
             placed = self._allocate(array.shape, array.dtype)
             placed[...] = array
         # Folding makes new arrays for each version, so they are told apart by content.
         content = placed.reshape(-1).view(f"u{placed.itemsize}")
-        twins = self._known.setdefault((placed.nbytes, content[:: content.size // _SAMPLES + 1].tobytes()), [])
+        twins = self._twins(content)
         for twin in twins:
-            if twin.ctypes.data == content.ctypes.data or np.array_equal(twin, content):
+            if twin.ctypes.data == content.ctypes.data or np.array_equal(twin.view(content.dtype), content):
                 if mark.base is self._spare.base:
                     self._spare = mark
                 return twin
         twins.append(content)
         return content
+
+    def adopt(self, placed: Array) -> None:
+        """Let later versions share a weight that came ready from a file."""
+        twins = self._twins(placed)
+        if all(twin.ctypes.data != placed.ctypes.data for twin in twins):
+            twins.append(placed)
+
+    def is_borrowed(self, placed: Array) -> bool:
+        """Whether it is the model's own array and no copy, so that a write to the model's state would reach it."""
+        return placed.ctypes.data in self._borrowed
+
+    def _twins(self, content: Array) -> list[Array]:
+        sample = content.view(UINT8)[:: content.nbytes // _SAMPLES | 1]
+        return self._known.setdefault((content.nbytes, sample.tobytes()), [])
 
     def _allocate(self, shape: tuple[int, ...], dtype: DType) -> Array:
         """Memory handed out in order of use, so that prefetching past one weight's end reaches the next."""

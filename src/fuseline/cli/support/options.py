@@ -14,11 +14,11 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="NAME=FILE.npy, NAME=VALUE, a FILE.npz of several inputs, or a FILE.npy for the next input",
     )
-    parser.add_argument("--threads", metavar="N", type=_count, help="threads to run on (default: every usable core)")
+    parser.add_argument("--threads", metavar="N", type=count, help="threads to run on (default: every usable core)")
     parser.add_argument("--strict", action="store_true", help="refuse a model that needs any fallback")
 
 
-def _count(text: str) -> int:
+def count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"'{text}' is not a whole number above 0")
     return int(text)

@@ -1,0 +1,59 @@
+"""Compile a model, and save it as a .fsl file that starts at once.
+
+The file holds the code for one call, whose inputs are made up unless they are given. That code serves every size that
+the model declares dynamic, or that --max-batch or --max-seq bounds.
+
+example:
+  fuseline compile model.onnx -o model.fsl --max-batch 32 --max-seq 512
+"""
+
+from __future__ import annotations
+
+import argparse
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import fuseline
+from fuseline.cli.support import trial
+from fuseline.cli.support.progress import progress
+from fuseline.errors import FuselineError
+from fuseline.formats.program import ModuleSource
+from fuseline.runtime.saved import file
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    trial.add_trial_arguments(parser)
+    parser.add_argument("-o", "--output", metavar="OUT.fsl", type=Path, required=True, help="the file to write")
+
+
+def run(args: argparse.Namespace) -> None:
+    options = args.threads, trial.bounds_of(args), args.strict
+    with progress("reading") as stage:
+        model = fuseline.load(args.model, *options)
+        stage("compiling")
+        if (inputs := trial.trial_inputs(model, args)) is not None:
+            for _ in range(2):  # A module that keeps state may take another path once it has some.
+                trial.try_call(model, inputs, args.inputs)
+            with suppress(FuselineError):  # Not every model takes a larger batch in just this way.
+                model(**_in_pairs(model, inputs))
+        stage("writing")
+        source, versions = model._to_save()
+        if isinstance(source, ModuleSource):  # The calls above must leave no mark on its state.
+            source, _ = fuseline.load(args.model, *options)._to_save()
+        file.save(args.output, source, versions, model._session)
+    code = f"code for {model._session.target.level}" if versions else f"no code, since {trial.NO_SHAPES}"
+    print(f"wrote {args.output}: {args.output.stat().st_size / 1e6:.1f} MB, with {code}")
+
+
+def _in_pairs(model: fuseline.Model, inputs: dict[str, Any]) -> dict[str, Any]:
+    """A dynamic batch of one made two. A size of one can broadcast, so its code may fit no other size."""
+    larger = dict(inputs)
+    for port in model.inputs:
+        value = inputs.get(port.name)
+        is_dynamic = not isinstance(port.shape[0], int) if port.shape else "batch" in model._session.bounds
+        if is_dynamic and isinstance(value, np.ndarray) and value.shape[:1] == (1,):
+            larger[port.name] = np.concatenate([value, value])
+    return larger

@@ -1,0 +1,75 @@
+"""A call made only so that a model is compiled: its options, and its inputs."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from fuseline.cli.support.inputs import read_inputs
+from fuseline.cli.support.options import add_model_arguments, count
+from fuseline.cli.support.samples import make_inputs
+from fuseline.errors import InputError, OperandError, RunError
+from fuseline.formats import Port
+from fuseline.formats.program import ModuleSource
+from fuseline.runtime.model import Model
+
+NO_SHAPES = "the model states no shapes for its inputs. Give them, as in --shape x=1x3x224x224, or give an .npz file"
+
+
+def add_trial_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.add_argument(
+        "--shape",
+        metavar="NAME=1x3x224x224",
+        action="append",
+        default=[],
+        help="the shape of an input, or the value of a named size, as in batch=8",
+    )
+    parser.add_argument("--max-batch", metavar="N", type=count, help="the largest batch that the model will be given")
+    parser.add_argument("--max-seq", metavar="N", type=count, help="the longest sequence that it will be given")
+
+
+def bounds_of(args: argparse.Namespace) -> dict[str, int] | None:
+    return {name: size for name, size in (("batch", args.max_batch), ("seq", args.max_seq)) if size} or None
+
+
+def trial_inputs(model: Model, args: argparse.Namespace) -> dict[str, Any] | None:
+    """None where neither the model nor the command line says what the inputs are like."""
+    ports = _with_defaults(model)
+    required = [port for port in ports if "optional" not in port.containers]
+    if not args.shape and not args.inputs and any(port.shape is None for port in required):
+        return None
+    given = read_inputs(args.inputs, model.inputs)
+    inputs = make_inputs(ports, args.shape, given)
+    if args.shape or given:
+        return inputs
+    return make_inputs([_within(port, inputs, model._session.bounds) for port in required], (), {})
+
+
+def _with_defaults(model: Model) -> list[Port]:
+    """The inputs, with those that a module's `forward` has a default for made optional."""
+    source, _ = model._to_save()
+    forward = source.root.script_class.methods.get("forward") if isinstance(source, ModuleSource) else None
+    defaults = forward.defaults if forward else {}
+    return [replace(port, containers=("optional",)) if port.name in defaults else port for port in model.inputs]
+
+
+def _within(port: Port, samples: Mapping[str, Any], bounds: Mapping[str, int]) -> Port:
+    """The port with the sizes of its sample, cut down to the bounds."""
+    sizes, declared = list(samples[port.name].shape), port.shape or ()
+    for axis, (name, size) in enumerate(zip(("batch", "seq"), declared, strict=False)):
+        if name in bounds and not isinstance(size, int):
+            sizes[axis] = min(sizes[axis], bounds[name])
+    return replace(port, shape=tuple(sizes))
+
+
+def try_call(model: Model, inputs: Mapping[str, Any], given: Sequence[str]) -> Any:
+    is_in_order = list(inputs) == [port.name for port in model.inputs]
+    try:
+        return model(*inputs.values()) if is_in_order else model(**inputs)
+    except (InputError, OperandError, RunError) as error:
+        if not given:
+            error.args = (f"{error}\nThe inputs were made up. Set their sizes with --shape, or give NAME=FILE.npy.",)
+        raise

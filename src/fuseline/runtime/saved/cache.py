@@ -1,0 +1,186 @@
+"""The disk cache: a `.fsl` file for each model, build, CPU and set of options, written behind the caller's back."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fuseline import log, system
+from fuseline.errors import FuselineError
+from fuseline.runtime.compiler import COMPILING
+from fuseline.runtime.saved import file, native
+from fuseline.runtime.saved.content import Content
+
+if TYPE_CHECKING:
+    from fuseline.formats import ModelFile, Source
+    from fuseline.runtime.session import Session
+
+_DEFAULT_MEGABYTES = 4096
+_QUIET_SECONDS = 0.25  # Compilations come in bursts, and the first call has yet to run.
+_ABANDONED_SECONDS = 3600
+_OURS = re.compile(r"[0-9a-f]{16}-[0-9a-f]{64}\.fsl(\.[0-9a-f]{16}\.tmp)?|[0-9a-f]{32}\.id")
+_SHOW_COMPILATION = ("passes", "ir", "verify")
+
+_writers: dict[threading.Thread, Entry] = {}
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_writers.clear)
+
+
+def size_limit() -> int:
+    text = os.environ.get("FUSELINE_CACHE_MB", "").strip() or str(_DEFAULT_MEGABYTES)
+    if not text.isdecimal():
+        raise FuselineError(f"FUSELINE_CACHE_MB is '{text}', but must be a whole number. 0 turns the cache off")
+    return int(text) << 20
+
+
+def finish_writing(prefix: str = "") -> None:
+    """Wait for the entries that are due."""
+    for thread, entry in list(_writers.items()):
+        if entry.prefix.startswith(prefix):
+            entry.hurry.set()
+            thread.join()
+
+
+class Entry:
+    """Its name is `prefix`, which is quick to work out, and then the digest of the model's content.
+
+    So a model that the cache has never met is not hashed until it has given its first result.
+    """
+
+    def __init__(self, model: ModelFile, session: Session, folder: Path) -> None:
+        self._folder, self._limit = folder, size_limit()
+        self._content = Content(model, folder)
+        self.original = Path(model).absolute() if isinstance(model, (str, os.PathLike)) else bytes(model)
+        self._home = self.original.parent if isinstance(self.original, Path) else Path()
+        self._externals: dict[str, Content] = {}
+        self._source: Source | None = None
+        self._due: float | None = None
+        self._writer: threading.Thread | None = None
+        self.hurry = threading.Event()
+        options = [self._content.size, native.tag_of(session.target), session.threads, session.bounds]
+        self.prefix = hashlib.sha256(json.dumps(options, sort_keys=True).encode()).hexdigest()[:16]
+
+    @classmethod
+    def of(cls, model: ModelFile, session: Session) -> Entry | None:
+        """None where there is to be no cache."""
+        folder = system.cache_folder() if size_limit() else None
+        if folder is None or session.target.guard_pages or any(map(log.is_on, _SHOW_COMPILATION)):
+            return None
+        is_file = isinstance(model, (str, os.PathLike)) and os.path.isfile(model)
+        with suppress(OSError):
+            return cls(model, session, folder) if is_file or isinstance(model, (bytes, bytearray)) else None
+        return None
+
+    @property
+    def _path(self) -> Path:
+        return self._folder / f"{self.prefix}-{self._content.digest}.fsl"
+
+    def find(self) -> file.SavedFile | None:
+        finish_writing(self.prefix)
+        with suppress(OSError, FuselineError):
+            if any(self._folder.glob(f"{self.prefix}-*.fsl")) and system.is_trusted(self._path):
+                saved = file.SavedFile.open(self._path)
+                digests = saved.reader.index.get("externals", {}) if saved else {}
+                externals = {name: Content(self._home / name, self._folder) for name in digests}
+                if saved and all(externals[name].digest == digest for name, digest in digests.items()):
+                    self._externals = externals
+                    with suppress(OSError):
+                        os.utime(self._path)  # Marks it as used.
+                    return saved
+        return None
+
+    def discard(self) -> None:
+        with suppress(OSError):
+            self._path.unlink()
+
+    def is_current(self) -> bool:
+        """Whether the model's files still hold what they held when it was loaded."""
+        return all(content.is_unchanged() for content in (self._content, *self._externals.values()))
+
+    def watch(self, source: Source, started: int) -> bool:
+        """Take note of the files that `source` was read from since `started`. Tells whether they stood still."""
+        with suppress(OSError):
+            self._externals = {name: Content(self._home / name, self._folder) for name in source.external_files}
+            is_settled = all(content.was_settled(started) for content in self._externals.values())
+            return is_settled and self._content.is_unchanged()
+        return False
+
+    def follow(self, session: Session, source: Source | None) -> None:
+        """Store what `session` compiles from now on. A `source` that never changes is stored with it."""
+        # Imported here, since a fork in the middle of the writer's import would leave the child a locked module.
+        import fuseline.runtime.saved.source_writer  # noqa: F401
+
+        self._source, session.on_compile = source, self._schedule
+        self.original = b""  # It is not needed again, and may be large.
+
+    def _schedule(self, session: Session) -> None:
+        """Runs under `COMPILING`."""
+        self._due = time.monotonic() + _QUIET_SECONDS
+        if self._writer not in _writers:
+            self.hurry.clear()
+            self._writer = threading.Thread(target=self._work, args=(session,), name="fuseline-cache", daemon=False)
+            with suppress(RuntimeError):  # The interpreter is exiting, or has no thread to spare.
+                self._writer.start()
+                _writers[self._writer] = self
+
+    def _work(self, session: Session) -> None:
+        try:
+            while True:
+                with COMPILING:
+                    due, is_urgent = self._due, self.hurry.is_set() or not threading.main_thread().is_alive()
+                    if due is None:
+                        del _writers[threading.current_thread()]
+                        return
+                    self._due = None if is_urgent or time.monotonic() >= due else due
+                    is_time = self._due is None
+                if is_time:
+                    self._write(session)
+                else:
+                    self.hurry.wait(_QUIET_SECONDS / 5)
+        finally:
+            _writers.pop(threading.current_thread(), None)
+
+    def _write(self, session: Session) -> None:
+        try:
+            versions = session.shelf.everything()
+            weights = {array.ctypes.data: array.nbytes for version in versions for array in version.weights.values()}
+            size = sum(weights.values())
+            if self._source is not None:
+                size += sum(content.size for content in (self._content, *self._externals.values()))
+            # Modules are imported late, so after an upgrade in place this process may be a mixture of two builds.
+            if size > self._limit or native.digest_of_package() != native.running_build():
+                return
+            self._folder.mkdir(0o700, parents=True, exist_ok=True)
+            externals = {name: content.digest for name, content in self._externals.items()}
+            _trim(self._folder, self._limit - size)
+            with file.replacing(self._path) as stream:
+                file.write(stream, self._source, versions, session, externals=externals)
+            for content in self._content, *self._externals.values():
+                content.remember()
+            _trim(self._folder, self._limit)
+        except (OSError, MemoryError, FuselineError) as error:
+            log.write("cache", f"nothing was stored: {error}")
+
+
+def _trim(folder: Path, limit: int) -> None:
+    """Remove the files that were used longest ago, and only ever files of the cache's own naming."""
+    found = []
+    for path in folder.iterdir():
+        with suppress(OSError):
+            if _OURS.fullmatch(path.name):
+                status = path.stat()
+                found.append((status.st_mtime, status.st_size, path))
+    total = 0
+    for used, size, path in sorted(found, reverse=True):
+        is_draft = path.suffix == ".tmp"
+        total += 0 if is_draft else size
+        if used < time.time() - _ABANDONED_SECONDS if is_draft else total > limit:
+            with suppress(OSError):
+                path.unlink()

@@ -1,0 +1,24 @@
+import shutil
+
+import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_cache_between_tests():
+    """A fixture that outlives a test must not reach the user's own cache either."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FUSELINE_CACHE_MB", "0")
+        yield
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(tmp_path_factory, monkeypatch, request):
+    """An empty disk cache for each test."""
+    from fuseline.runtime.saved.cache import finish_writing
+
+    folder = tmp_path_factory.getbasetemp() / f"cache-{id(request.node):x}"
+    monkeypatch.setenv("FUSELINE_CACHE_DIR", str(folder))
+    monkeypatch.delenv("FUSELINE_CACHE_MB")
+    yield folder
+    finish_writing()
+    shutil.rmtree(folder, ignore_errors=True)

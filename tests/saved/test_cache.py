@@ -1,0 +1,140 @@
+import errno
+import os
+import time
+
+import onnx
+import pytest
+from support.small_models import Dense, output_of, start_python
+
+import fuseline
+from fuseline import formats, system
+from fuseline.runtime.saved import container, content
+from fuseline.runtime.saved.cache import finish_writing
+
+DENSE = Dense()
+
+
+def entries(folder):
+    finish_writing()
+    return sorted(folder.glob("*.fsl"))
+
+
+@pytest.fixture
+def path(tmp_path):
+    return DENSE.write(tmp_path / "m.onnx")
+
+
+@pytest.fixture(params=["hashed", "stamped"])
+def settle(request, monkeypatch):
+    """Runs a test for small files, and for large ones, which are known by their stamps once they have stood still."""
+    if request.param == "hashed":
+        return lambda: None
+    monkeypatch.setattr(content, "_SMALL", 0)
+    return lambda: time.sleep(0.05)
+
+
+def test_an_entry_is_found_by_content(path, settle, monkeypatch):
+    settle()
+    assert DENSE.check(fuseline.load(path)) == 1
+    monkeypatch.setattr(formats, "read", None)
+    for same in path, DENSE.write(path.with_name("copy.bin")), DENSE.data:
+        assert DENSE.check(fuseline.load(same)) == 0
+
+
+def test_a_file_that_keeps_its_size_and_time_is_still_seen_to_change(path, settle):
+    for seed in 0, 1, 2:
+        dense = Dense(seed=seed)
+        os.utime(dense.write(path), (1, 1))
+        settle()
+        assert [dense.check(fuseline.load(path)) for _ in range(2)] == [1, 0]
+
+
+def test_a_file_that_changes_after_loading_affects_nothing(path, settle):
+    other = Dense(seed=1)
+    settle()
+    cold = fuseline.load(path)
+    other.write(path)
+    DENSE.check(cold)
+    assert other.check(fuseline.load(path)) == 1
+    warm = fuseline.load(path)
+    DENSE.write(path)
+    warm.save(path.with_suffix(".fsl"))
+    other.check(fuseline.load(path.with_suffix(".fsl"), bounds={"n": 9}))
+
+
+def test_external_data_is_part_of_the_key(path):
+    for seed in 0, 1:
+        dense = Dense(seed=seed)
+        path.with_name("w.bin").unlink(missing_ok=True)
+        onnx.save(dense.proto, path, save_as_external_data=True, location="w.bin", size_threshold=0)
+        time.sleep(0.05)
+        assert [dense.check(fuseline.load(path)) for _ in range(2)] == [1, 0]
+    path.with_name("w.bin").unlink()
+    with pytest.raises(fuseline.FuselineError, match=r"w\.bin"):
+        fuseline.load(path)
+
+
+def test_a_damaged_entry_is_rebuilt(path, cache_folder):
+    DENSE.check(fuseline.load(path))
+    (entry,) = entries(cache_folder)
+    whole = entry.read_bytes()
+    flipped = (whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :] for at in (0, 9, 13, 100, len(whole) - 2))
+    for damaged in b"", whole[: len(whole) // 2], *flipped:
+        entry.unlink()
+        entry.write_bytes(damaged)
+        assert [DENSE.check(fuseline.load(path)) for _ in range(2)] == [1, 0]
+
+
+def test_a_damaged_graph_is_read_from_the_original(path, cache_folder):
+    DENSE.check(fuseline.load(path))
+    (entry,) = entries(cache_folder)
+    entry.write_bytes(entry.read_bytes().replace(b"onnx::Relu", b"onnx::Tanh"))
+    model, (x, bias) = fuseline.load(path), DENSE.inputs()
+    assert abs(model(x.tolist(), bias) - DENSE.expected(x, bias)).max() < 1e-5
+    assert entries(cache_folder) == []
+
+
+def test_a_full_disk_or_a_bad_folder_costs_only_time(path, cache_folder, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(container.Writer, "finish", fail)
+    assert [DENSE.check(fuseline.load(path)) for _ in range(2)] == [1, 1]
+    assert entries(cache_folder) == list(cache_folder.iterdir()) == []
+    monkeypatch.setenv("FUSELINE_CACHE_DIR", str(path / "below a file"))
+    assert [DENSE.check(fuseline.load(path)) for _ in range(2)] == [1, 1]
+
+
+def test_the_entries_used_longest_ago_make_room(cache_folder, monkeypatch):
+    monkeypatch.setenv("FUSELINE_CACHE_MB", "1")
+    cache_folder.mkdir()
+    (cache_folder / "mine.fsl").write_text("not the cache's own")
+    models = [Dense(220, seed) for seed in range(3)]
+    assert [models[n].check(fuseline.load(models[n].data)) for n in (0, 1, 0, 2, 0, 1)] == [1, 1, 0, 1, 0, 1]
+    assert sum(entry.stat().st_size for entry in entries(cache_folder)) <= 1 << 20
+    assert (cache_folder / "mine.fsl").exists()
+
+
+def test_it_can_be_turned_off(path, cache_folder, monkeypatch):
+    monkeypatch.setenv("FUSELINE_CACHE_MB", "0")
+    DENSE.check(fuseline.load(path))
+    assert entries(cache_folder) == []
+    monkeypatch.setenv("FUSELINE_CACHE_MB", "2G")
+    with pytest.raises(fuseline.FuselineError, match="FUSELINE_CACHE_MB"):
+        fuseline.load(path)
+
+
+def test_its_default_folder(monkeypatch, tmp_path):
+    monkeypatch.delenv("FUSELINE_CACHE_DIR")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert system.cache_folder() == tmp_path / "fuseline"
+
+
+def test_processes_that_race_and_exit_at_once_leave_one_whole_entry(path, cache_folder):
+    code = (
+        "import sys, numpy, fuseline; x = numpy.ones((5, 16), 'float32'); print(fuseline.load(sys.argv[1])(x, x).sum())"
+    )
+    racers = [start_python(code, path) for _ in range(3)]
+    assert len(set(map(output_of, racers))) == 1
+    assert len(list(cache_folder.iterdir())) == 1
+    assert DENSE.check(fuseline.load(path)) == 0
