@@ -1,6 +1,5 @@
 """Operators against eager PyTorch, on cases that its OpInfo database does not have."""
 
-
 import numpy as np
 import pytest
 import torch

@@ -73,6 +73,8 @@ class Overload:
         if self.linear and not self.signature.accepts(bound):
             real, imaginary = (self.signature.call(self.function, _parts(bound, part)) for part in (0, 1))
             return views.from_parts(real, imaginary)
+        if self.layout is layouts.elementwise and isinstance(bound.get("other"), (int, float, Number)):
+            operands.append(views.wrap(t.constant(0)))  # PyTorch broadcasts it, which moves axes of size 1.
         shared = set() if self.view or self.writes else {x.base for x in operands}
 
         def own(y: Tensor) -> TorchTensor:

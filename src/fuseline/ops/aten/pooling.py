@@ -79,7 +79,9 @@ def _adaptive_max(x: Tensor, counts: Sizes) -> tuple[Tensor, Tensor]:
 
 
 def _declare(rank: int) -> None:
-    @aten(f"max_pool{rank}d", layout=layouts.image)
+    layout = layouts.volume if rank == 3 else layouts.image
+
+    @aten(f"max_pool{rank}d", layout=layout)
     def max_pool(
         x: Tensor,
         kernel_size: Sizes,
@@ -90,7 +92,7 @@ def _declare(rank: int) -> None:
     ) -> Tensor:
         return pooling.max_pool(x, _window(x, rank, kernel_size, stride, padding, dilation, ceil_mode))
 
-    @aten(f"max_pool{rank}d_with_indices", layout=layouts.image)
+    @aten(f"max_pool{rank}d_with_indices", layout=layout)
     def max_pool_with_indices(
         x: Tensor,
         kernel_size: Sizes,
@@ -102,7 +104,7 @@ def _declare(rank: int) -> None:
         window = _window(x, rank, kernel_size, stride, padding, dilation, ceil_mode)
         return pooling.max_pool(x, window), pooling.max_pool_indices(x, window)
 
-    @aten(f"avg_pool{rank}d", layout=layouts.volume if rank == 3 else layouts.image)
+    @aten(f"avg_pool{rank}d", layout=layout)
     def avg_pool(
         x: Tensor,
         kernel_size: Sizes,
@@ -117,12 +119,12 @@ def _declare(rank: int) -> None:
             return pooling.average_pool(x, window, count_include_pad)
         return t.cast(pooling.sum_pool(t.widen(x), window) / divisor_override, x.dtype)
 
-    @aten(f"adaptive_avg_pool{rank}d", f"_adaptive_avg_pool{rank}d", layout=layouts.image)
+    @aten(f"adaptive_avg_pool{rank}d", f"_adaptive_avg_pool{rank}d", layout=layout)
     def adaptive_avg_pool(x: Floating, output_size: Sizes) -> Tensor:
         _require_image(x, rank)
         return adaptive_average(x, per_axis(output_size, rank))
 
-    @aten(f"adaptive_max_pool{rank}d", layout=layouts.image)
+    @aten(f"adaptive_max_pool{rank}d", layout=layout)
     def adaptive_max_pool(x: Tensor, output_size: Sizes) -> tuple[Tensor, Tensor]:
         _require_image(x, rank)
         return _adaptive_max(x, per_axis(output_size, rank))
