@@ -36,6 +36,10 @@ test-all: lint .venv-all/ready
 
 bench: .venv-all/ready
 	$(ALL)/python benchmarks/race.py $(WORKLOADS) $(BENCH_ARGS)
+ifeq ($(WORKLOADS),)
+	$(ALL)/python benchmarks/decoder.py fuseline.onnxruntime
+	$(ALL)/python benchmarks/decoder.py fuseline.onnxruntime --repo HuggingFaceTB/SmolLM2-135M-Instruct
+endif
 
 clean:
 	rm -rf .venv .venv-dev .venv-all build dist

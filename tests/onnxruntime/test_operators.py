@@ -1,6 +1,7 @@
 """onnxruntime's own operators, as one-node models, against onnxruntime."""
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from onnx import helper
@@ -196,3 +197,15 @@ def test_what_is_not_handled_is_refused_by_name(name, kind, inputs, attrs):
     model, feed = build(kind, inputs, **attrs)
     with pytest.raises(fuseline.FuselineError, match=name):
         fuseline.load(model, strict=True)(**feed)
+
+
+def test_generation_through_group_query_attention_compiles_at_most_twice():
+    proto = onnx.load_model_from_string(build("GroupQueryAttention", grouped(5, 0, [5]), 3, **GROUPED)[0])
+    for info, axis, name in zip(proto.graph.input, [1, 1, 1, 2, 2], ["length"] * 3 + ["past"] * 2, strict=False):
+        info.type.tensor_type.shape.dim[axis].dim_param = name
+    ours, theirs = fuseline.load(proto.SerializeToString()), onnxruntime.InferenceSession(proto.SerializeToString())
+    for length, held in (5, 0), (1, 5), (1, 6), (1, 7), (3, 8):
+        feed = {f"x{place}": x for place, x in enumerate(grouped(length, held, [held + length]))}
+        for got, wanted in zip(ours(**feed), theirs.run(None, feed), strict=True):
+            np.testing.assert_allclose(got, wanted, atol=1e-4, strict=True)
+    assert ours.stats.compilations <= 2

@@ -31,7 +31,7 @@ def _array_at(address: int, element_type: Any, shape: Sequence[int]) -> Array:
     size = math.prod(shape) * dtype.itemsize
     if dtype.hasobject or (size and not address):
         raise Refused(f"cannot bind a tensor of {dtype} at address {address}")
-    return np.ndarray(shape, dtype, (ctypes.c_char * size).from_address(address) if size else None)
+    return np.ndarray(shape, dtype, memoryview((ctypes.c_char * size).from_address(address)) if size else None)
 
 
 class OrtValue:

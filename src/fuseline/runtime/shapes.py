@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -108,12 +107,12 @@ class _Sizes:
                 if not isinstance(size, int):
                     name = "batch" if size == deduction.BATCH_AND_ONE else size
                     axes.setdefault(self._key(value, axis), (name, set()))[1].add(axis)
+        namer = t.Trace(Graph())
         for key, (name, places) in axes.items():
             kind = name if name in _BY_AXIS else _BY_AXIS[min(*places, 1)]
             limit = bounds.get(name or "", bounds.get(kind) if name in _BY_AXIS or min(places) < 2 else None)
             if limit is not None:
-                stem = re.sub(r"\W", "_", name or kind, flags=re.ASCII)
-                self._symbols[key] = symbol = Symbol(f"s{len(self.kinds)}_{stem}", min(1, limit - 1), limit)
+                self._symbols[key] = symbol = namer.symbol(name or kind, min(1, limit - 1), limit)
                 self.kinds[symbol] = kind
 
     def _key(self, value: Value, axis: int) -> object:
