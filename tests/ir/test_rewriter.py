@@ -4,7 +4,7 @@ import torch
 from support.script_graphs import PURE, VIEWS, WRITES, behaviour, random_graph
 
 from fuseline import ir
-from fuseline.errors import GraphError
+from fuseline.errors import FormatError, GraphError
 from fuseline.ir import Rule, op
 from fuseline.ir.types import FLOAT32, TensorType
 from fuseline.prims.interpreter import interpret
@@ -314,3 +314,29 @@ def test_true_rules_keep_the_results_of_graphs_that_write():
         graph.verify()
         assert behaviour(graph) == expected, seed
     assert fired >= 20
+
+
+def test_sizes_and_list_members_in_a_replacement_get_types():
+    graph = ir.parse("graph(%x : Float(2, 4)):\n%y : Float(2, 2) = my::half(%x)\nreturn (%y)")
+    replacement = """graph(%x):
+      %one = prim::Constant[value=1]()
+      %two = prim::Constant[value=2]()
+      %parts = aten::chunk(%x, %two, %one)
+      %left, %right = prim::ListUnpack(%parts)
+      %width = aten::size(%left, %one)
+      %sizes = prim::ListConstruct(%width, %two)
+      %y = aten::reshape(%right, %sizes)
+      return (%y)"""
+    assert ir.rewrite(graph, ir.Rule(lambda x: op.my.half(x), replacement)) == 1
+    for line in ": Float(2, 2) = prim::ListUnpack(", ": int = aten::size(", ": int[] = prim::ListConstruct(":
+        assert line in str(graph)
+
+
+def test_a_mistaken_argument_is_explained():
+    text = "graph(%x):\n%y = aten::neg(%x)\nreturn (%y)"
+    with pytest.raises(GraphError, match=r"not str; use ir\.parse"):
+        ir.rewrite(text, [])
+    with pytest.raises(GraphError, match="takes rules"):
+        ir.rewrite(ir.parse(text), [(text, text)])
+    with pytest.raises(FormatError, match="the replacement of rule 'mine', line 2, column 16"):
+        ir.Rule(text, text.replace("neg(%x)", "neg(%z)"), name="mine")

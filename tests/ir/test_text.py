@@ -284,3 +284,8 @@ def test_the_verifier_finds_a_use_before_its_definition():
     graph.nodes[1].insert_before(graph.nodes[0])
     with pytest.raises(GraphError, match="uses %y, which is not defined before it"):
         graph.verify()
+
+
+def test_older_spellings_of_a_tensor_type_are_read():
+    graph = ir.parse("graph(%x : Float(2:3, 3:1, requires_grad=0), %y : Float(2!, 3)):\nreturn ()")
+    assert str(graph).startswith("graph(%x : Float(2, 3, strides=[3, 1], requires_grad=0),\n      %y : Float(2, 3))")

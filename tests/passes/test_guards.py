@@ -18,7 +18,10 @@ def guarded_values(graph):
     return [node.inputs[0] for node in graph.walk() if node.kind == "prim::Guard"]
 
 
-WEIGHT = torch.ones(5, 3, 3, 3)
+WEIGHT, ROWS = torch.ones(5, 3, 3, 3), torch.tensor([[0, 1], [1, 0]])
+LSTM = torch.nn.LSTM(6, 2, batch_first=True, bidirectional=True).requires_grad_(False)
+GRU = torch.nn.GRU(6, 2).requires_grad_(False)
+attend = functional.scaled_dot_product_attention
 FUNCTIONS = {
     "pointwise": lambda x: torch.tanh(x * 2 + x).sigmoid() / x.exp() - 1,
     "comparison": lambda x: ((x > 0) & (x <= 1) | (x == 2)) ^ ~(x != 3),
@@ -41,6 +44,21 @@ FUNCTIONS = {
     "broadcast_tensors": lambda x: torch.add(*torch.broadcast_tensors(x, x[0, 0, 0])),
     "random": lambda x: (torch.rand_like(x), torch.multinomial(x[0, 0].abs() + 1, 2)),
     "sizes": lambda x: x.reshape(x.size(0) * x.size(1), -1),
+    "reshape to the same shape": lambda x: x[:1].transpose(1, 2).reshape(1, 4, 3, 6),
+    "a number's power": lambda x: 2**x,
+    "stack": lambda x: (torch.stack([x, x], 1), torch.stack([x, x], 4)),
+    "pooling without a batch": lambda x: (functional.avg_pool3d(x, 2), functional.adaptive_avg_pool3d(x, 2)),
+    "a number and an axis of size 1": lambda x: x[:1].transpose(0, 1) > 0,
+    "index": lambda x: (x[ROWS[0]], x[..., ROWS.t()], x[ROWS, :, ROWS[0]], x[:, ROWS[0, :1]]),
+    "attention": lambda x: [
+        attend(x.transpose(1, 2), x.transpose(1, 2), x.transpose(1, 2)),
+        attend(x.transpose(1, 2), x.transpose(1, 2), x.transpose(1, 2)[..., :2]),
+        attend(x, x, x, torch.ones(4, 4)),
+    ],
+    "recurrence": lambda x: (LSTM(x[0])[0], *GRU(x[0])),
+    "bags": lambda x: functional.embedding_bag(ROWS, x[0, 0], mode="sum"),
+    "like a plain tensor": lambda x: (WEIGHT.type_as(x), WEIGHT[0, 0, 0, 0].expand_as(x)),
+    "broadcast with a plain tensor": lambda x: torch.broadcast_tensors(x, WEIGHT[0, 0, 0, 0]),
 }
 LAYOUTS = {
     "contiguous": lambda x: x,
@@ -62,7 +80,8 @@ def test_only_the_input_of_a_traced_graph_stays_guarded(name, layout):
 
 def remaining(body):
     graph = ir.parse(
-        "graph(%a : Tensor, %stated : Float(4, 8), %n : int, %f : float, %flag : bool):\n"
+        "graph(%a : Tensor, %stated : Float(4, 8), %n : int, %f : float, %flag : bool,"
+        "%number : Scalar, %limit : float?, %bias : Tensor?):\n"
         "%none = prim::Constant()\n%one = prim::Constant[value=1]()\n"
         f"%x : Float(4, 8, strides=[8, 1], requires_grad=0, device=cpu) = prim::Guard(%a)\n{body}\nreturn ()"
     )
@@ -75,6 +94,16 @@ def remaining(body):
         ("%y = aten::mul(%x, %f)", False),
         ("%y = aten::softmax(%x, %n, %none)", False),
         ("%y = aten::clamp(%x, %f, %f)", False),
+        ("%y = aten::clamp(%x, %number, %limit)", False),
+        ("%y = aten::clamp(%x, %limit, %limit)", False),
+        ("%y = aten::add(%x, %x, %number)", False),
+        ("%y = aten::mul(%x, %number)", True),  # It may be complex.
+        ("%y = aten::pow(%x, %number)", True),
+        ("%y = aten::leaky_relu(%x, %f)", False),
+        ("%y = aten::hardtanh(%x, %f, %f)", False),
+        ("%y = aten::_cast_Float(%x, %flag)", False),
+        ("%y = aten::add_(%x, %stated, %one)", False),
+        ("%y = aten::to(%x, %n, %flag, %flag, %none)", True),
         ("%y, %z = prim::ConstantChunk[chunks=2, dim=0](%x)", True),
         (
             "%c = prim::ListConstruct(%x, %x)\n%d = aten::cat(%c, %one)\n"
@@ -101,6 +130,26 @@ def test_a_write_can_make_a_tensor_require_a_gradient():
     guard = "%y.1 : Float(4, 8, requires_grad=0) = prim::Guard(%y)"
     assert remaining(f"%y = aten::relu(%x)\n%w = aten::add_(%y, %stated, %one)\n{guard}") == ["y"]
     assert remaining(f"%y = aten::relu(%x)\n%w = aten::add_(%y, %x, %one)\n{guard}") == []
+
+
+def test_a_flag_proves_what_holds_either_way():
+    argmax = "%y = aten::argmax(%x, %one, %flag)\n%y.1 : {} = prim::Guard(%y)"
+    assert (remaining(argmax.format("LongTensor")), remaining(argmax.format("Long(4)"))) == ([], ["y"])
+
+
+def test_an_unguarded_bias_settles_all_but_requires_grad():
+    convolution = (
+        "%w : Float(2, 4, 1, requires_grad=0) = prim::Constant[value=<Tensor>]()\n%ones = prim::ListConstruct(%one)\n"
+        "%y = aten::conv1d(%x, %w, %bias, %ones, %ones, %ones, %one)\n%y.1 : Float(2, 10{}) = prim::Guard(%y)"
+    )
+    assert (remaining(convolution.format("")), remaining(convolution.format(", requires_grad=0"))) == ([], ["y"])
+
+
+def test_a_move_changes_the_device():
+    moved = "%z : Float(2, device=cuda:0) = prim::Guard(%stated)\n%y = aten::cpu(%z)\n%y.1 : Float(2, device={}) = "
+    moved += "prim::Guard(%y)"
+    assert "y" in remaining(moved.format("cuda:0"))
+    assert "y" not in remaining(moved.format("cpu"))
 
 
 def test_a_later_iteration_sees_an_earlier_one_reshape():

@@ -28,6 +28,11 @@ def is_constant(node: Node | None) -> bool:
     return node is not None and node.kind in (CONSTANT, PRIMITIVE_CONSTANT)
 
 
+def is_elided(node: Node) -> bool:
+    """Whether `node` is a constant whose value the text left out."""
+    return is_constant(node) and isinstance(node.attrs.get("value"), Opaque)
+
+
 def type_of_constant(value: Any) -> Type | None:
     if isinstance(value, np.ndarray):
         return TensorType(value.dtype, value.shape)

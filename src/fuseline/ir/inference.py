@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from fuseline.errors import OperandError, UnsupportedError
-from fuseline.ir.constants import CONSTANT, make_constant
+from fuseline.ir.constants import CONSTANT, is_elided, make_constant
 from fuseline.ir.graph import PRIMITIVE, Node, Value
 from fuseline.ir.registry import operator_of
 from fuseline.ir.types import (
@@ -21,6 +21,7 @@ from fuseline.ir.types import (
     TENSOR,
     DType,
     ListType,
+    NamedType,
     TensorType,
     TupleType,
     Type,
@@ -28,6 +29,13 @@ from fuseline.ir.types import (
 
 UNDEFINED = TensorType(undefined=True)
 _DTYPES: dict[Type, DType] = {INT: INT64, FLOAT: FLOAT64, BOOLEAN: BOOL}
+_QUERIES = {
+    **dict.fromkeys(("aten::size", "aten::stride", "aten::dim", "aten::numel", "aten::len", "aten::Int"), INT),
+    "aten::Float": FLOAT,
+    "aten::Bool": BOOLEAN,
+    "prim::dtype": INT,
+    "prim::device": NamedType("Device"),
+}
 
 
 def infer_types(node: Node) -> Sequence[Type] | None:
@@ -40,7 +48,7 @@ def infer_types(node: Node) -> Sequence[Type] | None:
         case "prim::ListConstruct", [first, *_] if node.outputs and node.outputs[0].type == TENSOR:
             return [ListType(TENSOR if isinstance(first, TensorType) else first)]
         case "prim::ListUnpack", [ListType(element)]:
-            return [element] * len(node.outputs)
+            return _unpacked(node) or [element] * len(node.outputs)
         case "prim::NumToTensor", [number] if number in _DTYPES:
             return [TensorType(_DTYPES[number], (), (), False, "cpu")]
         case "prim::AutogradZero", []:
@@ -55,11 +63,31 @@ def infer_types(node: Node) -> Sequence[Type] | None:
     if operator is None or operator.infer is None:
         return None
     if node.kind.startswith(PRIMITIVE):
-        return _primitive_types(node, operator.infer)
+        return None if is_elided(node) else _primitive_types(node, operator.infer)
     try:
         return operator.infer(node)
     except UnsupportedError:
         return None
+
+
+def _unpacked(node: Node) -> Sequence[Type] | None:
+    """The members of a list that only `node` uses, so that nothing can have changed it."""
+    (items,) = node.inputs
+    operator = operator_of(items.node) if items.node and items.use_count == 1 else None
+    members = operator.members(items.node) if items.node and operator and operator.members else None
+    return members if members and len(members) == len(node.outputs) else None
+
+
+def query_type(node: Node) -> Type | None:
+    """The type of a result that is no tensor, for the operators that ask about one."""
+    match node.kind, [value.type for value in node.inputs]:
+        case "aten::size" | "aten::stride", [_]:
+            return ListType(INT)
+        case "aten::__getitem__", [ListType(element), _]:
+            return element
+        case "aten::add" | "aten::sub" | "aten::mul" | "aten::floordiv", [a, b] if {a, b} <= {INT, FLOAT}:
+            return FLOAT if FLOAT in (a, b) else INT
+    return _QUERIES.get(node.kind)
 
 
 def _primitive_types(node: Node, rule: Callable[[Node], Sequence[Type] | None]) -> Sequence[Type] | None:

@@ -6,6 +6,9 @@ A type that the graph merely states, as a trace states every one, proves nothing
 from __future__ import annotations
 
 import dataclasses
+import functools
+import itertools
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -20,6 +23,7 @@ from fuseline.ir.graph import Block, Node, Value
 from fuseline.ir.inference import infer_types
 from fuseline.ir.registry import operator_of
 from fuseline.ir.types import (
+    BOOLEAN,
     INT,
     INT64,
     TENSOR,
@@ -37,6 +41,7 @@ from fuseline.ir.types import (
 
 _LIST = "prim::ListConstruct"
 _GRAD_MODE = ("prim::Enter", "aten::set_grad_enabled")
+_MOST_FLAGS = 3
 
 # A trace computes sizes with these, on integers and on the tensors of rank 0 that it makes of them.
 _ARITHMETIC: dict[tuple[str, int], Callable[..., int]] = {
@@ -108,6 +113,8 @@ class Prover:
                 types = self._result_types(node)
                 self._compute_integer(node)
                 self._forget_changes(node)
+                if types is None and assumed_effects(node).keeps_types:  # It returns its target, whatever it wrote.
+                    types = [self._type_of(node.inputs[0])]
                 self._derive(node.outputs, types)
         if results is not None:
             results.extend(map(self._type_of, block.outputs))
@@ -184,16 +191,8 @@ class Prover:
             return [first.elements[index]] if isinstance(index, int) and -count <= index < count else None
         if all(_is_plain(value.type) for value in node.outputs):
             return None
-        types = [TENSOR if isinstance(value.type, TensorType) else value.type for value in node.outputs]
-        probe = Node(node.kind, map(self._stand_in, node.inputs), types, node.attrs)
-        definition = operator_of(probe)
-        try:
-            if definition and definition.members and len(types) == 1 and isinstance(types[0], ListType):
-                members = definition.members(probe)
-                return None if members is None else [TupleType(tuple(members))]
-            return infer_types(probe)
-        except FuselineError:
-            return None  # The node would raise, which is for the run to report.
+        inputs = [self._stand_in(value) for value in node.inputs]
+        return _probe(node, inputs) or _probe_each_flag(node, inputs)
 
     def _stand_in(self, value: Value) -> Value:
         """A value outside the graph, of which all that is stated is proved."""
@@ -232,6 +231,10 @@ class Prover:
                     return list(shape)
                 case "aten::size", [_, int(axis)] if shape and isinstance(shape[axis], int):
                     return int(shape[axis])
+                case "aten::numel", [_] if shape is not None and all(isinstance(size, int) for size in shape):
+                    return int(math.prod(shape))
+                case "aten::len", [list(items)]:
+                    return len(items)
                 case "aten::dim", [_] if shape is not None:
                     return len(shape)
                 case "aten::__getitem__", [list(items), int(index)]:
@@ -241,6 +244,35 @@ class Prover:
         except (IndexError, ZeroDivisionError):
             pass  # The node would raise, which is for the run to report.
         return None
+
+
+def _probe(node: Node, inputs: Sequence[Value]) -> Sequence[Type] | None:
+    """The types that the node's operator gives for these inputs."""
+    types = [TENSOR if isinstance(value.type, TensorType) else value.type for value in node.outputs]
+    probe = Node(node.kind, inputs, types, node.attrs)
+    definition = operator_of(probe)
+    try:
+        if definition and definition.members and len(types) == 1 and isinstance(types[0], ListType):
+            members = definition.members(probe)
+            return None if members is None else [TupleType(tuple(members))]
+        return infer_types(probe)
+    except FuselineError:
+        return None  # The node would raise, which is for the run to report.
+
+
+def _probe_each_flag(node: Node, inputs: Sequence[Value]) -> Sequence[Type] | None:
+    """What holds of the results whichever way each flag that is not constant turns out."""
+    flags = [value for value in inputs if value.type == BOOLEAN and value.node is None]
+    if not 0 < len(flags) <= _MOST_FLAGS:
+        return None
+    found = []
+    for choice in itertools.product((False, True), repeat=len(flags)):
+        settled = {flag: make_constant(truth).output for flag, truth in zip(flags, choice, strict=True)}
+        types = _probe(node, [settled.get(value, value) for value in inputs])
+        if types is None:
+            return None
+        found.append(types)
+    return [functools.reduce(common, column) for column in zip(*found, strict=True)]
 
 
 def _is_plain(type: Type) -> bool:

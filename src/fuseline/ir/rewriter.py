@@ -6,6 +6,7 @@ import bisect
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 
+from fuseline.errors import GraphError
 from fuseline.ir.alias import AliasAnalysis, Footprint
 from fuseline.ir.constants import is_constant
 from fuseline.ir.effects import assumed_effects, is_pure, known_effects, may_write, with_contents
@@ -29,7 +30,12 @@ def rewrite(graph: Block, rules: Rule | Iterable[Rule], repeat: bool = False) ->
     Of overlapping matches the one that ends first wins, and at one node the first rule. Only what the graph held at the
     start is matched, unless `repeat` is set: then rewriting goes on until no rule fires.
     """
-    return _Rewriter(graph, [rules] if isinstance(rules, Rule) else list(rules), repeat).run()
+    if not isinstance(graph, Block):
+        raise GraphError(f"rewrite takes a graph of Fuseline's, not {type(graph).__name__}; use ir.parse(str(graph))")
+    rules = [rules] if isinstance(rules, Rule) else list(rules)
+    if not all(isinstance(rule, Rule) for rule in rules):
+        raise GraphError("rewrite takes rules; make each with ir.Rule(pattern, replacement)")
+    return _Rewriter(graph, rules, repeat).run()
 
 
 class _Rewriter:

@@ -11,12 +11,12 @@ import numpy as np
 from fuseline.errors import FormatError, FuselineError, GraphError
 from fuseline.ir.constants import PRIMITIVE_CONSTANT, make_constant
 from fuseline.ir.graph import PRIMITIVE, Graph, Node, Value
-from fuseline.ir.inference import infer_types
+from fuseline.ir.inference import infer_types, query_type
 from fuseline.ir.parser import parse, parse_all
 from fuseline.ir.patterns import LITERAL, Match, Pattern, recording
 from fuseline.ir.printer import print_type
 from fuseline.ir.registry import VERSION
-from fuseline.ir.types import FLOATS, TENSOR, TensorType, contradicts, refine
+from fuseline.ir.types import FLOATS, TENSOR, ListType, TensorType, contradicts, refine
 
 Source: TypeAlias = str | Graph | Callable[..., Any]
 
@@ -42,11 +42,11 @@ class Rule:
         self.name = name or getattr(replacement, "__name__", "<lambda>")
         self.shared = shared
         try:
-            self.pattern = Pattern(_parsed(pattern))
+            self.pattern = Pattern(_parsed(pattern, "the pattern", name))
             if self.name == "<lambda>":
                 self.name = self.pattern.root.kind
             self.condition = self._by_name(condition) if condition else None
-            source = _parsed(replacement)
+            source = _parsed(replacement, "the replacement", name)
             self._replacement = self._from_graph(source) if isinstance(source, Graph) else self._by_name(source)
         except GraphError as error:
             raise self.error(str(error)) from None
@@ -85,6 +85,12 @@ class Rule:
         for block in node.blocks:
             for inner in block.nodes:
                 self._complete(inner, match)
+        for value in node.outputs:
+            packs = node.kind == "prim::ListConstruct" and value.type == ListType(TENSOR) and node.inputs
+            if packs or node.kind == "prim::TupleConstruct":
+                value.type = TENSOR  # The parser chose it before the members' types were known.
+            elif value.type == TENSOR:
+                value.type = query_type(node) or TENSOR
         try:
             inferred = infer_types(node)
         except FuselineError as error:
@@ -164,5 +170,9 @@ def _constant(literal: Any, user: Node) -> Node:
     return Node(PRIMITIVE_CONSTANT, (), [TensorType(array.dtype, array.shape)], {"value": array})
 
 
-def _parsed(source: Source) -> Graph | Callable[..., Any]:
-    return parse(source) if isinstance(source, str) else source
+def _parsed(source: Source, role: str, rule: str | None) -> Graph | Callable[..., Any]:
+    if isinstance(source, str):
+        return parse(source, f"{role} of rule '{rule}'" if rule else role)
+    if not isinstance(source, Graph) and not callable(source):
+        raise GraphError(f"{role} must be IR text, a graph or a function, not {type(source).__name__}")
+    return source

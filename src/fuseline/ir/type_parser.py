@@ -138,6 +138,9 @@ class TypeParser(Scanner):
             sizes.append(self._size())
             if isinstance(sizes[-1], int) and sizes[-1] < 0:
                 raise self.error("a size cannot be negative; write * for one that is not known", start)
+            if self.accept(":"):  # PyTorch 1.6 and 1.7 print each stride after its size.
+                fields["strides"] = (*fields.get("strides", ()), self._size())
+            self.accept("!")  # Earlier versions mark an axis that is not contiguous.
         elif field[1] == "strides":
             self.expect("[")
             fields["strides"] = tuple(self.items(self._size, "]"))
