@@ -9,6 +9,8 @@ from support.scripted import check, random
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
+pytestmark = pytest.mark.slow
+
 
 class Packed(nn.Module):
     def __init__(self):
