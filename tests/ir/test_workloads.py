@@ -5,9 +5,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.script_graphs import guard_every_use
 
 from fuseline import ir
 from fuseline.ir.rules import parse_rules
+from fuseline.ir.types import TensorType
+from fuseline.passes.guards import eliminate_guards
 
 ROOT = Path(__file__).parents[2]
 sys.path.append(str(ROOT / "benchmarks"))
@@ -18,12 +21,17 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 
 @pytest.fixture(scope="module", params=list(workloads.WORKLOADS))
-def text(request):
+def module(request):
     module, inputs = workloads.build(request.param)
-    with torch.no_grad():
-        if request.param == "custom_lstm":
-            return str(torch.jit.script(module).inlined_graph)
-        return str(torch.jit.trace(module, inputs, check_trace=False).inlined_graph)
+    module.requires_grad_(False)
+    if request.param == "custom_lstm":
+        return torch.jit.script(module)
+    return torch.jit.trace(module, inputs, check_trace=False)
+
+
+@pytest.fixture(scope="module")
+def text(module):
+    return str(module.inlined_graph)
 
 
 def test_round_trip(text):
@@ -50,3 +58,19 @@ def test_partitioning_and_unmerging_keep_every_node(text):
         ir.unmerge(group)
     graph.verify()
     assert nodes <= set(graph.walk())
+
+
+def test_only_inputs_and_weights_stay_guarded(module, text):
+    if not isinstance(module, torch.jit.TopLevelTracedModule):
+        pytest.skip("a scripted graph states no types to guard")
+    graph = ir.parse(text)
+    held = {graph.inputs[0]: module}
+    for node in graph.nodes:
+        if node.kind == "prim::GetAttr":
+            x = held[node.output] = getattr(held[node.inputs[0]], node.attrs["name"])
+            if isinstance(x, torch.Tensor):
+                node.output.type = TensorType(x.numpy().dtype, tuple(x.shape), x.stride(), False, "cpu")
+    guard_every_use(graph)
+    eliminate_guards(graph)
+    guarded = [node.inputs[0] for node in graph.walk() if node.kind == "prim::Guard"]
+    assert [value.node.kind for value in guarded if value.node and value not in held] == []
