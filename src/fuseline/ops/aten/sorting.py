@@ -153,7 +153,7 @@ def _distinct(x: Tensor, dim: int | None, consecutive: bool, inverse: bool, coun
 def unique(
     x: Tensor, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False
 ) -> tuple[Tensor, ...]:
-    return _distinct(x, None, False, return_inverse or return_counts, return_counts)
+    return _distinct(x, None, False, return_inverse, return_counts)
 
 
 @aten("_unique")
@@ -172,7 +172,7 @@ def unique_dim(
 def unique_consecutive(
     x: Tensor, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
 ) -> tuple[Tensor, ...]:
-    return _distinct(x, dim if x.rank > 1 else None, True, return_inverse, return_counts)
+    return _distinct(x, dim if x.rank else None, True, return_inverse, return_counts)
 
 
 @aten("mode")
