@@ -103,6 +103,13 @@ def test_a_backward_operator_without_a_decomposition_falls_back():
     assert "aten::convolution_backward" in stats.fallback_ops
 
 
+def test_a_graph_that_holds_a_constant():
+    def function(x):
+        return x * torch.tensor([1.0, 2.0])
+
+    assert_same(compiled(function)(random(2)), function(random(2)))
+
+
 def test_an_unknown_option_is_refused():
     with pytest.raises(Exception, match="no option 'frozen'"):
         compiled(torch.neg, frozen=True)(random(2))

@@ -11,6 +11,7 @@ import torch
 from torch._decomp import _core_aten_decompositions_post_autograd, decomposition_table
 from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from fuseline.errors import FuselineError, UnsupportedError
@@ -98,7 +99,8 @@ class _CompiledGraph:
 
     def _build(self, constants: Mapping[int, torch.Tensor]) -> tuple[list[int], ScriptModel]:
         converter = Converter(from_torch)
-        places, results = converter.convert(self._module, constants)
+        with unset_fake_temporarily():  # AOTAutograd is still tracing, and the graph's own constants are real.
+            places, results = converter.convert(self._module, constants)
         for place, order in self._orders.items():
             results[place] = converter.builder.call("torch.ops.aten.permute.default", [results[place], order], {})
         source = ModuleSource.of(module_of(converter.builder.finish(results)))
