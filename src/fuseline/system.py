@@ -71,6 +71,14 @@ def prefer_huge_pages(pages: mmap.mmap) -> None:
             pages.madvise(mmap.MADV_HUGEPAGE)
 
 
+def release_pages(file_mapping: mmap.mmap, offset: int, length: int) -> None:
+    """They are mapped again as they are read, in small pages."""
+    for advice in "MADV_DONTNEED", "MADV_NOHUGEPAGE":
+        with suppress(OSError):
+            if hasattr(mmap, advice):
+                file_mapping.madvise(getattr(mmap, advice), offset - offset % mmap.PAGESIZE, length)
+
+
 def cache_folder() -> Path | None:
     """Where compiled models are kept. None for a user who has no home."""
     if chosen := os.environ.get("FUSELINE_CACHE_DIR"):

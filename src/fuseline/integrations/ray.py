@@ -35,7 +35,8 @@ class Predictor:
         strict: bool = False,
     ) -> None:
         if isinstance(model, Model):
-            model, strict = model._to_bytes(), strict or model._session.strict
+            strict = strict or model._session.strict
+            model = model._to_bytes()
         self.model = load(model, _granted_threads(), bounds, strict)
         self._columns = {port.name: port.name for port in self.model.inputs} | dict(columns or {})
         self._optional = {port.name for port in self.model.inputs if "optional" in port.containers}

@@ -21,10 +21,14 @@ class WeightStore:
         self._known: dict[Hashable, list[Array]] = {}
         self._spare: Array = np.empty(0, UINT8)
         self._allocated = 0
+        self._adopted: dict[int, Array] = {}
         self._borrowed: set[int] = set()
 
     def place(self, array: Array, packing: Packing | None) -> Array:
         """`array` in the layout of `packing`, or else row-major."""
+        while self._adopted:
+            _, ready = self._adopted.popitem()
+            self._twins(ready).append(ready)
         mark = self._spare
         if packing is not None:
             placed = packing(array, self._allocate)
@@ -46,10 +50,8 @@ class WeightStore:
         return content
 
     def adopt(self, placed: Array) -> None:
-        """Let later versions share a weight that came ready from a file."""
-        twins = self._twins(placed)
-        if all(twin.ctypes.data != placed.ctypes.data for twin in twins):
-            twins.append(placed)
+        """Let later versions share a weight that came ready from a file. It is not read unless there is one."""
+        self._adopted[placed.ctypes.data] = placed
 
     def is_borrowed(self, placed: Array) -> bool:
         """Whether it is the model's own array and no copy, so that a write to the model's state would reach it."""

@@ -124,7 +124,7 @@ class Entry:
         """Runs under `COMPILING`."""
         self._due = time.monotonic() + _QUIET_SECONDS
         if self._writer not in _writers:
-            self.hurry.clear()
+            self.hurry = threading.Event()
             self._writer = threading.Thread(target=self._work, args=(session,), name="fuseline-cache", daemon=False)
             with suppress(RuntimeError):  # The interpreter is exiting, or has no thread to spare.
                 self._writer.start()

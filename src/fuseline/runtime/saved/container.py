@@ -86,8 +86,8 @@ class Writer:
 class Reader:
     """Blobs are read-only views of the file, and each is checked when it is first asked for."""
 
-    def __init__(self, data: Array, label: str) -> None:
-        self._data, self.label = data, label
+    def __init__(self, data: Array, label: str, mapping: mmap.mmap | None = None) -> None:
+        self._data, self.label, self._mapping = data, label, mapping
         self._checked: set[tuple[int, ...]] = set()
         data.flags.writeable = False
         if data.size < _HEADER.size:
@@ -108,7 +108,7 @@ class Reader:
             raise FormatError(f"{label} is empty")
         pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         system.prefer_huge_pages(pages)
-        return cls(np.frombuffer(pages, np.uint8), label)
+        return cls(np.frombuffer(pages, np.uint8), label, pages)
 
     @classmethod
     def of_bytes(cls, data: bytes | bytearray | memoryview) -> Reader:
@@ -130,6 +130,13 @@ class Reader:
             raise FormatError(f"{self.label} is damaged: the checksum of its part at byte {offset} is wrong")
         self._checked.add(tuple(span))
         return data
+
+    def check_only(self, span: Span) -> None:
+        """Check a blob of which little may ever be read, and leave it out of the process's resident memory."""
+        if tuple(span) not in self._checked:
+            self.blob(span)
+            if self._mapping is not None:
+                system.release_pages(self._mapping, span[0], span[1])
 
     def json(self, span: Span) -> Json:
         with reporting_damage(self.label):

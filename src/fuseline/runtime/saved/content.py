@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import os
 import re
@@ -41,21 +40,27 @@ class Content:
     def __init__(self, model: ModelFile, folder: Path) -> None:
         self._path: Path | None = None
         self._note: Path | None = None
+        self._digest = ""
         if not isinstance(model, (str, os.PathLike)):
-            self.size, self.digest = len(model), hashlib.sha256(model).hexdigest()
+            self.size, self._digest = len(model), hashlib.sha256(model).hexdigest()
             return
         self._path = Path(model).absolute()
         self._stamp = _Stamp.of(self._path)
         self.size = self._stamp.size
         self._is_settled = self.was_settled(time.time_ns())
         if self.size <= _SMALL or not self._is_settled:
-            self.digest = self._hash()
+            self._digest = self._hash()
         elif system.STAMPS_EVERY_WRITE:
             key = hashlib.sha256(ascii((str(self._path), *self._stamp)).encode())
             self._note = folder / f"{key.hexdigest()[:32]}.id"
 
-    @functools.cached_property
+    @property
     def digest(self) -> str:
+        """Not a `cached_property`, whose lock a child would inherit if it were forked during the hashing."""
+        self._digest = self._digest or self._look_up()
+        return self._digest
+
+    def _look_up(self) -> str:
         with suppress(OSError, ValueError):
             if self._note and re.fullmatch("[0-9a-f]{64}", noted := self._note.read_text("ascii")):
                 return noted

@@ -73,7 +73,8 @@ class UnreadModel(Model):
         return _awaken(self)._to_export(examples, dynamic)
 
     def _to_save(self) -> tuple[Source, list[Compiled]]:
-        return _awaken(self)._to_save()
+        model: Model = _awaken(self)
+        return model._to_save()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):

@@ -16,6 +16,7 @@ from pathlib import Path
 import llvmlite
 import numpy as np
 
+from fuseline import system
 from fuseline.cpu.links import Descriptor, Link, Program, Service, Weight
 from fuseline.runtime.premises import Premises, Step
 from fuseline.runtime.saved.container import Json, Reader, Span, Writer
@@ -64,7 +65,9 @@ def read_versions(span: Span, reader: Reader) -> list[tuple[Label, functools.par
 def _encode(compiled: Compiled, writer: Writer) -> Json:
     def encode_link(link: Link) -> Json:
         if isinstance(link, Weight):
-            return ["weight", writer.add(compiled.weights[link], compiled.checksums.get(link))]
+            weight = compiled.weights[link]
+            is_table = link.packing is None and weight.nbytes > system.HUGE_PAGE
+            return ["table" if is_table else "weight", writer.add(weight, compiled.checksums.get(link))]
         if isinstance(link, Descriptor):
             return ["dtype", link.dtype.name]
         assert isinstance(link, Service)
@@ -83,8 +86,11 @@ def _encode(compiled: Compiled, writer: Writer) -> Json:
 def _decode(label: Label, record: Json, reader: Reader) -> Compiled:
     links: list[Link] = []
     weights = {}
+    for kind, detail in record["links"]:  # First, so that a table of embeddings is never resident beside the rest.
+        if kind == "table":
+            reader.check_only(detail)
     for place, (kind, detail) in enumerate(record["links"]):
-        if kind == "weight":
+        if kind in ("weight", "table"):
             links.append(Weight(place))
             weights[Weight(place)] = reader.blob(detail)
         else:

@@ -124,7 +124,7 @@ class _Encoder:
             case ScriptObject():
                 return ["object", self.value(value.script_class), self._named(value.attributes)]
             case ScriptClass():
-                tables = map(self._named, (value.methods, value.attribute_types, value.constants))
+                tables = self._named(value.methods), self._named(value.attribute_types), self._named(value.constants)
                 return ["class", value.name, value.is_module, *tables]
         body = self._body(value)
         return ["function", value.name, value.parameters, self._named(value.defaults), self.value(value.returns), body]
