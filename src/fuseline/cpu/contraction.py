@@ -16,13 +16,14 @@ from fuseline.cpu.elements import Elements
 from fuseline.cpu.frame import LINE, Frame, Kernel, Site, likely
 from fuseline.cpu.indices import Index
 from fuseline.cpu.registers import Register
-from fuseline.cpu.tile import UNROLL, Operands, Panels, RowSplit, Tile, choose_tile, multiply
+from fuseline.cpu.tile import Operands, Panels, RowSplit, Tile, choose_tile, multiply
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim, Shape
 from fuseline.ir.graph import Graph, Node, Value
 from fuseline.ir.types import INT64, DType
 
-_CHUNK_BYTES = 32 * 1024  # Of a panel, multiplied with every row of a block before the next.
+_CHUNK_BYTES = 48 * 1024  # Of a panel, multiplied with every row of a block before the next.
+_BLOCK_SHARE_OF_L2 = 0.25
 _MOST_BLOCK_TILES = 36
 _STRIP_BYTES = 4 * 1024 * 1024  # Of weights, which stay in the last cache while every block of rows passes them.
 _PREFETCH_FROM_BYTES = 64 * 1024
@@ -162,10 +163,10 @@ class _Contraction:
         self.panels = dims.ceil_divide(problem.columns, tile.width)
 
         chunk = _CHUNK_BYTES // tile.row_bytes
-        self.run_step = _even_step(problem.run, chunk, UNROLL)
+        self.run_step = _even_step(problem.run, chunk, tile.unroll)
         self.tap_step = _even_step(self.taps, max(chunk // self.run_step, 1))
         row_bytes = likely(problem.row_footprint) * tile.dtype.itemsize
-        fitting = frame.target.l2_bytes // 2 // (row_bytes * tile.rows)
+        fitting = int(frame.target.l2_bytes * _BLOCK_SHARE_OF_L2) // (row_bytes * tile.rows)
         self.block_tiles = _even_step(self.split.tiles, min(max(fitting, 4), _MOST_BLOCK_TILES))
         self.blocks = dims.ceil_divide(self.split.tiles, self.block_tiles)
 
@@ -224,7 +225,7 @@ class _Contraction:
             taps, run = dims.minimum(self.taps - tap, self.tap_step), dims.minimum(problem.run - skip, self.run_step)
             weights = self._chunk(batch, panel, tap * problem.run + skip, taps * run)
             # While this chunk is multiplied, each tile prefetches its share of the next one.
-            pace = frame.named(dims.ceil_divide(UNROLL * tile.row_bytes, tiles))
+            pace = frame.named(dims.ceil_divide(tile.unroll * tile.row_bytes, tiles))
             with frame.loop(tiles) as number:
                 start, height = self._tile_rows(first + number)
                 sums = sizes.address(
@@ -239,7 +240,7 @@ class _Contraction:
                     sums=sums,
                     resume=sizes.condition(dims.less(0, tap_chunk + run_chunk)),
                     ahead=memory.offset(
-                        weights, sizes(taps * run * tile.row_bytes + number * pace * taps * (run // UNROLL))
+                        weights, sizes(taps * run * tile.row_bytes + number * pace * taps * (run // tile.unroll))
                     ),
                     pace=sizes(pace),
                 )
@@ -261,10 +262,11 @@ class _Contraction:
         return self.packed
 
     def _prefetches(self, height: int) -> int:
-        if not self.is_packed or self.weight_bytes < _PREFETCH_FROM_BYTES:
+        # With a row or two there is no arithmetic to hide behind, and the CPU's own prefetcher streams faster.
+        if not self.is_packed or self.weight_bytes < _PREFETCH_FROM_BYTES or height <= 2:
             return 0
         tiles = self.block_tiles if isinstance(self.split.tiles, int) else 1 if 2 * height <= self.tile.rows else 3
-        return math.ceil(UNROLL * self.tile.row_bytes / LINE / tiles)
+        return math.ceil(self.tile.unroll * self.tile.row_bytes / LINE / tiles)
 
     def _finish(self, batch: Index, start: Dim, height: Dim, panel: Dim, sums: Register) -> None:
         frame, tile = self.frame, self.tile

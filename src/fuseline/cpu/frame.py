@@ -171,7 +171,7 @@ class Frame:
         """Run `body` over an axis, a vector at a time. `share` limits it to a first vector and a count of them."""
         code, sizes, whole = self.code, self.sizes, extent // lanes
         first, last = (0, whole) if share is None else (share[0], dims.minimum(share[0] + share[1], whole))
-        trips = likely(extent) // lanes if share is None else share[1]
+        trips = likely(extent) // lanes if share is None else min(share[1], likely(extent) // lanes)
         if (first, last) == (0, 1):
             body(*self.site(sizes(0), lanes, extent))
         elif whole != 0:

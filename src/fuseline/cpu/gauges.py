@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import time
-from concurrent.futures import ThreadPoolExecutor
 
-from fuseline.cpu import linker
+import numpy as np
+
+from fuseline.cpu import linker, memory
 from fuseline.cpu.builder import Code, Module
+from fuseline.cpu.frame import LINE
+from fuseline.cpu.pool import shared_pool
+from fuseline.cpu.registers import POINTER
 from fuseline.ir.types import FLOAT32, INT64
 from fuseline.target import Target
 
@@ -21,13 +25,15 @@ class Gauges:
         code = Code(module, [], INT64)
         code.finish(code.call("llvm.readcyclecounter", INT64))
         code.define("ticks")
-        code = Code(module, [FLOAT32], FLOAT32)
+        code = Code(module, [POINTER, INT64, INT64, POINTER])  # A kernel, whose unit is one round.
+        _, begin, end, scratch = code.parameters
+        factor = memory.load(scratch, FLOAT32)
         sums = [code.variable(chain, FLOAT32, target.lanes) for chain in range(_CHAINS)]
-        with code.loop(0, _ROUNDS):
+        with code.loop(begin, end):
             for total in sums:
-                total.set(code.fma(total.get(), code.parameters[0], code.parameters[0]))
+                total.set(code.fma(total.get(), factor, 1))
         result = sum((total.get() for total in sums[1:]), sums[0].get())
-        code.finish(sum((code.extract(result, lane) for lane in range(target.lanes)), 0))
+        memory.store(memory.offset(scratch, LINE), result)
         code.define("spin")
         self._library = linker.Library(linker.assemble(module), ("ticks", "spin"))
 
@@ -36,11 +42,19 @@ class Gauges:
 
     def peak_flops(self, threads: int) -> float:
         """Floating-point operations a second, in the best of a few trials."""
-        spin = ctypes.CFUNCTYPE(ctypes.c_float, ctypes.c_float)(self._library["spin"])
+        pool, scratch = shared_pool(threads), np.full((threads, 4 * LINE), 0.5, FLOAT32)
+        dispatch = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 7)(pool.dispatch)
         seconds = []
-        with ThreadPoolExecutor(threads) as pool:
-            for _ in range(10):
-                start = time.perf_counter()
-                list(pool.map(spin, [0.5] * threads))
-                seconds.append(time.perf_counter() - start)
+        for _ in range(20):
+            start = time.perf_counter()
+            dispatch(
+                pool.address,
+                self._library["spin"],
+                0,
+                _ROUNDS * threads,
+                threads,
+                scratch.ctypes.data,
+                scratch.strides[0],
+            )
+            seconds.append(time.perf_counter() - start)
         return 2 * _CHAINS * self._lanes * _ROUNDS * threads / min(seconds)

@@ -19,7 +19,7 @@ from fuseline.ir.types import FLOAT32, FLOAT64
 from fuseline.prims.define import Axes, replace_axes
 from fuseline.prims.reductions import identity_of
 
-_SHARE = 4096  # Elements of a long row that make one unit of work.
+_SHARE = 4096
 _INSTRUCTIONS_PER_CYCLE = 2
 
 Body = Callable[[Elements, Index, Site], None]
@@ -33,6 +33,7 @@ class Nest:
     body: Body
     whole_from: int | None = None  # A unit takes all of the axes from this one on, as it reduces over them first.
     scalar_axes: Axes = ()  # Those along which lanes could write the same element, or would loop differently.
+    share: int = _SHARE  # Elements of a long row that make one unit of work.
     chains: int = 2  # How many vectors to work on at once, to hide latency.
 
 
@@ -86,7 +87,9 @@ def _plain(root: Node) -> Iterator[Nest]:
     def body(elements: Elements, index: Index, site: Site) -> None:
         _store(elements, root.output, index, site)
 
-    yield Nest(shape, body, min(rows, default=None), chains=4 if accumulates else 2)
+    yield Nest(
+        shape, body, min(rows, default=None), chains=4 if accumulates else 2, share=64 if accumulates else _SHARE
+    )
 
 
 def row_reduction_start(node: Node, shape: Shape) -> int | None:
@@ -187,7 +190,7 @@ def _schedules(nest: Nest, lanes: int) -> Iterator[Schedule]:
     for inner in runs:
         if not set(inner) & set(nest.scalar_axes):
             yield Schedule(inner, lanes)
-    yield Schedule(tuple(long[-1:]), 1)
+    yield Schedule(tuple(long[-1:]) if nest.share == _SHARE else (), 1)  # A reduction is work enough for a unit.
 
 
 def _choose(module: Module, graph: Graph, nest: Nest) -> Schedule:
@@ -199,7 +202,7 @@ def _choose(module: Module, graph: Graph, nest: Nest) -> Schedule:
         with trial.units([count]) as (unit,):
             _emit(trial, nest, schedule, unit)
         # Sizes that are symbols are guessed anew for each product of them, so costs are compared per element.
-        elements = likely(count) * min(likely(extent), _SHARE if _is_shared(nest, schedule) else likely(extent))
+        elements = likely(count) * min(likely(extent), nest.share if _is_shared(nest, schedule) else likely(extent))
         costs[schedule] = trial.code.cost / elements / likely(_extent(nest, _middle(nest, schedule)))
         if schedule.lanes > 1 and not trial.irregular_accesses and likely(extent) >= 4 * schedule.lanes:
             return Schedule(schedule.inner, vector_width(extent, schedule.lanes, nest.chains))
@@ -223,21 +226,23 @@ def _is_shared(nest: Nest, schedule: Schedule) -> bool:
     if nest.whole_from is not None:
         return False
     rows = dims.estimate(_extent(nest, _outer(nest, schedule)))
-    return rows < 32 and dims.interval(_extent(nest, schedule.inner))[1] > _SHARE
+    return rows < 32 and dims.interval(_extent(nest, schedule.inner))[1] > nest.share
 
 
 def _unit_count(nest: Nest, schedule: Schedule) -> Dim:
     rows, extent = _extent(nest, _outer(nest, schedule)), _extent(nest, schedule.inner)
     if _is_shared(nest, schedule):
-        return rows * dims.ceil_divide(extent, _SHARE)
+        return rows * dims.ceil_divide(extent, nest.share)
     return rows * dims.minimum(extent * _extent(nest, _middle(nest, schedule)), 1)
 
 
 def _emit(frame: Frame, nest: Nest, schedule: Schedule, unit: Dim) -> None:
     extent, share, row = _extent(nest, schedule.inner), None, unit
     if _is_shared(nest, schedule):
-        row, part = indices.delinearize(unit, (_extent(nest, _outer(nest, schedule)), dims.ceil_divide(extent, _SHARE)))
-        share = part * (_SHARE // schedule.lanes), _SHARE // schedule.lanes
+        row, part = indices.delinearize(
+            unit, (_extent(nest, _outer(nest, schedule)), dims.ceil_divide(extent, nest.share))
+        )
+        share = part * (nest.share // schedule.lanes), nest.share // schedule.lanes
     positions: dict[int, Dim] = {}
 
     def place(axes: Axes, flat: Dim) -> None:

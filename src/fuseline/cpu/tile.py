@@ -22,7 +22,6 @@ from fuseline.ir.types import BOOL, FLOATS, INT16, INT32, INT64, DType
 from fuseline.prims.define import Array
 from fuseline.target import Target
 
-UNROLL = 4
 _MOST_ROWS = 8  # Each row's pointer takes a general register.
 _BUSY_SUMS = 8  # Two multiply-add units, four cycles each: fewer independent sums leave them idle.
 _PAIR_INSTRUCTIONS = {
@@ -48,6 +47,11 @@ class Tile:
     @property
     def loaded(self) -> DType:
         return self.dtype if self.is_paired else self.stored
+
+    @property
+    def unroll(self) -> int:
+        """Steps in depth for each iteration. LLVM would reorder unrolled integer sums, and run out of registers."""
+        return 4 if self.dtype in FLOATS else 1
 
     @property
     def width(self) -> int:
@@ -134,7 +138,7 @@ class Operands:
     sums: Register  # Where the results go, `tile.width` to a row.
     resume: Register  # Whether to add to what `sums` holds.
     ahead: Register  # Where to start prefetching,
-    pace: Register  # and how many bytes to move on by for each `UNROLL` rows of the panel.
+    pace: Register  # and how many bytes to move on by for each `tile.unroll` rows of the panel.
 
 
 def multiply(split: RowSplit, height: Register, operands: Operands, prefetches: Callable[[int], int]) -> None:
@@ -153,7 +157,7 @@ def _tile_function(module: Module, tile: Tile, rows: int, prefetches: int) -> st
     code = Code(module, [POINTER, INT64, INT64, INT64, POINTER, POINTER, BOOL, POINTER, INT64])
     given, dtype = Operands(*code.parameters), tile.dtype
     cells = [(row, column) for row in range(rows) for column in range(tile.vectors)]
-    chains = 1 if len(cells) >= _BUSY_SUMS - 2 else 2 if len(cells) >= 3 else UNROLL
+    chains = 1 if len(cells) >= _BUSY_SUMS - 2 else min(2 if len(cells) >= 3 else 4, tile.unroll)
     sums = [{cell: code.variable(0, dtype, tile.lanes) for cell in cells} for _ in range(chains)]
 
     def result(row: int, column: int) -> Register:
@@ -167,14 +171,14 @@ def _tile_function(module: Module, tile: Tile, rows: int, prefetches: int) -> st
         pointers = [
             memory.read_word(memory.offset(given.table, tap * tile.rows, INT64), row, POINTER) for row in range(rows)
         ]
-        unrolled_end, end = given.skip + (given.depth & -UNROLL), given.skip + given.depth
-        for begin, stop, count in (given.skip, unrolled_end, UNROLL), (unrolled_end, end, 1):
+        unrolled_end, end = given.skip + (given.depth & -tile.unroll), given.skip + given.depth
+        for begin, stop, count in [(given.skip, unrolled_end, tile.unroll), (unrolled_end, end, 1)][: tile.unroll]:
             with code.loop(begin, stop, count) as k:
                 lefts, right = [memory.offset(pointer, k, dtype) for pointer in pointers], panel.get()
                 for step in range(count):
                     _step(tile, lefts, right, step, sums[step % chains])
                 panel.set(memory.offset(right, count * tile.row_bytes))
-                if prefetches and count == UNROLL:
+                if prefetches and count == tile.unroll:
                     for line in range(prefetches):
                         memory.prefetch(memory.offset(ahead.get(), line * LINE), level=2)
                     ahead.set(memory.offset(ahead.get(), given.pace))
