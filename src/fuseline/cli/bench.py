@@ -21,12 +21,13 @@ import numpy as np
 
 import fuseline
 from fuseline import system, target
-from fuseline.cli.support import outputs, peers
+from fuseline.cli.support import kernel_times, outputs, peers, trial
 from fuseline.cli.support.inputs import read_inputs
 from fuseline.cli.support.options import add_model_arguments
+from fuseline.cli.support.progress import progress
 from fuseline.cli.support.samples import make_inputs
 from fuseline.cli.support.timing import format_duration, time_calls
-from fuseline.errors import FuselineError, InputError, OperandError, RunError
+from fuseline.errors import FuselineError
 from fuseline.ir.types import BFLOAT16, FLOAT16
 from fuseline.prims.define import Array
 
@@ -61,6 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="also time this engine, in its own process, and compare the outputs",
     )
     parser.add_argument("--seconds", metavar="S", type=_seconds, default=2.0, help="to time each engine (default: 2)")
+    parser.add_argument("--profile", action="store_true", help="also print the time and speed of each kernel")
 
 
 def _seconds(text: str) -> float:
@@ -80,20 +82,13 @@ def run(args: argparse.Namespace) -> None:
         peers.require_usable(engine, args.model)
 
     given = read_inputs(args.inputs, model.inputs)
-    inputs = make_inputs(model.inputs, args.shape, given)
+    inputs = make_inputs(trial.ports_of(model), args.shape, given)
     for name, value in inputs.items():
         print("input  ", outputs.describe(name, value) if isinstance(value, np.ndarray) else f"{name}: {value!r}")
-    if list(inputs) == [port.name for port in model.inputs[: len(inputs)]]:
-        call = functools.partial(model, *inputs.values())  # A call by position is the quickest.
-    else:
-        call = functools.partial(model, **inputs)
-    start = time.perf_counter()
-    try:
-        result = call()
-    except (InputError, OperandError, RunError) as error:
-        if inputs.keys() != given.keys():
-            error.args = (f"{error}\nThe inputs were made up. Set their sizes with --shape, or give NAME=FILE.npy.",)
-        raise
+    call = trial.bind_call(model, inputs)
+    with progress("compiling"):
+        start = time.perf_counter()
+        result = trial.try_call(model, inputs, args.inputs)
     entrants = [_Entrant("fuseline", functools.partial(time_calls, call), loading + time.perf_counter() - start)]
 
     results = outputs.name_outputs(result, model.outputs)
@@ -114,6 +109,8 @@ def run(args: argparse.Namespace) -> None:
                 failures.append(str(error))
         _race(entrants, args.seconds)
     _report(entrants)
+    if args.profile:
+        kernel_times.report(args, inputs)
     tolerance = _HALF_TOLERANCE if any(x.dtype in (FLOAT16, BFLOAT16) for x in ours) else _TOLERANCE
     failures += [
         f"the outputs differ from {x.name}'s by more than {tolerance:g} of the largest"

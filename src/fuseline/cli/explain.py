@@ -10,9 +10,7 @@ example:
 from __future__ import annotations
 
 import argparse
-import gc
 import warnings
-import weakref
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -70,15 +68,12 @@ def run(args: argparse.Namespace) -> None:
 
 def _watch(model: Model, inputs: dict[str, Any], args: argparse.Namespace) -> tuple[list[Inspection], dict[str, Array]]:
     """The native calls that a call compiles, and its outputs."""
-    seen = []
 
-    def look(table: VersionTable, arrays: Sequence[Array], version: Version) -> None:
-        seen.append((weakref.ref(version), inspect(table, arrays, version.premises.in_words(), bool(args.output))))
+    def look(table: VersionTable, arrays: Sequence[Array], version: Version) -> Inspection:
+        return inspect(table, arrays, version.premises.in_words(), bool(args.output))
 
-    model._session.on_version = look
-    result = trial.try_call(model, inputs, args.inputs)
-    gc.collect()  # A version is dropped when the driver learns that it took too much for granted.
-    return [part for version, part in seen if version()], outputs.name_outputs(result, model.outputs)
+    parts, result = trial.watch_call(model, inputs, args.inputs, look)
+    return parts, outputs.name_outputs(result, model.outputs)
 
 
 def _describe(ports: Sequence[formats.Port], values: dict[str, Any]) -> list[str]:

@@ -55,7 +55,7 @@ def _magnitude(x: Tensor) -> float:
     if x.array is not None:
         return max(-int(x.array.min()), int(x.array.max()))
     if node is None or x.dtype not in (INT32, INT16):
-        return 2 ** (8 * x.dtype.itemsize)
+        return 1 << (8 * x.dtype.itemsize)
     operands = [Tensor(value) for value in node.inputs]
     if node.kind == "fsl::sub" and not any(y.value.node and y.value.node.kind == node.kind for y in operands):
         return sum(map(_magnitude, operands))

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Mapping, Sequence
+import gc
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from fuseline.cli.support.inputs import read_inputs
 from fuseline.cli.support.options import add_model_arguments, count
@@ -14,6 +17,8 @@ from fuseline.errors import InputError, OperandError, RunError
 from fuseline.formats import Port
 from fuseline.formats.program import ModuleSource
 from fuseline.runtime.model import Model
+
+Finding = TypeVar("Finding")
 
 NO_SHAPES = "the model states no shapes for its inputs. Give them, as in --shape x=1x3x224x224, or give an .npz file"
 
@@ -37,7 +42,7 @@ def bounds_of(args: argparse.Namespace) -> dict[str, int] | None:
 
 def trial_inputs(model: Model, args: argparse.Namespace) -> dict[str, Any] | None:
     """None where neither the model nor the command line says what the inputs are like."""
-    ports = _with_defaults(model)
+    ports = ports_of(model)
     required = [port for port in ports if "optional" not in port.containers]
     if not args.shape and not args.inputs and any(port.shape is None for port in required):
         return None
@@ -48,7 +53,7 @@ def trial_inputs(model: Model, args: argparse.Namespace) -> dict[str, Any] | Non
     return make_inputs([_within(port, inputs, model._session.bounds) for port in required], (), {})
 
 
-def _with_defaults(model: Model) -> list[Port]:
+def ports_of(model: Model) -> list[Port]:
     """The inputs, with those that a module's `forward` has a default for made optional."""
     source, _ = model._to_save()
     forward = source.root.script_class.methods.get("forward") if isinstance(source, ModuleSource) else None
@@ -65,11 +70,27 @@ def _within(port: Port, samples: Mapping[str, Any], bounds: Mapping[str, int]) -
     return replace(port, shape=tuple(sizes))
 
 
+def bind_call(model: Model, inputs: Mapping[str, Any]) -> Callable[[], Any]:
+    """By position where it can be, which is the quickest."""
+    is_in_order = list(inputs) == [port.name for port in model.inputs[: len(inputs)]]
+    return partial(model, *inputs.values()) if is_in_order else partial(model, **inputs)
+
+
 def try_call(model: Model, inputs: Mapping[str, Any], given: Sequence[str]) -> Any:
-    is_in_order = list(inputs) == [port.name for port in model.inputs]
     try:
-        return model(*inputs.values()) if is_in_order else model(**inputs)
+        return bind_call(model, inputs)()
     except (InputError, OperandError, RunError) as error:
         if not given:
             error.args = (f"{error}\nThe inputs were made up. Set their sizes with --shape, or give NAME=FILE.npy.",)
         raise
+
+
+def watch_call(
+    model: Model, inputs: Mapping[str, Any], given: Sequence[str], look: Callable[..., Finding]
+) -> tuple[list[Finding], Any]:
+    """What `look(table, arrays, version)` finds for each native call that a call compiles, and the call's result."""
+    seen = []
+    model._session.on_version = lambda *compiled: seen.append((weakref.ref(compiled[-1]), look(*compiled)))
+    result = try_call(model, inputs, given)
+    gc.collect()  # A version is dropped when the driver learns that it took too much for granted.
+    return [finding for version, finding in seen if version()], result
