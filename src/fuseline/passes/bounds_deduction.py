@@ -18,7 +18,7 @@ TypeOf: TypeAlias = Callable[[Value], tuple[DType, tuple[int, ...]] | None]
 BATCH_AND_ONE = "batch+1"
 
 _INDICES, _WEIGHTS, _LENGTHS = (INT64, ("seq",)), (FLOAT32, ("seq",)), (INT32, ("batch",))
-_BAG = {1: _INDICES, 2: (INT64, ("batch",)), 6: _WEIGHTS}
+_BAG: dict[int, Deduced] = {1: _INDICES, 2: (INT64, ("batch",)), 6: _WEIGHTS}
 _LOOKUPS: dict[str, dict[int, Deduced]] = {
     "caffe2::SparseLengthsSum": {1: _INDICES, 2: _LENGTHS},
     "caffe2::SparseLengthsSumFused8BitRowwise": {1: _INDICES, 2: _LENGTHS},
