@@ -25,6 +25,7 @@ from engines import ENGINES
 from fuseline.system import usable_cores
 
 HERE = Path(__file__).parent
+MODELS = Path.home() / ".cache" / "fuseline-bench"
 PEERS = ["eager", "torchscript", "inductor", "onnxruntime", "openvino"]
 WORKLOADS = [
     *("resnet50", "mobilenet_v2", "minilm", "minilm_query", "gpt2"),
@@ -98,22 +99,26 @@ def report(name: str, results: dict[str, dict[str, float]]) -> None:
         )
 
 
+def exported(name: str, folder: Path) -> Path:
+    """The path, less its suffix, of a workload's files."""
+    if not (folder / f"{name}.npz").exists():
+        subprocess.run([sys.executable, str(HERE / "export.py"), name, str(folder)], check=True)
+    return folder / name
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", default=WORKLOADS, help="names from workloads.py (default: all)")
     parser.add_argument("--engines", nargs="+", choices=ENGINES, help="default: every peer, and Fuseline")
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--models", type=Path, default=Path.home() / ".cache" / "fuseline-bench")
+    parser.add_argument("--models", type=Path, default=MODELS)
     parser.add_argument("--json", type=Path, help="also write the figures here")
     args = parser.parse_args()
     results, sound = {}, True
     for name in args.workloads:
-        stem = args.models / name
-        if not stem.with_suffix(".npz").exists():
-            subprocess.run([sys.executable, str(HERE / "export.py"), name, str(args.models)], check=True)
         engines = args.engines or [*PEERS, "fuseline_pt" if name in FROM_TORCHSCRIPT else "fuseline"]
-        figures = results[name] = race(stem, engines, args.threads, args.rounds)
+        figures = results[name] = race(exported(name, args.models), engines, args.threads, args.rounds)
         report(name, figures)
         ours = [engine for engine in engines if engine not in PEERS]
         sound &= all(engine in figures and figures[engine]["error"] <= TOLERANCE for engine in ours)

@@ -84,3 +84,9 @@ def test_a_file_without_types_takes_them_from_the_options_and_keeps_its_defaults
 )
 def test_difference(actual, expected, wanted):
     assert difference(np.array(actual), np.array(expected)) == wanted
+
+
+def test_the_profile_names_each_kernel_s_source_operators(command):
+    table = command(f"{BENCH} --profile").out.partition("source operators\n")[2].splitlines()
+    assert table and all("onnx::" in row for row in table)
+    assert sum(float(re.search(r"([\d.]+)%", row)[1]) for row in table) == pytest.approx(100, abs=0.5)
