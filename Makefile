@@ -37,6 +37,10 @@ test-all: lint .venv-all/ready
 bench: .venv-all/ready
 	$(ALL)/python benchmarks/race.py $(WORKLOADS) $(BENCH_ARGS)
 ifeq ($(WORKLOADS),)
+	$(ALL)/python benchmarks/start.py
+	$(ALL)/python benchmarks/symbolic.py
+	$(ALL)/python benchmarks/minilm_files.py
+	$(ALL)/python benchmarks/large_graph.py
 	$(ALL)/python benchmarks/decoder.py fuseline.onnxruntime
 	$(ALL)/python benchmarks/decoder.py fuseline.onnxruntime --repo HuggingFaceTB/SmolLM2-135M-Instruct
 endif
