@@ -70,6 +70,7 @@ def choose_tile(target: Target, columns: Dim, dtype: DType, stored: DType | None
     def cycles(tile: Tile) -> float:
         sums = tile.rows * tile.vectors
         step = max(sums, tile.rows + tile.vectors + 2, _BUSY_SUMS + 1) + 0.2 * tile.rows + 0.5 * tile.vectors
+        step += 0.1 * abs(tile.rows - 6)  # Between shapes with as many sums, six rows have measured best.
         return math.ceil(likely(columns) / tile.width) * step / tile.rows
 
     spare = 2 if stored == INT16 else 1  # For a row's element, and for a product that is not added in place.
