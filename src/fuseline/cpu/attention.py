@@ -142,12 +142,14 @@ class _Attention:
                 place = self._score_place(row, column)
                 score = frame.read(self.scores, place, FLOAT32, site, constant=False) * self.node.attrs["scale"]
                 for operand in self.bias:
-                    score += elements(operand, self._at(operand, start + row, column), site)
+                    shift = elements(operand, self._at(operand, start + row, column), site)
+                    score += shift
+                    if "fill" in self.node.attrs:
+                        score = code.select(shift <= self.node.attrs["fill"], shift, score)
                 score = score if site.mask is None else code.select(site.mask, score, lowest)
                 memory.store(weights_at(row, site), score)
-                peak.set(
-                    code.select(score > peak.get(), score, peak.get())
-                )  # A NaN reaches the result through the sum.
+                # A NaN reaches the result through the sum.
+                peak.set(code.select(score > peak.get(), score, peak.get()))
 
             frame.vectors(self.keys, lanes, bias)
             highest = arithmetic.fold_lanes("max", peak.get())

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
+from fuseline.ir import dims
 from fuseline.ir.graph import Block, Value
 
 
@@ -16,6 +17,14 @@ class Buffer:
     number: int
 
 
+def planned_bytes(value: Value) -> int:
+    """Its size with each bounded symbol at its bound, and the others as in the call being compiled."""
+    count = dims.product(value.shape)
+    bounded = (symbol for symbol in dims.symbols_of(count) if symbol.hint is not None)
+    bounds = {symbol: int(symbol.interval[1]) for symbol in bounded if symbol.interval[1] < dims.LARGEST_SIZE}
+    return max(dims.estimate(count), dims.estimate(dims.substitute(count, bounds))) * value.dtype.itemsize
+
+
 @dataclass
 class MemoryPlan:
     buffers: dict[Value, Buffer] = field(default_factory=dict)
@@ -24,3 +33,7 @@ class MemoryPlan:
     constants: list[Value] = field(default_factory=list)
     arena: list[list[Value]] = field(default_factory=list)  # The tensors that each slot holds in turn.
     heap_slots: int = 0
+
+    @property
+    def arena_bytes(self) -> int:
+        return sum(max(map(planned_bytes, tenants)) for tenants in self.arena)

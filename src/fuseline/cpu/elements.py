@@ -20,6 +20,7 @@ from fuseline.ir.dims import Dim, Shape
 from fuseline.ir.graph import Node, Value
 from fuseline.ir.types import FLOAT32, FLOAT64, FLOATS, INT64, UINT64, DType
 from fuseline.prims.define import replace_axes
+from fuseline.prims.indexing import OUT_OF_REACH
 from fuseline.prims.movement import VIEWS
 from fuseline.prims.reductions import identity_of
 
@@ -125,6 +126,7 @@ class Elements:
             code.remember(("checked", wrong.text), wrong)
             with code.outside(wrong.depth), code.when(code.any(wrong), likelihood=0):
                 culprit = arithmetic.fold_lanes("max", code.select(wrong, raw, -(2**63)))
+                culprit = code.select(culprit < OUT_OF_REACH, culprit - OUT_OF_REACH, culprit)
                 for field, word in enumerate((code.constant(1, INT64), culprit, limit)):
                     memory.write_word(frame.argument("fault"), field, word)
         return frame.symbol(code.select(valid, wrapped, 0), size)

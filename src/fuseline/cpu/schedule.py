@@ -60,9 +60,8 @@ class Schedule:
         for number, value in enumerate(graph.outputs):
             for key in Buffer("output", number), *((number, axis) for axis, _ in enumerate(value.shape)):
                 self.field(key)
-        self._arguments = memory.offset(
-            self.workspace, self.field("arguments"), INT64
-        )  # Last, as it has no set length.
+        # The last field, as it has no set length.
+        self._arguments = memory.offset(self.workspace, self.field("arguments"), INT64)
         self._lay_out_arena()
         for number, value in enumerate(graph.inputs):
             self._deliver(value, self.plan.buffers[value], source=Buffer("input", number))
@@ -89,15 +88,22 @@ class Schedule:
                 starts.append(self.sizes(fixed))
             else:
                 starts.append(code.intrinsic("smin", starts[-1] + ((size + (LINE - 1)) & -LINE), TOO_MANY_BYTES))
+        if starts[-1].literal is None:
+            # Room for the bounds at once, so that the arena never moves. If that is refused, this call may still fit.
+            planned = min(self.plan.arena_bytes + LINE * len(self.plan.arena), TOO_MANY_BYTES)
+            self._try_to_reserve(workspace.ARENA_SLOT, self.sizes(planned))
         base = self._reserve_slot(workspace.ARENA_SLOT, starts.pop())
         self._arena = [memory.offset(base, start) for start in starts]
 
-    def _reserve_slot(self, slot: int, count: Register, kept: Register | int = 0) -> Register:
+    def _try_to_reserve(self, slot: int, count: Register, kept: Register | int = 0) -> Register:
         record, madvise = workspace.slot_record(self.workspace, slot), self.links.read(self.table, Service.MADVISE)
         side = self.code.target.guard_pages
         reserve = self.links.read(self.table, GuardedReserve(side)) if side else "reserve"
-        self._fail_if(~self.code.call(reserve, BOOL, record, count, kept, madvise), OUT_OF_MEMORY, count)
-        return memory.read_word(record, workspace.START, POINTER)
+        return self.code.call(reserve, BOOL, record, count, kept, madvise)
+
+    def _reserve_slot(self, slot: int, count: Register, kept: Register | int = 0) -> Register:
+        self._fail_if(~self._try_to_reserve(slot, count, kept), OUT_OF_MEMORY, count)
+        return memory.read_word(workspace.slot_record(self.workspace, slot), workspace.START, POINTER)
 
     def _heap_record(self, buffer: Buffer) -> Register:
         return workspace.slot_record(self.workspace, workspace.FIRST_HEAP_SLOT + buffer.number)

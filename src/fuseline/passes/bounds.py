@@ -19,7 +19,7 @@ from fuseline.ir.dims import Expr, Shape
 from fuseline.ir.graph import Graph, Node, Value
 from fuseline.ir.types import DType, TensorType
 from fuseline.passes.bounds_limits import Limits
-from fuseline.passes.lower import _Lowering
+from fuseline.passes.lower import Lowering
 from fuseline.passes.memory import plan_memory
 from fuseline.passes.pipeline import run_passes
 
@@ -53,9 +53,9 @@ class Dialect:
 
 
 def _start_plain(items: Items) -> Step:
-    lowering = _Lowering(keep_origin=False)
+    lowering = Lowering(keep_origin=False)
     lowering.results = items
-    return lambda node: items.update(zip(node.outputs, lowering._run_node(node), strict=False))
+    return lambda node: items.update(zip(node.outputs, lowering.run_node(node), strict=False))
 
 
 PLAIN = Dialect(_start_plain, lambda value, tensor: tensor)  # For graphs of tensors alone, as ONNX's are.
@@ -187,10 +187,7 @@ class Inference:
             results = [x for value in needed if value not in self.causes for x in _tensors(self.items.get(value))]
             self.lowered.outputs = list(dict.fromkeys(x.value for x in results))
         run_passes(self.lowered)
-        return sum(
-            max(dims.estimate(dims.product(x.shape)) * x.dtype.itemsize for x in tenants)
-            for tenants in plan_memory(self.lowered).arena
-        )
+        return plan_memory(self.lowered).arena_bytes
 
     def _is_skipped(self, node: Node) -> bool:
         return any(value in self.causes for value in node.outputs)

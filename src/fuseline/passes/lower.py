@@ -26,7 +26,7 @@ _MALFORMED = (TypeError, ValueError, AttributeError, LookupError, ArithmeticErro
 
 def lower(block: Block, inputs: Sequence[Any], keep_origin: bool = False) -> list[Any]:
     """The results of `block`. With `keep_origin`, it is the body of the operator being lowered, and stands for it."""
-    return _Lowering(keep_origin).run(block, *inputs)
+    return Lowering(keep_origin).run(block, *inputs)
 
 
 def unsupported(graph: Block) -> list[str]:
@@ -46,7 +46,9 @@ def _parameters(function: Callable[..., Any]) -> frozenset[str]:
     return frozenset(inspect.signature(function).parameters)
 
 
-class _Lowering:
+class Lowering:
+    """`results` holds what each value of the source graph has become."""
+
     def __init__(self, keep_origin: bool) -> None:
         self.keep_origin = keep_origin
         self.results: dict[Value, Any] = {}
@@ -61,14 +63,14 @@ class _Lowering:
             origin = node.origin if node.origin.operator else Origin(node.kind, node.origin.scope, node.origin.location)
             try:
                 with trace.at(origin=None if self.keep_origin else origin):
-                    self.results.update(zip(node.outputs, self._run_node(node), strict=False))
+                    self.results.update(zip(node.outputs, self.run_node(node), strict=False))
             except FuselineError as error:
                 if error is not self.located:
                     error.args, self.located = (f"{origin}: {error}",), error
                 raise
         return [self.results[value] for value in block.outputs]
 
-    def _run_node(self, node: Node) -> tuple[Any, ...]:
+    def run_node(self, node: Node) -> tuple[Any, ...]:
         operator = registry.operator_of(node)
         if operator is None or operator.lower is None:
             raise UnsupportedError("the operator is not supported")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from fuseline.cpu.buffers import Buffer, MemoryPlan
+from fuseline.cpu.buffers import Buffer, MemoryPlan, planned_bytes
 from fuseline.cpu.kernels import overwritten_input
 from fuseline.ir import dims
 from fuseline.ir.graph import Block, Graph, Node, Value
@@ -28,10 +28,6 @@ def is_sized_at_entry(value: Value) -> bool:
     return all(symbol.hint is not None for size in value.shape for symbol in dims.symbols_of(size))
 
 
-def _likely_bytes(value: Value) -> int:
-    return dims.estimate(dims.product(value.shape)) * value.dtype.itemsize
-
-
 class _Planner:
     def __init__(self, all_on_heap: bool) -> None:
         self.plan, self.all_on_heap = MemoryPlan(), all_on_heap
@@ -51,7 +47,7 @@ class _Planner:
     def allocate(self, value: Value, on_heap: bool = False) -> Buffer:
         """The smallest free slot that is large enough, else the largest; among equals, the one likeliest in cache."""
         on_heap = on_heap or self.all_on_heap or not is_sized_at_entry(value)
-        place, needed = "heap" if on_heap else "arena", _likely_bytes(value)
+        place, needed = "heap" if on_heap else "arena", planned_bytes(value)
         if free := self.free[place]:
             buffer = min(
                 reversed(free), key=lambda slot: (self.slot_bytes[slot] < needed, abs(self.slot_bytes[slot] - needed))

@@ -16,6 +16,8 @@ from fuseline.ir.types import INT64, TensorType
 from fuseline.prims.define import Array, common_dtype, common_shape, expect, primitive
 
 COMBINERS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+# Added to a negative index that must not count from the end. No axis is so long, and an error takes it off again.
+OUT_OF_REACH = -(2**62)
 
 
 def _gather_type(x: Value, *indices: Value, axis: int) -> TensorType:
@@ -29,7 +31,8 @@ def _key(x: Array, indices: tuple[Array, ...], axis: int) -> tuple[Any, ...]:
     for index, size in zip(np.broadcast_arrays(*indices), x.shape[axis:], strict=False):
         wrong = index[(index < -size) | (index >= size)]
         if wrong.size:
-            raise RunError(f"index {wrong[0]} is out of range for an axis of size {size}")
+            culprit = wrong[0] - OUT_OF_REACH if wrong[0] < OUT_OF_REACH else wrong[0]
+            raise RunError(f"index {culprit} is out of range for an axis of size {size}")
     return (*[slice(None)] * axis, *indices, ...)
 
 

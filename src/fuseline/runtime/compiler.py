@@ -11,7 +11,6 @@ from fuseline import log
 from fuseline.cpu.guard_pages import guarded_copy
 from fuseline.cpu.links import Program, Weight
 from fuseline.errors import InputError
-from fuseline.ir import dims
 from fuseline.runtime.executable import Executable
 from fuseline.runtime.inputs import row_major
 from fuseline.runtime.premises import Premises
@@ -54,14 +53,11 @@ def _compile(graph: Graph, session: Session, is_whole_call: bool, trace: str | N
     program, launches = generate(graph, plan, session.target, session.threads)
     log.write("passes", f"code generation took {time.perf_counter() - start:.3f} s")
     weights = place_weights(program, plan, session)
-    arena_bytes = sum(
-        max(dims.estimate(dims.product(x.shape)) * x.dtype.itemsize for x in tenants) for tenants in plan.arena
-    )
     borrowed = {link: array for link, array in weights.items() if trace and session.weights.is_borrowed(array)}
     checksums = {link: checksum(array) for link, array in borrowed.items()}
     label = Label(Premises.of(graph), is_whole_call, trace, symbols)
     graph.clear()  # Nodes form cycles, which would keep folded weights alive until the next collection.
-    return Compiled(label, program, weights, len(launches), arena_bytes, checksums)
+    return Compiled(label, program, weights, len(launches), plan.arena_bytes, checksums)
 
 
 class Version:

@@ -65,7 +65,7 @@ def _describe(group: Node, seconds: float, runs: float) -> KernelTime:
 
 def _flops(node: Node) -> float:
     result, *operands = (tuple(map(dims.estimate, value.shape)) for value in (node.output, *node.inputs))
-    if node.kind == "fsl::attention":
+    if node.kind in ("fsl::attention", "fsl::masked_attention"):
         return 2 * math.prod(result[:-1]) * operands[1][-2] * (operands[1][-1] + result[-1])
     if node.kind == "fsl::conv":
         return 2 * math.prod(result) * math.prod(operands[1][:-1])

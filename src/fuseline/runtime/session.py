@@ -17,7 +17,7 @@ from fuseline.target import host_target
 
 @dataclass
 class Stats:
-    """`guards`, `kernels` and `arena_bytes` describe the version compiled last, at the sizes of its first call."""
+    """`guards`, `kernels` and `arena_bytes` describe the version compiled last, at its bounds or first sizes."""
 
     compilations: int = 0
     guard_failures: int = 0

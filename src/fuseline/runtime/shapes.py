@@ -20,9 +20,9 @@ from fuseline.passes.bounds import PLAIN, STOP_LIST, Bound, Dialect, Inference, 
 from fuseline.runtime.script.evaluator import Env
 from fuseline.runtime.script.lowering import Lowering
 from fuseline.runtime.script.state import State
+from fuseline.runtime.versions import BOUNDED_AXES
 from fuseline.trace import views
 
-_BY_AXIS = ("batch", "seq")
 _NUMBERS = (INT, FLOAT, BOOLEAN)
 
 
@@ -86,7 +86,7 @@ def _pose(graph: Graph, ports: Mapping[Value, Port], bounds: Mapping[str, int], 
         elif port.shape is None:
             causes[value] = f"input '{port.name}' states no shape"
         elif None in shape:
-            name = port.shape[(axis := shape.index(None))] or "".join(_BY_AXIS[axis : axis + 1])
+            name = port.shape[(axis := shape.index(None))] or "".join(BOUNDED_AXES[axis : axis + 1])
             causes[value] = f"input '{port.name}' has no bound on axis {axis}{f' ({name})' if name else ''}"
         else:
             inputs[value] = TensorType(dtype, tuple(shape))
@@ -109,8 +109,8 @@ class _Sizes:
                     axes.setdefault(self._key(value, axis), (name, set()))[1].add(axis)
         namer = t.Trace(Graph())
         for key, (name, places) in axes.items():
-            kind = name if name in _BY_AXIS else _BY_AXIS[min(*places, 1)]
-            limit = bounds.get(name or "", bounds.get(kind) if name in _BY_AXIS or min(places) < 2 else None)
+            kind = name if name in BOUNDED_AXES else BOUNDED_AXES[min(*places, 1)]
+            limit = bounds.get(name or "", bounds.get(kind) if name in BOUNDED_AXES or min(places) < 2 else None)
             if limit is not None:
                 self._symbols[key] = symbol = namer.symbol(name or kind, min(1, limit - 1), limit)
                 self.kinds[symbol] = kind

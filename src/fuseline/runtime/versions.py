@@ -10,6 +10,7 @@ from fuseline import log
 from fuseline import trace as t
 from fuseline.errors import InputError, OperandError
 from fuseline.formats.source import Port
+from fuseline.ir.dims import Shape
 from fuseline.ir.graph import Graph
 from fuseline.prims.define import Array
 from fuseline.runtime.compiler import COMPILING, Version
@@ -20,6 +21,7 @@ from fuseline.runtime.shelf import Symbols
 from fuseline.trace.signature import TensorFunction
 
 MOST_VERSIONS = 16  # Past this, the one that was used longest ago is dropped.
+BOUNDED_AXES = ("batch", "seq")  # What bounds an axis that has no bound of its own, by position.
 
 
 class VersionTable:
@@ -90,6 +92,7 @@ class VersionTable:
         self.latest = version
 
     def _compile(self, arrays: Sequence[Array]) -> Version:
+        self._check_bounds(arrays)
         symbols = tuple(example.symbols for example in self._examples(arrays))
         if self._is_whole_call and (stored := self.session.shelf.whole_call(arrays)):
             return Version.load(stored, self.session)
@@ -129,7 +132,7 @@ class VersionTable:
         examples = []
         for place, (port, array) in enumerate(zip(self._ports, arrays, strict=True)):
             names = tuple(self._symbol_name(place, array, axis) for axis in range(array.ndim))
-            limits = tuple(self._bound(port, array, axis) for axis in range(array.ndim))
+            limits = tuple(self._limit(port, array, axis) for axis in range(array.ndim))
             examples.append(t.Example(port.name, array, names, limits))
         return examples
 
@@ -142,15 +145,51 @@ class VersionTable:
             return None
         return declared if declared and declared not in self._misleading_names else f"{port.name}_{axis}"
 
-    def _bound(self, port: Port, array: Array, axis: int) -> int | None:
+    def _bound_name(self, port: Port, axis: int) -> str | None:
         """A dynamic axis is bounded by its own name, or else as the batch if it is first and the sequence if second."""
-        declared, bounds = None if port.shape is None else port.shape[axis], self.session.bounds
-        name = declared if declared in (*bounds, "batch", "seq") else dict(enumerate(("batch", "seq"))).get(axis)
-        if port.shape is None or isinstance(declared, int) or not isinstance(name, str) or name not in bounds:
+        if port.shape is None or isinstance(declared := port.shape[axis], int):
             return None
-        if array.shape[axis] > bounds[name]:
-            raise InputError(
-                f"input '{port.name}' has size {array.shape[axis]} on axis {axis} ({declared or name}), "
-                f"but the model was loaded with a bound of {name}={bounds[name]}"
-            )
-        return bounds[name]
+        bounds = self.session.bounds
+        name = declared if declared in (*bounds, *BOUNDED_AXES) else dict(enumerate(BOUNDED_AXES)).get(axis)
+        return name if name in bounds else None
+
+    def _limit(self, port: Port, array: Array, axis: int) -> int | None:
+        """The bound of an axis, unless the array is past it, which `_check_bounds` allows only of a fixed size."""
+        name = self._bound_name(port, axis)
+        return self.session.bounds[name] if name and array.shape[axis] <= self.session.bounds[name] else None
+
+    def _check_bounds(self, arrays: Sequence[Array]) -> None:
+        for place, (port, array) in enumerate(zip(self._ports, arrays, strict=True)):
+            for axis, size in enumerate(array.shape):
+                name = self._bound_name(port, axis)
+                if not name or size <= self.session.bounds[name]:
+                    continue
+                declared = (port.shape or ())[axis]
+                if declared or not self._is_fixed(arrays, place, axis):
+                    raise InputError(
+                        f"input '{port.name}' has size {size} on axis {axis} ({declared or name}), "
+                        f"but the model was loaded with a bound of {name}={self.session.bounds[name]}"
+                    )
+
+    def _is_fixed(self, arrays: Sequence[Array], place: int, axis: int) -> bool:
+        """Whether the model takes only this size on an axis, which is then a layer's width and no sequence."""
+        size = arrays[place].shape[axis]
+        shapes = self._accepted_shapes(arrays)
+        if shapes is None or shapes[place][axis] != size:
+            return False
+        # A loop that is unrolled over a sequence guards its length too, but would take another.
+        shorter = [x.take(range(size - 1), axis) if x.shape[axis : axis + 1] == (size,) else x for x in arrays]
+        return self._accepted_shapes(shorter) is None
+
+    def _accepted_shapes(self, arrays: Sequence[Array]) -> list[Shape] | None:
+        """The inputs' shapes in a version for this call, or None if the call is wrong."""
+        from fuseline.passes.unify import unify_sizes
+
+        try:
+            graph, _ = self.trace(arrays)
+        except OperandError:
+            return None
+        unify_sizes(graph)
+        shapes = [value.shape for value in graph.inputs]
+        graph.clear()
+        return shapes

@@ -16,6 +16,7 @@ from fuseline.ops.aten.define import aten
 from fuseline.ops.aten.dtypes import convert, require_float
 from fuseline.ops.composites import arithmetic
 from fuseline.prims.define import replace_axes
+from fuseline.prims.indexing import OUT_OF_REACH
 from fuseline.prims.reductions import identity_of
 from fuseline.trace import Tensor, strides, views
 
@@ -30,7 +31,7 @@ def not_negative(index: Tensor) -> Tensor:
     if index.dtype in FLOATS or index.dtype == BOOL:
         raise OperandError(f"indices must be integers, not {index.dtype}")
     index = t.cast(index, INT64)
-    return t.where(index < 0, -(2**63), index)
+    return t.where(index < 0, index + OUT_OF_REACH, index)
 
 
 def _coordinates(mask: Tensor) -> list[Tensor]:

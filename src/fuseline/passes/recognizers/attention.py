@@ -10,23 +10,45 @@ import numpy as np
 from fuseline import trace as t
 from fuseline.ir.graph import Node, Value
 from fuseline.ops.composites.attention import attention
+from fuseline.ops.composites.normalization import softmax
 from fuseline.passes.rules import fsl, is_private, operands, producer, rebuild, rule, uniform_value
 from fuseline.prims.elementwise import widen
-from fuseline.trace import Tensor
+from fuseline.trace import Tensor, composite
 
 _ABSORBING = -1e30  # Adding any plausible score to this leaves it unchanged.
 _MASKING = -1e9  # This weighs nothing beside any plausible score.
+_ABSORBED = -1e20  # An absorbing fill stays below this when it is scaled or shifted.
 _DEPTH = 8
 
 
 @dataclass(frozen=True)
 class _Scores:
-    """query @ key.T * scale + bias"""
+    """query @ key.T * scale + bias, or the bias alone where that is at most `fill`."""
 
     query: Tensor
     key: Tensor
     scale: float
     bias: Tensor | None = None
+    fill: float | None = None
+
+    def attend(self, value: Tensor, zero_masked_rows: bool) -> Tensor:
+        inputs = self.query, self.key, value
+        if self.bias is None or self.fill is None:
+            return attention(*inputs, self.bias, scale=self.scale, zero_masked_rows=zero_masked_rows)
+        return masked_attention(*inputs, self.bias, scale=self.scale, fill=self.fill, zero_masked_rows=zero_masked_rows)
+
+
+@composite
+def masked_attention(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor, *, scale: float, fill: float, zero_masked_rows: bool
+) -> Tensor:
+    """As `attention`, but a bias of `fill` or less replaces its score, so that it hides even an infinity or NaN."""
+    scores, bias = (t.widen(query) @ t.swap_axes(t.widen(key), -1, -2)) * scale, t.widen(bias)
+    scores = t.where(bias <= fill, bias, scores + bias)
+    weights = softmax(scores, axis=scores.rank - 1)
+    if zero_masked_rows:
+        weights = t.where(t.equal(t.reduce(scores, "max", [-1], keepdims=True), -math.inf), 0, weights)
+    return t.cast(weights @ t.widen(value), query.dtype)
 
 
 @rule(lambda weights, value: fsl.matmul(weights, value))
@@ -34,19 +56,18 @@ def spelled_out_attention(weights: Tensor, value: Tensor, node: Node) -> Tensor 
     if not is_private(weights):
         return None
     with_nans = _before_zeroing_nans(weights)
-    softmax = producer(weights if with_nans is None else with_nans, "softmax")
-    if softmax is None or softmax.attrs["axis"] != weights.rank - 1 or softmax.output.shape != weights.shape:
+    weighing = producer(weights if with_nans is None else with_nans, "softmax")
+    if weighing is None or weighing.attrs["axis"] != weights.rank - 1 or weighing.output.shape != weights.shape:
         return None
-    scores = _read_scores(operands(softmax)[0], node, _DEPTH)
+    scores = _read_scores(operands(weighing)[0], node, _DEPTH)
     if scores is None:
         return None
-    inputs = scores.query, scores.key, value, scores.bias
     if with_nans is None:
-        return attention(*inputs, scale=scores.scale, zero_masked_rows=False)
+        return scores.attend(value, zero_masked_rows=False)
     if _only_masks_give_nan(scores, value):
-        return attention(*inputs, scale=scores.scale, zero_masked_rows=scores.bias is not None)
+        return scores.attend(value, zero_masked_rows=scores.bias is not None)
     # Where the result is NaN, either the row's weights were, or the column of `value` makes it so for any weights.
-    result = attention(*inputs, scale=scores.scale, zero_masked_rows=False)
+    result = scores.attend(value, zero_masked_rows=False)
     return t.where(t.equal(result, result), result, t.reduce(value * 0, "add", [-2], keepdims=True))
 
 
@@ -115,15 +136,13 @@ def _read_scores(x: Tensor, root: Node, depth: int) -> _Scores | None:
 
 
 def _masked(scores: _Scores, condition: Tensor, keeps_true: bool, fill: Tensor, is_last: bool) -> _Scores | None:
-    """`scores` with `fill` put in by the bias, which is right only if that leaves the replaced scores no effect."""
+    """`scores` with `fill` put in by the bias, if it is low enough to be told from any other bias."""
     level = uniform_value(fill)
     if level is None or not level <= (_MASKING if is_last and scores.bias is None else _ABSORBING):
         return None
-    query, bias = scores.query, t.constant(0, fill.dtype) if scores.bias is None else scores.bias
-    if level > _ABSORBING:  # A row that is all `fill` weighs every key alike, as a query of zeros does.
-        kept = condition if keeps_true else ~condition
-        query = t.where(t.reduce(kept, "max", [-1], keepdims=True) if kept.rank else kept, query, 0)
-    return replace(scores, query=query, bias=t.where(condition, *((bias, fill) if keeps_true else (fill, bias))))
+    bias = t.constant(0, fill.dtype) if scores.bias is None else scores.bias
+    bias = t.where(condition, *((bias, fill) if keeps_true else (fill, bias)))
+    return replace(scores, bias=bias, fill=max(float(level), _ABSORBED))
 
 
 def _split_scale(x: Tensor) -> tuple[Tensor, float] | None:
@@ -152,12 +171,18 @@ def _without_scale(x: Tensor, depth: int) -> tuple[Tensor, float]:
     return x, 1.0
 
 
-@rule(lambda query, key, value, bias: fsl.attention(query, key, value, bias))
+@rule(
+    lambda query, key, value, bias: fsl.attention(query, key, value, bias),
+    lambda query, key, value, bias: fsl.masked_attention(query, key, value, bias),
+)
 def shrink_bias(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, node: Node) -> Tensor | None:
     if uniform_value(bias) == 0:
-        return attention(query, key, value, **node.attrs)
+        return attention(query, key, value, scale=node.attrs["scale"], zero_masked_rows=node.attrs["zero_masked_rows"])
     spread = producer(bias, "broadcast")
-    return None if spread is None else attention(query, key, value, operands(spread)[0], **node.attrs)
+    if spread is None:
+        return None
+    same = masked_attention if "fill" in node.attrs else attention
+    return same(query, key, value, operands(spread)[0], **node.attrs)
 
 
 RULES = (spelled_out_attention, shrink_bias)
