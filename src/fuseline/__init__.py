@@ -1,8 +1,26 @@
 """Fuseline: a JIT compiler for tensor graphs."""
 
+import importlib as _importlib
+import typing as _typing
+
 from fuseline.errors import FuselineError
-from fuseline.integrations.compiling import compile
-from fuseline.runtime.loading import load
-from fuseline.runtime.model import Model
 
 __all__ = ["FuselineError", "Model", "compile", "load"]
+
+if _typing.TYPE_CHECKING:
+    from fuseline.integrations.compiling import compile
+    from fuseline.runtime.loading import load
+    from fuseline.runtime.model import Model
+else:
+    # Imported when first used, so that a program that only wants `fuseline.ir` does not load LLVM.
+    _HOMES = {"Model": "runtime.model", "compile": "integrations.compiling", "load": "runtime.loading"}
+
+    def __getattr__(name):
+        if name == "ir":
+            return _importlib.import_module("fuseline.ir")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'fuseline' has no attribute '{name}'")
+        return globals().setdefault(name, getattr(_importlib.import_module(f"fuseline.{_HOMES[name]}"), name))
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

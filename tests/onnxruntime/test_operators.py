@@ -190,12 +190,19 @@ def test_lengths_beyond_the_cache_are_refused():
         ("do_rotary", "Attention", [tokens(), floats(HIDDEN, 3 * HIDDEN)], {"num_heads": HEADS, "do_rotary": 1}),
         ("head_sink", "GroupQueryAttention", [*grouped(1, 2, [3]), *[None] * 4, floats(HEADS)], GROUPED),
         ("kv_cache_bit_width", "GroupQueryAttention", grouped(1, 2, [3]), GROUPED | {"kv_cache_bit_width": 4}),
-        ("packed 'query'", "MultiHeadAttention", [floats(BATCH, LENGTH, HEADS, 3, SIZE)], {"num_heads": HEADS}),
+        ("'scale' = 2", "RotaryEmbedding", [tokens(), np.zeros(1, int), floats(9, 8), floats(9, 8)], {"scale": 2.0}),
+        ("input 1", "Gelu", [tokens(), tokens()], {}),
     ],
 )
 def test_what_is_not_handled_is_refused_by_name(name, kind, inputs, attrs):
-    model, feed = build(kind, inputs, **attrs)
-    with pytest.raises(fuseline.FuselineError, match=name):
+    model, _ = build(kind, inputs, **attrs)
+    with pytest.raises(fuseline.FuselineError, match=f"{kind}.*{name}"):
+        fuseline.load(model)
+
+
+def test_a_packed_query_is_refused():
+    model, feed = build("MultiHeadAttention", [floats(BATCH, LENGTH, HEADS, 3, SIZE)], num_heads=HEADS)
+    with pytest.raises(fuseline.FuselineError, match="packed 'query'"):
         fuseline.load(model, strict=True)(**feed)
 
 

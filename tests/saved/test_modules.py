@@ -138,3 +138,16 @@ def test_captures_keep_their_guards_and_structure():
     for arguments in (torch.rand(12, 2), gain), (torch.rand(3, 2).double(), gain), (torch.rand(3, 2), {}):
         with pytest.raises(fuseline.FuselineError, match="fits none"):
             twin(*arguments)
+
+
+def bessel(x):
+    return torch.special.spherical_bessel_j0(x + 1)
+
+
+@pytest.mark.filterwarnings("ignore:.*runs in PyTorch")
+def test_strict_refuses_a_saved_fallback_when_it_is_loaded(tmp_path):
+    model = fuseline.load(saved(bessel))
+    model(torch.rand(3))
+    model.save(tmp_path / "m.fsl")
+    with pytest.raises(fuseline.FuselineError, match="spherical_bessel_j0"):
+        fuseline.load(tmp_path / "m.fsl", strict=True)

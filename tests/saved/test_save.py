@@ -151,3 +151,31 @@ def test_the_compile_command_covers_its_bounds(tmp_path, capsys):
     with pytest.raises(fuseline.FuselineError, match="batch=8"):
         DENSE.check(model, rows=9)
     assert cli.main(["opt", str(saved)]) == 0 and "onnx::MatMul" in capsys.readouterr().out
+
+
+def test_code_for_one_thread_is_used_unless_more_are_asked_for(tmp_path):
+    model = fuseline.load(DENSE.data, threads=1)
+    DENSE.check(model)
+    model.save(path := tmp_path / "model.fsl")
+    assert [DENSE.check(fuseline.load(path, threads)) for threads in (None, 1, 2)] == [0, 0, 1]
+
+
+def test_variables_that_only_share_the_prefix_change_nothing(path, monkeypatch):
+    monkeypatch.setenv("FUSELINE_SERVICE_PORT", "8000")  # Kubernetes sets it for a service of that name.
+    assert DENSE.check(fuseline.load(path)) == 0
+
+
+def test_a_file_that_is_saved_over_keeps_its_permissions(path):
+    path.chmod(0o600)
+    before = path.stat().st_mode
+    fuseline.load(path).save(path)
+    assert path.stat().st_mode == before
+
+
+def test_importing_the_package_loads_nothing_heavy():
+    code = """
+        import sys, fuseline
+        assert fuseline.ir.parse and set(fuseline.__all__) <= set(dir(fuseline))
+        print("llvmlite" in sys.modules)
+    """
+    assert run_python(code) == "False"

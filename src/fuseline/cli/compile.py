@@ -21,6 +21,7 @@ from fuseline.cli.support import trial
 from fuseline.cli.support.progress import progress
 from fuseline.errors import FuselineError
 from fuseline.formats.program import ModuleSource
+from fuseline.runtime.model import source_of
 from fuseline.runtime.saved import file
 
 
@@ -42,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
         stage("writing")
         source, versions = model._to_save()
         if isinstance(source, ModuleSource):  # The calls above must leave no mark on its state.
-            source, _ = fuseline.load(args.model, *options)._to_save()
+            source = source_of(fuseline.load(args.model, *options))
         file.save(args.output, source, versions, model._session)
     code = f"code for {model._session.target.level}" if versions else f"no code, since {trial.NO_SHAPES}"
     print(f"wrote {args.output}: {args.output.stat().st_size / 1e6:.1f} MB, with {code}")

@@ -6,13 +6,13 @@ import os
 from pathlib import Path
 
 from fuseline.errors import FuselineError
-from fuseline.formats.source import Port, Source
+from fuseline.formats.source import Port
 from fuseline.ir.types import TupleType
 from fuseline.onnxruntime._errors import translate
 from fuseline.onnxruntime._options import Edits, SessionOptions
 from fuseline.onnxruntime.capi import onnxruntime_pybind11_state as state
 from fuseline.runtime.loading import load
-from fuseline.runtime.model import Model
+from fuseline.runtime.model import Model, source_of
 
 
 def open_model(model: str | bytes, options: SessionOptions) -> Model:
@@ -32,11 +32,6 @@ def open_model(model: str | bytes, options: SessionOptions) -> Model:
         except OSError as error:
             raise state.Fail(f"cannot write '{options.optimized_model_filepath}': {error.strerror}") from None
     return loaded
-
-
-def source_of(model: Model) -> Source:
-    """Asked for only when it is needed, since a model from the disk cache can run without reading its graph."""
-    return model._to_save()[0]
 
 
 def output_ports(model: Model) -> tuple[Port, ...]:

@@ -15,10 +15,11 @@ from fuseline.formats.source import Port
 from fuseline.onnxruntime._binding import IOBinding, OrtValue
 from fuseline.onnxruntime._environment import CPU_PROVIDER, Providers, warn_of_missing
 from fuseline.onnxruntime._errors import MissingInput, Refused, WrongType, translate
-from fuseline.onnxruntime._loading import open_model, output_ports, source_of
+from fuseline.onnxruntime._loading import open_model, output_ports
 from fuseline.onnxruntime._metadata import ModelMetadata, NodeArg
 from fuseline.onnxruntime._options import RunOptions, SessionOptions
 from fuseline.onnxruntime.capi import onnxruntime_pybind11_state as state
+from fuseline.runtime.model import source_of
 
 Names = Sequence[str] | None
 Feed = Mapping[str, Any]

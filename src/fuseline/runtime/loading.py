@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 
 from fuseline import formats
@@ -26,14 +26,17 @@ def load(
 
     `threads` defaults to the cores that the process may use. `bounds` maps a dimension's name, or "batch" or "seq", to
     its largest size. `strict` refuses a model that would run any tensor arithmetic outside generated code.
+    A saved model keeps its `bounds`, and a `threads` of 1, unless others are given.
     """
     started, saved = time.time_ns(), SavedFile.open(path_or_bytes)
-    session = Session(threads, saved.bounds if saved and bounds is None else bounds, strict)
+    if saved:
+        threads, bounds = saved.threads if threads is None else threads, saved.bounds if bounds is None else bounds
+    session = Session(threads, bounds, strict)
     if saved and saved.stock(session):
-        return UnreadModel(saved, session, lambda: model_of(saved.source(), session))
+        return _read_when_needed(saved, session, lambda: model_of(saved.source(), session))
     entry = Entry.of(path_or_bytes, session)
     if entry and (cached := entry.find()) and cached.stock(session) and cached.has_source:
-        return UnreadModel(cached, session, partial(_read_cached, cached, entry, session))
+        return _read_when_needed(cached, session, partial(_read_cached, cached, entry, session))
     source = saved.source() if saved else formats.read(path_or_bytes)
     if entry and entry.watch(source, started):
         # A module changes as it runs, so the cache holds only its code, and its file is read at every start.
@@ -45,6 +48,11 @@ def read_source(model: formats.ModelFile) -> Source:
     """The source graph in a file of any format, `.fsl` included."""
     saved = SavedFile.open(model)
     return saved.source() if saved else formats.read(model)
+
+
+def _read_when_needed(saved: SavedFile, session: Session, read: Callable[[], Model]) -> Model:
+    """A graph that every call needs is read at once, so that `load` refuses what it would refuse of the original."""
+    return UnreadModel(saved, session, read) if session.shelf.has_whole_call else read()
 
 
 def _read_cached(cached: SavedFile, entry: Entry, session: Session) -> Model:
@@ -72,10 +80,8 @@ def model_of(source: Source, session: Session) -> Model:
         if isinstance(source, ModuleSource) and CAPTURES in source.root.script_class.constants:
             return CapturesModel(source, session)
         return ScriptModel.of(source, session)
-    if any(port.containers for port in (*source.inputs, *source.outputs)):
-        from fuseline.runtime.sequence_model import SequenceModel
-
-        return SequenceModel(source, session)
+    from fuseline.ops.microsoft.define import refuse_unhandled
     from fuseline.runtime.graph_model import GraphModel
 
+    refuse_unhandled(source.graph)
     return GraphModel(source, session, is_whole_call=True)

@@ -68,3 +68,8 @@ class Model:
 
     def _to_save(self) -> tuple[Source, list[Compiled]]:
         raise UnsupportedError("this kind of model cannot be saved")
+
+
+def source_of(model: Model) -> Source:
+    """Its graph and weights as they are now. A model that started from stored code reads them for this."""
+    return model._to_save()[0]

@@ -54,6 +54,10 @@ class Shelf:
     def stock(self, stored: Iterable[tuple[Label, Callable[[], Compiled]]]) -> None:
         self._stored.update(stored)
 
+    @property
+    def has_whole_call(self) -> bool:
+        return any(label.is_whole_call for label in self._stored)
+
     def add(self, compiled: Compiled) -> None:
         trace = compiled.label.trace
         others = [other for other in self._made if trace is None or other.label.trace != trace]

@@ -11,7 +11,7 @@ from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ir.types import FLOAT32, INT64
 from fuseline.ops.composites.attention import attention as attend
-from fuseline.ops.microsoft.define import microsoft, plus, refuse
+from fuseline.ops.microsoft.define import microsoft, plus
 from fuseline.ops.onnx.attention import merge_heads, split_heads
 from fuseline.ops.onnx.define import Ints, along
 from fuseline.trace import Tensor
@@ -62,7 +62,7 @@ def _parts(x: Tensor, sizes: Ints) -> list[Tensor]:
     return [t.narrow(x, -1, start, size) for start, size in zip(starts, sizes, strict=False)]
 
 
-@microsoft("Attention")
+@microsoft("Attention", do_rotary=[0], past_present_share_buffer=[0], past_sequence_length=[])
 def attention(
     x: Tensor,
     weights: Tensor,
@@ -82,11 +82,6 @@ def attention(
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> tuple[Tensor, ...]:
-    refuse(
-        do_rotary=do_rotary,
-        past_present_share_buffer=past_present_share_buffer,
-        past_sequence_length=past_sequence_length,
-    )
     sizes = qkv_hidden_sizes or [t.specialize(weights.shape[1]) // 3] * 3
     query, key, value = (split_heads(part, num_heads) for part in _parts(plus(x @ weights, bias), sizes))
     if past is not None:
@@ -96,7 +91,7 @@ def attention(
     return (y,) if outputs == 1 else (y, t.stack([key, value]))
 
 
-@microsoft("MultiHeadAttention")
+@microsoft("MultiHeadAttention", past_sequence_length=[], cache_indirection=[])
 def multi_head_attention(
     query: Tensor,
     key: Tensor | None = None,
@@ -115,7 +110,8 @@ def multi_head_attention(
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> tuple[Tensor, ...]:
-    refuse(past_sequence_length=past_sequence_length, cache_indirection=cache_indirection, qk=outputs > 3)
+    if outputs > 3:
+        raise UnsupportedError("the output 'qk' is not supported")
     if key is None or value is None:
         raise UnsupportedError("a packed 'query' or 'key' is not supported: give query, key and value apart")
     if (past_key is None) != (past_value is None):

@@ -2,23 +2,73 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from fuseline import trace as t
 from fuseline.errors import UnsupportedError
+from fuseline.ir import registry
+from fuseline.ir.graph import Block
+from fuseline.ir.types import NONE
 from fuseline.ops.aten.indexing import not_negative
 from fuseline.ops.onnx.define import Definition, onnx
 from fuseline.trace import Tensor
 
+DOMAIN = "com.microsoft::"
 
-def microsoft(name: str) -> Callable[[Definition], Definition]:
-    return onnx(f"com.microsoft::{name}")
+# For each operator: given its inputs and attributes, what it objects to.
+_OBJECTIONS: dict[str, Callable[[Sequence[Any], Mapping[str, Any]], list[str]]] = {}
 
 
-def refuse(**features: object) -> None:
-    """Refuse, by name, each input that is given and each attribute or output that is switched on."""
-    if used := [f"'{name}'" for name, value in features.items() if isinstance(value, Tensor) or value]:
-        raise UnsupportedError(f"{' and '.join(used)} {'is' if len(used) == 1 else 'are'} not supported")
+def microsoft(name: str, **only: Sequence[Any]) -> Callable[[Definition], Definition]:
+    """`only` has the attributes of which some values are not handled, with those that are.
+
+    An input that is not handled has none, so it must be left out.
+    """
+
+    def declare(definition: Definition) -> Definition:
+        parameters = inspect.signature(definition).parameters
+        names = [key for key, parameter in parameters.items() if parameter.kind is not parameter.KEYWORD_ONLY]
+
+        def objections(inputs: Sequence[Any], attributes: Mapping[str, Any]) -> list[str]:
+            given = {key: x for key, x in zip(names, inputs, strict=False) if x is not None}
+            found = [f"input '{key}'" for key in given if key in only]
+            found += [f"input {place}" for place, x in enumerate(inputs) if place >= len(names) and x is not None]
+            return found + [
+                f"attribute '{key}' = {value!r}"
+                for key, value in attributes.items()
+                if key not in parameters or (key in only and not any(map(functools.partial(_equal, value), only[key])))
+            ]
+
+        @functools.wraps(definition)
+        def lower(*inputs: Any, **attributes: Any) -> Any:
+            if found := objections(inputs, attributes):
+                raise UnsupportedError(f"not supported: {', '.join(found)}")
+            return definition(*inputs[: len(names)], **attributes)
+
+        _OBJECTIONS[DOMAIN + name] = objections
+        onnx(DOMAIN + name)(lower)
+        return definition
+
+    return declare
+
+
+def _equal(value: Any, handled: Any) -> bool:
+    return isinstance(value, (int, float, str)) and bool(value == handled)
+
+
+def refuse_unhandled(graph: Block) -> None:
+    """Name every input and attribute in `graph` that its operator does not handle. This needs no call."""
+    found: dict[str, None] = {}
+    for node in graph.walk():
+        if objections := _OBJECTIONS.get(node.kind):
+            inputs = [None if value.type == NONE else value for value in node.inputs]
+            attributes = {key: value for key, value in node.attrs.items() if key != registry.VERSION}
+            found |= dict.fromkeys(f"{node.kind}'s {objection}" for objection in objections(inputs, attributes))
+    if found:
+        raise UnsupportedError(f"the model uses what Fuseline does not support: {', '.join(found)}")
 
 
 def plus(x: Tensor, bias: Tensor | None) -> Tensor:

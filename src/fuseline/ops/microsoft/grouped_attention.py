@@ -9,7 +9,7 @@ from fuseline.errors import OperandError
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ir.types import INT64
-from fuseline.ops.microsoft.define import microsoft, refuse
+from fuseline.ops.microsoft.define import microsoft
 from fuseline.ops.microsoft.rotary import rotate
 from fuseline.ops.onnx.attention import attend_in_groups, merge_heads, split_heads
 from fuseline.ops.onnx.attention import attention as standard_attention
@@ -28,7 +28,20 @@ def _extended(past: Tensor | None, new: Tensor, filled: Tensor, capacity: Dim) -
     return t.scatter(cache, [t.positions(rows, 0), t.positions(rows, 1), along(filled, 0, 3) + t.iota(length)], new)
 
 
-@microsoft("GroupQueryAttention")
+@microsoft(
+    "GroupQueryAttention",
+    head_sink=[],
+    k_scale=[],
+    v_scale=[],
+    q_norm_weight=[],
+    k_norm_weight=[],
+    query_seqlens=[],
+    smooth_softmax=[-1, 0],
+    qk_output=[0],
+    sliding_window_cache=[0],
+    k_quant_type=["NONE"],
+    v_quant_type=["NONE"],
+)
 def group_query_attention(
     query: Tensor,
     key: Tensor | None,
@@ -63,9 +76,6 @@ def group_query_attention(
     k_quant_type: str = "NONE",
     v_quant_type: str = "NONE",
 ) -> tuple[Tensor, ...]:
-    refuse(head_sink=head_sink, smooth_softmax=smooth_softmax == 1, qk_output=qk_output, query_seqlens=query_seqlens)
-    refuse(k_scale=k_scale, v_scale=v_scale, k_quant_type=k_quant_type != "NONE", v_quant_type=v_quant_type != "NONE")
-    refuse(q_norm_weight=q_norm_weight, k_norm_weight=k_norm_weight, sliding_window_cache=sliding_window_cache)
     if (key is None) != (value is None) or (past_key is None) != (past_value is None):
         raise OperandError("key and value must be given together, and so must past_key and past_value")
     if key is None or value is None:

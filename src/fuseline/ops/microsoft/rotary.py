@@ -5,7 +5,7 @@ from __future__ import annotations
 from fuseline import trace as t
 from fuseline.errors import OperandError
 from fuseline.ir import dims
-from fuseline.ops.microsoft.define import microsoft, refuse, rows_of
+from fuseline.ops.microsoft.define import microsoft, rows_of
 from fuseline.ops.onnx.attention import merge_heads, split_heads
 from fuseline.trace import Tensor
 
@@ -21,7 +21,7 @@ def rotate(x: Tensor, positions: Tensor, cos_cache: Tensor, sin_cache: Tensor, i
     return t.concat([t.cast(t.reshape(turned, turning.shape), x.dtype), x[..., 2 * pairs :]], 3)
 
 
-@microsoft("RotaryEmbedding")
+@microsoft("RotaryEmbedding", is_packed_batching=[0], scale=[1])
 def rotary_embedding(
     x: Tensor,
     position_ids: Tensor,
@@ -34,7 +34,6 @@ def rotary_embedding(
     rotary_embedding_dim: int = 0,
     scale: float = 1.0,
 ) -> Tensor:
-    refuse(is_packed_batching=is_packed_batching, scale=scale != 1)
     width = 2 * t.specialize(cos_cache.shape[1])
     if rotary_embedding_dim and not num_heads and x.rank == 3:
         raise OperandError("rotary_embedding_dim needs num_heads")

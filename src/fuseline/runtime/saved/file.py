@@ -24,6 +24,8 @@ def write(file: BinaryIO, source: Source | None, versions: Sequence[Compiled], s
     from fuseline.runtime.saved.source_writer import write_source
 
     writer, index = Writer(file), {"bounds": session.bounds, **more}
+    if session.requested_threads == 1:
+        index["threads"] = 1
     if versions:  # First, so that a start reads one stretch of the file.
         tag, threads = native.tag_of(session.target), session.threads
         index["native"] = {"tag": tag, "threads": threads, "versions": native.write_versions(versions, writer)}
@@ -42,6 +44,8 @@ def save(path: str | os.PathLike[str], source: Source, versions: Sequence[Compil
     try:
         with replacing(target) as stream:
             write(stream, source, versions, session)
+            stream.flush()
+            os.fsync(stream.fileno())  # Or a power cut could leave neither the old file nor the new one.
     except OSError as error:
         raise FuselineError(f"cannot write '{path}': {error.strerror or error}") from None
 
@@ -52,6 +56,8 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     draft = path.with_name(f"{path.name[:100]}.{os.urandom(8).hex()}.tmp")
     try:
         with draft.open("xb") as file:
+            with suppress(OSError):  # A file that was private stays so.
+                draft.chmod(path.stat().st_mode)
             yield file
         draft.replace(path)
     finally:
@@ -66,6 +72,7 @@ class SavedFile:
             self.has_source = "source" in reader.index
             self.inputs = tuple(map(decode_port, reader.index.get("inputs", ())))
             self.outputs = tuple(map(decode_port, reader.index.get("outputs", ())))
+            self.threads = 1 if reader.index.get("threads") == 1 else None
             self.bounds = {name: int(size) for name, size in reader.index["bounds"].items()}
 
     @classmethod

@@ -24,8 +24,6 @@ from fuseline.runtime.saved.signature import decode_dim, encode_dim
 from fuseline.runtime.shelf import Compiled, Label
 from fuseline.target import Target
 
-_WITHOUT_EFFECT_ON_CODE = ("FUSELINE_CACHE", "FUSELINE_CPU", "FUSELINE_LOG", "FUSELINE_STRICT")
-
 
 def digest_of_package() -> str:
     root, digest = Path(__file__).parents[2], hashlib.sha256()
@@ -41,14 +39,12 @@ running_build = functools.cache(digest_of_package)
 
 def tag_of(target: Target) -> Json:
     """All that must be the same for stored code to run."""
-    settings = {name: value for name, value in os.environ.items() if name.startswith("FUSELINE_")}
     return {
         "build": running_build(),
         "python": f"{sys.implementation.cache_tag}{getattr(sys, 'abiflags', '')}",
         "numpy": np.__version__,
         "llvmlite": llvmlite.__version__,
         "target": dataclasses.asdict(target),
-        "settings": {name: settings[name] for name in sorted(settings) if not name.startswith(_WITHOUT_EFFECT_ON_CODE)},
     }
 
 
