@@ -49,7 +49,7 @@ clean:
 	rm -rf .venv .venv-dev .venv-all build dist
 
 .venv-dev/ready: EXTRAS := [dev]
-.venv-all/ready: EXTRAS := [dev,bench]
+.venv-all/ready: EXTRAS := [dev,bench,ray]
 .venv/ready .venv-dev/ready .venv-all/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable ".$(EXTRAS)"

@@ -1,0 +1,35 @@
+"""Each program in examples/ runs as a user would run it."""
+
+import importlib.util
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+# The packages that each needs, and what it must print.
+EXPECTED = {
+    "custom_rewrite.py": ((), r"(?s)%y : Float\(4, 8\) = aten::silu\(%h\).*Rewrites: 1\."),
+    "detect_voice.py": (("silero_vad",), r"\ASpeech from 0\.[5-7]\d s to 1\.[3-7]\d s\n\Z"),
+    "embed_sentences.py": (("huggingface_hub", "tokenizers"), r"rise\?': Let the dough.*\n.*two shapes: 1"),
+    "first_model.py": ((), "matches ONNX's reference evaluator"),
+    "score_with_ray.py": (("ray",), "Scored 10000 rows"),
+    "torchscript_to_onnx.py": (("torch", "onnxruntime"), "matches PyTorch on 40 steps"),
+}
+
+
+def test_every_example_is_listed():
+    assert sorted(path.name for path in EXAMPLES.glob("*.py")) == sorted(EXPECTED)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", EXPECTED)
+def test_an_example(name, tmp_path):
+    packages, pattern = EXPECTED[name]
+    if missing := [package for package in packages if importlib.util.find_spec(package) is None]:
+        pytest.skip(f"needs {', '.join(missing)}")
+    done = subprocess.run([sys.executable, EXAMPLES / name], cwd=tmp_path, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    assert re.search(pattern, done.stdout), done.stdout
