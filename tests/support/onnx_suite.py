@@ -12,13 +12,6 @@ from fuseline import onnx_backend
 # These expect NumPy's random stream.
 RANDOM = re.compile(r"test_bernoulli|test_training_dropout(_default)?(_mask)?$")
 
-# These expect one implementation's rounding errors, more closely than another order of operations can give them.
-ABSOLUTE_TOLERANCES = {
-    "test_dft_inverse": 1e-5,
-    "test_dft_inverse_opset19": 1e-5,
-    "test_attention_4d_causal_fp16_expanded": 1e-3,
-}
-
 
 @functools.cache
 def load_cases():
@@ -29,9 +22,9 @@ def load_cases():
         return {case.name: case for case in load_model_tests(kind="node")}
 
 
-def run_case(case):
+def run_case(case, strict=True):
     """Raises `AssertionError` if a result is wrong, and `FuselineError` if the model is refused."""
-    prepared = onnx_backend.prepare(case.model, strict=True)
+    prepared = onnx_backend.prepare(case.model, strict=strict)
     for inputs, outputs in case.data_sets:
         _compare(list(prepared.run(list(inputs))), list(outputs), case)
 
@@ -47,10 +40,10 @@ def _compare(actual, expected, case):
         return
     expected = numpy_helper.to_array(expected) if isinstance(expected, TensorProto) else np.asarray(expected)
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-    if expected.dtype.kind in "iub":
+    if expected.dtype.kind in "iubO":
         np.testing.assert_array_equal(actual, expected)
         return
     rtol = max(case.rtol, 2**-6) if expected.dtype.name == "bfloat16" else case.rtol  # As ONNX's own runner has it.
     with np.errstate(invalid="ignore"):
         wide = [array.astype(np.float64) for array in (actual, expected)]
-    np.testing.assert_allclose(*wide, rtol, ABSOLUTE_TOLERANCES.get(case.name, case.atol))
+    np.testing.assert_allclose(*wide, rtol, case.atol)

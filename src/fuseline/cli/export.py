@@ -15,6 +15,7 @@ import fuseline
 from fuseline.cli.support.inputs import read_inputs
 from fuseline.cli.support.samples import make_inputs
 from fuseline.errors import InputError
+from fuseline.runtime.export import declared_dynamic
 
 # Not 1, which broadcasts, and so would hide whether two sizes must be equal.
 _BATCH, _OTHER_SIZE = 2, 128
@@ -37,13 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     model = fuseline.load(args.model)
     given, specs = read_inputs(args.inputs, model.inputs), []
-    dynamic = {
-        port.name: {
-            axis: size or f"{port.name}_{axis}" for axis, size in enumerate(port.shape) if not isinstance(size, int)
-        }
-        for port in model.inputs
-        if port.shape
-    }
+    dynamic = declared_dynamic(model.inputs)
     samples: dict[str, int] = {}
     for spec in args.shape:
         name, sizes, dtype = _parse_shape(spec, model.inputs[0].name if len(model.inputs) == 1 else "")

@@ -23,7 +23,9 @@ from fuseline.ir.graph import PRIMITIVE
 from fuseline.ir.rules import parse_rules
 from fuseline.ir.verifier import verify
 from fuseline.passes.guards import eliminate_guards
+from fuseline.runtime.export import declared_dynamic
 from fuseline.runtime.loading import model_of, read_source
+from fuseline.runtime.model import primitives_of
 from fuseline.runtime.session import Session
 
 _GUARDS = "guards"  # The one pass that also understands a source graph.
@@ -101,10 +103,4 @@ def _read_rules(path: Path) -> list[Rule]:
 def _lower(source: Source, shapes: list[str]) -> Graph:
     """The primitives of `source.graph`, rewrites included. Without `shapes`, dynamic sizes stay so."""
     model = model_of(Source(source.graph, source.inputs, source.outputs), Session(1, None, False))
-    dynamic = {
-        port.name: {n: size or f"{port.name}_{n}" for n, size in enumerate(port.shape) if not isinstance(size, int)}
-        for port in model.inputs
-        if port.shape and not shapes
-    }
-    lowered: Graph = model._to_export(make_inputs(model.inputs, shapes, {}), dynamic)[0]
-    return lowered
+    return primitives_of(model, make_inputs(model.inputs, shapes, {}), {} if shapes else declared_dynamic(model.inputs))

@@ -15,6 +15,7 @@ from fuseline.formats.source import Port
 from fuseline.ir.graph import Graph
 from fuseline.ops.script.values import ScriptObject
 from fuseline.runtime.export import Dynamic, make_examples
+from fuseline.runtime.export_capture import general_capture
 from fuseline.runtime.inputs import to_torch
 from fuseline.runtime.script.conversion import to_arrays
 from fuseline.runtime.script.export import trace_method
@@ -23,6 +24,7 @@ from fuseline.trace import Example
 _PROBED_SIZES = (2, 3, 8, 33, 64)
 
 
+@general_capture()
 def trace_captured(
     function: Any,
     root: ScriptObject,

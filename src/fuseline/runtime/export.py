@@ -24,16 +24,21 @@ def split_examples(examples: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return tuple(examples) if isinstance(examples, (tuple, list)) else (examples,), {}
 
 
+def declared_dynamic(ports: Sequence[Port]) -> dict[str, dict[int, str]]:
+    """The axes that `ports` declare dynamic, each with its name."""
+    return {
+        port.name: {n: size or f"{port.name}_{n}" for n, size in enumerate(port.shape) if not isinstance(size, int)}
+        for port in ports
+        if port.shape
+    }
+
+
 def make_examples(
     ports: Sequence[Port], arrays: Sequence[Array], dynamic: Dynamic, positions: Sequence[str]
 ) -> list[t.Example]:
     """Without `dynamic`, the sizes that `ports` declare dynamic stay so. `positions` names the model's arguments."""
     if dynamic is None:
-        dynamic = {
-            port.name: {n: size or f"{port.name}_{n}" for n, size in enumerate(port.shape) if not isinstance(size, int)}
-            for port in ports
-            if port.shape
-        }
+        dynamic = declared_dynamic(ports)
     if not isinstance(dynamic, Mapping) or not all(isinstance(axes, Mapping) for axes in dynamic.values()):
         raise InputError(f"dynamic must look like {{'x': {{0: 'batch'}}}}, but is {dynamic!r}")
     symbols: dict[str, list[str | None]] = {port.name: [None] * x.ndim for port, x in zip(ports, arrays, strict=True)}

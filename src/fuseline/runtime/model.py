@@ -73,3 +73,8 @@ class Model:
 def source_of(model: Model) -> Source:
     """Its graph and weights as they are now. A model that started from stored code reads them for this."""
     return model._to_save()[0]
+
+
+def primitives_of(model: Model, examples: Any, dynamic: Dynamic) -> Graph:
+    """The graph that `export_onnx` would write, still as primitives."""
+    return model._to_export(examples, dynamic)[0]

@@ -204,6 +204,8 @@ class GraphReader:
             inner = replace(scope, block=node.add_block(), values=scope.values.new_child(), depth=scope.depth + 1)
             # A body's declared types are often stale, and a carried value may change shape.
             self.read_graph(graphs[name], [Port(info.name) for info in graphs[name].input], inner)
+        if "body" in graphs and node.kind in ("onnx::Loop", "onnx::Scan"):
+            _declare_stacks(node, graphs["body"])
         return scope.block.append(node).outputs
 
     def _attribute(self, attribute: AttributeProto) -> Any:
@@ -251,6 +253,15 @@ class GraphReader:
             return scope.values[name]
         except KeyError:
             raise FormatError(f"{user} uses '{name}', which no input, weight or node defines") from None
+
+
+def _declare_stacks(node: Node, body: GraphProto) -> None:
+    """A loop on the host that makes no iteration has only these types to give its empty stacked results."""
+    is_loop = node.kind == "onnx::Loop"
+    carried = max(len(node.inputs) - (2 if is_loop else node.attrs.get("num_scan_inputs", 0)), 0)
+    for value, info in zip(node.outputs[carried:], body.output[carried + is_loop :], strict=False):
+        row = _port(info)
+        value.type = replace(row, shape=None if row.shape is None else (None, *row.shape)).type
 
 
 def _without_trailing_blanks(names: Iterable[str]) -> list[str]:

@@ -39,6 +39,10 @@ def _transform(real: Tensor, imaginary: Tensor | None, inverse: bool, count: Dim
     length = real.shape[-1]
     if dims.estimate(length) > _LONGEST_PRODUCT:
         length = t.specialize(length) if dims.hint(length) is not None else length
+    # A lone factor of two is split off first, as NumPy's FFT does: half the products, and rounding closer to its own.
+    if imaginary is not None and isinstance(length, int) and 2 < length <= _LONGEST_PRODUCT and length % 4 == 2:
+        y = _in_two_stages(real, imaginary, inverse, 2, length // 2)
+        return t.narrow(y[0], -1, 0, count), t.narrow(y[1], -1, 0, count)
     if not isinstance(length, int) or length <= _LONGEST_PRODUCT:
         cosine, sine = _roots(length, count, length, inverse, real.dtype)
         if imaginary is None:

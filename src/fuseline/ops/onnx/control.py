@@ -18,7 +18,7 @@ from fuseline.trace import Tensor
 Blocks: TypeAlias = Sequence[Callable[..., list[Any]]]
 Step: TypeAlias = tuple[Tensor | None, Sequence[Tensor], Sequence[Tensor]]
 
-_MOST_UNROLLED = 1024
+_MOST_UNROLLED = 64  # A longer loop costs less on the host than it does to compile.
 
 
 def _tensors(values: Sequence[Any]) -> list[Tensor]:

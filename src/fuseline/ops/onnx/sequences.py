@@ -46,11 +46,11 @@ class Appended:
         return len([*self.__iter__()])
 
 
-def _position(position: Tensor | None, count: int, default: int, end: int) -> int:
-    place = default if position is None else t.to_ints(position)[0]
-    if not -count <= place < end:
-        raise OperandError(f"position {place} is out of range for a sequence of {count}")
-    return place
+def place_in(count: int, position: int, or_end: bool = False) -> int:
+    """`position`, counted from the front of a sequence of `count`."""
+    if not -count <= position < count + or_end:
+        raise OperandError(f"position {position} is out of range for a sequence of {count}")
+    return position + count if position < 0 else position
 
 
 onnx("SequenceConstruct")(lambda *items: list(items))
@@ -79,7 +79,7 @@ def at(items: Sequence[Tensor], position: Tensor) -> Tensor:
         return t.gather(t.stack(items), [scalar(position)])
     if dims.hint(size_of(position)) is None:
         raise t.IrregularControlFlow("a computed position picks from tensors of different shapes")
-    return items[_position(position, len(items), 0, len(items))]
+    return items[place_in(len(items), t.to_ints(position)[0])]
 
 
 @onnx("SequenceInsert")
@@ -89,14 +89,14 @@ def insert(items: Sequence[Tensor] | Appended, item: Tensor, position: Tensor | 
     if isinstance(items, Stacked) and position is None and item.shape == items.rows.shape[1:]:
         return Stacked(t.concat([items.rows, item[None]], 0))
     result = list(items)
-    result.insert(_position(position, len(result), len(result), len(result) + 1), item)
+    result.insert(len(result) if position is None else place_in(len(result), t.to_ints(position)[0], or_end=True), item)
     return result
 
 
 @onnx("SequenceErase")
 def erase(items: Sequence[Tensor], position: Tensor | None = None) -> list[Tensor]:
     result = list(items)
-    del result[_position(position, len(result), -1, len(result))]
+    del result[place_in(len(result), -1 if position is None else t.to_ints(position)[0])]
     return result
 
 
