@@ -286,7 +286,8 @@ class _NativeLoop:
         if self._may_unroll and not isinstance(again, Number) and not self._computes(leaving):
             raise IrregularControlFlow("it computes only numbers, which are more use when they are known")
         rows = [t.stack([x.content for x in appended]) for _, _, appended in self._appends.lists.values()]
-        if any(dims.hint(size) is None for row in rows for size in row.shape):
+        given = {size for value in t.current().graph.inputs for size in value.shape}  # Export gives these no hints.
+        if any(s.hint is None and s not in given for row in rows for size in row.shape for s in dims.symbols_of(size)):
             raise IrregularControlFlow("the tensors that a loop appends may differ in size")
         proceed = None if again is True else t.as_tensor(again, BOOL)
         return proceed, [_to_tensor(self._updated[place]) for place in self._varying], rows
