@@ -88,6 +88,8 @@ def check_call(operator, args, kwargs, *, symbolic=False, positional=False, stri
         raise UnsupportedError(f"{kind} is not supported")
     if positional:  # As TorchScript's IR has them.
         passed = [*args, *(kwargs.get(p.name, p.default_value) for p in operator._schema.arguments[len(args) :])], {}
+    elif operator is torch.ops.aten.prod.dim_int and len(args) == 2:  # As the readers of calls have it.
+        passed = args[:1], {"dim": args[1], **kwargs}
     leaves, structure = pytree.tree_flatten(passed)
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
     if any(x.layout != torch.strided or x.dtype not in DTYPES or x.is_meta for x in tensors):

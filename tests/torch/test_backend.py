@@ -113,3 +113,12 @@ def test_a_graph_that_holds_a_constant():
 def test_an_unknown_option_is_refused():
     with pytest.raises(Exception, match="no option 'frozen'"):
         compiled(torch.neg, frozen=True)(random(2))
+
+
+def test_a_float_argument_that_changes():
+    def function(x, gain):
+        return x * gain
+
+    model = compiled(function)
+    for gain in (0.5, 0.25, 0.1):
+        assert_same(model(random(3), gain), function(random(3), gain))

@@ -123,3 +123,19 @@ def test_cond_and_while_loop():
     model = loaded(torch.export.export(Steered(), (torch.ones(2),)))
     assert model(torch.ones(2)).tolist() == [32, 32] and model(-torch.ones(2)).tolist() == [-48, -48]
     assert model.stats.compilations == 1
+
+
+def test_a_change_of_shape_reaches_the_caller_or_is_refused():
+    model, x = fuseline.compile(lambda a: a.t_() * 2, random(2, 3)), random(2, 3)
+    assert_same((model(x), x), (random(2, 3).t() * 2, random(2, 3).t()))
+    with pytest.raises(fuseline.FuselineError, match="changes an argument's rank in place"):
+        fuseline.compile(lambda a: a.unsqueeze_(0) * 2, random(2, 3))
+
+
+def test_many_values_of_a_constant_give_one_warning(monkeypatch):
+    monkeypatch.setattr("fuseline.integrations.capture._FORMS_BEFORE_WARNING", 2)
+    model = fuseline.compile(lambda x, n: x * n, (random(2), 0))
+    with pytest.warns(UserWarning, match="pass a number that keeps changing as a tensor") as caught:
+        for n in range(4):
+            assert_same(model(random(2), n), random(2) * n)
+    assert len([warning for warning in caught if "costs a capture" in str(warning.message)]) == 1

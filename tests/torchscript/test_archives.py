@@ -250,3 +250,27 @@ def test_ir_text_with_an_elided_constant_is_refused():
     )
     with pytest.raises(fuseline.FuselineError, match="leaves out the value of %w"):
         fuseline.load(text)()
+
+
+@pytest.mark.parametrize(
+    ("declared", "reason"),
+    [
+        ("Float(2, 3, strides=[1, 2])", r"with strides \(3, 1\)"),
+        ("Float(2, 3, requires_grad=1)", "never requires a gradient"),
+        ("Float(2, 3, device=cuda:0)", "on the CPU"),
+    ],
+)
+def test_a_guard_says_what_it_failed_on(declared, reason):
+    text = f"graph(%a : Tensor):\n  %b : {declared} = prim::Guard(%a)\n  %c : Tensor = aten::neg(%b)\n  return (%c)"
+    with pytest.raises(fuseline.FuselineError, match=reason):
+        fuseline.load(text.encode())(np.ones((2, 3), np.float32))
+
+
+def test_prod_tells_a_dtype_from_an_axis():
+    def function(x):
+        return x.prod(1), x.prod(dtype=torch.int8)  # The code of int8 is 1.
+
+    x = torch.arange(1, 7).reshape(2, 3)
+    check(function, x)
+    assert_same(fuseline.load(str(torch.jit.script(function).graph).encode(), strict=True)(x), function(x))
+    assert_same(fuseline.compile(function, x, strict=True)(x), function(x))

@@ -154,3 +154,12 @@ def test_hooks_run_around_forward():
     layer.register_forward_hook(after)
     assert_same(fuseline.load(saved(layer))(random(2)), layer(random(2)))
     check(nn.Sequential(layer), random(2))
+
+
+def test_profiler_labels_and_as_tensor():
+    def function(x):
+        with torch.autograd.profiler.record_function("step"):
+            torch.as_tensor(x).add_(1)
+        return torch.as_tensor(x, dtype=torch.float64)
+
+    check(function, random(3))

@@ -57,3 +57,33 @@ CASES = {
 def test_matches_torchscript(name):
     module, calls = CASES[name]()
     check(module.eval() if isinstance(module, nn.Module) else module, *calls)
+
+
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_a_transformer_encoder_skips_padding(is_traced):
+    class Encoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2)
+
+        def forward(self, x, padding):
+            return self.layers(x, src_key_padding_mask=padding)
+
+    trailing, gapped = torch.arange(5) >= torch.tensor([[3], [4]]), torch.eye(2, 5, dtype=torch.bool)
+    net, x = Encoder().eval(), random(2, 5, 8)
+    with torch.no_grad():
+        net = torch.jit.trace(net, (x, trailing), check_trace=False) if is_traced else net
+    check(net, (x, trailing), (x, gapped), (random(3, 4, 8), torch.arange(4) >= torch.tensor([[1], [4], [2]])))
+
+
+def test_a_packed_bidirectional_lstm():
+    class Reader(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lstm = nn.LSTM(4, 3, 2, bidirectional=True)
+
+        def forward(self, x, lengths):
+            y, state = self.lstm(pack_padded_sequence(x, lengths, enforce_sorted=False))
+            return pad_packed_sequence(y), state
+
+    check(Reader().eval(), (random(5, 3, 4), torch.tensor([2, 5, 3])))

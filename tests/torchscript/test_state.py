@@ -130,3 +130,37 @@ def test_eval_leaves_training_mode():
     assert_same(model(random(5, 2)), net.eval()(random(5, 2)))
     with pytest.raises(fuseline.FuselineError, match="runs on the CPU"):
         model.to("cuda")
+
+
+@torch.jit.script
+def stand_up(x):
+    print("before")
+    x.t_().unsqueeze_(0)
+    print("after")
+
+
+class Reshaper(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("kept", random(2, 3))
+
+    def forward(self, x, others: list[Tensor]):
+        y = x * 2
+        held = ({"y": y}, [y])
+        stand_up(y)
+        stand_up(others[0])
+        x.t_().add_(1)
+        return held[0]["y"] + held[1][0] + y, self.kept.t_() + 0
+
+
+def test_a_change_of_shape_reaches_every_holder(capsys):
+    check(Reshaper(), *[(random(2, 3), [random(1, 2)]) for _ in range(3)])
+
+
+def test_a_change_of_shape_leaves_an_array_its_own():
+    def function(x):
+        return x.t_().add_(1)
+
+    x = np.zeros((2, 3), np.float32)
+    assert fuseline.load(saved(function))(x).shape == (3, 2)
+    assert x.tolist() == [[1, 1, 1], [1, 1, 1]]

@@ -9,7 +9,7 @@ from fuseline.ir.dims import Expr
 from fuseline.ir.graph import Graph, Value
 from fuseline.ir.types import DType, ListType, OptionalType, TensorType, Type
 
-TORCH_DOMAINS = ("aten::", "prim::", "torchvision::")
+TORCH_DOMAINS = ("aten::", "prim::", "prims::", "torchvision::")
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import contextlib
 import inspect
 import io
 import threading
+import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -31,6 +32,7 @@ from fuseline.runtime.session import Session
 from fuseline.runtime.shelf import Compiled
 
 _REMEMBERED_CALLS = 4096
+_FORMS_BEFORE_WARNING = 16
 _TENSORS = (torch.Tensor, np.ndarray)
 _EXPORTING = threading.RLock()  # torch.export patches global state while it traces.
 
@@ -51,11 +53,15 @@ def capture(function: Any, examples: Any, session: Session) -> Model:
 
 @dataclass
 class _Capture:
-    """`admits` tells whether tensors of the same dtypes and ranks meet its guards. `structure` is of its result."""
+    """`admits` tells whether tensors of the same dtypes and ranks meet its guards. `structure` is of its result.
+
+    `reshapes` says that it changes some tensor's shape in place, so it needs the caller's own tensors.
+    """
 
     method: Method
     admits: Callable[[Sequence[torch.Tensor]], bool]
     structure: Any
+    reshapes: bool
 
 
 class _Flat(torch.nn.Module):  # type: ignore[misc]
@@ -70,9 +76,14 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
         found: list[Any] = []  # Not an attribute, since torch.export undoes what a module assigns.
 
         def call(tensors: Sequence[torch.Tensor]) -> list[Any]:
-            pending = iter(tensors)
+            pending, ranks = iter(tensors), [x.dim() for x in tensors]
             args, kwargs = structure.unflatten([next(pending) if isinstance(x, _TENSORS) else x for x in leaves])
             results, result_structure = pytree.tree_flatten(function(*args, **kwargs))
+            if ranks != [x.dim() for x in tensors]:
+                raise UnsupportedError(
+                    "the function changes an argument's rank in place, which torch.export cannot capture. "
+                    'Write `x = x.unsqueeze(0)` for `x.unsqueeze_(0)`, or use torch.compile(backend="fuseline")'
+                )
             found.append(result_structure)
             return list(results)
 
@@ -151,6 +162,8 @@ class CapturedModel(Model):
             if len(self._chosen) >= _REMEMBERED_CALLS:
                 self._chosen.clear()
             self._chosen[key] = chosen
+        if chosen.reshapes:
+            arrays = [x for x in given if isinstance(x, _TENSORS)]
         return chosen, arrays, bool(arrays) and not converted
 
     def _by_position(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -169,6 +182,12 @@ class CapturedModel(Model):
         for existing in self._captures.get(form, ()):
             if existing.admits(examples):
                 return existing
+        if form not in self._sizes and len(self._sizes) == _FORMS_BEFORE_WARNING:
+            warnings.warn(
+                f"the function has been captured for {_FORMS_BEFORE_WARNING} kinds of call. Each new value of an "
+                "argument that is not a tensor costs a capture, so pass a number that keeps changing as a tensor",
+                stacklevel=4,
+            )
         seen = self._sizes.setdefault(form, [[set() for _ in x.shape] for x in examples])
         bounded = [axis for axis, name in enumerate(("batch", "seq")) if name in self._session.bounds]
         dynamic = []
@@ -196,7 +215,9 @@ class CapturedModel(Model):
         traced = [node.meta["val"] for place, node in enumerate(placeholders) if place not in constants]
         guard = guard_text(traced, examples)
         self._assumptions.append(Assumptions(name, flat.structure, flat.types, guard, flat.result_structure()))
-        return _Capture(self._program.method(self._root, name), _guards(traced, examples), flat.result_structure())
+        reshapes = any(torch.Tag.inplace_view in getattr(node.target, "tags", ()) for node in exported.graph.nodes)
+        method = self._program.method(self._root, name)
+        return _Capture(method, _guards(traced, examples), flat.result_structure(), reshapes)
 
     def _weight(self, tensor: torch.Tensor) -> Array:
         """A copy, made once, so that every capture has the weights as they first were."""

@@ -10,7 +10,8 @@ from fuseline.errors import UnsupportedError
 from fuseline.ir.constants import CONSTANT, type_of_constant
 from fuseline.ir.graph import Block, Graph, Node, Origin, Value
 from fuseline.ir.types import BOOLEAN, INT, TENSOR, DictType, ListType, NamedType, TupleType, Type
-from fuseline.ops.script.values import KEYWORDS, Device, Function, Item, ScriptClass, ScriptObject
+from fuseline.ops.aten.arguments import keyword_attrs
+from fuseline.ops.script.values import Device, Function, Item, ScriptClass, ScriptObject
 
 ANY = NamedType("Any")
 
@@ -74,7 +75,7 @@ class Builder:
 
     def call(self, target: str, args: Sequence[Item], kwargs: Mapping[str, Item], type: Type = TENSOR) -> Item:
         """`target` is named as torch.export names it: `torch.ops.aten.add.Tensor`, or `_operator.mul`."""
-        attrs: dict[str, Any] = {KEYWORDS: list(kwargs)} if kwargs else {}
+        attrs: dict[str, Any] = {}
         match target.split("."):
             case ["torch", "ops", "higher_order", name]:
                 return self._higher_order(name, args)
@@ -86,6 +87,7 @@ class Builder:
                 kind = _PYTHON[name]
             case _:
                 raise UnsupportedError(f"the graph calls {target}, which is not an operator")
+        attrs |= keyword_attrs(kind, len(args) + len(kwargs), list(kwargs))
         return self.node(kind, [*args, *kwargs.values()], [type], **attrs).output
 
     def _higher_order(self, name: str, args: Sequence[Item]) -> Sequence[Item]:

@@ -14,8 +14,9 @@ from fuseline.ir.constants import CONSTANT, type_of_constant
 from fuseline.ir.graph import Block, Graph, Node, Origin, Value
 from fuseline.ir.registry import VERSION
 from fuseline.ir.types import BOOLEAN, INT, TENSOR, DictType, ListType, NamedType, TensorType, TupleType, Type
+from fuseline.ops.aten.arguments import keyword_attrs
 from fuseline.ops.script.upgrades import is_outdated
-from fuseline.ops.script.values import KEYWORDS, Device, Function, Item, ScriptClass
+from fuseline.ops.script.values import Device, Function, Item, ScriptClass
 
 _FOREVER = 2**63 - 1
 _BUILTINS = {
@@ -220,7 +221,7 @@ class _Builder:
         return self._node("prim::CallMethod", [owner, *arguments], [returns or ANY], name=name).output
 
     def _operator(self, kind: str, inputs: Sequence[Value], keywords: Sequence[str] = ()) -> Value:
-        attrs: dict[str, Any] = {KEYWORDS: list(keywords)} if keywords else {}
+        attrs = keyword_attrs(kind, len(inputs), keywords)
         if is_outdated(kind, self.code.version):
             attrs[VERSION] = self.code.version
         return self._node(kind, inputs, [result_type(kind, [value.type for value in inputs])], **attrs).output

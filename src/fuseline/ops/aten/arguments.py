@@ -43,6 +43,15 @@ Strided: TypeAlias = int | None  # A `torch.layout`, which must be the dense one
 Ignored: TypeAlias = object  # Anything but a tensor: a device, or a flag for another backend.
 
 
+def keyword_attrs(kind: str, count: int, names: Sequence[str]) -> dict[str, Any]:
+    """The attributes of a node for a call with `count` arguments in all, of which the last have `names`.
+
+    A call leaves defaults out and IR does not, so `prod(x, 1)` takes an axis in one and a dtype in the other.
+    """
+    names = ["dim"] if kind == "aten::prod" and count == 2 and not names else names
+    return {KEYWORDS: list(names)} if names else {}
+
+
 def split_keywords(node: Node, operands: Sequence[Item]) -> tuple[list[Item], dict[str, Item]]:
     """One item for each input of `node`, as the arguments by position and those by name."""
     names = node.attrs.get(KEYWORDS, ())
@@ -197,7 +206,8 @@ class Signature:
 def map_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
     """`value` with `change` applied to each tensor in it, through lists and tuples."""
     if isinstance(value, (list, tuple)):
-        return type(value)(map_tensors(item, change) for item in value)
+        items = [map_tensors(item, change) for item in value]
+        return getattr(value, "_make", type(value))(items)
     return change(value) if isinstance(value, Tensor) and not isinstance(value, Number) else value
 
 

@@ -23,6 +23,17 @@ def clone(x: TorchTensor, memory_format: int | None = None) -> Tensor:
     return views.copy(x, layouts.of_format(x, memory_format))
 
 
+@aten("prims::convert_element_type", layout=layouts.like_first)
+def convert_element_type(x: TorchTensor, dtype: DType) -> Tensor:
+    """Dynamo passes a float that has changed as a tensor, and casts it with this."""
+    return to_dtype(x, dtype, copy=True)
+
+
+@aten("as_tensor", view=True)
+def as_tensor(x: TorchTensor, dtype: DType | None = None, device: Ignored = None) -> Tensor:
+    return to_dtype(x, dtype)
+
+
 @aten("to", view=True)
 def to_dtype(
     x: TorchTensor,

@@ -18,11 +18,14 @@ from fuseline.ops.aten.arguments import Ignored, Ints, Nested, Numeric, Scalar, 
 from fuseline.ops.aten.define import aten
 from fuseline.ops.aten.dtypes import convert
 from fuseline.trace import Tensor, strides, views
+from fuseline.trace.sizes import require_sizes
 from fuseline.trace.views import TorchTensor
 
 
 def filled(shape: Sequence[Dim], value: Any, dtype: DType, layout: Sequence[Dim] | None = None) -> TorchTensor:
     element = views.as_torch(convert(value, dtype))
+    require_sizes(tuple(shape))
+    shape = [dims.maximum(size, 0) for size in shape]  # As a slice would write a size from data, so the two agree.
     return views.wrap(t.broadcast_to(element.content, (*shape, *element.pair)), layout, element.is_complex)
 
 

@@ -14,7 +14,7 @@ from fuseline.ops.aten import layouts
 from fuseline.ops.aten.arguments import Floating, Ints, Sizes, axis_of, with_an_axis
 from fuseline.ops.aten.arithmetic import power
 from fuseline.ops.aten.define import aten
-from fuseline.ops.aten.dtypes import from_scalar_type, require_float
+from fuseline.ops.aten.dtypes import require_float
 from fuseline.ops.aten.views import diagonal
 from fuseline.ops.composites import arithmetic
 from fuseline.trace import Tensor, views
@@ -58,12 +58,13 @@ def nansum(x: Tensor, dim: Ints | None = None, keepdim: bool = False, dtype: DTy
 
 
 @aten("prod")
-def prod(x: Tensor, dim: int | None = None, keepdim: bool | None = None, dtype: DType | None = None) -> Tensor:
-    if (
-        dim is not None and keepdim is None and dim >= max(x.rank, 1)
-    ):  # IR's `prod(x, dtype)` looks like `prod(x, dim)`.
-        dtype, dim = from_scalar_type(dim), None
-    return _total(x, "mul", None if dim is None else [dim], bool(keepdim), dtype)
+def prod_all(x: Tensor, dtype: DType | None = None) -> Tensor:
+    return _total(x, "mul", None, False, dtype)
+
+
+@aten("prod")
+def prod(x: Tensor, dim: int, keepdim: bool = False, dtype: DType | None = None) -> Tensor:
+    return _total(x, "mul", [dim], keepdim, dtype)
 
 
 @aten("sum_to_size", "_grad_sum_to_size", view=True)

@@ -74,10 +74,12 @@ script("prim::index")(lambda device: None)
 script("prim::layout")(lambda x: 0)
 script("prim::is_cpu is_scripting")(lambda *of: True)
 script("get_default_dtype")(lambda: _FLOAT32)
+script("profiler::_record_function_enter profiler::_record_function_enter_new")(lambda label, *args: label)
+script("profiler::_record_function_exit")(lambda record: None)
 script("set_grad_enabled sym_constrain_range sym_constrain_range_for_size")(lambda *args, **kwargs: None)
 script(
     "is_grad_enabled is_autocast_enabled is_autocast_cpu_enabled has_torch_function prim::requires_grad prim::is_cuda "
-    "prim::is_xpu prim::is_mps prim::is_meta prim::is_nested prim::is_sparse prim::is_sparse_csr prim::is_quantized "
+    "prim::is_xpu prim::is_mps prim::is_meta prim::is_sparse prim::is_sparse_csr prim::is_quantized "
     "prim::is_mkldnn prim::is_vulkan prim::is_xla"
 )(lambda *of: False)
 

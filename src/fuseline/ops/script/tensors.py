@@ -43,7 +43,7 @@ script("Int IntImplicit", _ARRAY)(lambda x: int(_only_element(x)))
 script("Float FloatImplicit", _ARRAY)(lambda x: float(_only_element(x)))
 script("Bool is_nonzero", _ARRAY)(lambda x: bool(_only_element(x)))
 script("prim::shape")(lambda x: list(x.shape))
-script("prim::dtype")(lambda x: dtypes.to_scalar_type(x.dtype))
+script("prim::dtype", first_is(*TENSORS))(lambda x: dtypes.to_scalar_type(x.dtype))
 
 
 @script("prim::tolist")
@@ -77,10 +77,22 @@ def guard(node: Node, x: Item) -> Item:
     wanted = node.output.type
     fits = _fits(x, wanted) if isinstance(wanted, TensorType) and (x is None or isinstance(x, TENSORS)) else 1
     message = f"{node.inputs[0]} fails its guard: it must be {print_type(wanted)}"
-    if isinstance(x, TorchTensor):
-        t.require(fits, message.replace("{", "{{").replace("}", "}}") + f", but is {x.dtype} of shape {{}}", x.shape)
-    elif fits == 0:
-        raise InputError(message + ("" if x is None else f", but is {x.dtype} of shape {x.shape}"))
+    if fits == 1:
+        return x
+    if x is None:
+        raise InputError(f"{message}, but is None")
+    assert isinstance(wanted, TensorType)
+    actual, details = f"{x.dtype} of shape {{}}", [tuple(x.shape)]
+    if wanted.strides:
+        actual += " with strides {}"
+        details.append(tuple(strides_of(x)))
+    if wanted.requires_grad:
+        actual += ", and never requires a gradient"
+    if wanted.device not in (None, "cpu"):
+        actual += ", on the CPU"
+    if not isinstance(x, TorchTensor):
+        raise InputError(f"{message}, but is {actual.format(*details)}")
+    t.require(fits, message.replace("{", "{{").replace("}", "}}") + f", but is {actual}", *details)
     return x
 
 

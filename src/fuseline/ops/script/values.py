@@ -13,8 +13,6 @@ from fuseline.ir.types import Type
 
 Item: TypeAlias = Any  # Whatever a value of a source graph holds, on the host or while it is lowered.
 
-KEYWORDS = "keywords"  # The attribute that names a node's last inputs, where they were passed by keyword.
-
 
 class Device(str):
     """Every device means the CPU, so a model saved on a GPU runs as it is."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from fuseline.ir.types import (
 )
 from fuseline.ops.script.values import CPU, Item, like, named_tuple
 from fuseline.runtime.inputs import as_array, from_torch, is_torch_tensor, to_torch
+from fuseline.runtime.script import reshapes
 from fuseline.runtime.script.state import memory_owner
 
 _ACCEPTED: dict[Type, tuple[type, ...]] = {
@@ -72,7 +73,7 @@ class Intake:
 
     def __init__(self) -> None:
         self.has_torch = self.has_arrays = False
-        self._converted: dict[int, Item] = {}
+        self._converted: dict[int, tuple[Item, Item]] = {}  # What the caller gave, and its array.
 
     def take(self, value: Item, declared: Type, name: str) -> Item:
         match declared:
@@ -99,6 +100,12 @@ class Intake:
                 return map_leaves(value, lambda leaf: self._leaf(leaf, name))
         raise InputError(f"input '{name}' must be {print_type(declared)}, not {type(value).__name__}")
 
+    def reshape_tensors(self, changes: Sequence[reshapes.Change]) -> None:
+        """Give the caller's tensors the shapes that the call left them with. An array keeps its own, as in PyTorch."""
+        for given, array in self._converted.values():
+            if is_torch_tensor(given) and (changed := reshapes.apply(changes, array)) is not array:
+                given.data = to_tensors(changed)
+
     def _leaf(self, value: Item, name: str) -> Item:
         if isinstance(value, np.ndarray) or is_torch_tensor(value):
             return self._tensor(value, Port(name))
@@ -111,8 +118,8 @@ class Intake:
         else:
             self.has_torch |= is_torch_tensor(value)
             if id(value) not in self._converted:
-                self._converted[id(value)] = as_array(value, port)
-            array = self._converted[id(value)]
+                self._converted[id(value)] = value, as_array(value, port)
+            _, array = self._converted[id(value)]
             if array.dtype == np.float64 and port.dtype is None and type(value) in (float, list, tuple):
                 array = array.astype(np.float32)  # As torch.tensor would.
         if array.dtype.kind not in "biufcV":

@@ -10,8 +10,9 @@ from fuseline.errors import FormatError, FuselineError, GraphError, OperandError
 from fuseline.ir.constants import CONSTANT, Opaque
 from fuseline.ir.graph import Block, Node, Value
 from fuseline.ir.types import BOOLEAN, FLOAT, NamedType
+from fuseline.ops.aten.arguments import split_keywords
 from fuseline.ops.script.define import Overload
-from fuseline.ops.script.values import CPU, KEYWORDS, EnumMember, Function, Item, ScriptObject
+from fuseline.ops.script.values import CPU, EnumMember, Function, Item, ScriptObject
 from fuseline.runtime.script.state import Slot
 
 Env: TypeAlias = dict[Value, Item]
@@ -23,11 +24,6 @@ _DEVICE = NamedType("Device")
 
 def has_body(node: Node) -> bool:
     return node.kind in CALLS or bool(node.bodies)
-
-
-def split_keywords(node: Node, args: list[Item]) -> tuple[list[Item], dict[str, Item]]:
-    names = node.attrs.get(KEYWORDS)
-    return (args[: -len(names)], dict(zip(names, args[-len(names) :], strict=True))) if names else (args, {})
 
 
 def as_results(node: Node, result: Item) -> Sequence[Item]:

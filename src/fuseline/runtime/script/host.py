@@ -16,6 +16,7 @@ from fuseline.ir.graph import Block, Graph, Node, Value
 from fuseline.ops import script
 from fuseline.ops.script.values import Item, ScriptObject
 from fuseline.runtime.compiler import Version
+from fuseline.runtime.script import reshapes
 from fuseline.runtime.script.evaluator import STRUCTURAL, Env, Evaluator, as_results, has_body, locate, run_overload
 from fuseline.runtime.script.fallback import Fallback
 from fuseline.runtime.script.partition import Context, Partition, boundary
@@ -95,6 +96,11 @@ class Host(Evaluator):
                 continue
             position += len(partition.nodes)
         return [self.value(value, env) for value in block.outputs]
+
+    def run_node(self, node: Node, env: Env) -> None:
+        earlier = len(reshapes.CHANGES.get())
+        super().run_node(node, env)
+        reshapes.apply(reshapes.CHANGES.get()[earlier:], env)
 
     def _start_partition(self, plan: _Plan, start: int) -> Partition:
         nodes = plan.nodes[start : min((place for place in plan.alone if place > start), default=None)]

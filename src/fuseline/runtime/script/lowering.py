@@ -12,14 +12,14 @@ from fuseline.formats.source import TORCH_DOMAINS
 from fuseline.ir import registry
 from fuseline.ir.graph import Block, Node, Origin
 from fuseline.ops import script
-from fuseline.ops.aten.arguments import map_tensors, tensors_in
+from fuseline.ops.aten.arguments import map_tensors, split_keywords, tensors_in
 from fuseline.ops.script.tensors import strides_of
 from fuseline.ops.script.upgrades import is_outdated, upgrade
 from fuseline.ops.script.values import Item, ScriptObject, like
 from fuseline.runtime.script import rows
 from fuseline.runtime.script.arguments import as_pairs
 from fuseline.runtime.script.control import ControlFlow
-from fuseline.runtime.script.evaluator import Env, Evaluator, as_results, locate, run_overload, split_keywords
+from fuseline.runtime.script.evaluator import Env, Evaluator, as_results, locate, run_overload
 from fuseline.runtime.script.state import Slot, State, members
 from fuseline.trace import views
 

@@ -18,6 +18,7 @@ from fuseline.passes.bounds_deduction import bounded_shape
 from fuseline.runtime.compiler import Version
 from fuseline.runtime.inputs import match_arguments
 from fuseline.runtime.model import Model
+from fuseline.runtime.script import reshapes
 from fuseline.runtime.script.conversion import Intake, map_leaves, to_tensors
 from fuseline.runtime.script.host import Host
 from fuseline.runtime.script.state import Slot
@@ -65,7 +66,12 @@ class Method:
         program, intake = self._program, Intake()
         is_complete = len(inputs) == len(self._ports) and not named_inputs
         args = [self._owner, *self.arguments(inputs, named_inputs, intake)]
-        results, version = program.host.call(self.function.graph, args)
+        try:
+            results, version = program.host.call(self.function.graph, args)
+        finally:
+            if changes := reshapes.CHANGES.get():
+                reshapes.CHANGES.set(())
+                intake.reshape_tensors(changes)
         if version is not None and is_complete and (inputs or not program.prefers_torch):
             self.shortcut = version
         result = results[0] if len(results) == 1 else tuple(results) or None

@@ -19,7 +19,7 @@ from fuseline.ops.script.values import Item
 from fuseline.prims.define import Array
 from fuseline.runtime.compiler import Version
 from fuseline.runtime.inputs import row_major
-from fuseline.runtime.script import rows
+from fuseline.runtime.script import reshapes, rows
 from fuseline.runtime.script.arguments import ROWS, Arguments, Rebuilder, as_pairs
 from fuseline.runtime.script.evaluator import Env, has_body
 from fuseline.runtime.script.lowering import Lowering
@@ -142,12 +142,12 @@ class Partition:
             if (ROWS,) in arguments.form and len(self.nodes) > 1:  # The rows were copied before the write.
                 raise NodeByNode
             self._write_back(epilogue, run)
-        for place, recipe in epilogue.reshapes:
-            env.update([(value, recipe(run)) for value, item in env.items() if item is run.shared[place]])
         for value, recipe in zip(self.outputs, epilogue.results, strict=True):
             env[value] = recipe(run)
         for slot, recipe in epilogue.assignments:
             slot.holder[slot.name] = recipe(run)
+        if epilogue.reshapes:
+            reshapes.record([(run.shared[place], recipe(run)) for place, recipe in epilogue.reshapes], env)
         return version if epilogue.is_plain and not slots and not numbers and arguments.is_flat else None
 
     def _gather(self, env: Env, slots: Sequence[Slot], sees_layout: bool) -> tuple[Arguments, dict[int, Port]]:
@@ -172,7 +172,7 @@ class Partition:
         if not bounds or port.shape is not None:
             return port
         named = {axis: name for axis, name in enumerate(_BOUNDED_AXES) if name in bounds}
-        shape = tuple(named.get(axis, size) for axis, size in enumerate(array.shape))
+        shape = tuple(None if axis else named.get(axis) for axis in range(array.ndim))  # All may vary.
         arguments.declared.append(shape)
         return replace(port, shape=shape)
 
