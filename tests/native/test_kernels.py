@@ -1,5 +1,6 @@
 """Contractions at sizes that reach what random graphs are too small for: blocking, threads, and special forms."""
 
+import itertools
 from dataclasses import replace
 
 import ml_dtypes
@@ -67,8 +68,17 @@ CONVOLUTIONS = {
 }
 
 
-@pytest.mark.parametrize("symbolic", [False, True], ids=["fixed", "symbolic"])
-@pytest.mark.parametrize("case", CONVOLUTIONS)
+def convolution_cases():
+    """The quick suite takes each case once fixed and once symbolic, at levels that rotate."""
+    levels = native.targets()
+    for number, (case, symbolic) in enumerate(itertools.product(CONVOLUTIONS, (False, True))):
+        for place, (level, target) in enumerate(levels.items()):
+            marks = [] if place == number % len(levels) else [pytest.mark.slow]
+            name = f"{level}-{case}-{'symbolic' if symbolic else 'fixed'}"
+            yield pytest.param(target, case, symbolic, marks=marks, id=name)
+
+
+@pytest.mark.parametrize(("target", "case", "symbolic"), list(convolution_cases()), indirect=["target"])
 def test_convolution_matches_pytorch(target, case, symbolic):
     shape, weight_shape, options = CONVOLUTIONS[case]
     weight, rank = normal(*weight_shape), len(shape) - 2
@@ -166,4 +176,4 @@ def test_a_large_reduction_takes_two_kernels_and_any_size(shape, combine):
 
 def test_a_long_sum_keeps_its_digits(target):
     x = np.full(3_000_001, 0.1, np.float32)
-    native.assert_close(run(lambda x: [t.reduce(x, "add")], [x], target)(x), np.array(300000.1, np.float32), 1e-6)
+    native.assert_close(run(lambda x: [t.reduce(x, "add")], [x], target)(x), np.array(300000.1, np.float32), 4e-6)

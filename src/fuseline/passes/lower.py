@@ -18,7 +18,10 @@ from typing import Any
 from fuseline import trace as t
 from fuseline.errors import FuselineError, OperandError, UnsupportedError
 from fuseline.ir import registry
+from fuseline.ir.dims import Dim, Symbol
 from fuseline.ir.graph import Block, Node, Origin, Value
+from fuseline.ir.types import TensorType
+from fuseline.passes.lower_primitives import is_plain_primitive, lower_primitive, resolve_sizes
 
 # What an operator's function raises when an operand or attribute is of a kind that no valid model gives it.
 _MALFORMED = (TypeError, ValueError, AttributeError, LookupError, ArithmeticError)
@@ -36,7 +39,7 @@ def unsupported(graph: Block) -> list[str]:
         operator = registry.operator_of(node)
         if operator is None and registry.find(node.kind) is not None:
             missing.add(f"{node.kind} (opset {node.attrs[registry.VERSION]})")
-        elif operator is None or operator.lower is None:
+        elif (operator is None or operator.lower is None) and not is_plain_primitive(node):
             missing.add(node.kind)
     return sorted(missing)
 
@@ -52,12 +55,17 @@ class Lowering:
     def __init__(self, keep_origin: bool) -> None:
         self.keep_origin = keep_origin
         self.results: dict[Value, Any] = {}
+        self.sizes: dict[Symbol, Dim] = {}  # What the symbols in the inputs' stated types are in this call.
         self.located: FuselineError | None = None  # An error that already names its node, on its way out of a block.
 
     def run(self, block: Block, *inputs: Any) -> list[Any]:
         if len(inputs) != len(block.inputs):
             raise OperandError(f"a graph that takes {len(block.inputs)} inputs was given {len(inputs)}")
         self.results.update(zip(block.inputs, inputs, strict=True))
+        for value, x in zip(block.inputs, inputs, strict=True):
+            if isinstance(value.type, TensorType) and isinstance(x, t.Tensor):
+                pairs = zip(value.type.shape or (), x.shape, strict=False)
+                self.sizes.update((stated, size) for stated, size in pairs if isinstance(stated, Symbol))
         trace = t.current()
         for node in block.nodes:
             origin = node.origin if node.origin.operator else Origin(node.kind, node.origin.scope, node.origin.location)
@@ -72,10 +80,15 @@ class Lowering:
 
     def run_node(self, node: Node) -> tuple[Any, ...]:
         operator = registry.operator_of(node)
-        if operator is None or operator.lower is None:
+        function: Callable[..., Any]
+        if operator is not None and operator.lower is not None:
+            function = operator.lower
+        elif is_plain_primitive(node):
+            function = functools.partial(lower_primitive, node.kind)
+        else:
             raise UnsupportedError("the operator is not supported")
-        function, keywords = operator.lower, dict(node.attrs)
-        wanted = _parameters(function)
+        keywords = resolve_sizes(node, self.sizes) if node.kind.startswith("fsl::") else dict(node.attrs)
+        wanted = frozenset[str]() if is_plain_primitive(node) else _parameters(function)
         if registry.VERSION not in wanted:
             keywords.pop(registry.VERSION, None)
         if "outputs" in wanted:

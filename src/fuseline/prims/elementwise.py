@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable
 
@@ -28,7 +29,11 @@ def _elementwise(
     result: DType | None = None,
     commutative: bool = False,
 ) -> None:
+    arity = function.nin if isinstance(function, np.ufunc) else len(inspect.signature(function).parameters)
+
     def type_rule(*operands: Value) -> TensorType:
+        if len(operands) != arity:
+            expect(False, f"{name} takes {arity} operands, not {len(operands)}")
         dtype = common_dtype(*operands)
         if dtype not in accepts:
             expect(False, f"{name} does not take {dtype}")
@@ -55,6 +60,10 @@ def _power(base: Array, exponent: Array) -> Array:
     return np.where((exponent < 0) & (np.abs(base) != 1), 0, magnitude)
 
 
+def _erf(x: Array) -> Array:
+    return np.asarray(np.vectorize(math.erf, otypes=[float])(x))
+
+
 def _sigmoid(x: Array) -> Array:
     return np.asarray(1 / (1 + np.exp(-x.astype(FLOAT64))))
 
@@ -68,7 +77,7 @@ _elementwise("expm1", np.expm1, FLOATS)
 _elementwise("log", np.log, FLOATS)
 _elementwise("log1p", np.log1p, FLOATS)
 _elementwise("tanh", np.tanh, FLOATS)
-_elementwise("erf", np.vectorize(math.erf, otypes=[float]), FLOATS)
+_elementwise("erf", _erf, FLOATS)
 _elementwise("sigmoid", _sigmoid, FLOATS)
 _elementwise("sin", np.sin, FLOATS)
 _elementwise("cos", np.cos, FLOATS)
