@@ -79,6 +79,12 @@ def release_pages(file_mapping: mmap.mmap, offset: int, length: int) -> None:
                 file_mapping.madvise(getattr(mmap, advice), offset - offset % mmap.PAGESIZE, length)
 
 
+def stamp_mapped_writes(path: Path) -> None:
+    """Make the next write through a mapping of this file move its times, as only the first to a clean page does."""
+    with suppress(OSError), path.open("rb") as file:
+        os.fsync(file.fileno())
+
+
 def cache_folder() -> Path | None:
     """Where compiled models are kept. None for a user who has no home."""
     if chosen := os.environ.get("FUSELINE_CACHE_DIR"):

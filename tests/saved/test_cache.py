@@ -2,6 +2,7 @@ import errno
 import os
 import time
 
+import numpy as np
 import onnx
 import pytest
 from support.small_models import Dense, output_of, start_python
@@ -137,4 +138,44 @@ def test_processes_that_race_and_exit_at_once_leave_one_whole_entry(path, cache_
     racers = [start_python(code, path) for _ in range(3)]
     assert len(set(map(output_of, racers))) == 1
     assert len(list(cache_folder.iterdir())) == 1
+    assert DENSE.check(fuseline.load(path)) == 0
+
+
+def test_weights_written_through_an_open_mapping_are_seen_to_change(path):
+    dense = Dense(600)
+    onnx.save(onnx.load_from_string(dense.data), path, save_as_external_data=True, location="w.bin")
+    mapped = np.memmap(path.with_name("w.bin"), "float32", "r+", shape=dense.weight.shape)
+    stamps = []
+    for _ in range(2):
+        mapped[:] = mapped + 0
+        mapped.flush()
+        stamps.append(path.with_name("w.bin").stat().st_ctime_ns)
+        time.sleep(0.05)
+    if stamps[0] == stamps[1]:
+        pytest.skip("this file system does not record writes through a mapping")
+    for _ in range(2):
+        mapped[:] = dense.weight = -dense.weight
+        time.sleep(0.05)
+        dense.check(fuseline.load(path))
+        finish_writing()
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_child_forked_in_the_middle_of_a_write_leaves_it_whole(path):
+    code = """
+        import os, signal, sys, threading, fuseline
+        from fuseline.runtime.saved.container import Writer
+        from support.small_models import Dense
+        inside, resume, finish = threading.Event(), threading.Event(), Writer.finish
+        Writer.finish = lambda *arguments: (inside.set(), resume.wait(), finish(*arguments))
+        Dense().check(fuseline.load(sys.argv[1]))
+        assert inside.wait(60)
+        if not (child := os.fork()):
+            signal.alarm(60)
+            sys.exit(0)
+        status = os.waitpid(child, 0)[1]
+        resume.set()
+        print(status)
+    """
+    assert output_of(start_python(code, path)) == "0"
     assert DENSE.check(fuseline.load(path)) == 0

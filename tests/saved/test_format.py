@@ -46,6 +46,26 @@ def test_captures_of_version_1():
         model(X.T, gain=3)
 
 
+def test_onnx_operators_of_version_1():
+    """A loop, a scan, a sequence, an input left out, a default, an old opset's attributes and a foreign domain."""
+    model, gain = fuseline.load(HERE / "onnx_v1.fsl"), np.float32([1, 2, 3])
+    for named in {}, {"gain": -gain}:
+        doubled, sums, clipped, gated, pieces = model(X, **named)
+        np.testing.assert_array_equal(doubled, X * 8)
+        np.testing.assert_array_equal(sums, X.cumsum(0))
+        np.testing.assert_array_equal(clipped, np.minimum(X * named.get("gain", gain), 2)[None])
+        np.testing.assert_allclose(gated, X / (1 + np.exp(-2 * X)), rtol=1e-5)
+        np.testing.assert_array_equal(pieces, [X, X * 8])
+
+
+def test_an_exported_program_of_version_1():
+    """Keyword arguments, a dtype, a dynamic size and a bfloat16 buffer."""
+    model = fuseline.load(HERE / "program_v1.fsl")
+    for x in X, np.tile(X, (2, 1)):
+        expected = np.floor((x + 2 * np.float32([1, 2, 3])) / 4).reshape(-1).astype(np.int64)
+        np.testing.assert_array_equal(model(x), expected, strict=True)
+
+
 def test_a_later_version_is_named():
     data = FIXTURES[0].read_bytes()
     with pytest.raises(fuseline.FuselineError, match=r"format version 2.*Upgrade"):

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 _DEFAULT_MEGABYTES = 4096
 _QUIET_SECONDS = 0.25  # Compilations come in bursts, and the first call has yet to run.
+_MOST_WAITING = 2  # An entry that is due keeps its model in memory.
 _ABANDONED_SECONDS = 3600
 _OURS = re.compile(r"[0-9a-f]{16}-[0-9a-f]{64}\.fsl(\.[0-9a-f]{16}\.tmp)?|[0-9a-f]{32}\.id")
 _SHOW_COMPILATION = ("passes", "ir", "verify")
@@ -129,6 +130,8 @@ class Entry:
             with suppress(RuntimeError):  # The interpreter is exiting, or has no thread to spare.
                 self._writer.start()
                 _writers[self._writer] = self
+            for entry in list(_writers.values())[:-_MOST_WAITING]:
+                entry.hurry.set()
 
     def _work(self, session: Session) -> None:
         try:

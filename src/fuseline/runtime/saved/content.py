@@ -53,6 +53,8 @@ class Content:
         elif system.STAMPS_EVERY_WRITE:
             key = hashlib.sha256(ascii((str(self._path), *self._stamp)).encode())
             self._note = folder / f"{key.hexdigest()[:32]}.id"
+            if not os.path.exists(self._note):
+                system.stamp_mapped_writes(self._path)
 
     @property
     def digest(self) -> str:

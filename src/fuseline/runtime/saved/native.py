@@ -26,11 +26,18 @@ from fuseline.target import Target
 
 
 def digest_of_package() -> str:
-    root, digest = Path(__file__).parents[2], hashlib.sha256()
-    # A frozen application ships bytecode in place of source.
-    for path in sorted(root.rglob("*.py")) or sorted(root.rglob("*.pyc")):
-        digest.update(b"%a%b" % (path.relative_to(root).as_posix(), hashlib.sha256(path.read_bytes()).digest()))
-    return digest.hexdigest() if digest.digest() != hashlib.sha256().digest() else _UNKNOWN_BUILD
+    """Every start pays for this, so it does without a `Path` for each file."""
+    root, digest = str(Path(__file__).parents[2]), hashlib.sha256()
+    paths = []
+    for folder, inner, names in os.walk(root):
+        inner[:] = [name for name in inner if name != "__pycache__"]
+        # A frozen application ships bytecode in place of source.
+        paths += [folder + os.sep + name for name in names if name.endswith((".py", ".pyc"))]
+    for path in sorted(paths):
+        with open(path, "rb", buffering=0) as file:
+            content = file.readall()
+        digest.update(b"%a%d:%b" % (path[len(root) :], len(content), content))
+    return digest.hexdigest() if paths else _UNKNOWN_BUILD
 
 
 _UNKNOWN_BUILD = os.urandom(16).hex()  # Matches no other process.

@@ -39,6 +39,8 @@ def read_source(reader: Reader, inputs: tuple[Port, ...], outputs: tuple[Port, .
             source: Source = ModuleSource.of(decoder.value(document["module"]), extra_files=extra_files)
         else:
             source = Source.from_graph(decoder.graph(document["graph"]))
+            if (len(inputs), len(outputs)) != (len(source.inputs), len(source.outputs)):
+                raise ValueError("its ports are not those of its graph")
         define_operators(source.graph)
         defaults, metadata = tuple(map(decode_port, document["defaults"])), dict(document["metadata"])
         return replace(source, inputs=inputs, outputs=outputs, defaults=defaults, metadata=metadata)
