@@ -80,9 +80,11 @@ def test_recurrent_layer_exported_at_batch_one_runs_at_any_size(path, kind):
 class Branching(torch.nn.Module):
     def forward(self, x):
         y = x * 2 if x.size(0) > 2 else x - 1
+        steps = []
         for _ in range(x.size(0)):
             y = torch.sin(y) if bool(y.sum() > 0) else y + 1
-        return y
+            steps.append(y)
+        return torch.stack(steps)
 
 
 def test_control_flow_stays(path):
@@ -165,3 +167,27 @@ def test_captured_function(path):
     assert_same(run_oracle(session(path), [floats(4, 3)]), [expected])
     with pytest.raises(UnsupportedError, match="'batch' as dynamic"):
         fuseline.compile(lambda x: x + 1 if x.size(0) < 5 else x, (x,)).export_onnx(path, (x,), dynamic=BATCH)
+
+
+def check_captured(function, path, shapes):
+    x = torch.from_numpy(floats(*shapes[0]))
+    fuseline.compile(function, (x,)).export_onnx(path, (x,), dynamic={0: {0: "batch", 1: "length"}})
+    for shape in shapes:
+        expected = function(torch.from_numpy(floats(*shape))).detach().numpy()
+        assert_same(run_oracle(session(path), [floats(*shape)]), [expected])
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "RNN"])
+def test_captured_recurrent_layer_keeps_its_length_dynamic(path, kind):
+    check_captured(Recurrent(kind), path, [(1, 5, 3), (4, 2, 3)])
+    assert kind in {proto.op_type for proto in onnx.load(path).graph.node}
+
+
+def test_capture_need_not_hold_where_the_function_fails(path):
+    check_captured(lambda x: torch.avg_pool1d(x[:, 1:], 2), path, [(2, 5), (1, 3), (3, 8)])
+
+
+def test_captured_branch_on_a_size_of_one_must_change_nothing(path):
+    check_captured(lambda x: x if x.size(0) == 1 else x.mean(0, keepdim=True), path, [(2, 3), (1, 4)])
+    with pytest.raises(UnsupportedError, match=r"'batch' as dynamic.*at size 1"):
+        check_captured(lambda x: x * 3 if x.size(0) == 1 else x * 2, path, [(1, 3)])

@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=batchx3x224x224[:DTYPE]",
         action="append",
         default=[],
-        help="an input's shape, in which a name is a dynamic size; write max_len,3 if a name holds an x",
+        help="an input's shape, in which a name is a dynamic size; write boxes,4 if a name holds an x",
     )
 
 
@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> None:
 def _parse_shape(spec: str, only_input: str) -> tuple[str, list[str], str]:
     name, _, text = spec.rpartition("=")
     text, colon, dtype = text.partition(":")
-    sizes = text.split("," if "," in text else "x") if text else []
+    sizes = re.split("," if "," in text else "x(?!_)", text) if text else []
     if not (name or only_input) or not all(re.fullmatch(r"\d+|[A-Za-z_]\w*", size) for size in sizes):
         raise InputError(f"--shape takes a name and sizes, such as x=batchx3x224x224, not '{spec}'")
     return name or only_input, sizes, colon + dtype

@@ -15,13 +15,13 @@ from fuseline.formats.source import Port
 from fuseline.ir.graph import Graph
 from fuseline.ops.script.values import ScriptObject
 from fuseline.runtime.export import Dynamic, make_examples
-from fuseline.runtime.export_capture import general_capture
+from fuseline.runtime.export_capture import covers, general_capture
 from fuseline.runtime.inputs import to_torch
 from fuseline.runtime.script.conversion import to_arrays
 from fuseline.runtime.script.export import trace_method
 from fuseline.trace import Example
 
-_PROBED_SIZES = (2, 3, 8, 33, 64)
+_PROBED_SIZES = (1, 2, 3, 8, 33, 64)
 
 
 @general_capture()
@@ -45,7 +45,7 @@ def trace_captured(
     # What torch.export assumed is not in its graph, so a branch that Python took on a size would be baked in.
     for label in sorted({label for x in examples for label in x.symbols if label}):
         for size in _PROBED_SIZES:
-            if not captured.admits(_samples(examples, {label: size})):
+            if not covers(root, captured, capture, _samples(examples, {label: size}), may_differ=size == 1):
                 raise UnsupportedError(
                     f"cannot export '{label}' as dynamic: the function, as captured, does not hold at size {size}. "
                     "Script it with torch.jit.script, which keeps branches on sizes"

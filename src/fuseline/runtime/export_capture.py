@@ -1,10 +1,22 @@
-"""Settings under which torch.export keeps the sizes dynamic that an exported file can."""
+"""Capturing a function for export: keeping its sizes dynamic, and finding out whether the capture holds at others."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import logging
+from collections.abc import Callable, Iterator
 from typing import Any
+
+import numpy as np
+
+from fuseline.errors import FuselineError, InputError
+from fuseline.ir import dims
+from fuseline.ir.types import FLOATS
+from fuseline.ops.script.values import Function, ScriptObject
+from fuseline.prims.define import Array
+from fuseline.prims.interpreter import interpret
+from fuseline.runtime.inputs import from_torch
+from fuseline.runtime.script.export import trace_method
 
 
 @contextlib.contextmanager
@@ -15,6 +27,9 @@ def general_capture() -> Iterator[None]:
     from torch.fx.experimental import _config
 
     with contextlib.ExitStack() as stack:
+        logger = logging.getLogger("torch._subclasses.fake_tensor")  # It logs each size tried that the model refuses.
+        stack.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.CRITICAL)
         stack.enter_context(_config.patch(backed_size_oblivious=True))  # type: ignore[attr-defined]
         for name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
             operator = getattr(torch.ops.aten, name).input
@@ -22,6 +37,44 @@ def general_capture() -> Iterator[None]:
             stack.enter_context(typed_by(operator, _recurrent_results))
             operator._dispatch_cache.clear()
         yield
+
+
+def covers(
+    root: ScriptObject, captured: Any, capture: Callable[..., Any], samples: list[Any], may_differ: bool
+) -> bool:
+    """Whether a capture holds for `samples`, or need not, since the function itself fails at their sizes.
+
+    Libraries take short cuts at a size of 1, so with `may_differ` another path will do if it gives the same results.
+    """
+    if captured.admits(samples):
+        return True
+    try:
+        exact = capture(samples, [None] * len(samples))
+    except InputError:
+        return True
+    if not may_differ:
+        return False
+    try:
+        ours, theirs = (_results(root, x.method.function, samples) for x in (captured, exact))
+    except FuselineError:
+        return False
+    return len(ours) == len(theirs) and all(map(_agree, ours, theirs))
+
+
+def _results(root: ScriptObject, function: Function, samples: list[Any]) -> list[Array]:
+    """For seeded floats, and for ones where a tensor may hold indices or a mask."""
+    names = [f"input{place}" for place in range(len(samples))]
+    graph, _ = trace_method(root, function, names, list(map(from_torch, samples)), {})
+    random, arrays = np.random.default_rng(0), []
+    for value in graph.inputs:
+        shape = list(map(dims.estimate, value.shape))
+        arrays.append(np.asarray(random.normal(size=shape) if value.dtype in FLOATS else np.ones(shape), value.dtype))
+    return list(interpret(graph, arrays))
+
+
+def _agree(a: Array, b: Array) -> bool:
+    is_alike = (a.dtype, a.shape) == (b.dtype, b.shape)
+    return is_alike and np.allclose(a.astype(float), b.astype(float), rtol=1e-3, atol=1e-4, equal_nan=True)
 
 
 def _recurrent_results(x: Any, hidden: Any, *options: Any) -> tuple[Any, ...]:
