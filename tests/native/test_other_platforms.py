@@ -19,11 +19,11 @@ from fuseline.passes.pipeline import run_passes
 from fuseline.target import generic_target, host_target
 
 PLATFORMS = [
-    ("baseline", "aarch64-unknown-linux-gnu"),
+    pytest.param("baseline", "aarch64-unknown-linux-gnu", marks=pytest.mark.slow),
     ("baseline", "arm64-apple-darwin"),
-    ("baseline", "x86_64-pc-windows-msvc"),
+    pytest.param("baseline", "x86_64-pc-windows-msvc", marks=pytest.mark.slow),
     ("avx2", "x86_64-pc-windows-msvc"),
-    ("avx512", "x86_64-pc-windows-msvc"),
+    pytest.param("avx512", "x86_64-pc-windows-msvc", marks=pytest.mark.slow),
     ("avx512", "x86_64-unknown-linux-gnu"),
 ]
 

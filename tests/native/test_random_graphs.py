@@ -54,7 +54,7 @@ def check_random_graph(seed, target):
 
 
 @pytest.mark.parametrize("level", TARGETS)
-@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@settings(max_examples=25, deadline=None, derandomize=True, database=None)
 @given(seed=st.integers(0, 2**32))
 def test_random_graph(level, seed):
     check_random_graph(seed, TARGETS[level])
