@@ -6,3 +6,9 @@ import torch
 def fresh_dynamo():
     torch.compiler.reset()
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_disk_cache(cache_folder, monkeypatch):
+    """Writing entries that nothing reads costs a good part of each test."""
+    monkeypatch.setenv("FUSELINE_CACHE_MB", "0")

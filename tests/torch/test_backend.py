@@ -93,6 +93,7 @@ def test_training_follows_eager():
     assert expected[-1] < expected[0] / 2 and stats.compilations == before + 2
 
 
+@pytest.mark.slow
 def test_a_backward_operator_without_a_decomposition_falls_back():
     ours = nn.Sequential(nn.Conv2d(2, 3, 3), nn.BatchNorm2d(3), nn.ReLU(), nn.MaxPool2d(2))
     theirs, x = copy.deepcopy(ours), random(2, 2, 6, 6)

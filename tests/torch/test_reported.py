@@ -9,7 +9,7 @@ import fuseline
 from fuseline.integrations.torch_backend import stats
 
 
-@pytest.mark.parametrize("route", ["torch.compile", "fuseline.compile"])
+@pytest.mark.parametrize("route", [pytest.param("torch.compile", marks=pytest.mark.slow), "fuseline.compile"])
 @pytest.mark.parametrize("name", CASES)
 def test_matches_eager(name, route, monkeypatch):
     monkeypatch.setenv("FUSELINE_STRICT", "1")

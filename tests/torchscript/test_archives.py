@@ -173,6 +173,7 @@ def test_nothing_in_an_archive_is_run_by_python(capsys):
     assert capsys.readouterr().out == ""
 
 
+@pytest.mark.slow
 def test_a_damaged_archive_gives_a_model_or_an_error():
     archive, generator, refused = saved(small_network()), randomness.Random(0), 0
 

@@ -163,3 +163,35 @@ def test_profiler_labels_and_as_tensor():
         return torch.as_tensor(x, dtype=torch.float64)
 
     check(function, random(3))
+
+
+def test_rarer_builtins():
+    def function(x):
+        rows, shape = x.size(0), torch.Size([3, 1, 1])
+        y = nn.init.constant_(x.clone().requires_grad_(False), 2.0) + nn.init.zeros_(x.clone())
+        numbers = math.factorial(rows), math.gamma(rows), math.modf(rows / 4), math.remainder(rows, 3)
+        facts = x.is_leaf, x.is_signed(), x.itemsize, x.nbytes, bin(rows), oct(-rows), hex(rows)
+        return y.expand(torch.broadcast_shapes(shape, x.size())), numbers, facts
+
+    check(function, random(2, 3), random(5, 3))
+
+
+@torch.jit.interface
+class Stage(nn.Module):
+    def forward(self, input: Tensor) -> Tensor:
+        pass
+
+
+def test_a_module_chosen_at_run_time():
+    class Chooser(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stages = nn.ModuleList([nn.Linear(2, 2), nn.Tanh()])
+            self.heads = nn.ModuleDict({"a": nn.ReLU(), "b": nn.Linear(2, 1)})
+
+        def forward(self, x, place: int, name: str):
+            stage: Stage = self.stages[place]
+            head: Stage = self.heads[name]
+            return head.forward(stage.forward(x))
+
+    check(Chooser(), (random(2), 0, "a"), (random(2), 1, "b"), (random(2), 0, "b"))

@@ -207,6 +207,11 @@ def addcmul(x: Promoted, tensor1: Promoted, tensor2: Promoted, value: Scalar = 1
     return x + scaled(tensor1, value) * tensor2
 
 
+@pointwise("prims::fma")
+def multiply_add(a: Promoted, b: Promoted, c: Promoted) -> Tensor:
+    return a * b + c
+
+
 @pointwise("addcdiv", "addcdiv_")
 def addcdiv(x: Floating, tensor1: Floating, tensor2: Floating, value: Scalar = 1) -> Tensor:
     return x + scaled(tensor1, value) / tensor2

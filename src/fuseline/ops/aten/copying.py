@@ -29,6 +29,11 @@ def convert_element_type(x: TorchTensor, dtype: DType) -> Tensor:
     return to_dtype(x, dtype, copy=True)
 
 
+@aten("_no_grad_fill_", "_no_grad_zero_", layout=layouts.like_first)
+def initialise(x: TorchTensor, val: Numeric = 0) -> Tensor:
+    return copy(x, val)
+
+
 @aten("as_tensor", view=True)
 def as_tensor(x: TorchTensor, dtype: DType | None = None, device: Ignored = None) -> Tensor:
     return to_dtype(x, dtype)

@@ -19,6 +19,7 @@ from fuseline.ops.script.values import Item
 from fuseline.trace import Tensor
 from fuseline.trace.views import Number, wrap
 
+_FIRST_ZERO_FACTORIAL = 66  # From here on, 64 bits hold only zeros.
 _AS_IN_NUMPY = "sqrt exp expm1 log1p log10 log2 sin cos tan sinh cosh tanh fmod copysign isnan isinf isfinite"
 
 
@@ -153,6 +154,10 @@ script("Int", first_is(str))(int)
 script("Float", first_is(str))(float)
 script("Complex", all_numbers)(lambda real, imaginary: complex(concrete(real), concrete(imaginary)))
 script("gcd", all_numbers)(lambda a, b: math.gcd(concrete(a), concrete(b)))
+script("factorial", all_numbers)(lambda n: _wrapped(math.factorial(min(concrete(n), _FIRST_ZERO_FACTORIAL))))
+script("gamma", all_numbers)(lambda x: math.gamma(concrete(x)))
+script("modf", all_numbers)(lambda x: math.modf(concrete(x)))
+script("mathremainder", all_numbers)(lambda a, b: math.remainder(concrete(a), concrete(b)))
 script("divmod", all_numbers)(lambda a, b: (a // b, a % b))
 script("__round_to_zero_floordiv", all_numbers)(lambda a, b: int(concrete(a) / concrete(b)))
 script("__derive_index")(lambda index, start, step: start + index * step)

@@ -7,7 +7,7 @@ from fuseline.errors import RunError
 from fuseline.ir.dims import Expr
 from fuseline.ir.graph import Node
 from fuseline.ir.types import BOOL, DictType, ListType, NamedType, OptionalType, TensorType, TupleType, Type
-from fuseline.ops.script.define import NUMBERS, TENSORS, script
+from fuseline.ops.script.define import NUMBERS, TENSORS, concrete, first_is, script
 from fuseline.ops.script.values import CPU, UNINITIALIZED, Device, EnumMember, Item, ScriptObject
 from fuseline.trace.views import Number
 
@@ -72,7 +72,9 @@ script("device prim::device")(lambda *of: CPU)
 script("prim::type")(lambda device: "cpu")
 script("prim::index")(lambda device: None)
 script("prim::layout")(lambda x: 0)
-script("prim::is_cpu is_scripting")(lambda *of: True)
+script("get_device")(lambda x: -1)
+script("requires_grad_")(lambda x, requires_grad=True: x)
+script("prim::is_cpu is_scripting is_leaf")(lambda *of: True)
 script("get_default_dtype")(lambda: _FLOAT32)
 script("profiler::_record_function_enter profiler::_record_function_enter_new")(lambda label, *args: label)
 script("profiler::_record_function_exit")(lambda record: None)
@@ -80,8 +82,15 @@ script("set_grad_enabled sym_constrain_range sym_constrain_range_for_size")(lamb
 script(
     "is_grad_enabled is_autocast_enabled is_autocast_cpu_enabled has_torch_function prim::requires_grad prim::is_cuda "
     "prim::is_xpu prim::is_mps prim::is_meta prim::is_sparse prim::is_sparse_csr prim::is_quantized "
-    "prim::is_mkldnn prim::is_vulkan prim::is_xla"
+    "prim::is_mkldnn prim::is_vulkan prim::is_xla prim::is_ipu prim::is_maia prim::is_mtia _get_tracing_state"
 )(lambda *of: False)
+
+
+@script("prim::ModuleContainerIndex __getitem__", first_is(ScriptObject))
+def module_at(container: ScriptObject, key: Item) -> Item:
+    """A member of a `ModuleList` or a `ModuleDict`, chosen at run time."""
+    modules = {name: x for name, x in container.attributes.items() if isinstance(x, ScriptObject)}
+    return modules[key] if isinstance(key, str) else list(modules.values())[concrete(key)]
 
 
 @script("prim::CreateObject", takes_node=True)

@@ -42,8 +42,19 @@ script("item _local_scalar_dense ScalarImplicit", _ARRAY)(_only_element)
 script("Int IntImplicit", _ARRAY)(lambda x: int(_only_element(x)))
 script("Float FloatImplicit", _ARRAY)(lambda x: float(_only_element(x)))
 script("Bool is_nonzero", _ARRAY)(lambda x: bool(_only_element(x)))
+script("Size")(list)
+script("prim::itemsize")(lambda x: x.dtype.itemsize)
+script("prim::nbytes")(lambda x: x.dtype.itemsize * dims.product(x.shape))
+script("is_signed")(lambda x: x.dtype.kind not in "ub")
 script("prim::shape")(lambda x: list(x.shape))
 script("prim::dtype", first_is(*TENSORS))(lambda x: dtypes.to_scalar_type(x.dtype))
+
+
+@script("broadcast_shapes _infer_size")
+def broadcast_shapes(*shapes: Sequence[Dim]) -> list[Dim]:
+    if all(isinstance(size, int) for shape in shapes for size in shape):  # The host has no trace.
+        return list(np.broadcast_shapes(*(tuple(map(int, shape)) for shape in shapes)))
+    return list(t.broadcast_shapes(*map(tuple, shapes)))
 
 
 @script("prim::tolist")
