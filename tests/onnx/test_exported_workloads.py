@@ -16,7 +16,7 @@ DYNAMIC = {
     "mobilenet_v2": [BATCH],
     "minilm": [TEXT, TEXT],
     "minilm_query": [TEXT, TEXT],
-    "gpt2": [TEXT],
+    "gpt2": [{1: "length"}],  # Its trace runs only at batch 1.
     "bilstm": [TEXT],
     "dlrm": [BATCH, {1: "lookups"}, {1: "batch"}],
     "custom_lstm": [{0: "length", 1: "batch"}],

@@ -30,7 +30,7 @@ def general_capture() -> Iterator[None]:
         logger = logging.getLogger("torch._subclasses.fake_tensor")  # It logs each size tried that the model refuses.
         stack.callback(logger.setLevel, logger.level)
         logger.setLevel(logging.CRITICAL)
-        stack.enter_context(_config.patch(backed_size_oblivious=True))  # type: ignore[attr-defined]
+        stack.enter_context(_config.patch(backed_size_oblivious=True))
         for name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
             operator = getattr(torch.ops.aten, name).input
             stack.callback(operator._dispatch_cache.clear)

@@ -63,7 +63,7 @@ def _make_evaluator(node: Node) -> Any:
         return None
     from onnx.reference import ReferenceEvaluator
 
-    declared = defs.get_schema(name, opset, domain).attributes
+    declared: Any = defs.get_schema(name, opset, domain).attributes
     inputs = [f"input{place}" for place in range(len(node.inputs))]
     proto = helper.make_node(name, inputs, [f"output{place}" for place in range(len(node.outputs))], domain=domain)
     try:
