@@ -51,9 +51,9 @@ script("prim::dtype", first_is(*TENSORS))(lambda x: dtypes.to_scalar_type(x.dtyp
 
 
 @script("broadcast_shapes _infer_size")
-def broadcast_shapes(*shapes: Sequence[Dim]) -> list[Dim]:
+def broadcast_shapes(*shapes: Item) -> list[Dim]:
     if all(isinstance(size, int) for shape in shapes for size in shape):  # The host has no trace.
-        return list(np.broadcast_shapes(*(tuple(map(int, shape)) for shape in shapes)))
+        return list(np.broadcast_shapes(*shapes))
     return list(t.broadcast_shapes(*map(tuple, shapes)))
 
 
