@@ -75,7 +75,8 @@ class Library:
             builder.import_symbol(name, ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value)
         for name in exports:
             builder.export_symbol(name)
-        self._engine = llvm.create_lljit_compiler(suppress_errors=True)
+        # JITLink maps code and constants together. The older linker can put them too far apart to reach each other.
+        self._engine = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
         self._tracker = builder.link(self._engine, "fuseline")
 
     def __getitem__(self, name: str) -> int:
