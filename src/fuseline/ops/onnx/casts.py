@@ -56,9 +56,8 @@ def convert(x: Tensor | Narrow, dtype: DType, saturate: bool = True, round_mode:
         raise UnsupportedError("tensors of strings are not supported")
     x = decode(x)
     if dtype in NARROW_INTEGERS:
-        if x.dtype in FLOATS:  # The standard leaves a value out of range open, and its tests expect zero.
-            limits = limits_of(dtype)
-            x = t.where((x > limits.min - 1) & (x < limits.max + 1), x, 0)
+        if x.dtype in FLOATS:  # The standard leaves a value out of range open, and its tests expect it to wrap.
+            x = t.cast(x, INT64)
         return Narrow(t.cast(x, UINT8) & (2 ** bit_width(dtype) - 1), dtype)
     if dtype not in NARROW_FLOATS:
         return t.cast(x, dtype)
