@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
-from fuseline.ir import registry
+from fuseline.ir import dims, registry
 from fuseline.ir.graph import Block, Graph
 from fuseline.ir.types import TensorType
 from fuseline.prims.define import Array
@@ -25,7 +25,7 @@ def composite(definition: Definition) -> Definition:
     """Make calls to `definition` give one `fsl::` node of its name.
 
     Tensors go by position, and only trailing ones may be None. Attributes go by keyword and have no defaults, so that
-    a node states them all. The results' shapes must not use a symbol that the definition binds.
+    a node states them all. Where a result's shape uses a symbol that the definition binds, it is inlined instead.
     """
     kind = f"fsl::{definition.__name__}"
 
@@ -46,8 +46,11 @@ def composite(definition: Definition) -> Definition:
         try:
             with trace.at(scratch.end):
                 sample = definition(*tensors, **attrs)
+            private = {symbol for node in scratch.walk() for symbol in node.attrs.get("symbols", ())}
         finally:
             scratch.clear()
+        if any(dims.symbols_of(size) & private for x in as_list(sample) for size in x.shape):
+            return definition(*tensors, **attrs)
         node = trace.insert(kind, [x.value for x in tensors], [x.value.type for x in as_list(sample)], attrs)
         return Tensor(node.output) if isinstance(sample, Tensor) else tuple(map(Tensor, node.outputs))
 
