@@ -8,7 +8,7 @@ from fuseline import trace as t
 from fuseline.cpu import linker
 from fuseline.cpu.builder import Code, Module
 from fuseline.cpu.object_files import undefined_symbols
-from fuseline.cpu.pool import pool_module
+from fuseline.cpu.pool_code import pool_module
 from fuseline.cpu.program import generate
 from fuseline.errors import UnsupportedError
 from fuseline.ir.types import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32

@@ -35,14 +35,19 @@ def test_seen_calls_need_no_compilation(path, threads):
         assert model.stats.kernels == 1 and [port.name for port in model.inputs] == ["x", "bias"]
 
 
-def test_a_start_imports_neither_readers_nor_the_compiler(path):
+def test_a_start_imports_neither_readers_nor_the_compiler(tmp_path):
+    model = fuseline.load(Dense(256).data, threads=2)
+    Dense(256).check(model, 256)
+    assert model._session.shelf.everything()[0].pool
+    model.save(path := tmp_path / "model.fsl")
     code = """
         import sys, numpy, fuseline
-        x = numpy.ones((5, 16), "float32")
+        x = numpy.ones((256, 256), "float32")
         fuseline.load(sys.argv[1])(x, bias=x)
         print(*sys.modules)
     """
-    heavy = ("onnx", "torch", "rich", "fuseline.ops", "fuseline.passes", "fuseline.trace", "fuseline.cpu.schedule")
+    heavy = ("onnx", "torch", "rich", "fuseline.ops", "fuseline.passes", "fuseline.trace", "fuseline.prims")
+    heavy += ("fuseline.cpu.builder",)  # So not even the thread pool is compiled.
     assert [name for name in run_python(code, path).split() if name.startswith(heavy)] == []
 
 

@@ -5,13 +5,16 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import llvmlite.binding as llvm
 
-from fuseline.cpu.builder import Module
 from fuseline.cpu.object_files import undefined_symbols
 from fuseline.errors import UnsupportedError
 from fuseline.target import Target
+
+if TYPE_CHECKING:
+    from fuseline.cpu.builder import Module
 
 # All that generated code may call: CPython's portable C API. Linking fails on any other undefined symbol.
 IMPORTS = (

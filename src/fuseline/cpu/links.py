@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
-from fuseline.cpu import memory
-from fuseline.cpu.frame import Packing
-from fuseline.cpu.registers import POINTER, Register
-from fuseline.ir.types import INT64, DType
+from fuseline.ir.types import DType
+
+if TYPE_CHECKING:
+    from fuseline.cpu.frame import Packing
 
 
 class Service(Enum):
@@ -57,14 +57,3 @@ class Program:
     links: tuple[Link, ...]
     messages: tuple[str, ...]
     kernels: int  # Distinct ones.
-
-
-class Links:
-    def __init__(self) -> None:
-        self.places: dict[Link, int] = {Service.FREE_WORKSPACES: 0}
-
-    def field(self, table: Register, link: Link) -> Register:
-        return memory.offset(table, self.places.setdefault(link, len(self.places)), INT64)
-
-    def read(self, table: Register, link: Link, dtype: DType = POINTER) -> Register:
-        return memory.load(self.field(table, link), dtype)

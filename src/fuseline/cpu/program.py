@@ -6,7 +6,8 @@ from fuseline.cpu import linker, workspace
 from fuseline.cpu.buffers import MemoryPlan
 from fuseline.cpu.builder import Module
 from fuseline.cpu.entry import Entry, entry_symbols
-from fuseline.cpu.links import Links, Program
+from fuseline.cpu.link_table import Links
+from fuseline.cpu.links import Program
 from fuseline.cpu.schedule import Schedule
 from fuseline.ir.graph import Graph, Node
 from fuseline.target import Target

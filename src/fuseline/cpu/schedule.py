@@ -12,7 +12,8 @@ from fuseline.cpu.buffers import Buffer, MemoryPlan
 from fuseline.cpu.builder import Code, Module, Variable
 from fuseline.cpu.frame import LINE, Argument, Input
 from fuseline.cpu.kernels import FUSED, Kernels, overwritten_input
-from fuseline.cpu.links import GuardedReserve, Links, Service, Weight
+from fuseline.cpu.link_table import Links
+from fuseline.cpu.links import GuardedReserve, Service, Weight
 from fuseline.cpu.registers import POINTER, Number, Register
 from fuseline.cpu.sizes import TOO_MANY_BYTES, Sizes
 from fuseline.ir import dims

@@ -8,8 +8,8 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from fuseline import log
-from fuseline.cpu.guard_pages import guarded_copy
-from fuseline.cpu.links import Program, Weight
+from fuseline.cpu.links import Program, Service, Weight
+from fuseline.cpu.pool import shared_pool
 from fuseline.errors import InputError
 from fuseline.runtime.executable import Executable
 from fuseline.runtime.inputs import row_major
@@ -30,6 +30,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def place_weights(program: Program, plan: MemoryPlan, session: Session) -> dict[Weight, Array]:
+    from fuseline.cpu.guard_pages import guarded_copy
     from fuseline.prims.sources import constant_of
 
     weights = {}
@@ -57,7 +58,8 @@ def _compile(graph: Graph, session: Session, is_whole_call: bool, trace: str | N
     checksums = {link: checksum(array) for link, array in borrowed.items()}
     label = Label(Premises.of(graph), is_whole_call, trace, symbols)
     graph.clear()  # Nodes form cycles, which would keep folded weights alive until the next collection.
-    return Compiled(label, program, weights, len(launches), plan.arena_bytes, checksums)
+    pool = shared_pool(session.threads).image if Service.POOL in program.links else b""
+    return Compiled(label, program, weights, len(launches), plan.arena_bytes, checksums, pool)
 
 
 class Version:
@@ -84,6 +86,8 @@ class Version:
     def load(cls, compiled: Compiled, session: Session, note: Any = None) -> Version:
         for weight in compiled.weights.values():
             session.weights.adopt(weight)
+        if compiled.pool:
+            shared_pool(session.threads, compiled.pool)
         version = cls.__new__(cls)
         version._link(compiled, session, note)
         return version

@@ -7,18 +7,20 @@ import os
 import struct
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
 
 from fuseline import system
-from fuseline.cpu.guard_pages import GuardedSlots
 from fuseline.cpu.linker import Library
 from fuseline.cpu.links import EXPORTS, Descriptor, GuardedReserve, Link, Program, Service, Weight
 from fuseline.cpu.pool import shared_pool
 from fuseline.errors import RunError
-from fuseline.prims.define import Array
+
+if TYPE_CHECKING:
+    from fuseline.cpu.guard_pages import GuardedSlots
+    from fuseline.prims.define import Array
 
 _METH_FASTCALL = 0x80
 _NEW_FROM_DESCR = 94  # Its place in NumPy's table of C functions, which is part of NumPy's ABI.
@@ -74,7 +76,9 @@ class Executable:
             if isinstance(link, Weight):
                 return weights[link].ctypes.data
             if isinstance(link, GuardedReserve):
-                callbacks.append(GuardedSlots(link.side))
+                from fuseline.cpu import guard_pages
+
+                callbacks.append(guard_pages.GuardedSlots(link.side))
                 return callbacks[-1].address
             if isinstance(link, Descriptor):
                 return id(canonical_dtype(link.dtype))

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fuseline.errors import InputError
 from fuseline.formats.source import Port
 from fuseline.ir.types import BFLOAT16, BOOL, FLOATS, INT16, INTEGERS, NATIVE_DTYPES
-from fuseline.prims.define import Array
 from fuseline.runtime.executable import canonical_dtype
+
+if TYPE_CHECKING:
+    from fuseline.prims.define import Array
 
 
 def match_arguments(ports: Sequence[Port], positional: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:

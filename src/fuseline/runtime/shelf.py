@@ -44,6 +44,7 @@ class Compiled:
     launches: int
     arena_bytes: int
     checksums: Mapping[Weight, int] = field(default_factory=dict)
+    pool: bytes = b""  # The thread pool's code, if the program uses it.
 
 
 class Shelf:

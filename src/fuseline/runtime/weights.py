@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from fuseline import system
-from fuseline.cpu.frame import LINE, Packing
 from fuseline.ir.types import UINT8, DType
-from fuseline.prims.define import Array
+
+if TYPE_CHECKING:
+    from fuseline.cpu.frame import Packing
+    from fuseline.prims.define import Array
 
 _SAMPLES = 256
 _LARGEST_PIECE = 64 << 20
@@ -63,6 +66,8 @@ class WeightStore:
 
     def _allocate(self, shape: tuple[int, ...], dtype: DType) -> Array:
         """Memory handed out in order of use, so that prefetching past one weight's end reaches the next."""
+        from fuseline.cpu.frame import LINE
+
         size = math.prod(shape) * dtype.itemsize
         if size > self._spare.size:
             piece = max(size, min(max(self._allocated, 4 * size), _LARGEST_PIECE), 1 << 16)

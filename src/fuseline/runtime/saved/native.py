@@ -80,6 +80,7 @@ def _encode(compiled: Compiled, writer: Writer) -> Json:
     return {
         "label": _encode_label(compiled.label),
         "image": writer.add_bytes(program.image),
+        "pool": writer.add_bytes(compiled.pool),
         "links": list(map(encode_link, program.links)),
         "messages": program.messages,
         "counts": [program.kernels, compiled.launches, compiled.arena_bytes],
@@ -100,7 +101,7 @@ def _decode(label: Label, record: Json, reader: Reader) -> Compiled:
             links.append(Descriptor(np.dtype(detail)) if kind == "dtype" else Service[detail])
     kernels, launches, arena_bytes = record["counts"]
     program = Program(reader.blob(record["image"]).tobytes(), tuple(links), tuple(record["messages"]), kernels)
-    return Compiled(label, program, weights, launches, arena_bytes)
+    return Compiled(label, program, weights, launches, arena_bytes, pool=reader.blob(record["pool"]).tobytes())
 
 
 def _encode_label(label: Label) -> Json:
