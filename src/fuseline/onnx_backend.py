@@ -28,14 +28,14 @@ class PreparedModel(BackendRep):
 
     def run(self, inputs: Any, **options: Any) -> tuple[Any, ...]:
         """`inputs` are a list, a dictionary by name, or the only array. The results can be indexed by name too."""
-        ports = self.model.inputs
+        ports = self.model._inputs
         if isinstance(inputs, Mapping):
             by_name = {port.name: port for port in ports}
             results = self.model(**{name: _encode(value, by_name.get(name)) for name, value in inputs.items()})
         else:
             given = match_arguments(ports, inputs if isinstance(inputs, (list, tuple)) else [inputs], {})
             results = self.model(*map(_encode, given, ports))
-        outputs = self.model.outputs
+        outputs = self.model._outputs
         pairs = zip([results] if len(outputs) == 1 else results, outputs, strict=True)
         decoded = (value if port.encoding is None else value.view(port.encoding) for value, port in pairs)
         return tuple.__new__(namedtupledict("Outputs", [port.name for port in outputs]), decoded)

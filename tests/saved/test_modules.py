@@ -151,3 +151,11 @@ def test_strict_refuses_a_saved_fallback_when_it_is_loaded(tmp_path):
     model.save(tmp_path / "m.fsl")
     with pytest.raises(fuseline.FuselineError, match="spherical_bessel_j0"):
         fuseline.load(tmp_path / "m.fsl", strict=True)
+
+
+def test_the_models_own_attributes_hide_none_of_a_modules():
+    module = torch.nn.Sequential()
+    module.inputs, module.outputs = torch.nn.Linear(4, 3), torch.nn.Linear(3, 2)
+    model, x = fuseline.load(saved(module)), torch.rand(2, 4)
+    assert_same(model(x), module(x))
+    assert_same(again(model).inputs(x), module.inputs(x))

@@ -32,7 +32,7 @@ def test_seen_calls_need_no_compilation(path, threads):
     for given in path, str(path), path.read_bytes():
         model = fuseline.load(given, threads=threads)
         assert [DENSE.check(model, rows) for rows in (5, 900, 5)] == [0, 0, 0]
-        assert model.stats.kernels == 1 and [port.name for port in model.inputs] == ["x", "bias"]
+        assert model.stats.kernels == 1 and [port.name for port in model._inputs] == ["x", "bias"]
 
 
 def test_a_start_imports_neither_readers_nor_the_compiler(tmp_path):

@@ -81,7 +81,7 @@ def run(args: argparse.Namespace) -> None:
     for engine in args.against:
         peers.require_usable(engine, args.model)
 
-    given = read_inputs(args.inputs, model.inputs)
+    given = read_inputs(args.inputs, model._inputs)
     inputs = make_inputs(trial.ports_of(model), args.shape, given)
     for name, value in inputs.items():
         print("input  ", outputs.describe(name, value) if isinstance(value, np.ndarray) else f"{name}: {value!r}")
@@ -91,7 +91,7 @@ def run(args: argparse.Namespace) -> None:
         result = trial.try_call(model, inputs, args.inputs)
     entrants = [_Entrant("fuseline", functools.partial(time_calls, call), loading + time.perf_counter() - start)]
 
-    results = outputs.name_outputs(result, model.outputs)
+    results = outputs.name_outputs(result, model._outputs)
     for name, array in results.items():
         print("output ", outputs.describe(name, array))
     fallbacks = ", ".join(model.stats.fallback_ops) or "none"

@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> None:
 def _in_pairs(model: fuseline.Model, inputs: dict[str, Any]) -> dict[str, Any]:
     """A dynamic batch of one made two. A size of one can broadcast, so its code may fit no other size."""
     larger = dict(inputs)
-    for port in model.inputs:
+    for port in model._inputs:
         value = inputs.get(port.name)
         is_dynamic = not isinstance(port.shape[0], int) if port.shape else "batch" in model._session.bounds
         if is_dynamic and isinstance(value, np.ndarray) and value.shape[:1] == (1,):

@@ -52,8 +52,8 @@ def run(args: argparse.Namespace) -> None:
     findings = Findings(
         Path(args.model).name,
         f"{session.target.level} on {session.threads} thread{'s' * (session.threads > 1)}",
-        _describe(model.inputs, inputs or {}),
-        _describe(model.outputs, results),
+        _describe(model._inputs, inputs or {}),
+        _describe(model._outputs, results),
         fallbacks,
         parts,
         f"not compiled, since {trial.NO_SHAPES}" if inputs is None else "",
@@ -73,7 +73,7 @@ def _watch(model: Model, inputs: dict[str, Any], args: argparse.Namespace) -> tu
         return inspect(table, arrays, version.premises.in_words(), bool(args.output))
 
     parts, result = trial.watch_call(model, inputs, args.inputs, look)
-    return parts, outputs.name_outputs(result, model.outputs)
+    return parts, outputs.name_outputs(result, model._outputs)
 
 
 def _describe(ports: Sequence[formats.Port], values: dict[str, Any]) -> list[str]:

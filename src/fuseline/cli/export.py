@@ -37,17 +37,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     model = fuseline.load(args.model)
-    given, specs = read_inputs(args.inputs, model.inputs), []
-    dynamic = declared_dynamic(model.inputs)
+    given, specs = read_inputs(args.inputs, model._inputs), []
+    dynamic = declared_dynamic(model._inputs)
     samples: dict[str, int] = {}
     for spec in args.shape:
-        name, sizes, dtype = _parse_shape(spec, model.inputs[0].name if len(model.inputs) == 1 else "")
+        name, sizes, dtype = _parse_shape(spec, model._inputs[0].name if len(model._inputs) == 1 else "")
         dynamic[name] = {axis: size for axis, size in enumerate(sizes) if not size.isdecimal()}
         for axis, size in dynamic[name].items():
             samples.setdefault(size, _OTHER_SIZE if axis and "batch" not in size else _BATCH)
         if name not in given:
             specs.append(f"{name}={'x'.join(str(samples.get(size, size)) for size in sizes)}{dtype}")
-    model.export_onnx(args.output, make_inputs(model.inputs, specs, given), args.opset, dynamic)
+    model.export_onnx(args.output, make_inputs(model._inputs, specs, given), args.opset, dynamic)
 
 
 def _parse_shape(spec: str, only_input: str) -> tuple[str, list[str], str]:

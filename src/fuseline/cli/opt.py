@@ -103,4 +103,6 @@ def _read_rules(path: Path) -> list[Rule]:
 def _lower(source: Source, shapes: list[str]) -> Graph:
     """The primitives of `source.graph`, rewrites included. Without `shapes`, dynamic sizes stay so."""
     model = model_of(Source(source.graph, source.inputs, source.outputs), Session(1, None, False))
-    return primitives_of(model, make_inputs(model.inputs, shapes, {}), {} if shapes else declared_dynamic(model.inputs))
+    return primitives_of(
+        model, make_inputs(model._inputs, shapes, {}), {} if shapes else declared_dynamic(model._inputs)
+    )

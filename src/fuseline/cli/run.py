@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     with progress("compiling and running"):
         model = fuseline.load(args.model, threads=args.threads, strict=args.strict)
-        results = outputs.name_outputs(model(**read_inputs(args.inputs, model.inputs)), model.outputs)
+        results = outputs.name_outputs(model(**read_inputs(args.inputs, model._inputs)), model._outputs)
     if args.output:
         outputs.save(args.output, results)
     for name, array in results.items():

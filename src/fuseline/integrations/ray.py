@@ -38,8 +38,8 @@ class Predictor:
             strict = strict or model._session.strict
             model = model._to_bytes()
         self.model = load(model, _granted_threads(), bounds, strict)
-        self._columns = {port.name: port.name for port in self.model.inputs} | dict(columns or {})
-        self._optional = {port.name for port in self.model.inputs if "optional" in port.containers}
+        self._columns = {port.name: port.name for port in self.model._inputs} | dict(columns or {})
+        self._optional = {port.name for port in self.model._inputs if "optional" in port.containers}
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         for name, column in self._columns.items():
@@ -60,7 +60,7 @@ class Predictor:
         if isinstance(result, dict):
             return result
         results = result if isinstance(result, (tuple, list)) else (result,)
-        names = getattr(result, "_fields", [port.name for port in self.model.outputs])
+        names = getattr(result, "_fields", [port.name for port in self.model._outputs])
         if len(names) != len(results):
             names = [f"output{place}" for place in range(len(results))]
         return dict(zip(names, results, strict=True))

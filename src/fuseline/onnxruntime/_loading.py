@@ -36,11 +36,11 @@ def open_model(model: str | bytes, options: SessionOptions) -> Model:
 
 def output_ports(model: Model) -> tuple[Port, ...]:
     """A module's one result may be a tuple, whose members are then the outputs."""
-    if len(model.outputs) == 1 and model.outputs[0].dtype is None:
+    if len(model._outputs) == 1 and model._outputs[0].dtype is None:
         result = source_of(model).graph.outputs[0].type
         if isinstance(result, TupleType):
             return tuple(Port(f"output{place}") for place in range(len(result.elements)))
-    return model.outputs
+    return model._outputs
 
 
 def _edit(model: str | bytes, edits: Edits) -> bytes:

@@ -58,13 +58,13 @@ class GraphModel(Model):
             if overridden not in self._overriding:
                 self._overriding[overridden] = GraphModel(self._source.overriding(overridden), self._session)
             return self._overriding[overridden](*inputs, **named_inputs)
-        arguments = match_arguments(self.inputs, inputs, named_inputs)
+        arguments = match_arguments(self._inputs, inputs, named_inputs)
         if self._host is None and self.stats.guard_failures >= _MOST_RECOMPILES and self._uses_containers:
             self._host = self._make_host()
         if self._host is not None:
             return self._call_on_host(self._host, arguments)
         try:
-            results = self._table(*map(as_array, arguments, self.inputs))
+            results = self._table(*map(as_array, arguments, self._inputs))
         except UnsupportedError as error:
             log.write("partitions", f"the graph is not one native call: {error}")
         else:
@@ -87,7 +87,7 @@ class GraphModel(Model):
         return Host(self._source, self._session)
 
     def _call_on_host(self, host: Host, arguments: Sequence[Any]) -> Any:
-        taken = [_take(value, port, port.containers) for value, port in zip(arguments, self.inputs, strict=True)]
+        taken = [_take(value, port, port.containers) for value, port in zip(arguments, self._inputs, strict=True)]
         outputs = _map_arrays(host(*taken), np.ndarray.copy)
         given = (x for value in arguments for x in (value if isinstance(value, (list, tuple)) else [value]))
         if any(map(is_torch_tensor, given)):

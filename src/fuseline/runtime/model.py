@@ -26,7 +26,7 @@ class Model:
 
     def __init__(self, session: Session, inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
         self._session = session
-        self.inputs, self.outputs = tuple(inputs), tuple(outputs)
+        self._inputs, self._outputs = tuple(inputs), tuple(outputs)
 
     @property
     def stats(self) -> Stats:

@@ -46,7 +46,7 @@ def trial_inputs(model: Model, args: argparse.Namespace) -> dict[str, Any] | Non
     required = [port for port in ports if "optional" not in port.containers]
     if not args.shape and not args.inputs and any(port.shape is None for port in required):
         return None
-    given = read_inputs(args.inputs, model.inputs)
+    given = read_inputs(args.inputs, model._inputs)
     inputs = make_inputs(ports, args.shape, given)
     if args.shape or given:
         return inputs
@@ -58,7 +58,7 @@ def ports_of(model: Model) -> list[Port]:
     source, _ = model._to_save()
     forward = source.root.script_class.methods.get("forward") if isinstance(source, ModuleSource) else None
     defaults = forward.defaults if forward else {}
-    return [replace(port, containers=("optional",)) if port.name in defaults else port for port in model.inputs]
+    return [replace(port, containers=("optional",)) if port.name in defaults else port for port in model._inputs]
 
 
 def _within(port: Port, samples: Mapping[str, Any], bounds: Mapping[str, int]) -> Port:
@@ -72,7 +72,7 @@ def _within(port: Port, samples: Mapping[str, Any], bounds: Mapping[str, int]) -
 
 def bind_call(model: Model, inputs: Mapping[str, Any]) -> Callable[[], Any]:
     """By position where it can be, which is the quickest."""
-    is_in_order = list(inputs) == [port.name for port in model.inputs[: len(inputs)]]
+    is_in_order = list(inputs) == [port.name for port in model._inputs[: len(inputs)]]
     return partial(model, *inputs.values()) if is_in_order else partial(model, **inputs)
 
 

@@ -26,7 +26,7 @@ class UnreadModel(Model):
     _latest: Version | None
 
     def __init__(self, file: SavedFile, session: Session, read: Callable[[], Model]) -> None:
-        vars(self).update(inputs=file.inputs, outputs=file.outputs)
+        vars(self).update(_inputs=file.inputs, _outputs=file.outputs)
         vars(self).update(_session=session, _read=read, _versions={}, _latest=None)
 
     def __call__(self, /, *inputs: Any, **named_inputs: Any) -> Any:
@@ -40,7 +40,7 @@ class UnreadModel(Model):
         return UnreadModel._call(self, inputs, named_inputs)  # Another thread may have changed the class by now.
 
     def _call(self, inputs: tuple[Any, ...], named_inputs: dict[str, Any]) -> Any:
-        names = [port.name for port in self.inputs[len(inputs) :]]
+        names = [port.name for port in self._inputs[len(inputs) :]]
         if named_inputs.keys() == set(names):
             given = [*inputs, *map(named_inputs.get, names)]
             arrays = [from_torch(value) if is_torch_tensor(value) else value for value in given]
