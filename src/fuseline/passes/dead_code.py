@@ -50,6 +50,7 @@ def _sweep(block: Block, live: set[Node | Value]) -> None:
     for node in reversed(block.nodes):
         if node not in live:
             node.erase()
+            node.attrs.clear()  # A node is in a cycle, so a folded weight would live until the next collection.
         elif node.kind in (IF, LOOP):
             _sweep_results(node, live)
 
