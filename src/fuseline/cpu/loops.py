@@ -17,9 +17,11 @@ from fuseline.ir.dims import Dim, Shape
 from fuseline.ir.graph import Graph, Node, Value
 from fuseline.ir.types import FLOAT32, FLOAT64
 from fuseline.prims.define import Axes, replace_axes
+from fuseline.prims.elementwise import ELEMENTWISE
 from fuseline.prims.reductions import identity_of
 
 _SHARE = 4096
+_TINY = 64  # Elements, for which no schedule saves what trying it costs.
 _INSTRUCTIONS_PER_CYCLE = 2
 
 Body = Callable[[Elements, Index, Site], None]
@@ -195,6 +197,9 @@ def _schedules(nest: Nest, lanes: int) -> Iterator[Schedule]:
 
 def _choose(module: Module, graph: Graph, nest: Nest) -> Schedule:
     """Try schedules by generating their code, and keep the one that would execute the fewest instructions."""
+    is_plain = all(node.kind in ELEMENTWISE or node.kind == "fsl::constant" for node in graph.nodes)
+    if is_plain and dims.interval(dims.product(nest.shape))[1] <= _TINY:
+        return next(_schedules(nest, module.target.lanes))
     costs: dict[Schedule, float] = {}
     for schedule in _schedules(nest, module.target.lanes):
         trial = Frame(Module(module.target), graph)
