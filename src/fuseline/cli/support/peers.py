@@ -39,7 +39,7 @@ def _openvino(path: str, inputs: Mapping[str, Any], threads: int) -> Call:
 
     core = openvino.Core()
     model = core.read_model(path)
-    feeds = {name: inputs[name] for port in model._inputs for name in port.names & inputs.keys()}
+    feeds = {name: inputs[name] for port in model.inputs for name in port.names & inputs.keys()}
     model.reshape({name: openvino.PartialShape(list(x.shape)) for name, x in feeds.items()})
     config = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
     request = core.compile_model(model, "CPU", config).create_infer_request()
