@@ -92,10 +92,14 @@ class Entry:
                 externals = {name: Content(self._home / name, self._folder) for name in digests}
                 if saved and all(externals[name].digest == digest for name, digest in digests.items()):
                     self._externals = externals
-                    with suppress(OSError):
-                        os.utime(self._path)  # Marks it as used.
+                    self._mark_used()
                     return saved
         return None
+
+    def _mark_used(self) -> None:
+        now = time.time_ns()  # The file system's own clock ticks too slowly to order uses.
+        with suppress(OSError):
+            os.utime(self._path, ns=(now, now))
 
     def discard(self) -> None:
         with suppress(OSError):
@@ -165,6 +169,7 @@ class Entry:
             _trim(self._folder, self._limit - size)
             with file.replacing(self._path) as stream:
                 file.write(stream, self._source, versions, session, externals=externals)
+            self._mark_used()
             for content in self._content, *self._externals.values():
                 content.remember()
             _trim(self._folder, self._limit)
