@@ -38,6 +38,7 @@ bench: .venv-all/ready
 	$(ALL)/python benchmarks/race.py $(WORKLOADS) $(BENCH_ARGS)
 ifeq ($(WORKLOADS),)
 	$(ALL)/python benchmarks/start.py
+	$(ALL)/python benchmarks/sharing.py
 	$(ALL)/python benchmarks/symbolic.py
 	$(ALL)/python benchmarks/minilm_files.py
 	$(ALL)/python benchmarks/large_graph.py

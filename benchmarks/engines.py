@@ -36,6 +36,7 @@ def tensors(inputs: Arrays, threads: int) -> list[Any]:
 
 
 def module(stem: Path) -> Any:
+    import held_out  # noqa: F401
     import workloads
 
     return workloads.build(stem.name)[0]
@@ -107,6 +108,15 @@ def fuseline_pt(stem: Path, inputs: Arrays, threads: int) -> Call:
 
 
 @engine
+def fuseline_saved(stem: Path, inputs: Arrays, threads: int) -> Call:
+    """From the file that `start.py` saves."""
+    import fuseline
+
+    model = fuseline.load(f"{stem}.fsl", threads=threads)
+    return lambda: model(*inputs)
+
+
+@engine
 def fuseline_torch(stem: Path, inputs: Arrays, threads: int) -> Call:
     import torch
 
@@ -122,14 +132,18 @@ def error(result: Any, expected: np.ndarray) -> float:
     return float(np.abs(first - expected).max() / np.abs(expected).max())
 
 
-def median_seconds(call: Call, budget: float) -> float:
+def durations(call: Call, budget: float) -> list[float]:
     times: list[float] = []
     stop = time.perf_counter() + budget
     while len(times) < 5 or time.perf_counter() < stop:
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    return times
+
+
+def median_seconds(call: Call, budget: float) -> float:
+    return statistics.median(durations(call, budget))
 
 
 def peak_megabytes() -> float:
@@ -139,16 +153,22 @@ def peak_megabytes() -> float:
     return int(status["VmHWM"].split()[0]) / 1024
 
 
+def read_case(stem: Path) -> tuple[Arrays, np.ndarray]:
+    """A workload's inputs, and eager PyTorch's result."""
+    with np.load(f"{stem}.npz") as saved:
+        return [saved[f"arr_{i}"] for i in range(len(saved.files) - 1)], saved["y"]
+
+
 def main(name: str, stem: Path, threads: int) -> None:
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # Whatever an engine prints stays out of the replies.
-    with np.load(f"{stem}.npz") as saved:
-        expected = saved["y"]
-        inputs = [saved[f"arr_{i}"] for i in range(len(saved.files) - 1)]
+    inputs, expected = read_case(stem)
     call = ENGINES[name](stem, inputs, threads)
     print(json.dumps({"error": error(call(), expected)}), file=replies)
     for budget in sys.stdin:
-        print(json.dumps({"seconds": median_seconds(call, float(budget)), "mb": peak_megabytes()}), file=replies)
+        times = durations(call, float(budget))
+        figures = {"seconds": statistics.median(times), "mean": statistics.fmean(times), "mb": peak_megabytes()}
+        print(json.dumps(figures), file=replies)
 
 
 if __name__ == "__main__":

@@ -45,10 +45,16 @@ class Entrant:
     rounds: list[float] = field(default_factory=list)
     mb: float = 0.0
 
-    def time(self, budget: float) -> float:
-        assert self.process.stdin and self.process.stdout
+    def ask(self, budget: float) -> None:
         print(budget, file=self.process.stdin, flush=True)
-        reply = json.loads(self.process.stdout.readline())
+
+    def reply(self) -> dict[str, float]:
+        assert self.process.stdout
+        return json.loads(self.process.stdout.readline())
+
+    def time(self, budget: float) -> float:
+        self.ask(budget)
+        reply = self.reply()
         self.mb = reply["mb"]
         time.sleep(SETTLE_SECONDS)
         return reply["seconds"]

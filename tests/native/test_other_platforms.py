@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import native
+from support import exported, native
 
 from fuseline import trace as t
 from fuseline.cpu import linker
@@ -16,6 +16,8 @@ from fuseline.ops.composites.attention import attention
 from fuseline.ops.composites.normalization import layer_norm
 from fuseline.passes.memory import plan_memory
 from fuseline.passes.pipeline import run_passes
+from fuseline.runtime.loading import model_of, read_source
+from fuseline.runtime.session import Session
 from fuseline.target import generic_target, host_target
 
 PLATFORMS = [
@@ -49,17 +51,35 @@ def every_kind_of_kernel(image, ids):
     ]
 
 
-@pytest.mark.parametrize(("level", "triple"), PLATFORMS)
-def test_generated_code_calls_only_cpython(level, triple):
-    arrays = [np.zeros((1, 3, 64, 64), FLOAT16), np.zeros(1, np.int64)]
-    graph = native.trace(every_kind_of_kernel, arrays, [("batch", None, None, None), (None,)])
-    run_passes(graph)
-    target = generic_target(level, triple)
+def assert_calls_only_cpython(graph, target):
     program, _ = generate(graph, plan_memory(graph), target, threads=2)
     for image in program.image, linker.assemble(pool_module(target)):
         needed = undefined_symbols(image)
         assert needed
         assert needed <= set(linker.IMPORTS)
+
+
+@pytest.mark.parametrize(("level", "triple"), PLATFORMS)
+def test_every_kind_of_kernel_calls_only_cpython(level, triple):
+    arrays = [np.zeros((1, 3, 64, 64), FLOAT16), np.zeros(1, np.int64)]
+    graph = native.trace(every_kind_of_kernel, arrays, [("batch", None, None, None), (None,)])
+    run_passes(graph)
+    assert_calls_only_cpython(graph, generic_target(level, triple))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "file", ["resnet50.onnx", "mobilenet_v2.onnx", "minilm.onnx", "gpt2.onnx", "bilstm.pt", "dlrm.pt"]
+)
+def test_real_models_call_only_cpython(file):
+    name, suffix = file.split(".")
+    stem, session, graphs = exported.workload(name), Session(threads=2), []
+    session.on_version = lambda table, arrays, _: graphs.append(table.trace(arrays)[0])
+    with np.load(f"{stem}.npz") as saved:
+        model_of(read_source(f"{stem}.{suffix}"), session)(*(saved[key] for key in saved.files if key != "y"))
+    run_passes(graphs[-1])
+    for triple in "aarch64-unknown-linux-gnu", "arm64-apple-darwin", "x86_64-pc-windows-msvc":
+        assert_calls_only_cpython(graphs[-1], generic_target("avx2", triple))
 
 
 def test_a_call_into_a_runtime_library_is_refused_rather_than_linked():

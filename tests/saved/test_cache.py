@@ -5,7 +5,7 @@ import time
 import numpy as np
 import onnx
 import pytest
-from support.small_models import Dense, output_of, start_python
+from support.small_models import Dense, output_of, run_python, start_python
 
 import fuseline
 from fuseline import formats, system
@@ -104,6 +104,42 @@ def test_a_full_disk_or_a_bad_folder_costs_only_time(path, cache_folder, monkeyp
     assert entries(cache_folder) == list(cache_folder.iterdir()) == []
     monkeypatch.setenv("FUSELINE_CACHE_DIR", str(path / "below a file"))
     assert [DENSE.check(fuseline.load(path)) for _ in range(2)] == [1, 1]
+
+
+# Permissions do not stop root, and mounting needs root, so the disk's refusals come from an audit hook.
+ON_A_READ_ONLY_DISK = """
+    import errno, os, sys
+    import fuseline
+    from fuseline.runtime.saved.cache import finish_writing
+    from support.small_models import Dense
+
+    refused = []
+    def refuse_writes(event, arguments):
+        opens_to_write = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+        changes = event in ("os.mkdir", "os.remove", "os.rename", "os.utime", "os.chmod")
+        if (opens_to_write or changes) and str(arguments[0]).startswith(os.environ["FUSELINE_CACHE_DIR"]):
+            refused.append(event)
+            raise OSError(errno.EROFS, "Read-only file system")
+    sys.addaudithook(refuse_writes)
+
+    model = fuseline.load(sys.argv[1])
+    print(Dense(seed=int(sys.argv[2])).check(model))
+    finish_writing()
+    assert refused
+"""
+
+
+@pytest.mark.parametrize("held", ["nothing", "this model", "another model", "a damaged entry"])
+def test_a_read_only_disk_serves_what_it_holds_and_otherwise_costs_only_time(held, path, cache_folder):
+    seed = int(held == "another model")
+    if held != "nothing":
+        DENSE.check(fuseline.load(path))
+        (entry,) = entries(cache_folder)
+    if held == "a damaged entry":
+        entry.write_bytes(entry.read_bytes()[:-100])
+    before = {file: file.read_bytes() for file in cache_folder.glob("*")}
+    assert run_python(ON_A_READ_ONLY_DISK, Dense(seed=seed).write(path), seed) == str(int(held != "this model"))
+    assert {file: file.read_bytes() for file in cache_folder.glob("*")} == before
 
 
 def test_the_entries_used_longest_ago_make_room(cache_folder, monkeypatch):
