@@ -47,7 +47,9 @@ def resnet18() -> Workload:
 
 @workload
 def efficientnet_b0() -> Workload:
-    config = transformers.EfficientNetConfig(width_coefficient=1, depth_coefficient=1, hidden_dim=1280, image_size=224)
+    config = transformers.EfficientNetConfig(
+        width_coefficient=1.0, depth_coefficient=1.0, hidden_dim=1280, image_size=224
+    )
     config.initializer_range = 0.5
     return _classifier(config)
 

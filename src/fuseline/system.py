@@ -55,6 +55,12 @@ def madvise_address() -> int:
     return ctypes.cast(ctypes.CDLL(None).madvise, ctypes.c_void_p).value or 0
 
 
+def yield_address() -> int:
+    """The C function through which a thread that is only waiting offers its core to another."""
+    function = ctypes.CDLL("kernel32").SwitchToThread if os.name == "nt" else ctypes.CDLL(None).sched_yield
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
 def allocate_pages(size: int) -> memoryview:
     """Zeroed private memory, in huge pages if the system gives them: streaming weights otherwise misses the TLB."""
     if not hasattr(mmap, "MADV_HUGEPAGE"):

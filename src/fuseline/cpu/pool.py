@@ -12,6 +12,7 @@ import threading
 
 import numpy as np
 
+from fuseline import system
 from fuseline.cpu import linker
 from fuseline.target import generic_target, host_target
 
@@ -19,7 +20,7 @@ MOST_THREADS = 256
 
 # The pool's words. What different threads write is kept a pair of cache lines apart.
 APART = 16
-BUSY, NAP_LOCK = 0, 1
+BUSY, NAP_LOCK, YIELD = range(3)
 STATE, KERNEL, ARGUMENTS, UNITS, THREADS, SCRATCH, SCRATCH_STRIDE = range(APART, APART + 7)
 RECORDS, RECORD_WORDS = 2 * APART, 2 * APART
 # A thread's words.
@@ -58,7 +59,7 @@ class Pool:
     def _restart(self) -> None:
         threads, self._threads = self._threads, 1
         self._words[:] = 0
-        self._words[NAP_LOCK] = _held_lock()
+        self._words[[NAP_LOCK, YIELD]] = _held_lock(), system.yield_address()
         self.grow(threads)
 
     def grow(self, threads: int) -> None:

@@ -25,12 +25,14 @@ from fuseline.cpu.pool import (
     THREADS,
     UNITS,
     WAKE_LOCK,
+    YIELD,
 )
 from fuseline.cpu.registers import POINTER, Register
 from fuseline.ir.types import INT32, INT64
 from fuseline.target import Target
 
 _SPINS = 30_000  # About a millisecond.
+_SPINS_PER_YIELD = 128
 _CLAIMS_PER_SHARE = 64
 
 
@@ -42,7 +44,11 @@ def _word(record: Register, field: int) -> Register:
     return memory.offset(record, field, INT64)
 
 
-def _relax(code: Code) -> None:
+def _relax(pool: Register, spins: Register) -> None:
+    """One turn of waiting. Where cores are short, the thread that is waited for, or another process, gets this one."""
+    code = pool.code
+    with code.when((spins & (_SPINS_PER_YIELD - 1)).eq(_SPINS_PER_YIELD - 1)):
+        code.call(memory.read_word(pool, YIELD, POINTER), INT32)
     if code.target.is_x86:
         code.call("llvm.x86.sse2.pause", None)
     else:
@@ -89,7 +95,7 @@ def _define_dispatch(module: Module) -> None:
         memory.atomic_update("and", state, ~OPEN)
         with code.loop(0, 2**62) as spin:
             code.leave_if((memory.atomic_load(state) & INSIDE).eq(0))
-            _relax(code)
+            _relax(pool, spin)
             with code.when(spin > _SPINS):  # The straggler may be waiting for this very core.
                 lock = memory.read_word(pool, NAP_LOCK, POINTER)
                 code.call("PyThread_acquire_lock_timed", INT32, lock, 50, code.constant(0, INT32))
@@ -117,7 +123,7 @@ def _define_worker(module: Module) -> None:
                 code.call("work", None, pool, thread)
                 spins.set(0)
             memory.atomic_update("add", state, -1)
-        _relax(code)
+        _relax(pool, spins.get())
         spins.set(spins.get() + 1)
         with code.when(spins.get() > _SPINS):
             memory.atomic_update("xchg", asleep, 1)
