@@ -63,6 +63,11 @@ CONVOLUTIONS = {
     "grouped": ((1, 64, 9, 9), (96, 16, 3, 3), {"groups": 4, "padding": 2, "dilation": 2}),
     "depthwise": ((2, 35, 17, 23), (35, 1, 3, 3), {"groups": 35, "padding": 1, "stride": 2}),
     "depthwise-wide": ((1, 20, 13, 12), (20, 1, 9, 9), {"groups": 20, "padding": 4}),
+    "depthwise-long": ((1, 5, 150), (5, 1, 70), {"groups": 5, "padding": 9}),
+    "depthwise-doubling": ((1, 21, 9, 11), (42, 1, 3, 3), {"groups": 21, "padding": 1}),
+    "groups-of-2": ((2, 22, 7, 10), (22, 2, 3, 3), {"groups": 11, "padding": 1}),
+    "groups-of-3-to-4": ((1, 27, 9, 9), (36, 3, 3, 2), {"groups": 9, "stride": 2}),
+    "groups-of-8": ((1, 40, 8, 13), (40, 8, 3, 3), {"groups": 5, "padding": 1, "stride": 2}),
     "audio": ((1, 10, 900), (33, 10, 5), {"padding": 6, "dilation": 3}),
     "volume": ((1, 9, 5, 6, 7), (17, 9, 3, 2, 3), {"padding": 1}),
 }

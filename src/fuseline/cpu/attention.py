@@ -88,13 +88,13 @@ class _Attention:
     def _pack(self) -> None:
         frame, key, value = self.frame, self.key, self.value
         with frame.loop(self.key_panels) as panel:
-            into = self._key_panel(panel)
-            pack_panel(frame, self.scoring, into, panel, self.depth, self.keys, key, lambda k, n: self._at(key, n, k))
+            into, turned = self._key_panel(panel), indices.stride_of(key, -2) != 1
+            sizes = panel, self.depth, self.keys
+            pack_panel(frame, self.scoring, into, *sizes, key, lambda k, n: self._at(key, n, k), turned)
         with frame.loop(self.value_panels) as panel:
-            into = self._value_panel(panel)
-            pack_panel(
-                frame, self.mixing, into, panel, self.keys, self.features, value, lambda k, n: self._at(value, k, n)
-            )
+            into, turned = self._value_panel(panel), indices.stride_of(value, -2) == 1
+            sizes = panel, self.keys, self.features
+            pack_panel(frame, self.mixing, into, *sizes, value, lambda k, n: self._at(value, k, n), turned)
 
     def _multiply(
         self, split: RowSplit, height: Dim, table: Register, depth: Dim, panel: Register, sums: Register

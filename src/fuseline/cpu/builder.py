@@ -81,7 +81,10 @@ class Code:
 
     def statement(self, text: str, weight: float = 1) -> None:
         self._scopes[-1].lines.append(text)
-        self.cost += weight * self._scopes[-1].frequency
+        self.count(weight)
+
+    def count(self, instructions: float) -> None:
+        self.cost += instructions * self._scopes[-1].frequency
 
     def effect(self, text: str, dtype: DType, lanes: int = 1, weight: float = 1) -> Register:
         """An instruction that stays where it is written."""

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from fuseline.cpu import epilogue, indices, memory
+from fuseline.cpu import epilogue, indices, memory, transposing
 from fuseline.cpu.builder import Module
 from fuseline.cpu.elements import Elements
 from fuseline.cpu.frame import LINE, Frame, Kernel, Site, likely
@@ -127,8 +127,12 @@ def pack_panel(
     columns: Dim,
     source: Value,
     at: Callable[..., Index],
+    turned: bool,
 ) -> None:
-    """Copy `depth` rows of one panel out of `source`, whose element for a row and column is `at(row, column)`."""
+    """Copy `depth` rows of one panel out of `source`, whose element for a row and column is `at(row, column)`.
+
+    It is `turned` if a column's elements are neighbours in memory.
+    """
     code, elements = frame.code, Elements(frame)
 
     def copy(row: Dim, place: Dim, column: Dim, site: Site) -> None:
@@ -136,11 +140,26 @@ def pack_panel(
         x = x if site.mask is None else code.select(site.mask, x, 0)
         memory.store(frame.sizes.address(into, row * tile.width + place, tile.dtype), x)
 
+    def copy_turned(row: Dim, site: Site) -> None:
+        assert site.block is not None
+        left = dims.minimum(columns - panel * tile.width, tile.width)
+        with frame.loop(dims.ceil_divide(left, tile.lanes)) as vector:
+            first = vector * tile.lanes
+
+            def column(place: Dim) -> Register:
+                return elements(source, at(row, frame.named(panel * tile.width + first + place, columns)), site)
+
+            corner = frame.sizes.address(into, site.block * tile.lanes * tile.width + first, tile.dtype)
+            transposing.store_columns(frame, corner, tile.width, dims.minimum(left - first, tile.lanes), site, column)
+
     if columns % tile.width != 0:  # Leftovers could be subnormal, which some CPUs multiply very slowly.
         with frame.when(dims.at_most(columns // tile.width, panel)), frame.loop(depth * tile.vectors) as vector:
             zero = code.constant(0, tile.dtype, tile.lanes)
             memory.store(frame.sizes.address(into, vector * tile.lanes, tile.dtype), zero)
-    epilogue.over_panel(frame, tile, panel, columns, depth, copy)
+    if turned and tile.dtype.itemsize == transposing.ITEM_BYTES:
+        frame.vectors(depth, tile.lanes, copy_turned)
+    else:
+        epilogue.over_panel(frame, tile, panel, columns, depth, copy)
 
 
 def _even_step(total: Dim, most: int, multiple: int = 1) -> int:
@@ -256,9 +275,10 @@ class _Contraction:
             return frame.sizes.address(packed, row * tile.width, tile.loaded)
 
         def element(row: Dim, column: Dim) -> Index:
-            return problem.right(batch, frame.named(start + row, self.depth), column)
+            return problem.right(batch, start + row if turned else frame.named(start + row, self.depth), column)
 
-        pack_panel(frame, tile, self.packed, panel, frame.named(depth), problem.columns, right, element)
+        turned = self.node.kind == "fsl::matmul" and indices.stride_of(right, -2) == 1
+        pack_panel(frame, tile, self.packed, panel, frame.named(depth), problem.columns, right, element, turned)
         return self.packed
 
     def _prefetches(self, height: int) -> int:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from fuseline.cpu import arithmetic, indices, math, memory
@@ -180,7 +181,7 @@ class Elements:
             if flattened:
                 frame.vectors(inner, lanes, accumulate)
             else:
-                accumulate(0, Site(site.lanes, site.position, site.block, site.lane, site.mask))
+                accumulate(0, replace(site, guards=()))
         return arithmetic.fold_lanes(combine, total.get()) if flattened else total.get()
 
 

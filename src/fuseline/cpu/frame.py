@@ -23,6 +23,7 @@ from fuseline.ir.types import INT32, INT64, DType
 from fuseline.prims.define import Array
 
 LINE = 64  # Bytes in a cache line.
+_MOST_SKIPPING = 4  # Up to this stride, loading whole vectors and dropping lanes beats loading each element.
 
 
 class Packing(Protocol):
@@ -58,6 +59,7 @@ class Site:
     block: Symbol | None = None
     lane: Symbol | None = None
     mask: Register | None = None  # The lanes in use, in a loop's last and partial vector.
+    live: Dim | None = None  # How many lanes `mask` has in use. They are the first ones.
     guards: tuple[Dim, ...] = ()
 
     def expand(self, dim: Dim) -> Dim:
@@ -129,11 +131,11 @@ class Frame:
             yield tuple(loops.enter_context(self.loop(extent)) for extent in shape)
 
     @contextmanager
-    def loop(self, extent: Dim) -> Iterator[Dim]:
+    def loop(self, extent: Dim, trips: int | None = None) -> Iterator[Dim]:
         if extent == 1:
             yield 0
         else:
-            with self.code.loop(0, self.sizes(extent), trips=likely(extent)) as position:
+            with self.code.loop(0, self.sizes(extent), trips=trips or likely(extent)) as position:
                 yield self.symbol(position, extent)
 
     @contextmanager
@@ -159,11 +161,11 @@ class Frame:
             return self.symbol(block, extent), Site()
         lane = self.symbol(self.code.vector(range(lanes), INT32), lanes)
         position, number = self.symbol(block, extent), self.symbol(block, dims.ceil_divide(extent, lanes))
-        mask = None
-        if partial:
-            left = self.code.intrinsic("smin", self.sizes(extent) - block * lanes, lanes)
-            mask = self.sizes.compact(lane) < self.code.convert(left, INT32)
-        return position, Site(lanes, position, number, lane, mask)
+        if not partial:
+            return position, Site(lanes, position, number, lane)
+        left = self.code.intrinsic("smin", self.sizes(extent) - block * lanes, lanes)
+        mask = self.sizes.compact(lane) < self.code.convert(left, INT32)
+        return position, Site(lanes, position, number, lane, mask, self.symbol(left, lanes + 1))
 
     def vectors(
         self, extent: Dim, lanes: int, body: Callable[[Dim, Site], None], share: tuple[Dim, int] | None = None
@@ -210,6 +212,8 @@ class Frame:
         if stride == 1:
             return memory.load(sizes.address(pointer, first, dtype), dtype, site.lanes, mask, constant)
         self.irregular_accesses += 1
+        if isinstance(stride, int) and 1 < stride <= _MOST_SKIPPING and dtype.itemsize >= 4:
+            return memory.load_strided(sizes.address(pointer, first, dtype), dtype, site.lanes, stride, mask, constant)
         if stride is not None and mask is None:
             addresses = [sizes.address(pointer, first + stride * lane, dtype) for lane in range(site.lanes)]
             return code.assemble([memory.load(address, dtype, constant=constant) for address in addresses])

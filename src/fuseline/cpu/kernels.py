@@ -10,7 +10,7 @@ from fuseline.cpu import indices, winograd
 from fuseline.cpu.attention import attention_kernel
 from fuseline.cpu.builder import Module
 from fuseline.cpu.contraction import contraction_kernel
-from fuseline.cpu.depthwise import depthwise_kernel, is_depthwise
+from fuseline.cpu.depthwise import depthwise_kernel, has_narrow_groups
 from fuseline.cpu.frame import Kernel
 from fuseline.cpu.loops import loop_kernel
 from fuseline.cpu.sort import sort_kernel
@@ -82,7 +82,7 @@ class Kernels:
         module = self._module
         if anchor.kind in _GENERATORS:
             return _GENERATORS[anchor.kind](module, name, graph, anchor)
-        if is_depthwise(anchor):
+        if has_narrow_groups(anchor, module.target):
             return depthwise_kernel(module, name, graph, anchor)
         if anchor.kind in CONTRACTIONS:
             return contraction_kernel(module, name, graph, anchor, stored, self._threads)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from fuseline.cpu import arithmetic, indices
+from fuseline.cpu import arithmetic, indices, transposing
 from fuseline.cpu.builder import Module
 from fuseline.cpu.elements import Elements, vector_width
 from fuseline.cpu.frame import Frame, Kernel, Site, likely
@@ -37,12 +37,14 @@ class Nest:
     scalar_axes: Axes = ()  # Those along which lanes could write the same element, or would loop differently.
     share: int = _SHARE  # Elements of a long row that make one unit of work.
     chains: int = 2  # How many vectors to work on at once, to hide latency.
+    may_turn: bool = False  # The body stores the group's result, which has a transpose in it, and does nothing else.
 
 
 @dataclass(frozen=True)
 class Schedule:
     inner: Axes  # Flattened into the innermost loop.
     lanes: int
+    turned: bool = False  # The axes after `inner` are computed a block at a time, and the block is stored transposed.
 
 
 def loop_kernel(module: Module, name: str, graph: Graph) -> Kernel:
@@ -89,9 +91,12 @@ def _plain(root: Node) -> Iterator[Nest]:
     def body(elements: Elements, index: Index, site: Site) -> None:
         _store(elements, root.output, index, site)
 
-    yield Nest(
-        shape, body, min(rows, default=None), chains=4 if accumulates else 2, share=64 if accumulates else _SHARE
-    )
+    if accumulates:
+        yield Nest(shape, body, chains=4, share=64)
+        return
+    transposes = any(node.kind == "fsl::transpose" for node in root.block.nodes)
+    may_turn = transposes and not rows and root.output.dtype.itemsize == transposing.ITEM_BYTES
+    yield Nest(shape, body, min(rows, default=None), may_turn=may_turn)
 
 
 def row_reduction_start(node: Node, shape: Shape) -> int | None:
@@ -186,12 +191,14 @@ _NESTS = {
 
 
 def _schedules(nest: Nest, lanes: int) -> Iterator[Schedule]:
-    """The likeliest first: the last axis, then more axes flattened into it, then another axis, then no vectors."""
+    """The likeliest first: the last axis, then more axes flattened into it, then others, then no vectors."""
     long = [axis for axis, size in enumerate(nest.shape) if size != 1 and axis >= (nest.whole_from or 0)]
     runs = [tuple(long[start:]) for start in reversed(range(len(long)))] + [(axis,) for axis in reversed(long[:-1])]
     for inner in runs:
         if not set(inner) & set(nest.scalar_axes):
             yield Schedule(inner, lanes)
+    for end in range(1, len(long) * nest.may_turn):
+        yield from (Schedule(tuple(long[start:end]), lanes, turned=True) for start in range(max(end - 2, 0), end))
     yield Schedule(tuple(long[-1:]) if nest.share == _SHARE else (), 1)  # A reduction is work enough for a unit.
 
 
@@ -207,9 +214,9 @@ def _choose(module: Module, graph: Graph, nest: Nest) -> Schedule:
         with trial.units([count]) as (unit,):
             _emit(trial, nest, schedule, unit)
         # Sizes that are symbols are guessed anew for each product of them, so costs are compared per element.
-        elements = likely(count) * min(likely(extent), nest.share if _is_shared(nest, schedule) else likely(extent))
-        costs[schedule] = trial.code.cost / elements / likely(_extent(nest, _middle(nest, schedule)))
-        if schedule.lanes > 1 and not trial.irregular_accesses and likely(extent) >= 4 * schedule.lanes:
+        costs[schedule] = trial.code.cost / likely(count) / _unit_size(nest, schedule)
+        is_regular = schedule.lanes > 1 and not schedule.turned and not trial.irregular_accesses
+        if is_regular and likely(extent) >= 4 * schedule.lanes:
             return Schedule(schedule.inner, vector_width(extent, schedule.lanes, nest.chains))
     return min(costs, key=costs.__getitem__)
 
@@ -234,7 +241,17 @@ def _is_shared(nest: Nest, schedule: Schedule) -> bool:
     return rows < 32 and dims.interval(_extent(nest, schedule.inner))[1] > nest.share
 
 
+def _unit_size(nest: Nest, schedule: Schedule) -> int:
+    if schedule.turned:
+        return transposing.Matrices(nest.shape, schedule.inner).unit_size
+    extent = likely(_extent(nest, schedule.inner))
+    inner = min(extent, nest.share) if _is_shared(nest, schedule) else extent
+    return inner * likely(_extent(nest, _middle(nest, schedule)))
+
+
 def _unit_count(nest: Nest, schedule: Schedule) -> Dim:
+    if schedule.turned:
+        return transposing.Matrices(nest.shape, schedule.inner).units
     rows, extent = _extent(nest, _outer(nest, schedule)), _extent(nest, schedule.inner)
     if _is_shared(nest, schedule):
         return rows * dims.ceil_divide(extent, nest.share)
@@ -242,6 +259,9 @@ def _unit_count(nest: Nest, schedule: Schedule) -> Dim:
 
 
 def _emit(frame: Frame, nest: Nest, schedule: Schedule, unit: Dim) -> None:
+    if schedule.turned:
+        transposing.Matrices(nest.shape, schedule.inner).emit(frame, unit)
+        return
     extent, share, row = _extent(nest, schedule.inner), None, unit
     if _is_shared(nest, schedule):
         row, part = indices.delinearize(

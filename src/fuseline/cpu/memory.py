@@ -63,6 +63,25 @@ def load(
     return _decode(bits, dtype)
 
 
+def load_strided(
+    pointer: Register, dtype: DType, lanes: int, stride: int, mask: Register | None, constant: bool
+) -> Register:
+    """Every `stride`th element, picked out of whole vectors. None reaches past the last element that is wanted."""
+    code, span = pointer.code, (lanes - 1) * stride + 1
+    result = code.constant(0, dtype, lanes)
+    for start in (min(start, span - lanes) for start in range(0, span, lanes)):
+        live = mask
+        if mask is not None and mask.lanes > 1:
+            owners = [lanes if place % stride else place // stride for place in range(start, start + lanes)]
+            live = code.shuffle(mask, code.constant(0, BOOL, lanes), owners)
+        piece = load(offset(pointer, start, dtype), dtype, lanes, live, constant)
+        places = (lane * stride - start for lane in range(lanes))
+        result = code.shuffle(
+            result, piece, [lanes + at if 0 <= at < lanes else lane for lane, at in enumerate(places)]
+        )
+    return result
+
+
 def store(pointer: Register, x: Register, dtype: DType | None = None, mask: Register | None = None) -> None:
     """Write consecutive elements, or one through each of a vector of pointers, lowest lane first."""
     code = pointer.code

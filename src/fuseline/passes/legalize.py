@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fuseline import trace as t
-from fuseline.cpu.depthwise import MOST_TAPS, is_depthwise
+from fuseline.cpu.depthwise import MOST_UNROLLED, is_depthwise
 from fuseline.ir import dims
 from fuseline.ir.graph import Graph, Node
 from fuseline.ir.types import FLOAT32, FLOATS, INT8, INT16, INT32, UINT8
@@ -88,7 +88,7 @@ def _thin_product(node: Node, left: Tensor, right: Tensor) -> Tensor | None:
 
 def _long_depthwise(node: Node, x: Tensor, weight: Tensor) -> Tensor | None:
     kernel = weight.shape[:-2]
-    if not is_depthwise(node) or math.prod(map(dims.estimate, kernel)) <= MOST_TAPS:
+    if not is_depthwise(node) or dims.estimate(kernel[-1]) <= MOST_UNROLLED:
         return None
     windows = t.windows(_padded(node, x), range(1, x.rank - 1), kernel, node.attrs["strides"], node.attrs["dilations"])
     total = t.reduce(

@@ -69,6 +69,10 @@ def _is_inside(x: Tensor, starts: Shape, steps: Shape, shape: Shape) -> Dim:
     return dims.maximum(inside, dims.equal(dims.product(shape), 0))
 
 
+def _has_as_many(x: Tensor, descending: bool, count: Dim = 0) -> Dim:
+    return dims.at_most(0, count) * dims.at_most(count, x.shape[-1]) if x.rank else 0
+
+
 def _windows_fit(x: Tensor, axes: Axes, counts: Shape, sizes: Shape, strides: Shape, dilations: Shape) -> Dim:
     inside = dims.product(
         dims.less((count - 1) * stride + (size - 1) * dilation, x.shape[axis])
@@ -78,7 +82,7 @@ def _windows_fit(x: Tensor, axes: Axes, counts: Shape, sizes: Shape, strides: Sh
 
 
 _CONDITIONS: dict[str, Callable[..., Dim]] = {
-    "fsl::argsort": lambda x, descending: dims.less(0, x.rank),
+    "fsl::argsort": _has_as_many,
     "fsl::conv": lambda x, weight, strides, dilations, **_: dims.less(0, dims.product((*strides, *dilations))),
     "fsl::dims": lambda values, shape: dims.equal(len(values), dims.product(shape)),
     "fsl::reshape": lambda x, shape: dims.equal(x.size, dims.product(shape)),

@@ -12,6 +12,7 @@ from fuseline.passes.cse import merge_duplicates
 from fuseline.passes.dead_code import remove_dead_code
 from fuseline.passes.expand import expand_composites
 from fuseline.passes.fuse import fuse
+from fuseline.passes.group_norm import split_group_norms
 from fuseline.passes.hoist import hoist_products
 from fuseline.passes.layout import choose_layouts
 from fuseline.passes.legalize import legalize
@@ -38,6 +39,7 @@ PORTABLE = (
 )
 PIPELINE = (
     *PORTABLE,
+    Pass("group-norm", split_group_norms),
     Pass("expand", expand_composites),
     Pass("unify", unify_sizes),  # Expansion restates the sizes that its guards equate.
     Pass("layout", choose_layouts),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from fuseline.ir.graph import Value
+from fuseline.ir.dims import Dim
 from fuseline.ir.types import BOOL, FLOAT64, FLOATS, INT64, DType, TensorType
 from fuseline.prims.define import Array, Axes, expect, primitive, replace_axes
 from fuseline.prims.elementwise import widen
@@ -51,9 +52,15 @@ def scan(x: Array, combine: str, axis: int) -> Array:
     return np.asarray(COMBINERS[combine].accumulate(wide, axis, wide.dtype), x.dtype)
 
 
-@primitive("argsort", lambda x, descending: TensorType(INT64, x.shape))
-def argsort(x: Array, descending: bool) -> Array:
-    """The stable order along the last axis. NaN is the largest value."""
-    if not descending:
-        return np.argsort(widen(x), kind="stable").astype(INT64)
-    return np.asarray(x.shape[-1] - 1 - np.argsort(widen(x)[..., ::-1], kind="stable")[..., ::-1], INT64)
+def _argsort_type(x: TensorType, descending: bool, count: Dim | None = None) -> TensorType:
+    return TensorType(INT64, x.shape if count is None else (*x.shape[:-1], count))
+
+
+@primitive("argsort", _argsort_type)
+def argsort(x: Array, descending: bool, count: int | None = None) -> Array:
+    """The stable order along the last axis, or its first `count` positions. NaN is the largest value."""
+    if descending:
+        order = x.shape[-1] - 1 - np.argsort(widen(x)[..., ::-1], kind="stable")[..., ::-1]
+    else:
+        order = np.argsort(widen(x), kind="stable")
+    return np.asarray(order[..., :count], INT64)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from fuseline.errors import OperandError
 from fuseline.ir import dims
+from fuseline.ir.dims import Dim
 from fuseline.ir.types import BOOL, FLOAT32, FLOATS
 from fuseline.trace.elementwise import equal, is_nan, where
 from fuseline.trace.movement import move_axis, positions, squeeze
@@ -54,9 +55,10 @@ def scan(x: Tensor, combine: str, axis: int) -> Tensor:
     return emit("scan", x, combine=combine, axis=x.axis(axis))
 
 
-def argsort(x: Tensor, axis: int = -1, descending: bool = False) -> Tensor:
-    """The stable order along `axis`. NaN is the largest value."""
-    return move_axis(emit("argsort", move_axis(x, axis, -1), descending=bool(descending)), -1, axis)
+def argsort(x: Tensor, axis: int = -1, descending: bool = False, count: Dim | None = None) -> Tensor:
+    """The stable order along `axis`, or its first `count` positions, of which there must be as many. NaN is largest."""
+    limit = {} if count is None else {"count": count}
+    return move_axis(emit("argsort", move_axis(x, axis, -1), descending=bool(descending), **limit), -1, axis)
 
 
 def require_all(condition: Tensor, message: str) -> None:

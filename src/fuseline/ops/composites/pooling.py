@@ -63,12 +63,23 @@ def slide(x: Tensor, window: Window, fill: t.Operand = 0) -> Tensor:
     return t.strided_slice(every, {axis: (0, 1, count) for axis, count in zip(axes, counts, strict=True)})
 
 
+def _pool(x: Tensor, window: Window, combine: str) -> Tensor:
+    every = slide(x, window, identity_of(combine, x.dtype))
+    # Global pooling is often spelled as a huge window in ceil mode. Taps that only ever overhang are left out.
+    reached = {}
+    for axis in range(-window.rank, 0):
+        taps = dims.ceil_divide(x.shape[axis] + window.before[axis], window.dilations[axis])
+        if 2 * dims.estimate(taps) < dims.estimate(window.kernel[axis]):
+            reached[every.rank + axis] = 0, 1, dims.minimum(taps, window.kernel[axis])
+    return t.reduce(t.strided_slice(every, reached), combine, range(-window.rank, 0))
+
+
 def max_pool(x: Tensor, window: Window) -> Tensor:
-    return t.reduce(slide(x, window, identity_of("max", x.dtype)), "max", range(-window.rank, 0))
+    return _pool(x, window, "max")
 
 
 def sum_pool(x: Tensor, window: Window) -> Tensor:
-    return t.reduce(slide(x, window), "add", range(-window.rank, 0))
+    return _pool(x, window, "add")
 
 
 def average_pool(x: Tensor, window: Window, count_padding: bool) -> Tensor:

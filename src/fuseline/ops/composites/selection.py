@@ -29,7 +29,7 @@ def topk(x: Tensor, count: Dim, axis: int = -1, largest: bool = True) -> tuple[T
     if count == 1 and largest:
         order = t.arg_extreme(x, "max", axis, keepdims=True)
     else:
-        order = t.narrow(t.argsort(x, axis, largest), axis, 0, count)
+        order = t.argsort(x, axis, largest, count)
     return take_along(x, order, axis), order
 
 

@@ -156,10 +156,14 @@ def group_normalization(
     x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
     grouped = t.reshape(x, [x.shape[0], num_groups, x.shape[1] // num_groups, dims.product(x.shape[2:])])
-    y = normalization.layer_norm(grouped, axis=2, epsilon=epsilon)
-    # Opset 18 has a scale and bias for each group, and later ones for each channel.
-    scale, bias = (t.reshape(value, [num_groups, value.size // num_groups, 1]) for value in (scale, bias))
-    return t.reshape(y * scale + bias, x.shape)
+    y = t.reshape(normalization.layer_norm(grouped, axis=2, epsilon=epsilon), x.shape)
+
+    def per_channel(value: Tensor) -> Tensor:
+        """Opset 18 has a scale and bias for each group, and later ones for each channel."""
+        spread = t.broadcast_to(t.reshape(value, [num_groups, value.size // num_groups]), grouped.shape[1:3])
+        return along(t.reshape(spread, x.shape[1:2]), 1, x.rank)
+
+    return y * per_channel(scale) + per_channel(bias)
 
 
 @onnx("MeanVarianceNormalization")

@@ -12,6 +12,7 @@ from fuseline import trace as t
 from fuseline.errors import UnsupportedError
 from fuseline.formats.onnx.export import layers
 from fuseline.formats.onnx.export.define import Site, made_by, op, ops, translates
+from fuseline.ir.dims import Dim
 from fuseline.ir.types import BOOL, FLOAT64, FLOATS, INT32, INT64, UINT32, UINT64, DType, TensorType
 from fuseline.ops.onnx.dtypes import code_of
 from fuseline.prims.reductions import identity_of
@@ -221,14 +222,13 @@ def scan(site: Site, x: Tensor, combine: str, axis: int) -> Tensor:
 
 
 @translates("argsort")
-def argsort(site: Site, x: Tensor, descending: bool) -> Tensor:
-    x, count = _common(x), x.shape[-1]
+def argsort(site: Site, x: Tensor, descending: bool, count: Dim | None = None) -> Tensor:
+    x, count = _common(x), x.shape[-1] if count is None else count
+    types = [TensorType(dtype, (*x.shape[:-1], count)) for dtype in (x.dtype, INT64)]
     if site.opset >= 11:
-        types = [TensorType(x.dtype, x.shape), TensorType(INT64, x.shape)]
         return ops("TopK", types, x, t.from_dims([count]), largest=int(descending))[1]
     if x.dtype not in FLOATS or (site.opset < 10 and not isinstance(count, int)):
         raise UnsupportedError("sorting integers, or along a dynamic axis, needs opset 11 or newer")
-    keys, types = x if descending else -x, [TensorType(x.dtype, x.shape), TensorType(INT64, x.shape)]
-    return (ops("TopK", types, keys, t.from_dims([count])) if site.opset == 10 else ops("TopK", types, keys, k=count))[
-        1
-    ]
+    keys = x if descending else -x
+    _, order = ops("TopK", types, keys, t.from_dims([count])) if site.opset == 10 else ops("TopK", types, keys, k=count)
+    return order
