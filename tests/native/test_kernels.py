@@ -103,19 +103,23 @@ def test_convolution_matches_pytorch(target, case, symbolic):
         native.assert_close(version(x), expected.numpy())
 
 
-@pytest.mark.parametrize(("channels", "side", "chosen"), [(64, 56, True), (4, 56, False), (512, 2, False)])
+@pytest.mark.parametrize(
+    ("channels", "side", "chosen"),
+    [(64, 56, "winograd_conv"), (256, 14, "winograd_output"), (4, 56, "conv"), (512, 2, "conv")],
+)
 def test_winograd_is_chosen_only_where_it_pays(channels, side, chosen):
     weight, ones = normal(channels, channels, 3, 3), [1, 1]
     kinds = anchors(lambda x: [t.conv(x, t.constant(weight), ones, ones, ones, ones)], normal(1, channels, side, side))
-    assert ("fsl::winograd_output" in [node.kind for node in kinds]) == chosen
+    assert f"fsl::{chosen}" in [node.kind for node in kinds]
 
 
-def test_winograd_composites_mean_the_convolution():
-    x, weight, ones = normal(1, 32, 21, 22), normal(32, 32, 3, 3), [1, 1]
+@pytest.mark.parametrize(("channels", "step"), [(32, "winograd_conv"), (96, "winograd_input")])
+def test_winograd_composites_mean_the_convolution(channels, step):
+    x, weight, ones = normal(1, channels, 21, 22), normal(channels, channels, 3, 3), [1, 1]
     graph = native.trace(lambda x: [t.conv(x, t.constant(weight), ones, ones, [1, 0], [2, 1])], [x])
     (expected,) = native.interpret(graph, [x])
     run_passes(graph)
-    assert "winograd_input" in str(graph)
+    assert step in str(graph)
     native.assert_close(native.interpret(graph, [x])[0], expected)
 
 

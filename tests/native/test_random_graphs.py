@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from support import native
 from support.random_graphs import SIZES, Program
@@ -18,6 +18,7 @@ from fuseline.errors import RunError
 from fuseline.prims.interpreter import interpret
 
 TARGETS = native.targets()
+SEEDED = settings(deadline=None, derandomize=True, database=None, phases=[Phase.generate])  # A seed does not shrink.
 
 
 def check_random_graph(seed, target):
@@ -54,7 +55,7 @@ def check_random_graph(seed, target):
 
 
 @pytest.mark.parametrize("level", TARGETS)
-@settings(max_examples=25, deadline=None, derandomize=True, database=None)
+@settings(SEEDED, max_examples=25)
 @given(seed=st.integers(0, 2**32))
 def test_random_graph(level, seed):
     check_random_graph(seed, TARGETS[level])
@@ -62,7 +63,7 @@ def test_random_graph(level, seed):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("level", TARGETS)
-@settings(max_examples=1500, deadline=None, derandomize=True, database=None)
+@settings(SEEDED, max_examples=1500)
 @given(seed=st.integers(0, 2**32))
 def test_many_random_graphs(level, seed):
     check_random_graph(seed, TARGETS[level])

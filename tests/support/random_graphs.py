@@ -185,7 +185,8 @@ def scan(p, x):
 @step
 def sort(p, x):
     axis = p.axis(x)
-    order = t.argsort(x, axis, descending=p.random.random() < 0.5)
+    count = p.random.choice([None, dims.minimum(x.shape[axis], p.random.choice(SIZES))])
+    order = t.argsort(x, axis, p.random.random() < 0.5, count)
     return t.gather(p.like(x, x.shape), t.indices_along(order, axis))
 
 
@@ -241,7 +242,7 @@ def convolve(p, x):
         raise OperandError("not an image")
     x, channels, spatial = as_float(x), x.shape[1], range(x.rank - 2)
     groups = p.random.choice([n for n in (1, 1, 2, 3, channels, channels) if channels % n == 0])
-    outputs = groups * p.random.choice([1, 1, 2, 9] if groups > 1 else SIZES[1:])
+    outputs = groups * p.random.choice([1, 1, 2, 4, 9] if groups > 1 else SIZES[1:])
     weight = p.like(x, [outputs, channels // groups, *(p.random.choice([1, 2, 3, 3]) for _ in spatial)])
     strides, dilations = ([p.random.choice([1, 1, 2]) for _ in spatial] for _ in range(2))
     before, after = ([p.random.randint(0, 2) for _ in spatial] for _ in range(2))

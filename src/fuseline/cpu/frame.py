@@ -48,6 +48,7 @@ class Kernel:
     units: Dim
     work: Dim  # Roughly the cycles that all the units take.
     scratch: Dim
+    has_memo: bool  # The first word of each thread's scratch must be zero when a launch starts.
 
 
 @dataclass(frozen=True)
@@ -87,11 +88,12 @@ class Frame:
         self.irregular_accesses = 0
         self._arguments: dict[Argument, int] = {}
         self._scratch_bytes: Dim = 0
+        self._has_memo = False
         self._numbers = itertools.count()
         self._names: dict[tuple[Dim, Dim | None, str], Symbol] = {}
 
     def finish(self, name: str, units: Dim, work: Dim) -> Kernel:
-        return Kernel(self.code.define(name), tuple(self._arguments), units, work, self._scratch_bytes)
+        return Kernel(self.code.define(name), tuple(self._arguments), units, work, self._scratch_bytes, self._has_memo)
 
     def argument(self, argument: Argument, dtype: DType = POINTER) -> Register:
         field = self._arguments.setdefault(argument, len(self._arguments))
@@ -107,6 +109,12 @@ class Frame:
             pointer = memory.offset(self._scratch, self.sizes(self._scratch_bytes))
         self._scratch_bytes += dims.ceil_divide(count * dtype.itemsize, LINE) * LINE
         return pointer
+
+    def memo(self) -> Register:
+        """A word that starts a launch as zero, and that a thread keeps from one share of the units to its next."""
+        assert self._scratch_bytes == 0
+        self._has_memo = True
+        return self.scratch(1, INT64)
 
     def symbol(self, value: Register, below: Dim | None = None) -> Symbol:
         """A name for a value that is not negative, so that index arithmetic can reason about it."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from fuseline.cpu import indices, winograd
 from fuseline.cpu.attention import attention_kernel
 from fuseline.cpu.builder import Module
+from fuseline.cpu.chain import chain_kernel, convolutions
 from fuseline.cpu.contraction import contraction_kernel
 from fuseline.cpu.depthwise import depthwise_kernel, has_narrow_groups
 from fuseline.cpu.frame import Kernel
@@ -24,7 +26,8 @@ from fuseline.prims.sources import constant_of
 FUSED = "fsl::fused"
 POINTWISE = frozenset(ELEMENTWISE | {"fsl::gelu"})
 ATTENTIONS = ("fsl::attention", "fsl::masked_attention")
-CONTRACTIONS = frozenset(("fsl::matmul", "fsl::conv", *ATTENTIONS, "fsl::winograd_output"))  # With epilogues.
+# These have epilogues.
+CONTRACTIONS = frozenset(("fsl::matmul", "fsl::conv", *ATTENTIONS, "fsl::winograd_conv", "fsl::winograd_output"))
 ALONE = frozenset(("fsl::argsort", "fsl::winograd_input"))  # These absorb nothing.
 IN_PLACE = frozenset(("fsl::update", "fsl::scatter"))  # The output starts as the first operand.
 
@@ -32,6 +35,7 @@ _NARROW_UP_TO_ROWS = 24  # With more rows a product is bound by arithmetic, and 
 _GENERATORS = {
     **dict.fromkeys(ATTENTIONS, attention_kernel),
     "fsl::argsort": sort_kernel,
+    "fsl::winograd_conv": winograd.convolution_kernel,
     "fsl::winograd_input": winograd.input_kernel,
     "fsl::winograd_output": winograd.output_kernel,
 }
@@ -64,6 +68,7 @@ class Kernels:
     def __init__(self, module: Module, threads: int) -> None:
         self._module, self._threads = module, threads
         self._known: dict[Hashable, Kernel] = {}
+        self._names = (f"kernel{number}" for number in itertools.count())
 
     def __len__(self) -> int:
         return len(self._known)
@@ -71,21 +76,32 @@ class Kernels:
     def of(self, group: Node) -> Kernel:
         graph = group.subgraph
         assert graph is not None
-        anchor = anchor_of(graph)
-        stored = _weight_storage(group, graph, anchor)
-        key = stored, _structure(graph)
+        outside = dict(zip(graph.inputs, group.inputs, strict=True))
+
+        def stage_kernel(stage: Graph, weight: Value) -> Kernel:
+            return self._single(stage, None if constant_of(outside[weight]) is None else weight.dtype, threads=1)
+
+        if len(convs := convolutions(graph)) < 2:
+            return self._single(graph, _weight_storage(group, graph, anchor_of(graph)), self._threads)
+        key = tuple(constant_of(outside[conv.inputs[1]]) is None for conv in convs), _structure(graph)
         if key not in self._known:
-            self._known[key] = self._generate(f"kernel{len(self._known)}", graph, anchor, stored)
+            self._known[key] = chain_kernel(self._module, next(self._names), graph, stage_kernel)
         return self._known[key]
 
-    def _generate(self, name: str, graph: Graph, anchor: Node, stored: DType | None) -> Kernel:
-        module = self._module
+    def _single(self, graph: Graph, stored: DType | None, threads: int) -> Kernel:
+        key = stored, threads, _structure(graph)
+        if key not in self._known:
+            self._known[key] = self._generate(next(self._names), graph, stored, threads)
+        return self._known[key]
+
+    def _generate(self, name: str, graph: Graph, stored: DType | None, threads: int) -> Kernel:
+        module, anchor = self._module, anchor_of(graph)
         if anchor.kind in _GENERATORS:
             return _GENERATORS[anchor.kind](module, name, graph, anchor)
         if has_narrow_groups(anchor, module.target):
             return depthwise_kernel(module, name, graph, anchor)
         if anchor.kind in CONTRACTIONS:
-            return contraction_kernel(module, name, graph, anchor, stored, self._threads)
+            return contraction_kernel(module, name, graph, anchor, stored, threads)
         return loop_kernel(module, name, graph)
 
 

@@ -202,6 +202,13 @@ def _schedules(nest: Nest, lanes: int) -> Iterator[Schedule]:
     yield Schedule(tuple(long[-1:]) if nest.share == _SHARE else (), 1)  # A reduction is work enough for a unit.
 
 
+def _try(module: Module, graph: Graph, nest: Nest, schedule: Schedule) -> Frame:
+    trial = Frame(Module(module.target), graph)
+    with trial.units([_unit_count(nest, schedule)]) as (unit,):
+        _emit(trial, nest, schedule, unit)
+    return trial
+
+
 def _choose(module: Module, graph: Graph, nest: Nest) -> Schedule:
     """Try schedules by generating their code, and keep the one that would execute the fewest instructions."""
     is_plain = all(node.kind in ELEMENTWISE or node.kind == "fsl::constant" for node in graph.nodes)
@@ -209,15 +216,14 @@ def _choose(module: Module, graph: Graph, nest: Nest) -> Schedule:
         return next(_schedules(nest, module.target.lanes))
     costs: dict[Schedule, float] = {}
     for schedule in _schedules(nest, module.target.lanes):
-        trial = Frame(Module(module.target), graph)
-        count, extent = _unit_count(nest, schedule), _extent(nest, schedule.inner)
-        with trial.units([count]) as (unit,):
-            _emit(trial, nest, schedule, unit)
+        trial, extent = _try(module, graph, nest, schedule), _extent(nest, schedule.inner)
         # Sizes that are symbols are guessed anew for each product of them, so costs are compared per element.
-        costs[schedule] = trial.code.cost / likely(count) / _unit_size(nest, schedule)
+        costs[schedule] = trial.code.cost / likely(_unit_count(nest, schedule)) / _unit_size(nest, schedule)
         is_regular = schedule.lanes > 1 and not schedule.turned and not trial.irregular_accesses
         if is_regular and likely(extent) >= 4 * schedule.lanes:
-            return Schedule(schedule.inner, vector_width(extent, schedule.lanes, nest.chains))
+            wide = Schedule(schedule.inner, vector_width(extent, schedule.lanes, nest.chains))
+            straddles = len(wide.inner) > 1 and nest.shape[wide.inner[-1]] % wide.lanes != 0 and wide != schedule
+            return schedule if straddles and _try(module, graph, nest, wide).irregular_accesses else wide
     return min(costs, key=costs.__getitem__)
 
 

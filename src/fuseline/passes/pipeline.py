@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from fuseline import log
 from fuseline.ir.graph import Graph
+from fuseline.passes.chain import chain_convolutions
 from fuseline.passes.cse import merge_duplicates
 from fuseline.passes.dead_code import remove_dead_code
 from fuseline.passes.expand import expand_composites
@@ -54,6 +55,7 @@ PIPELINE = (
     Pass("dead-code", remove_dead_code),  # Before fusion: a dead user would keep a value in memory.
     Pass("fuse", fuse),
     Pass("dead-code", remove_dead_code),
+    Pass("chain", chain_convolutions),
 )
 
 

@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from fuseline import trace as t
 from fuseline.ir import dims
 from fuseline.ir.graph import Graph, Node
 from fuseline.ir.types import FLOAT32, TensorType
-from fuseline.ops.composites.winograd import POINTS, winograd_input, winograd_output, winograd_weights
+from fuseline.ops.composites.winograd import (
+    POINTS,
+    winograd_conv,
+    winograd_input,
+    winograd_output,
+    winograd_products,
+    winograd_weights,
+)
 from fuseline.trace import Tensor
 
 # A rough model of one core, in cycles. Transformed weights are up to four times larger, and come from memory.
@@ -14,6 +23,8 @@ _MULTIPLIES_PER_CYCLE = 24
 _WEIGHTS_PER_CYCLE = 0.9
 _CYCLES_PER_TRANSFORMED_ELEMENT = 0.6
 _WORTHWHILE = 0.85
+_MOST_REREAD_WEIGHTS = 1 << 20
+_RATIO = 2
 
 
 def use_winograd(graph: Graph) -> None:
@@ -46,21 +57,21 @@ def _best_tile(node: Node) -> int | None:
 
 
 def _convolve(node: Node, size: int) -> Tensor:
-    (x, weight), extent = map(Tensor, node.inputs), node.output.shape[1:3]
-    tiles = tuple(dims.ceil_divide(length, size) for length in extent)
-    # These are inserted as they are: the sizes are known to fit, and tracing the definitions would guard them again.
-    spread = _insert(
-        winograd_input.__name__,
-        x,
-        ((size + 2) ** 2, x.shape[0], *tiles, x.shape[3]),
-        size=size,
-        before=node.attrs["before"],
-        tiles=tiles,
-    )
-    rows = t.emit("reshape", spread, shape=(spread.shape[0], dims.product(spread.shape[1:-1]), x.shape[3]))
-    products = t.emit("reshape", rows @ winograd_weights(weight, size), shape=(*spread.shape[:-1], weight.shape[3]))
-    return _insert(winograd_output.__name__, products, node.output.shape, size=size, extent=extent)
+    (x, weight), extent, before = map(Tensor, node.inputs), node.output.shape[1:3], node.attrs["before"]
+    tiles, weights = tuple(dims.ceil_divide(length, size) for length in extent), winograd_weights(weight, size)
+    if _is_one_kernel(dims.estimate(x.shape[0] * dims.product(tiles)), *map(dims.estimate, weights.shape)):
+        return _insert(winograd_conv, [x, weights], node.output.shape, size=size, before=before, extent=extent)
+    shape = (weights.shape[0], x.shape[0], *tiles, x.shape[3])
+    spread = _insert(winograd_input, [x], shape, size=size, before=before, tiles=tiles)
+    return _insert(winograd_output, [winograd_products(spread, weights)], node.output.shape, size=size, extent=extent)
 
 
-def _insert(name: str, x: Tensor, shape: dims.Shape, **attrs: object) -> Tensor:
-    return Tensor(t.current().insert(f"fsl::{name}", [x.value], [TensorType(x.dtype, shape)], attrs).output)
+def _is_one_kernel(tiles: int, points: int, inputs: int, outputs: int) -> bool:
+    """One kernel reads the weights again for each block of tiles. Three pass the transformed image through memory."""
+    return points * inputs * outputs <= _MOST_REREAD_WEIGHTS and tiles * (inputs + outputs) >= _RATIO * inputs * outputs
+
+
+def _insert(step: Callable[..., Tensor], operands: list[Tensor], shape: dims.Shape, **attrs: object) -> Tensor:
+    """The sizes are known to fit, and tracing the step's definition would guard them again."""
+    values, types = [x.value for x in operands], [TensorType(FLOAT32, shape)]
+    return Tensor(t.current().insert(f"fsl::{step.__name__}", values, types, attrs).output)

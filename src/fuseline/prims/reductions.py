@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from fuseline.ir.graph import Value
 from fuseline.ir.dims import Dim
+from fuseline.ir.graph import Value
 from fuseline.ir.types import BOOL, FLOAT64, FLOATS, INT64, DType, TensorType
 from fuseline.prims.define import Array, Axes, expect, primitive, replace_axes
 from fuseline.prims.elementwise import widen

@@ -11,7 +11,6 @@ import numpy as np
 
 from fuseline import ir
 from fuseline.cpu.gauges import Gauges
-from fuseline.cpu.kernels import anchor_of
 from fuseline.cpu.program import generate
 from fuseline.ir import dims
 from fuseline.ir.graph import Node
@@ -32,7 +31,7 @@ class KernelTime:
     sources: tuple[str, ...]  # The source operators that were fused into it.
     shape: tuple[int, ...]
     seconds: float
-    flops: float  # Of its matrix product or convolution, done directly; 0 for other kernels.
+    flops: float  # Of its matrix products and convolutions, done directly; 0 for other kernels.
 
 
 def profile(table: VersionTable, arrays: Sequence[Array], seconds: float = 1.0) -> list[KernelTime]:
@@ -60,13 +59,17 @@ def _describe(group: Node, seconds: float, runs: float) -> KernelTime:
     assert group.subgraph is not None
     sources = dict.fromkeys(node.origin.operator for node in group.subgraph.nodes if node.origin.operator)
     shape = tuple(map(dims.estimate, group.output.shape))
-    return KernelTime(ir.group_name(group), tuple(sources), shape, seconds, runs * _flops(anchor_of(group.subgraph)))
+    return KernelTime(
+        ir.group_name(group), tuple(sources), shape, seconds, runs * sum(map(_flops, group.subgraph.nodes))
+    )
 
 
 def _flops(node: Node) -> float:
     result, *operands = (tuple(map(dims.estimate, value.shape)) for value in (node.output, *node.inputs))
     if node.kind in ("fsl::attention", "fsl::masked_attention"):
         return 2 * math.prod(result[:-1]) * operands[1][-2] * (operands[1][-1] + result[-1])
+    if node.kind == "fsl::winograd_conv":
+        return 2 * math.prod(result) * 9 * operands[0][-1]
     if node.kind == "fsl::conv":
         return 2 * math.prod(result) * math.prod(operands[1][:-1])
     return 2 * math.prod(result) * operands[0][-1] if node.kind == "fsl::matmul" else 0

@@ -67,3 +67,16 @@ def winograd_output(products: Tensor, *, size: int, extent: Shape) -> Tensor:
     tiled = t.transpose(t.reshape(pixels, [size, size, *products.shape[1:]]), (2, 3, 0, 4, 1, 5))
     whole = t.reshape(tiled, [batch, down * size, across * size, channels])
     return t.strided_slice(whole, {1: (0, 1, extent[0]), 2: (0, 1, extent[1])})
+
+
+def winograd_products(spread: Tensor, weights: Tensor) -> Tensor:
+    """(points, batch, *tiles, in) and (points, in, out) to (points, batch, *tiles, out)."""
+    rows = t.emit("reshape", spread, shape=(spread.shape[0], dims.product(spread.shape[1:-1]), spread.shape[-1]))
+    return t.emit("reshape", rows @ weights, shape=(*spread.shape[:-1], weights.shape[-1]))
+
+
+@composite
+def winograd_conv(x: Tensor, weights: Tensor, *, size: int, before: Shape, extent: Shape) -> Tensor:
+    """All three steps."""
+    spread = winograd_input(x, size=size, before=before, tiles=tuple(dims.ceil_divide(n, size) for n in extent))
+    return winograd_output(winograd_products(spread, weights), size=size, extent=extent)

@@ -60,8 +60,8 @@ def spelled_out_attention(weights: Tensor, value: Tensor, node: Node) -> Tensor 
     if weighing is None or weighing.attrs["axis"] != weights.rank - 1 or weighing.output.shape != weights.shape:
         return None
     scores = _read_scores(operands(weighing)[0], node, _DEPTH)
-    if scores is None:
-        return None
+    if scores is None or all(x.array is not None for x in (scores.query, scores.key, value)):
+        return None  # A composite of constants is spelled out again.
     if with_nans is None:
         return scores.attend(value, zero_masked_rows=False)
     if _only_masks_give_nan(scores, value):
