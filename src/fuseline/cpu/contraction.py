@@ -27,6 +27,7 @@ _BLOCK_SHARE_OF_L2 = 0.25
 _MOST_BLOCK_TILES = 36
 _STRIP_BYTES = 4 * 1024 * 1024  # Of weights, which stay in the last cache while every block of rows passes them.
 _PREFETCH_FROM_BYTES = 64 * 1024
+_MOST_ALTERNATING = 4  # A thread's weights, as a multiple of its second cache.
 
 
 @dataclass(frozen=True)
@@ -196,6 +197,13 @@ class _Contraction:
         self.strip_panels = dims.ceil_divide(self.panels, strips)
         self.grid = (*problem.batch, strips, self.blocks, self.strip_panels)
 
+        # In a loop, weights that just overflow the cache would all be evicted before their next use. Every other
+        # iteration therefore takes the panels last first, and starts with those that are still there.
+        self.backwards: Dim = 0
+        fullness = self.weight_bytes / threads / frame.target.l2_bytes
+        if self.is_packed and by_columns and 0.5 < fullness <= _MOST_ALTERNATING:
+            self.backwards = frame.symbol(frame.argument("iteration", INT64) & 1, 2)
+
         self.table = frame.scratch(self.block_tiles * self.taps * tile.rows, INT64)
         self.sums = frame.scratch(self.block_tiles * tile.rows * tile.width, tile.dtype)
         if not self.is_packed:
@@ -208,7 +216,7 @@ class _Contraction:
             tiles = frame.named(dims.minimum(self.split.tiles - first, self.block_tiles), self.block_tiles + 1)
             with frame.on_change(indices.linearize((*batch, block), (*self.problem.batch, self.blocks))):
                 self._fill_table(tuple(batch), first, tiles)
-            panel = strip * self.strip_panels + place
+            panel = strip * self.strip_panels + place + self.backwards * (self.strip_panels - 1 - 2 * place)
             with frame.when(dims.less(panel, self.panels)):
                 self._sweep(tuple(batch), first, tiles, frame.named(panel, self.panels))
 
@@ -245,6 +253,8 @@ class _Contraction:
             weights = self._chunk(batch, panel, tap * problem.run + skip, taps * run)
             # While this chunk is multiplied, each tile prefetches its share of the next one.
             pace = frame.named(dims.ceil_divide(tile.unroll * tile.row_bytes, tiles))
+            is_last = dims.equal(tap_chunk + run_chunk + 2, sum(chunks))
+            following = (taps * run - self.backwards * is_last * 2 * self.depth) * tile.row_bytes
             with frame.loop(tiles) as number:
                 start, height = self._tile_rows(first + number)
                 sums = sizes.address(
@@ -258,13 +268,11 @@ class _Contraction:
                     panel=weights,
                     sums=sums,
                     resume=sizes.condition(dims.less(0, tap_chunk + run_chunk)),
-                    ahead=memory.offset(
-                        weights, sizes(taps * run * tile.row_bytes + number * pace * taps * (run // tile.unroll))
-                    ),
+                    ahead=memory.offset(weights, sizes(following + number * pace * taps * (run // tile.unroll))),
                     pace=sizes(pace),
                 )
                 multiply(self.split, sizes(height), operands, self._prefetches)
-                with frame.when(dims.equal(tap_chunk + run_chunk + 2, sum(chunks))):
+                with frame.when(is_last):
                     self._finish(batch, start, height, panel, sums)
 
     def _chunk(self, batch: Index, panel: Dim, start: Dim, depth: Dim) -> Register:

@@ -38,7 +38,8 @@ class Input:
     packing: Packing | None = None
 
 
-Argument: TypeAlias = Input | Symbol | Literal["output", "fault"]
+# "iteration" is that of the innermost loop around the launch, and 0 outside any.
+Argument: TypeAlias = Input | Symbol | Literal["output", "fault", "iteration"]
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ class Schedule:
         self._fields: dict[Hashable, int] = {}
         self._argument_words = 0
         self._arena: list[Register] = []
-        self._loop_depth = 0
+        self._iterations: list[Register] = []  # Of the loops that are open.
 
     def field(self, key: Hashable) -> int:
         """The word of the workspace in which the entry passes a symbol or a buffer, or gets an output's size."""
@@ -182,6 +182,8 @@ class Schedule:
     def _argument(self, node: Node, argument: Argument, output: Register) -> Register:
         if isinstance(argument, Symbol):
             return self.sizes(argument)
+        if argument == "iteration":
+            return self._iterations[-1] if self._iterations else self.sizes(0)
         if not isinstance(argument, Input):
             return output if argument == "output" else memory.offset(self.workspace, workspace.FAULT, INT64)
         buffer = self.plan.buffers[node.inputs[argument.position]]
@@ -223,7 +225,7 @@ class Schedule:
             for field, amount in enumerate((ticks - started, sizes(1)), 2 * len(self.launches)):
                 memory.write_word(timings, field, memory.read_word(timings, field) + amount)
         self.launches.append(node)
-        if self._loop_depth:
+        if self._iterations:
             self._count_work(sizes(kernel.work))
         if "fault" in kernel.arguments:
             assert node.subgraph is not None
@@ -264,9 +266,9 @@ class Schedule:
             self._deliver(start, buffers[value])
         trips, proceed = code.variable(0), code.variable(memory.load(self._read(first), BOOL))
         end = memory.load(self._read(limit), INT64)
-        self._loop_depth += 1
         with code.forever():
             trip = trips.get()
+            self._iterations.append(trip)
             code.leave_if((trip >= end) | ~proceed.get())
             self._bind_sizes(variables)
             memory.store(self._writable(buffers[iteration], iteration), trip)
@@ -280,7 +282,7 @@ class Schedule:
                     self._swap(buffers[value], spare)
             trips.set(trip + 1)
             self._poll_signals()
-        self._loop_depth -= 1
+        self._iterations.pop()
         for stack, _ in stacks:
             if isinstance(stack.shape[0], Symbol) and stack.shape[0] in variables:
                 variables[stack.shape[0]].set(trips.get())
