@@ -68,6 +68,8 @@ CONVOLUTIONS = {
     "groups-of-2": ((2, 22, 7, 10), (22, 2, 3, 3), {"groups": 11, "padding": 1}),
     "groups-of-3-to-4": ((1, 27, 9, 9), (36, 3, 3, 2), {"groups": 9, "stride": 2}),
     "groups-of-8": ((1, 40, 8, 13), (40, 8, 3, 3), {"groups": 5, "padding": 1, "stride": 2}),
+    "blur": ((1, 3, 30, 41), (3, 1, 5, 5), {"groups": 3, "padding": 2}),
+    "edges": ((2, 2, 19, 37), (3, 2, 3, 3), {"stride": 2, "padding": 1}),
     "audio": ((1, 10, 900), (33, 10, 5), {"padding": 6, "dilation": 3}),
     "volume": ((1, 9, 5, 6, 7), (17, 9, 3, 2, 3), {"padding": 1}),
 }

@@ -73,12 +73,16 @@ def _matmul_problem(node: Node) -> Problem:
     )
 
 
-def tap_source(node: Node, pixel: Index, tap: Index) -> tuple[Index, list[Dim]]:
-    """The input position that a convolution's `tap` reads for an output `pixel`, and when that is not padding."""
-    attrs, position, inside = node.attrs, [], list[Dim]()
+def tap_source(node: Node, pixel: Index, tap: Index, shift: int = 0) -> tuple[Index, list[Dim]]:
+    """The input position that a convolution's `tap` reads for an output `pixel`, and when that is not padding.
+
+    `shift` moves it along the last axis.
+    """
+    attrs, position, inside = node.attrs, list[Dim](), list[Dim]()
     for axis, size in enumerate(node.inputs[0].shape[1:-1]):
         before, after = attrs["before"][axis], attrs["after"][axis]
         position.append(pixel[axis] * attrs["strides"][axis] + tap[axis] * attrs["dilations"][axis] - before)
+        position[-1] += shift * (axis == len(pixel) - 1)
         inside += [dims.at_most(0, position[-1])] * (before != 0) + [dims.less(position[-1], size)] * (after != 0)
     return tuple(position), [condition for condition in inside if condition != 1]
 

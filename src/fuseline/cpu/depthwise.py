@@ -6,6 +6,7 @@ a shuffle hands each lane the inputs of its own group.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 
@@ -46,16 +47,21 @@ def depthwise_kernel(module: Module, name: str, graph: Graph, node: Node) -> Ker
     looped = 0 if math.prod(kernel) * depth <= MOST_UNROLLED else len(kernel) - 1
     pixels = min(range(4, 9), key=lambda count: math.ceil(likely(length) / count) * (count + 2))
     pixels = min(pixels, likely(length))
+    stride, dilation = node.attrs["strides"][-1], node.attrs["dilations"][-1]
+    shifts = [[pixel * stride + tap * dilation for pixel in range(pixels)] for tap in range(kernel[-1])]
     grid = (*lines, dims.ceil_divide(length, pixels))
     with frame.units(grid) as (*line, step):
         columns = [step * pixels + pixel for pixel in range(pixels)]
 
-        def source(column: Dim, tap: Index) -> Register:
-            position, inside = tap_source(node, (*line[1:], column), tap)
+        @functools.cache
+        def source(outer: Index, shift: int) -> Register:
+            """The input pixel that lies `shift` further along its line than the one that the tile reads first."""
+            position, inside = tap_source(node, (*line[1:], columns[0]), (*outer, 0), shift)
             # A tile that overhangs the line's end reads past even the padding.
             inside += [dims.less(position[-1], x.shape[-2])] * (length % pixels != 0)
             return row_or_zeros(frame, x, (line[0], *position, 0), inside, x.shape[-1])
 
+        @functools.cache
         def read(pointer: Register, channel: Dim, member: int, site: Site) -> Register:
             if outputs == 1:
                 return frame.read(pointer, channel, x.dtype, site)
@@ -72,7 +78,7 @@ def depthwise_kernel(module: Module, name: str, graph: Graph, node: Node) -> Ker
                 for *middle, member, last in itertools.product(*map(range, (*kernel[looped:-1], depth, kernel[-1]))):
                     tap = *outer, *middle, last
                     factor = elements(weight, (*tap, member, channel), site)
-                    inputs = [read(source(column, tap), channel, member, site) for column in columns]
+                    inputs = [read(source(tap[:-1], shift), channel, member, site) for shift in shifts[last]]
                     sums = [code.fma(left, factor, total) for left, total in zip(inputs, sums, strict=True)]
                 for total, value in zip(totals, sums, strict=True):
                     total.set(value)
@@ -81,7 +87,9 @@ def depthwise_kernel(module: Module, name: str, graph: Graph, node: Node) -> Ker
                     epilogue.finish(frame, node, (*line, column, channel), site, total.get())
 
         if not looped:  # Stated here, they are computed once for the whole vectors and the last, partial one.
-            for column, tap in itertools.product(columns, itertools.product(*map(range, kernel))):
-                source(column, tap)
+            for outer, shift in itertools.product(
+                itertools.product(*map(range, kernel[:-1])), itertools.chain(*shifts)
+            ):
+                source(outer, shift)
         frame.vectors(channels, lanes, convolve)
     return frame.finish(name, dims.product(grid), dims.product(node.output.shape) * math.prod(kernel) * depth // lanes)

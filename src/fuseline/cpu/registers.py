@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import struct
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeAlias
@@ -18,6 +20,7 @@ Number: TypeAlias = "Register | float"
 _SPELLED = {BOOL: "i1", FLOAT32: "float", FLOAT64: "double", POINTER: "ptr"}
 
 
+@functools.cache
 def type_text(dtype: DType, lanes: int = 1) -> str:
     element = _SPELLED.get(dtype) or f"i{dtype.itemsize * 8}"
     return element if lanes == 1 else f"<{lanes} x {element}>"
@@ -31,8 +34,8 @@ def type_suffix(dtype: DType, lanes: int) -> str:
 
 def literal_text(value: float, dtype: DType) -> str:
     if dtype in FLOATS:
-        with np.errstate(over="ignore"):
-            return f"0x{struct.pack('>d', float(dtype.type(value))).hex()}"
+        rounded = ctypes.c_float(value).value if dtype == FLOAT32 else value
+        return f"0x{struct.pack('>d', rounded).hex()}"
     if dtype == POINTER:
         return "null"
     if dtype == BOOL:

@@ -15,6 +15,7 @@ from fuseline.prims.movement import VIEWS
 from fuseline.trace import Tensor
 
 _FEW_CHANNELS = 8
+_FILTER_CHANNELS = 3
 _FEW_ROWS = 2
 
 
@@ -97,6 +98,29 @@ def _long_depthwise(node: Node, x: Tensor, weight: Tensor) -> Tensor | None:
     return t.assume_shape(total, node.output.shape)
 
 
+def _filter(node: Node, x: Tensor, weight: Tensor) -> Tensor | None:
+    """So few channels would leave most lanes idle, as in filtering an image or a sound. Pixels fill them instead."""
+    if node.kind != "fsl::conv" or max(map(dims.estimate, (x.shape[-1], weight.shape[-1]))) > _FILTER_CHANNELS:
+        return None
+    attrs, (*kernel, depth, channels), pixels = node.attrs, weight.shape, node.output.shape[1:-1]
+    groups, rank = attrs["groups"], len(kernel)
+    planes = t.pad(t.move_axis(x, -1, 1), (0, 0, *attrs["before"]), (0, 0, *attrs["after"]))
+    windows = t.emit(
+        "window",
+        planes,
+        axes=tuple(range(2, x.rank)),
+        counts=pixels,
+        sizes=tuple(kernel),
+        strides=attrs["strides"],
+        dilations=attrs["dilations"],
+    )
+    windows = t.emit("reshape", windows, shape=(x.shape[0], groups, 1, depth, *pixels, *kernel))
+    factors = t.transpose(weight, (rank + 1, rank, *range(rank)))
+    factors = t.emit("reshape", factors, shape=(groups, channels // groups, depth, *[1] * rank, *kernel))
+    total = t.reduce(windows * factors, "add", (3, *range(-rank, 0)))
+    return t.move_axis(t.emit("reshape", total, shape=(x.shape[0], channels, *pixels)), 1, -1)
+
+
 def _pad_thin_input(node: Node, x: Tensor, weight: Tensor) -> Tensor | None:
     """With real zeros around it, a whole row of taps over an image's few channels is one run of memory."""
     if node.kind != "fsl::conv" or node.attrs["groups"] > 1 or dims.estimate(x.shape[-1]) > _FEW_CHANNELS:
@@ -112,6 +136,7 @@ _STEPS: tuple[Callable[[Node, Tensor, Tensor], Tensor | None], ...] = (
     _widen,
     _quantized_product,
     _thin_product,
+    _filter,
     _long_depthwise,
     _pad_thin_input,
 )
