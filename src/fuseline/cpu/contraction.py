@@ -25,6 +25,7 @@ from fuseline.ir.types import INT64, DType
 _CHUNK_BYTES = 48 * 1024  # Of a panel, multiplied with every row of a block before the next.
 _BLOCK_SHARE_OF_L2 = 0.25
 _MOST_BLOCK_TILES = 36
+_FEW_PANELS = 4  # For each thread.
 _STRIP_BYTES = 4 * 1024 * 1024  # Of weights, which stay in the last cache while every block of rows passes them.
 _PREFETCH_FROM_BYTES = 64 * 1024
 _MOST_ALTERNATING = 4  # A thread's weights, as a multiple of its second cache.
@@ -191,8 +192,14 @@ class _Contraction:
         self.tap_step = _even_step(self.taps, max(chunk // self.run_step, 1))
         row_bytes = likely(problem.row_footprint) * tile.dtype.itemsize
         fitting = int(frame.target.l2_bytes * _BLOCK_SHARE_OF_L2) // (row_bytes * tile.rows)
-        self.block_tiles = _even_step(self.split.tiles, min(max(fitting, 4), _MOST_BLOCK_TILES))
-        self.blocks = dims.ceil_divide(self.split.tiles, self.block_tiles)
+        self.most_tiles = _even_step(self.split.tiles, min(max(fitting, 4), _MOST_BLOCK_TILES))
+        self.blocks = dims.ceil_divide(self.split.tiles, self.most_tiles)
+        self.block_tiles: Dim = self.most_tiles
+        across = likely(dims.product(problem.batch) * self.panels)
+        if across % threads and across < _FEW_PANELS * threads:  # Only dividing the rows keeps every thread busy.
+            self.blocks = dims.minimum(dims.ceil_divide(self.blocks, threads) * threads, self.split.tiles)
+            self.block_tiles = dims.ceil_divide(self.split.tiles, dims.maximum(self.blocks, 1))
+            self.blocks = dims.ceil_divide(self.split.tiles, dims.maximum(self.block_tiles, 1))
 
         # Threads take consecutive units. They divide whichever operand is larger, and each reads all of the other.
         self.weight_bytes = likely(self.panels) * likely(self.depth) * tile.row_bytes
@@ -208,8 +215,8 @@ class _Contraction:
         if self.is_packed and by_columns and 0.5 < fullness <= _MOST_ALTERNATING:
             self.backwards = frame.symbol(frame.argument("iteration", INT64) & 1, 2)
 
-        self.table = frame.scratch(self.block_tiles * self.taps * tile.rows, INT64)
-        self.sums = frame.scratch(self.block_tiles * tile.rows * tile.width, tile.dtype)
+        self.table = frame.scratch(self.most_tiles * self.taps * tile.rows, INT64)
+        self.sums = frame.scratch(self.most_tiles * tile.rows * tile.width, tile.dtype)
         if not self.is_packed:
             self.packed = frame.scratch(self.tap_step * self.run_step * tile.width, tile.dtype)
 
@@ -217,7 +224,7 @@ class _Contraction:
         frame = self.frame
         with frame.units(self.grid) as (*batch, strip, block, place):
             first = block * self.block_tiles
-            tiles = frame.named(dims.minimum(self.split.tiles - first, self.block_tiles), self.block_tiles + 1)
+            tiles = frame.named(dims.minimum(self.split.tiles - first, self.block_tiles), self.most_tiles + 1)
             with frame.on_change(indices.linearize((*batch, block), (*self.problem.batch, self.blocks))):
                 self._fill_table(tuple(batch), first, tiles)
             panel = strip * self.strip_panels + place + self.backwards * (self.strip_panels - 1 - 2 * place)
@@ -297,7 +304,13 @@ class _Contraction:
         # With a row or two there is no arithmetic to hide behind, and the CPU's own prefetcher streams faster.
         if not self.is_packed or self.weight_bytes < _PREFETCH_FROM_BYTES or height <= 2:
             return 0
-        tiles = self.block_tiles if isinstance(self.split.tiles, int) else 1 if 2 * height <= self.tile.rows else 3
+        tiles = (
+            self.block_tiles
+            if isinstance(self.block_tiles, int) and isinstance(self.blocks, int)
+            else 1
+            if 2 * height <= self.tile.rows
+            else 3
+        )
         return math.ceil(self.tile.unroll * self.tile.row_bytes / LINE / tiles)
 
     def _finish(self, batch: Index, start: Dim, height: Dim, panel: Dim, sums: Register) -> None:

@@ -2,42 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from fuseline.cpu import arithmetic, indices, transposing
+from fuseline.cpu import indices, transposing
 from fuseline.cpu.builder import Module
 from fuseline.cpu.elements import Elements, vector_width
 from fuseline.cpu.frame import Frame, Kernel, Site, likely
-from fuseline.cpu.halves import register_dtype
-from fuseline.cpu.indices import Index
+from fuseline.cpu.nests import LONG_SHARE, Nest, nests_of
 from fuseline.ir import dims
-from fuseline.ir.dims import Dim, Shape
+from fuseline.ir.dims import Dim
 from fuseline.ir.graph import Graph, Node, Value
-from fuseline.ir.types import FLOAT32, FLOAT64
-from fuseline.prims.define import Axes, replace_axes
+from fuseline.prims.define import Axes
 from fuseline.prims.elementwise import ELEMENTWISE
-from fuseline.prims.reductions import identity_of
 
-_SHARE = 4096
 _TINY = 64  # Elements, for which no schedule saves what trying it costs.
 _INSTRUCTIONS_PER_CYCLE = 2
-
-Body = Callable[[Elements, Index, Site], None]
-
-
-@dataclass(frozen=True)
-class Nest:
-    """`body` runs once for every index of `shape`."""
-
-    shape: Shape
-    body: Body
-    whole_from: int | None = None  # A unit takes all of the axes from this one on, as it reduces over them first.
-    scalar_axes: Axes = ()  # Those along which lanes could write the same element, or would loop differently.
-    share: int = _SHARE  # Elements of a long row that make one unit of work.
-    chains: int = 2  # How many vectors to work on at once, to hide latency.
-    may_turn: bool = False  # The body stores the group's result, which has a transpose in it, and does nothing else.
 
 
 @dataclass(frozen=True)
@@ -53,7 +34,7 @@ def loop_kernel(module: Module, name: str, graph: Graph) -> Kernel:
     frame = Frame(module, graph)
     code, sizes, serial = frame.code, frame.sizes, root.kind == "fsl::scatter"
     units: Dim = 0
-    for nest in _NESTS.get(root.kind, _plain)(root):
+    for nest in nests_of(root):
         if 0 in nest.shape:
             continue
         schedule = _choose(module, graph, nest)
@@ -76,120 +57,6 @@ def _iterated(graph: Graph, root: Node) -> list[Value]:
     return [written, *(node.inputs[0] for node in graph.nodes if node.kind in ("fsl::reduce", "fsl::segment_sum"))]
 
 
-def _store(elements: Elements, source: Value, index: Index, site: Site, place: Index | None = None) -> None:
-    frame = elements.frame
-    offset = indices.linearize(index if place is None else place, frame.graph.outputs[0].shape)
-    frame.write(frame.argument("output"), offset, elements(source, index, site), source.dtype, site)
-
-
-def _plain(root: Node) -> Iterator[Nest]:
-    assert root.block is not None
-    shape = root.output.shape
-    rows = [start for node in root.block.nodes if (start := row_reduction_start(node, shape)) is not None]
-    accumulates = not rows and any(node.kind == "fsl::reduce" for node in root.block.nodes)
-
-    def body(elements: Elements, index: Index, site: Site) -> None:
-        _store(elements, root.output, index, site)
-
-    if accumulates:
-        yield Nest(shape, body, chains=4, share=64)
-        return
-    transposes = any(node.kind == "fsl::transpose" for node in root.block.nodes)
-    may_turn = transposes and not rows and root.output.dtype.itemsize == transposing.ITEM_BYTES
-    yield Nest(shape, body, min(rows, default=None), may_turn=may_turn)
-
-
-def row_reduction_start(node: Node, shape: Shape) -> int | None:
-    """Where `node` reduces a tensor of `shape` over all of its last axes, the first of those."""
-    if node.kind != "fsl::reduce" or node.inputs[0].shape != shape:
-        return None
-    start = min(node.attrs["axes"])
-    return start if all(size == 1 for size in node.output.shape[start:]) else None
-
-
-def _placed(source: Value, starts: Shape, steps: Shape) -> Nest:
-    def body(elements: Elements, index: Index, site: Site) -> None:
-        _store(elements, source, index, site, indices.strided_index(index, starts, steps))
-
-    return Nest(source.shape, body)
-
-
-def _concat(root: Node) -> Iterator[Nest]:
-    axis, rank = root.attrs["axis"], len(root.output.shape)
-    start: Dim = 0
-    for part in root.inputs:
-        yield _placed(part, replace_axes((0,) * rank, {axis: start}), (1,) * rank)
-        start += part.shape[axis]
-
-
-def _update(root: Node) -> Iterator[Nest]:
-    """The output already holds the first operand, here and for a scatter."""
-    yield _placed(root.inputs[1], root.attrs["starts"], root.attrs["steps"])
-
-
-def _scatter(root: Node) -> Iterator[Nest]:
-    (x, updates, *keys), axis, combine = root.inputs, root.attrs["axis"], root.attrs["combine"]
-
-    def body(elements: Elements, index: Index, site: Site) -> None:
-        frame = elements.frame
-        place, inside = elements.picked(x.shape, keys, axis, index, site)
-        output, offset = frame.argument("output"), indices.linearize(place, x.shape)
-        new = elements(updates, index, site)
-        with frame.when(dims.product(inside.guards)):
-            if combine != "replace":
-                new = arithmetic.apply(combine, [frame.read(output, offset, x.dtype, site, constant=False), new])
-            frame.write(output, offset, new, x.dtype, site)
-
-    picked_rank = len(updates.shape) - len(x.shape) + len(keys)
-    yield Nest(updates.shape, body, scalar_axes=tuple(range(axis, axis + picked_rank)))
-
-
-def _scan(root: Node) -> Iterator[Nest]:
-    (x,), axis, combine = root.inputs, root.attrs["axis"], root.attrs["combine"]
-    held = register_dtype(x.dtype)
-    dtype = FLOAT64 if held == FLOAT32 else held
-
-    def body(elements: Elements, index: Index, site: Site) -> None:
-        frame, code = elements.frame, elements.code
-        total = code.variable(identity_of(combine, dtype), dtype, site.lanes)
-        with frame.loop(x.shape[axis]) as position:
-            at = replace_axes(index, {axis: position})
-            total.set(arithmetic.apply(combine, [total.get(), code.convert(elements(x, at, site), dtype)]))
-            offset = indices.linearize(at, x.shape)
-            frame.write(frame.argument("output"), offset, code.convert(total.get(), held), x.dtype, site)
-
-    yield Nest(replace_axes(x.shape, {axis: 1}), body)
-
-
-def _segment_sum(root: Node) -> Iterator[Nest]:
-    (rows, starts), shape = root.inputs, root.output.shape
-
-    def body(elements: Elements, index: Index, site: Site) -> None:
-        frame, code, count = elements.frame, elements.code, elements.frame.sizes(rows.shape[0])
-        following = frame.named(dims.minimum(index[0] + 1, shape[0] - 1), shape[0])
-        first, last = (elements(starts, (segment,), Site()) for segment in (index[0], following))
-        last = code.select(frame.sizes(index[0] + 1) < frame.sizes(shape[0]), last, count)
-        total = code.variable(0, register_dtype(rows.dtype), site.lanes)
-        trips = likely(rows.shape[0]) / max(likely(shape[0]), 1)
-        with (
-            code.when(first < last),
-            code.loop(code.intrinsic("smax", first, 0), code.intrinsic("smin", last, count), trips=trips) as row,
-        ):
-            total.set(total.get() + elements(rows, (frame.symbol(row, rows.shape[0]), *index[1:]), site))
-        frame.write(frame.argument("output"), indices.linearize(index, shape), total.get(), rows.dtype, site)
-
-    yield Nest(shape, body, scalar_axes=(0,), chains=8)
-
-
-_NESTS = {
-    "fsl::concat": _concat,
-    "fsl::update": _update,
-    "fsl::scatter": _scatter,
-    "fsl::scan": _scan,
-    "fsl::segment_sum": _segment_sum,
-}
-
-
 def _schedules(nest: Nest, lanes: int) -> Iterator[Schedule]:
     """The likeliest first: the last axis, then more axes flattened into it, then others, then no vectors."""
     long = [axis for axis, size in enumerate(nest.shape) if size != 1 and axis >= (nest.whole_from or 0)]
@@ -199,7 +66,7 @@ def _schedules(nest: Nest, lanes: int) -> Iterator[Schedule]:
             yield Schedule(inner, lanes)
     for end in range(1, len(long) * nest.may_turn):
         yield from (Schedule(tuple(long[start:end]), lanes, turned=True) for start in range(max(end - 2, 0), end))
-    yield Schedule(tuple(long[-1:]) if nest.share == _SHARE else (), 1)  # A reduction is work enough for a unit.
+    yield Schedule(tuple(long[-1:]) if nest.share == LONG_SHARE else (), 1)  # A reduction is work enough for a unit.
 
 
 def _try(module: Module, graph: Graph, nest: Nest, schedule: Schedule) -> Frame:

@@ -24,7 +24,7 @@ from fuseline.prims.control import BIND, IF, LOOP
 from fuseline.trace.context import is_prologue
 
 OUT_OF_MEMORY, INTERRUPTED = 1, 2
-_PARALLEL_FROM_CYCLES = 12_000  # Less work than this is done before a second core has fetched the data.
+_PARALLEL_FROM_CYCLES = 8_000  # Less work than this is done before a second core has fetched the data.
 _POLL_AFTER_CYCLES = 150_000_000  # About 50 ms.
 _LOOP_CYCLES = 200
 

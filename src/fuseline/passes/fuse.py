@@ -13,7 +13,7 @@ from fuseline import ir
 from fuseline.cpu import indices
 from fuseline.cpu.frame import likely
 from fuseline.cpu.kernels import ALONE, CONTRACTIONS, FUSED, POINTWISE, needs_memory, readable_views
-from fuseline.cpu.loops import row_reduction_start
+from fuseline.cpu.nests import row_reduction_start
 from fuseline.ir import dims
 from fuseline.ir.graph import Block, Graph, Node, Use, Value
 from fuseline.prims.movement import VIEWS

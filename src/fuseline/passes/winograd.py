@@ -24,7 +24,6 @@ _WEIGHTS_PER_CYCLE = 0.9
 _CYCLES_PER_TRANSFORMED_ELEMENT = 0.6
 _WORTHWHILE = 0.85
 _MOST_REREAD_WEIGHTS = 1 << 20
-_RATIO = 2
 
 
 def use_winograd(graph: Graph) -> None:
@@ -68,7 +67,7 @@ def _convolve(node: Node, size: int) -> Tensor:
 
 def _is_one_kernel(tiles: int, points: int, inputs: int, outputs: int) -> bool:
     """One kernel reads the weights again for each block of tiles. Three pass the transformed image through memory."""
-    return points * inputs * outputs <= _MOST_REREAD_WEIGHTS and tiles * (inputs + outputs) >= _RATIO * inputs * outputs
+    return points * inputs * outputs <= _MOST_REREAD_WEIGHTS and tiles * (inputs + outputs) >= 2 * inputs * outputs
 
 
 def _insert(step: Callable[..., Tensor], operands: list[Tensor], shape: dims.Shape, **attrs: object) -> Tensor:

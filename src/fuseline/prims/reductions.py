@@ -53,7 +53,7 @@ def scan(x: Array, combine: str, axis: int) -> Array:
 
 
 def _argsort_type(x: TensorType, descending: bool, count: Dim | None = None) -> TensorType:
-    return TensorType(INT64, x.shape if count is None else (*x.shape[:-1], count))
+    return TensorType(INT64, x.shape if count is None else (*x.sizes[:-1], count))
 
 
 @primitive("argsort", _argsort_type)
