@@ -55,6 +55,16 @@ def test_matmul_with_an_epilogue_at_any_number_of_rows(target, constant, depth, 
         native.assert_close(version(x, weight), np.maximum(x @ weight + bias, 0))
 
 
+@pytest.mark.parametrize("rows", [1, 7])
+def test_a_loop_sweeps_weights_that_overflow_the_cache_both_ways(target, rows):
+    weight, x = normal(330, 330) / 18, normal(rows, 330)
+
+    def repeat(x):
+        return t.loop(3, None, [x], lambda _, carried: (None, [carried[0] @ t.constant(weight)], []))[0]
+
+    native.assert_close(run(repeat, [x], replace(target, l2_bytes=weight.nbytes // 2))(x), x @ weight @ weight @ weight)
+
+
 CONVOLUTIONS = {
     "stem": ((1, 3, 40, 41), (20, 3, 7, 7), {"stride": 2, "padding": 3}),
     "deep": ((2, 600, 6, 5), (24, 600, 3, 3), {"stride": 2, "padding": 1}),

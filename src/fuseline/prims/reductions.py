@@ -52,8 +52,8 @@ def scan(x: Array, combine: str, axis: int) -> Array:
     return np.asarray(COMBINERS[combine].accumulate(wide, axis, wide.dtype), x.dtype)
 
 
-def _argsort_type(x: TensorType, descending: bool, count: Dim | None = None) -> TensorType:
-    return TensorType(INT64, x.shape if count is None else (*x.sizes[:-1], count))
+def _argsort_type(x: Value, descending: bool, count: Dim | None = None) -> TensorType:
+    return TensorType(INT64, x.shape if count is None else replace_axes(x.shape, {len(x.shape) - 1: count}))
 
 
 @primitive("argsort", _argsort_type)

@@ -30,17 +30,19 @@ if hasattr(os, "register_at_fork"):
 
 
 def place_weights(program: Program, plan: MemoryPlan, session: Session) -> dict[Weight, Array]:
+    """Takes the arrays out of the plan's constants, so that a folded weight is freed as soon as it is packed."""
     from fuseline.cpu.guard_pages import guarded_copy
-    from fuseline.prims.sources import constant_of
 
-    weights = {}
-    for link in program.links:
-        if isinstance(link, Weight):
-            array = constant_of(plan.constants[link.number])
-            assert array is not None
-            weights[link] = session.weights.place(array, link.packing)
-            if session.target.guard_pages:
-                weights[link] = guarded_copy(weights[link], session.target.guard_pages)
+    weights, links = {}, [link for link in program.links if isinstance(link, Weight)]
+    last_links = {link.number: link for link in links}
+    for link in links:
+        constant = plan.constants[link.number].node
+        assert constant is not None
+        weights[link] = session.weights.place(constant.attrs["value"], link.packing)
+        if session.target.guard_pages:
+            weights[link] = guarded_copy(weights[link], session.target.guard_pages)
+        if link is last_links[link.number]:
+            constant.attrs = {}
     return weights
 
 

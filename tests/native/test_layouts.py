@@ -1,0 +1,78 @@
+"""Work that crosses the order of memory: transposes, strided reads, and group norm between convolutions."""
+
+import io
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from support import native
+from support.scripted import saved
+
+import fuseline
+from fuseline import trace as t
+from fuseline.cpu import transposing
+from fuseline.ops.composites.pooling import Window, average_pool
+
+RNG = np.random.default_rng(0)
+
+
+@pytest.fixture(params=native.targets().values(), ids=native.targets())
+def target(request):
+    return replace(request.param, guard_pages="after")
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes", "dtype"),
+    [
+        ((131, 77), (1, 0), np.float32),
+        ((2, 3, 21, 37), (0, 2, 3, 1), np.float32),
+        ((2, 35, 9, 13), (0, 2, 3, 1), np.int32),
+        ((2, 9, 13, 70), (0, 3, 1, 2), np.float32),
+    ],
+)
+def test_a_transpose_goes_by_blocks_and_keeps_every_bit(shape, axes, dtype, target, monkeypatch):
+    blocks, emit = [], transposing.Matrices.emit
+    monkeypatch.setattr(transposing.Matrices, "emit", lambda *given: blocks.append(given) or emit(*given))
+    x = RNG.integers(0, 2**32, shape, np.uint32).view(dtype)
+    names = [tuple(None if size == 3 else f"n{axis}" for axis, size in enumerate(shape))]
+    for symbols in None, names:
+        version, _ = native.compile_graph(native.trace(lambda x: [t.transpose(x, axes)], [x], symbols), target)
+        for part in [x, x[..., :1], x[:1, ..., 3:]][: 3 if symbols else 1]:
+            assert version(part).tobytes() == part.transpose(axes).tobytes()
+    assert blocks
+
+
+@pytest.mark.parametrize("stride", [2, 3, 4])
+def test_a_strided_read_stops_at_its_last_element(stride, target):
+    def every_few(x):
+        padded = t.pad(x, [0, 1], [0, 0], 7)
+        return [t.strided_slice(y, {1: (0, stride, (y.shape[1] + stride - 1) // stride)}) + 1 for y in (x, padded)]
+
+    calls = [[RNG.standard_normal((2, n), np.float32)] for n in (63 * stride + 1, 1, 15 * stride + 1, 70)]
+    native.check(every_few, *calls, symbols=[(None, "n")], target=target)
+
+
+def test_a_window_far_larger_than_its_image_reads_only_the_image():
+    def pool(x):
+        return [average_pool(x, Window([10**5] * 2, [10**5] * 2, [1, 1], [0, 0], [0, 0], ceil_mode=True), True)]
+
+    x = RNG.standard_normal((1, 64, 7, 6), np.float32)
+    version, _ = native.compile_graph(native.trace(pool, [x]))
+    native.assert_close(version(x), x.mean((2, 3), keepdims=True))
+
+
+@pytest.mark.parametrize("format", ["onnx", "torchscript"])
+def test_group_norm_between_convolutions_stays_channels_last(format, monkeypatch, capsys):
+    torch.manual_seed(0)
+    module = torch.nn.Sequential(torch.nn.Conv2d(9, 24, 1), torch.nn.GroupNorm(4, 24), torch.nn.Conv2d(24, 9, 1))
+    x, file = torch.randn(2, 9, 80, 70), io.BytesIO()
+    with torch.no_grad():
+        module[0].bias += 100  # A variance from squares would lose its digits.
+        module[1].weight.normal_(), module[1].bias.normal_()
+    if format == "onnx":
+        torch.onnx.export(module.eval(), (x,), file, dynamo=False)
+    monkeypatch.setenv("FUSELINE_LOG", "ir")
+    result = fuseline.load(file.getvalue() or saved(module))(x)
+    assert capsys.readouterr().err.rpartition("after ")[2].count("fsl::transpose") == 2
+    torch.testing.assert_close(result, module.double()(x.double()).float(), rtol=0, atol=1e-4)

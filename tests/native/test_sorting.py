@@ -1,0 +1,45 @@
+"""Sorting and top-k against PyTorch's stable sort, on the orders and values that a short list could get wrong."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from support import native
+
+from fuseline import trace as t
+
+TARGETS = list(native.targets().values())
+DTYPES = [np.float32, np.float64, np.float16, np.int64, np.int8, np.uint8, np.bool_]
+
+
+def awkward_rows(dtype, length):
+    rng = np.random.default_rng(length)
+    if np.dtype(dtype).kind == "f":
+        extremes = np.array([np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, 1e-40, -1], dtype)
+    else:
+        extremes = np.array([0, 1] if dtype == np.bool_ else [np.iinfo(dtype).min, np.iinfo(dtype).max, 0], dtype)
+    spread = rng.integers(-120, 120, length).astype(dtype)
+    constant = [np.full(length, extreme) for extreme in extremes]
+    return np.stack([spread, np.sort(spread), np.sort(spread)[::-1], rng.choice(extremes, length), *constant])
+
+
+@pytest.mark.parametrize("descending", [False, True])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_first_few_are_those_of_a_stable_sort(dtype, descending):
+    def first(x, like):
+        return [t.argsort(x, descending=descending, count=like.shape[0]), t.argsort(x, descending=descending)]
+
+    graph = native.trace(first, [awkward_rows(dtype, 9), np.zeros(3)], [(None, "length"), ("count",)])
+    target = TARGETS[(DTYPES.index(dtype) + descending) % len(TARGETS)]
+    version, _ = native.compile_graph(graph, replace(target, guard_pages="after"))
+    for length, count in (1, 1), (5, 0), (16, 16), (33, 16), (500, 1), (500, 7), (3001, 300):
+        x = awkward_rows(dtype, length)
+        expected = torch.from_numpy(x).sort(stable=True, descending=descending).indices.numpy()
+        few, every = version(x, np.zeros(count))
+        np.testing.assert_array_equal(few, expected[:, :count])
+        np.testing.assert_array_equal(every, expected)
+
+
+def test_unsigned_integers_past_the_signed_range_come_last():
+    native.check(lambda x: [t.argsort(x)], [np.array([2**63, 1, 2**64 - 1, 0, 2**63 - 1], np.uint64)])
