@@ -1,10 +1,12 @@
 """Files that are not whole models are refused by name."""
 
 import io
+import random
 
 import onnx
 import pytest
 import torch
+from support.scripted import edited, saved
 from support.small_models import Dense
 
 import fuseline
@@ -21,6 +23,8 @@ def state_dict():
     [
         (b"", "empty"),
         (b"<!DOCTYPE html>\n<html><body>Not Found</body></html>", "HTML"),
+        (b'<?xml version="1.0"?><Error><Code>NoSuchKey</Code></Error>', "XML"),
+        (b"\x89FSL\n\x1a\n" + bytes(64), "copied as text"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n", "LFS"),
         (b"\x02\0\0\0\0\0\0\0{}", "safetensors"),
         (state_dict(), "state_dict"),
@@ -38,6 +42,26 @@ def test_a_truncated_file(dense):
     for size in 1, 2, 40, len(data) // 2, len(data) - 20, len(data) - 1:
         with pytest.raises(fuseline.FuselineError, match=r"truncated|cut short"):
             fuseline.load(data[:size])
+
+
+def test_a_mutated_archive_gives_a_model_or_a_refusal(monkeypatch):
+    monkeypatch.setenv("FUSELINE_CACHE_MB", "0")
+    archive, draw, refusals = saved(torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.ReLU())), random.Random(0), 0
+
+    def mutated(data):
+        start, source = draw.randrange(len(data)), draw.randrange(len(data))
+        inserted = draw.choice([draw.randbytes(1), data[source : source + draw.randrange(12)]])
+        return data[:start] + inserted + data[start + draw.randrange(12) :]
+
+    def change(name, data):
+        return mutated(data) if name.endswith((".py", ".pkl")) and draw.random() < 0.2 else data
+
+    for attempt in range(300):
+        try:
+            fuseline.load(edited(archive, change) if attempt % 3 else mutated(archive))
+        except fuseline.FuselineError:
+            refusals += 1
+    assert 0 < refusals < 300
 
 
 @pytest.mark.parametrize(("name", "cause"), [("ghost", "ghost"), ("y", "cycle")])

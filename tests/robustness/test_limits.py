@@ -5,10 +5,13 @@ import zipfile
 
 import onnx
 import pytest
+import torch
 from onnx import helper
+from support.scripted import edited, saved
 from support.small_models import Dense
 
 import fuseline
+from fuseline.formats import program
 from fuseline.formats.onnx import reader
 
 X, Y = (helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [2]) for name in "xy")
@@ -42,6 +45,29 @@ def test_functions_that_multiply_are_refused_before_they_are_inlined(monkeypatch
     monkeypatch.setattr(reader, "Node", None)
     with pytest.raises(fuseline.FuselineError, match="nodes"):
         fuseline.load(calls(20, 10))
+
+
+def methods(depth, width, last="torch.relu(x)"):
+    """A TorchScript module whose methods each call the next, `width` times."""
+    signature = "(self: __torch__.torch.nn.modules.activation.ReLU, x: Tensor) -> Tensor:"
+    lines = []
+    for level, name in enumerate(["forward", *(f"step{n}" for n in range(depth))]):
+        body = [f"x = (self).step{level}(x, )"] * width if level < depth else [f"x = {last}"]
+        lines += [f"  def {name}{signature}", *(f"    {line}" for line in body), "    return x"]
+    text = "\n".join(lines).encode()
+
+    def change(name, data):
+        return data.partition(b"  def forward")[0] + text if name.endswith("activation.py") else data
+
+    return edited(saved(torch.nn.ReLU()), change)
+
+
+def test_methods_that_multiply_are_refused_before_they_are_inlined(monkeypatch):
+    assert fuseline.load(methods(3, 2))(torch.tensor([-1.0, 2.0])).tolist() == [0, 2]
+    monkeypatch.setattr(program, "Node", None)
+    for archive in methods(20, 10), methods(20, 10, "x"), methods(1, 2, "(self).forward(x, )"):
+        with pytest.raises(fuseline.FuselineError, match="2,000,000 nodes"):
+            fuseline.load(archive)
 
 
 def test_blocks_and_types_nested_too_deeply():

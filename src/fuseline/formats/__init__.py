@@ -23,6 +23,8 @@ _NOT_MODELS = {
     rb"\Z": "is empty",
     _BOM + rb"version https://git-lfs": "is a Git LFS pointer, not the model itself. Run `git lfs pull` to fetch it",
     _BOM + rb"\s*<(?i:!doctype|html|head|body|!--)": "is an HTML page, not a model. Download the raw file instead",
+    _BOM + rb"\s*<\?xml": "is an XML document, such as a server's error message, not a model",
+    rb"\x89FSL": "is a damaged .fsl file. Was it cut short, or copied as text?",
     rb'(?s:.{4})\0{4}\{\s*["}]': "is a safetensors file, which holds weights but no graph. Export the model to ONNX",
     rb"\x80[\x02-\x05]": "is a Python pickle, such as a state_dict, which holds no graph. Export the model to ONNX",
     _BOM + rb'\s*[{\[]\s*["{]': "is JSON, not a model",

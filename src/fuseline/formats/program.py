@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from fuseline.formats.source import Source
+from fuseline.errors import FormatError
+from fuseline.formats.source import MOST_NODES, Source
 from fuseline.ir.constants import CONSTANT, type_of_constant
 from fuseline.ir.graph import Block, Graph, Node, Value
 from fuseline.ir.types import NamedType
@@ -38,13 +39,15 @@ def inline(owner: ScriptObject, method: str) -> Graph:
     """
     graph = Graph()
     callee = owner.script_class.methods[method].graph
+    if _inlined_size(callee, [owner], 0, {}) > MOST_NODES:
+        raise FormatError(f"it has more than the limit of {MOST_NODES:,} nodes, once its calls are inlined")
     inputs = [graph.add_input(value.type, value.name) for value in callee.inputs[1:]]
     receiver = graph.append(Node(CONSTANT, (), [NamedType(owner.script_class.name)], {"value": owner})).output
     graph.outputs = _copy(callee, graph, dict(zip(callee.inputs, [receiver, *inputs], strict=False)), 0)
     assigned = {node.attrs["name"] for node in graph.walk() if node.kind == "prim::SetAttr"}
     for node in graph.walk():
         if node.kind == "prim::GetAttr" and node.attrs["name"] not in assigned:
-            holder = _static_value(node.inputs[0])
+            holder = _static_value(node.inputs[0], {})
             if isinstance(holder, ScriptObject) and node.attrs["name"] in holder.attributes:
                 value = holder.attributes[node.attrs["name"]]
                 node.kind, node.attrs = CONSTANT, {} if value is None else {"value": value}
@@ -56,26 +59,47 @@ def inline(owner: ScriptObject, method: str) -> Graph:
     return graph
 
 
-def _static_value(value: Value) -> Item:
+def _inlined_size(graph: Graph, arguments: Sequence[Item], depth: int, sizes: dict[Hashable, int]) -> int:
+    """Counted without inlining, since a few lines of calls within calls can come to any number of nodes."""
+    key = graph, depth, *map(id, arguments)
+    if key not in sizes:
+        size, given = 0, dict(zip(graph.inputs, arguments, strict=False))
+        for node in graph.walk():
+            function, inputs = _callee(node, node.inputs, depth, given)
+            known = [_static_value(value, given) for value in inputs] if function else []
+            size += _inlined_size(function.graph, known, depth + 1, sizes) if function else 1
+            if size > MOST_NODES:
+                break
+        sizes[key] = size + 1  # The call counts too, or functions that only call others would be free.
+    return sizes[key]
+
+
+def _static_value(value: Value, given: Mapping[Value, Item]) -> Item:
     node = value.node
     if node is not None and node.kind == "prim::GetAttr":
-        holder = _static_value(node.inputs[0])
+        holder = _static_value(node.inputs[0], given)
         return holder.attributes.get(node.attrs["name"]) if isinstance(holder, ScriptObject) else None
-    return node.attrs.get("value") if node is not None and node.kind == CONSTANT else None
+    return node.attrs.get("value") if node is not None and node.kind == CONSTANT else given.get(value)
 
 
-def _callee(node: Node, inputs: Sequence[Value]) -> tuple[Function | None, Sequence[Value]]:
-    target = _static_value(inputs[0]) if node.kind in ("prim::CallFunction", "prim::CallMethod") else None
+def _callee(
+    node: Node, inputs: Sequence[Value], depth: int, given: Mapping[Value, Item]
+) -> tuple[Function | None, Sequence[Value]]:
+    """The function to inline in place of `node`, if there is one, and its arguments."""
+    target = _static_value(inputs[0], given) if node.kind in ("prim::CallFunction", "prim::CallMethod") else None
     if isinstance(target, ScriptObject):
-        return target.script_class.methods.get(node.attrs.get("name", "")), inputs
-    return (target, inputs[1:]) if isinstance(target, Function) else (None, inputs)
+        target = target.script_class.methods.get(node.attrs.get("name", ""))
+    else:
+        inputs = inputs[1:]
+    is_inlined = isinstance(target, Function) and len(inputs) == len(target.parameters) and depth < _DEEPEST_CALL
+    return target if is_inlined else None, inputs
 
 
 def _copy(block: Block, target: Block, values: dict[Value, Value], depth: int) -> list[Value]:
     for node in block.nodes:
         inputs = [values[value] for value in node.inputs]
-        function, arguments = _callee(node, inputs)
-        if function is not None and len(arguments) == len(function.parameters) and depth < _DEEPEST_CALL:
+        function, arguments = _callee(node, inputs, depth, {})
+        if function is not None:
             bound = dict(zip(function.graph.inputs, arguments, strict=True))
             values[node.output] = _copy(function.graph, target, bound, depth + 1)[0]
             continue

@@ -10,6 +10,7 @@ from fuseline.ir.graph import Graph, Value
 from fuseline.ir.types import DType, ListType, OptionalType, TensorType, Type
 
 TORCH_DOMAINS = ("aten::", "prim::", "prims::", "torchvision::")
+MOST_NODES = 2_000_000  # In a model, once its calls are inlined.
 
 
 @dataclass(frozen=True)

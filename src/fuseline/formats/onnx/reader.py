@@ -14,7 +14,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorS
 from fuseline.errors import FormatError, UnsupportedError
 from fuseline.formats.onnx.tensors import TensorReader
 from fuseline.formats.onnx.wire import parse_model
-from fuseline.formats.source import Port, Source
+from fuseline.formats.source import MOST_NODES, Port, Source
 from fuseline.ir.graph import Block, Graph, Node, Origin, Value
 from fuseline.ir.registry import VERSION
 from fuseline.ir.types import NONE, TENSOR, UINT8, DType, TensorType
@@ -22,7 +22,6 @@ from fuseline.ops.onnx.define import BLOCK_NAMES, NEWEST_OPSET
 from fuseline.ops.onnx.dtypes import code_of, dtype_of, is_narrow
 from fuseline.prims.define import Array
 
-MOST_NODES = 2_000_000  # Once local functions are inlined.
 DEEPEST_NESTING = 32  # Of subgraphs and function calls together.
 _FIRST_IR_WITH_DEFAULTS = 4  # Before it, every weight had to be listed as an input.
 _UNNAMED_SIZES = ("", "?", "-1", "None")
