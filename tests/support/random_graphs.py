@@ -4,6 +4,9 @@ Inputs are small whole numbers, so that a result is `exact` until a transcendent
 values reach comparisons and casts, where a rounding difference would otherwise look like a wrong answer.
 """
 
+import functools
+import random
+
 import numpy as np
 
 from fuseline import trace as t
@@ -171,10 +174,9 @@ def reduce(p, x):
 
 @step
 def pool(p, x):
-    windows = t.windows(
-        x, [p.axis(x)], [p.random.choice([2, 3, 11])], [p.random.randint(1, 2)], [p.random.randint(1, 2)]
-    )
-    return t.reduce(windows, "max", [-1])
+    axes = list({p.axis(x), p.axis(x)})
+    sizes, strides, dilations = ([p.random.choice(among) for _ in axes] for among in ([2, 3, 7, 11], [1, 2], [1, 2]))
+    return t.reduce(t.windows(x, axes, sizes, strides, dilations), "max", range(-len(axes), 0))
 
 
 @step
@@ -242,7 +244,7 @@ def convolve(p, x):
         raise OperandError("not an image")
     x, channels, spatial = as_float(x), x.shape[1], range(x.rank - 2)
     groups = p.random.choice([n for n in (1, 1, 2, 3, channels, channels) if channels % n == 0])
-    outputs = groups * p.random.choice([1, 1, 2, 4, 9] if groups > 1 else SIZES[1:])
+    outputs = groups * p.random.choice([1, 1, 2, 3, 4, 9] if groups > 1 else SIZES[1:])
     weight = p.like(x, [outputs, channels // groups, *(p.random.choice([1, 2, 3, 3]) for _ in spatial)])
     strides, dilations = ([p.random.choice([1, 1, 2]) for _ in spatial] for _ in range(2))
     before, after = ([p.random.randint(0, 2) for _ in spatial] for _ in range(2))
@@ -279,5 +281,20 @@ def repeat(p, x):
     return p.random.choice([*carried, *rows])
 
 
-ROUNDING = {transcendental, normalize, attend}
-DISCONTINUOUS = {choose, cast, sort, compress, branch}
+@step
+def nest(p, x):
+    """A program of its own in each branch, or in a loop's body, that goes on from the values outside."""
+
+    def inside(seed):
+        inner = Program(random.Random(seed), [*(y for y in p.pool if y not in p.inexact), x])
+        y, _ = inner.grow(inner.random.randint(1, 3))
+        return [t.cast(t.reshape(y, [y.size]), FLOAT32)]
+
+    first, second = (functools.partial(inside, p.random.getrandbits(32)) for _ in range(2))
+    if p.random.random() < 0.5:
+        return t.cond(t.reduce(as_float(p.pool[0]), "add") > 0, first, second)[0]
+    return t.loop(2, None, [], lambda iteration, carried: (None, [], first()))[1][0]
+
+
+ROUNDING = {transcendental, normalize, attend, nest}
+DISCONTINUOUS = {choose, cast, sort, compress, branch, nest}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 import numpy as np
 
@@ -46,12 +46,12 @@ def needs_memory(node: Node, position: int) -> bool:
     return node.kind in ALONE or (position == 0 and node.kind in CONTRACTIONS | IN_PLACE)
 
 
-def readable_views(node: Node, position: int) -> list[Node]:
-    """The views above an operand that `needs_memory` through which the kernel can still read it."""
+def readable_views(node: Node, position: int, is_available: Callable[[Node], bool]) -> list[Node]:
+    """The available views above an operand that `needs_memory` through which the kernel can still read it."""
     if node.kind not in CONTRACTIONS:
         return []
     value = node.inputs[position]
-    views = indices.views_above(value)
+    views = list(itertools.takewhile(is_available, indices.views_above(value)))
     while views and value.shape[-1] != 1 and indices.stride_of(value, -1, views) != 1:
         views.pop()
     return views

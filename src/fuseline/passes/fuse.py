@@ -142,10 +142,11 @@ class _Group:
             heapq.heappush(self.candidates, (-self.order[value.node], len(self.paths), value))
         self.paths.setdefault(value, set()).update(paths)
 
+    def _is_available(self, node: Node) -> bool:
+        return node.block is self.root.block and node not in self.claimed
+
     def _read_through_views(self, node: Node, position: int) -> Value:
-        for view in readable_views(node, position):
-            if view.block is not node.block or view in self.claimed:
-                break
+        for view in readable_views(node, position, self._is_available):
             node, position = self._own(view, [Use(node, position)]), 0
         value = node.inputs[position]
         if (array := constant_of(value)) is not None and array.size == 1:
