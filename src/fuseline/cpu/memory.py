@@ -5,7 +5,7 @@ from __future__ import annotations
 from fuseline.cpu import halves
 from fuseline.cpu.builder import Code
 from fuseline.cpu.registers import POINTER, Number, Register, type_suffix, type_text
-from fuseline.ir.types import BOOL, INT32, INT64, UINT8, UINT16, DType
+from fuseline.ir.types import BOOL, FLOAT32, INT32, INT64, UINT8, UINT16, DType
 
 WORD = 8
 _LARGEST_VECTOR = 1024
@@ -60,7 +60,18 @@ def load(
         text = _masked_call(code, "gather" if pointer.lanes > 1 else "load", arguments[-1], pointer, arguments)
     operands = [pointer] if mask is None else [pointer, mask]
     bits = code.pure(text, stored, lanes, *operands, weight=weight) if constant else code.effect(text, stored, lanes)
-    return _decode(bits, dtype)
+    return _decode(_kept_masked(bits) if mask is not None and code.target.level == "avx512" else bits, dtype)
+
+
+def _kept_masked(loaded: Register) -> Register:
+    """LLVM 22 folds a masked load into a user with the same mask, and may later split it off again without the mask.
+
+    A fence between the two prevents that, and is no instruction.
+    """
+    code = loaded.code
+    floats = code.bitcast(loaded, FLOAT32)
+    fence = f"llvm.arithmetic.fence.{type_suffix(FLOAT32, floats.lanes)}"
+    return code.bitcast(code.pure_call(fence, floats, floats, weight=0), loaded.dtype)
 
 
 def load_strided(
