@@ -2,17 +2,20 @@
 
 import io
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from support import native
 from support.scripted import saved
 
 import fuseline
 from fuseline import trace as t
 from fuseline.cpu import transposing
-from fuseline.ops.composites.pooling import Window, average_pool
+from fuseline.ops.composites.attention import attention
+from fuseline.ops.composites.pooling import Window, average_pool, max_pool, sum_pool
 
 RNG = np.random.default_rng(0)
 
@@ -60,6 +63,45 @@ def test_a_window_far_larger_than_its_image_reads_only_the_image():
     x = RNG.standard_normal((1, 64, 7, 6), np.float32)
     version, _ = native.compile_graph(native.trace(pool, [x]))
     native.assert_close(version(x), x.mean((2, 3), keepdims=True))
+
+
+@pytest.mark.parametrize(("side", "stride", "kernels"), [(9, 1, 2), (13, 2, 2), (3, 1, 1), (9, 9, 1)])
+def test_large_windows_that_overlap_go_an_axis_at_a_time(side, stride, kernels, target):
+    window = Window([side] * 2, [stride] * 2, [1, 1], [side // 2] * 2, [side // 2] * 2)
+    calls = [RNG.standard_normal((2, 5, *sides), np.float32) for sides in ((40, 37), (1, 2), (14, 70))]
+    calls[0][0, 0, 3, 4], calls[0][1, 1, 30, 30] = np.nan, np.inf
+    for pool, eager in (max_pool, F.max_pool2d), (sum_pool, partial(F.avg_pool2d, divisor_override=1)):
+        graph = native.trace(lambda x, pool=pool: [pool(x, window)], calls[:1], [(None, None, "h", "w")])
+        version, stats = native.compile_graph(graph, target)
+        assert stats.kernels == kernels
+        for x in calls:
+            native.assert_close(version(x), eager(torch.from_numpy(x), side, stride, side // 2).numpy())
+
+
+@pytest.mark.parametrize("inside", ["branch", "loop"])
+def test_a_product_in_a_block_reads_a_view_made_outside_it(inside):
+    x, weight = RNG.standard_normal((9, 20), np.float32), RNG.standard_normal((20, 24), np.float32)
+
+    def function(x):
+        turned = t.transpose(x, [1, 0])
+
+        def product():
+            return [t.transpose(turned, [1, 0]) @ t.constant(weight)]
+
+        if inside == "branch":
+            return t.cond(t.reduce(x * x, "add") > 0, product, lambda: [-product()[0]])
+        return t.loop(2, None, [], lambda iteration, carried: (None, [], product()))[1]
+
+    native.check(function, [x])
+
+
+def test_a_partial_vector_is_not_read_whole(target):
+    def decode(query, keys, values):
+        return [attention(query, keys, values, None, scale=0.1, zero_masked_rows=False)]
+
+    native.check(
+        decode, [RNG.standard_normal(shape, np.float32) for shape in ((2, 5), (24, 5), (24, 8))], target=target
+    )
 
 
 @pytest.mark.parametrize("format", ["onnx", "torchscript"])

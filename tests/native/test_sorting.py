@@ -8,6 +8,7 @@ import torch
 from support import native
 
 from fuseline import trace as t
+from fuseline.ir import dims
 
 TARGETS = list(native.targets().values())
 DTYPES = [np.float32, np.float64, np.float16, np.int64, np.int8, np.uint8, np.bool_]
@@ -28,7 +29,8 @@ def awkward_rows(dtype, length):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_the_first_few_are_those_of_a_stable_sort(dtype, descending):
     def first(x, like):
-        return [t.argsort(x, descending=descending, count=like.shape[0]), t.argsort(x, descending=descending)]
+        counts = like.shape[0], dims.minimum(like.shape[0], 7), None  # A count known to be small is inserted.
+        return [t.argsort(x, descending=descending, count=count) for count in counts]
 
     graph = native.trace(first, [awkward_rows(dtype, 9), np.zeros(3)], [(None, "length"), ("count",)])
     target = TARGETS[(DTYPES.index(dtype) + descending) % len(TARGETS)]
@@ -36,8 +38,9 @@ def test_the_first_few_are_those_of_a_stable_sort(dtype, descending):
     for length, count in (1, 1), (5, 0), (16, 16), (33, 16), (500, 1), (500, 7), (3001, 300):
         x = awkward_rows(dtype, length)
         expected = torch.from_numpy(x).sort(stable=True, descending=descending).indices.numpy()
-        few, every = version(x, np.zeros(count))
+        few, fewer, every = version(x, np.zeros(count))
         np.testing.assert_array_equal(few, expected[:, :count])
+        np.testing.assert_array_equal(fewer, expected[:, : min(count, 7)])
         np.testing.assert_array_equal(every, expected)
 
 

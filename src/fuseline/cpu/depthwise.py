@@ -30,12 +30,17 @@ def is_depthwise(node: Node) -> bool:
     return node.kind == "fsl::conv" and node.inputs[1].shape[-2:] == (1, node.attrs["groups"]) != (1, 1)
 
 
+def fills_vectors(depth: int, outputs: int, lanes: int) -> bool:
+    """Whether several groups of `depth` inputs and so many `outputs` make up one vector, which holds their inputs."""
+    return depth <= outputs < lanes and lanes % outputs == 0
+
+
 def has_narrow_groups(node: Node, target: Target) -> bool:
     if node.kind != "fsl::conv" or node.attrs["groups"] == 1:
         return False
     *kernel, depth, channels = map(dims.estimate, node.inputs[1].shape)
     lanes, outputs = target.vector_bytes // register_dtype(node.output.dtype).itemsize, channels // node.attrs["groups"]
-    return depth <= outputs < lanes and lanes % outputs == 0 and kernel[-1] * depth <= MOST_UNROLLED
+    return fills_vectors(depth, outputs, lanes) and kernel[-1] * depth <= MOST_UNROLLED
 
 
 def depthwise_kernel(module: Module, name: str, graph: Graph, node: Node) -> Kernel:

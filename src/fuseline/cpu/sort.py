@@ -7,6 +7,7 @@ nothing better than the worst of them.
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 
 from fuseline.cpu import memory
 from fuseline.cpu.builder import Code, Module
@@ -20,10 +21,15 @@ from fuseline.ir.types import FLOAT32, FLOATS, INT32, INT64, UINT64
 _KEY, _POSITION = range(2)
 _ENTRY_WORDS = 2
 _CYCLES_PER_MERGED_ENTRY = 8
+_MOST_INSERTED = 32
 
 
 def _entry(entries: Register, number: Register) -> Register:
     return memory.offset(entries, number * _ENTRY_WORDS, INT64)
+
+
+def _move(target: Register, source: Register) -> None:
+    memory.store(target, memory.load(source, INT64, _ENTRY_WORDS))
 
 
 def _ascending_key(x: Register) -> Register:
@@ -54,8 +60,7 @@ def _define_sort(module: Module) -> None:
                 # Arithmetic, since a branch here is mispredicted every other time. A spent run reads one entry on.
                 first, second = (memory.read_word(_entry(source, at), _KEY) for at in (i, j))
                 from_right = code.convert((i >= middle) | ((j < end) & (second < first)), INT64)
-                taken = memory.load(_entry(source, i + ((j - i) & -from_right)), INT64, _ENTRY_WORDS)
-                memory.store(_entry(target, place), taken)
+                _move(_entry(target, place), _entry(source, i + ((j - i) & -from_right)))
                 left.set(i + 1 - from_right)
                 right.set(j + from_right)
         current.set(target)
@@ -65,47 +70,107 @@ def _define_sort(module: Module) -> None:
     code.define("sort")
 
 
+class _Candidates(ABC):
+    """The best entries of a row so far. Once `wanted` are certain, only a key below `cutoff` can join them."""
+
+    def __init__(self, frame: Frame, length: Dim, wanted: Dim) -> None:
+        self.frame, self.code, self.wanted = frame, frame.code, frame.sizes(wanted)
+        self.room = dims.minimum(length, 2 * wanted)
+        self.entries = self._reserve()
+        self.held, self.cutoff, self.is_open = map(frame.code.variable, (0, 0, 1))
+
+    def _reserve(self) -> Register:
+        return self.frame.scratch((self.room + self.frame.target.lanes + 1) * _ENTRY_WORDS, INT64)
+
+    def admits(self, keys: Register) -> Register:
+        return self.code.any(keys < self.code.convert(self.cutoff.get(), keys.dtype)) | self.is_open.get().ne(0)
+
+    def _put(self, place: Register, key: Register, position: Register) -> None:
+        memory.write_word(_entry(self.entries, place), _KEY, key)
+        memory.write_word(_entry(self.entries, place), _POSITION, position)
+
+    def _close(self) -> None:
+        """The entries are the `wanted` best, in order."""
+        self.held.set(self.wanted)
+        self.cutoff.set(memory.read_word(_entry(self.entries, self.wanted - 1), _KEY))
+        self.is_open.set(0)
+
+    @abstractmethod
+    def offer(self, key: Register, position: Register) -> None: ...
+
+    def make_room(self) -> None:
+        """For a vector's worth of offers."""
+        return
+
+    def ordered(self) -> Register:
+        return self.entries
+
+
+class _Inserted(_Candidates):
+    """So few that they are kept in order."""
+
+    def offer(self, key: Register, position: Register) -> None:
+        code = self.code
+        with code.when(self.admits(key)):
+            place = code.variable(self.held.get())
+            with code.forever():
+                code.leave_if(place.get().eq(0))
+                previous = _entry(self.entries, place.get() - 1)
+                code.leave_if(memory.read_word(previous, _KEY) <= key)
+                _move(_entry(self.entries, place.get()), previous)
+                place.set(place.get() - 1)
+            self._put(place.get(), key, position)
+            self.held.set(self.held.get() + 1)
+            with code.when(self.held.get() >= self.wanted):
+                self._close()
+
+
+class _Merged(_Candidates):
+    """Appended as they come, and sorted whenever they outgrow their room."""
+
+    def __init__(self, frame: Frame, length: Dim, wanted: Dim) -> None:
+        super().__init__(frame, length, wanted)
+        self.spare = self._reserve()
+        if "sort" not in self.code.module.functions:
+            _define_sort(self.code.module)
+
+    def offer(self, key: Register, position: Register) -> None:
+        self._put(self.held.get(), key, position)
+        self.held.set(self.held.get() + self.code.convert(self.admits(key), INT64))
+
+    def make_room(self) -> None:
+        with self.code.when(self.held.get() > self.frame.sizes(self.room)):
+            ordered = self.ordered()
+            with self.code.loop(0, self.wanted) as place:
+                _move(_entry(self.entries, place), _entry(ordered, place))
+            self._close()
+
+    def ordered(self) -> Register:
+        return self.code.call("sort", POINTER, self.entries, self.spare, self.held.get())
+
+
 def sort_kernel(module: Module, name: str, graph: Graph, node: Node) -> Kernel:
-    if "sort" not in module.functions:
-        _define_sort(module)
     (x,), frame = node.inputs, Frame(module, graph)
     code, sizes, lanes = frame.code, frame.sizes, module.target.lanes
     rows, length, wanted = dims.product(x.shape[:-1]), x.shape[-1], node.output.shape[-1]
-    room = dims.minimum(length, 2 * wanted)
-    entries, spare = (frame.scratch((room + lanes + 1) * _ENTRY_WORDS, INT64) for _ in range(2))
-    with frame.units([rows]) as (row,):
+    with frame.units([rows]) as (row,), frame.when(dims.less(0, wanted)):
+        best = (_Inserted if dims.interval(wanted)[1] <= _MOST_INSERTED else _Merged)(frame, length, wanted)
 
         def key(position: Dim, site: Site) -> Register:
             ascending = _ascending_key(frame.read(frame.pointer(x), row * length + position, x.dtype, site))
             return ~ascending if node.attrs["descending"] else ascending
 
-        held, cutoff, is_open = code.variable(0), code.variable(0), code.variable(1)
-
-        def keep_the_best() -> None:
-            ordered = code.call("sort", POINTER, entries, spare, held.get())
-            with code.loop(0, sizes(wanted)) as place:
-                memory.store(_entry(entries, place), memory.load(_entry(ordered, place), INT64, _ENTRY_WORDS))
-            held.set(sizes(wanted))
-
         def sift(position: Dim, site: Site) -> None:
             assert site.block is not None
-            keys, first = key(position, site), site.block * lanes
-            with code.when(code.any(keys < code.convert(cutoff.get(), keys.dtype)) | is_open.get().ne(0)):
+            first = site.block * lanes
+            with code.when(best.admits(key(position, site))):
                 with frame.loop(frame.named(dims.minimum(length - first, lanes))) as lane:
-                    one = code.convert(key(first + lane, Site()), INT64)
-                    memory.write_word(_entry(entries, held.get()), _KEY, one)
-                    memory.write_word(_entry(entries, held.get()), _POSITION, sizes(first + lane))
-                    held.set(held.get() + (code.convert(one < cutoff.get(), INT64) | is_open.get()))
-                with code.when(held.get() > sizes(room)):
-                    keep_the_best()
-                    cutoff.set(memory.read_word(_entry(entries, sizes(wanted - 1)), _KEY))
-                    is_open.set(0)
+                    best.offer(code.convert(key(first + lane, Site()), INT64), sizes(first + lane))
+                best.make_room()
 
-        with frame.when(dims.less(0, wanted)):
-            frame.vectors(length, lanes, sift)
-            ordered = code.call("sort", POINTER, entries, spare, held.get())
-            order = sizes.address(frame.argument("output"), row * wanted, INT64)
-            with code.loop(0, sizes(wanted)) as place:
-                memory.write_word(order, place, memory.read_word(_entry(ordered, place), _POSITION))
-    merging = room * _CYCLES_PER_MERGED_ENTRY * math.ceil(math.log2(likely(length) + 1))
+        frame.vectors(length, lanes, sift)
+        ordered, order = best.ordered(), sizes.address(frame.argument("output"), row * wanted, INT64)
+        with code.loop(0, sizes(wanted)) as place:
+            memory.write_word(order, place, memory.read_word(_entry(ordered, place), _POSITION))
+    merging = best.room * _CYCLES_PER_MERGED_ENTRY * math.ceil(math.log2(likely(length) + 1))
     return frame.finish(name, rows, rows * (length + merging))

@@ -7,16 +7,19 @@ from collections.abc import Callable
 from typing import Any
 
 from fuseline import trace as t
-from fuseline.cpu.depthwise import MOST_UNROLLED, is_depthwise
+from fuseline.cpu.depthwise import MOST_UNROLLED, fills_vectors, is_depthwise
 from fuseline.ir import dims
 from fuseline.ir.graph import Graph, Node
 from fuseline.ir.types import FLOAT32, FLOATS, INT8, INT16, INT32, UINT8
+from fuseline.passes.simplifications.views import reshaped
 from fuseline.prims.movement import VIEWS
 from fuseline.trace import Tensor
 
 _FEW_CHANNELS = 8
 _FILTER_CHANNELS = 3
 _FEW_ROWS = 2
+_FEW_GROUP_OUTPUTS = 8
+_COPIES_PER_TAP = 4  # What a tile spends on a tap of one group, in elements that could be copied instead.
 
 
 def legalize(graph: Graph) -> None:
@@ -87,6 +90,27 @@ def _thin_product(node: Node, left: Tensor, right: Tensor) -> Tensor | None:
     return t.reduce(t.unsqueeze(left, -1) * t.unsqueeze(right, -3), "add", [-2])
 
 
+def _uneven_groups(node: Node, x: Tensor, weight: Tensor) -> Tensor | None:
+    """Small groups that no vector holds a whole number of would each take a tile, and leave most of it idle.
+
+    With each output channel's inputs copied into planes, it is a depthwise convolution with an axis across those.
+    """
+    if node.kind != "fsl::conv" or (groups := node.attrs["groups"]) == 1:
+        return None
+    attrs, (*kernel, depth, channels) = node.attrs, map(dims.estimate, weight.shape)
+    outputs, pixels = channels // groups, x.shape[:-1]
+    if outputs >= _FEW_GROUP_OUTPUTS or fills_vectors(depth, outputs, _FEW_GROUP_OUTPUTS):
+        return None
+    if depth * outputs > _COPIES_PER_TAP * (math.prod(kernel) + 2):
+        return None
+    copies = t.emit("broadcast", reshaped(x, (*pixels, groups, 1, depth)), shape=(*pixels, groups, outputs, depth))
+    planes = t.move_axis(reshaped(copies, (*pixels, channels, depth)), -1, 1)
+    across = {name: (1, *attrs[name]) for name in ("strides", "dilations")}
+    across |= {name: (0, *attrs[name]) for name in ("before", "after")}
+    factors = t.unsqueeze(t.move_axis(weight, -2, 0), -2)
+    return reshaped(_again(node, planes, factors, groups=channels, **across), node.output.shape)
+
+
 def _long_depthwise(node: Node, x: Tensor, weight: Tensor) -> Tensor | None:
     kernel = weight.shape[:-2]
     if not is_depthwise(node) or dims.estimate(kernel[-1]) <= MOST_UNROLLED:
@@ -137,6 +161,7 @@ _STEPS: tuple[Callable[[Node, Tensor, Tensor], Tensor | None], ...] = (
     _quantized_product,
     _thin_product,
     _filter,
+    _uneven_groups,
     _long_depthwise,
     _pad_thin_input,
 )

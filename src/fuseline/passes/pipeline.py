@@ -18,6 +18,7 @@ from fuseline.passes.hoist import hoist_products
 from fuseline.passes.layout import choose_layouts
 from fuseline.passes.legalize import legalize
 from fuseline.passes.recognize import recognize_composites
+from fuseline.passes.separate_pools import separate_pools
 from fuseline.passes.simplify import simplify
 from fuseline.passes.split_reductions import split_reductions
 from fuseline.passes.unify import unify_sizes
@@ -50,6 +51,7 @@ PIPELINE = (
     Pass("hoist", hoist_products),
     Pass("winograd", use_winograd),  # After simplify, which folds scales into the weights as they were.
     Pass("legalize", legalize),  # After simplify, which would put padding back into convolutions.
+    Pass("separate-pools", separate_pools),
     Pass("split-reductions", split_reductions),
     Pass("cse", merge_duplicates),  # Products that share an operand have each converted it.
     Pass("dead-code", remove_dead_code),  # Before fusion: a dead user would keep a value in memory.
