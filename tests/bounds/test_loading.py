@@ -2,6 +2,7 @@
 
 import io
 import tracemalloc
+import warnings
 
 import numpy as np
 import pytest
@@ -81,3 +82,21 @@ def test_a_bound_that_no_memory_holds_still_serves_a_small_call():
 def test_a_negative_index_into_an_embedding_is_reported_as_it_was_given():
     with pytest.raises(fuseline.FuselineError, match="index -3 is out of range for an axis of size 9"):
         load_scripted(nn.Embedding(9, 4))(np.array([1, -3]))
+
+
+def test_a_bound_that_names_no_dimension_is_warned_of(tmp_path):
+    path, x = tmp_path / "m.fsl", floats(3, 32)
+    for bounds in {"bacth": 2}, {"x": 2, "n": 4}, {0: 2, "seq": 4}:
+        for _ in "cold", "warm":
+            with pytest.warns(UserWarning, match=f"names '{next(iter(bounds))}', which.*'batch', 'seq', 'n'") as caught:
+                model = fuseline.load(layers(), bounds=bounds)
+            assert_same(model(x), [x])
+            assert caught[0].filename == __file__
+    model.save(path)
+    with warnings.catch_warnings(action="error"):
+        fuseline.load(path)
+        fuseline.load(layers(), bounds={"batch": 2, "seq": 2, "n": 2})
+    with pytest.warns(UserWarning, match="'sequence'"):
+        load_scripted(nn.ReLU(), sequence=4)
+    with pytest.warns(UserWarning, match="'Batch'"):
+        fuseline.compile(nn.ReLU(), torch.ones(2), bounds={"Batch": 4})

@@ -4,6 +4,8 @@ from collections import defaultdict
 
 import numpy as np
 import pytest
+import torch
+from support.scripted import saved
 from support.small_models import Dense
 
 import fuseline
@@ -26,6 +28,19 @@ def test_columns_are_matched_kept_and_added():
     lists[0] = x[0, :3]
     with pytest.raises(fuseline.FuselineError, match="differ in shape"):
         predictor({"features": lists, "bias": bias})
+
+
+class Scale(torch.nn.Module):
+    def forward(self, x, shift: torch.Tensor | None = None, gain: float = 2.0):
+        return x * gain if shift is None else x * gain + shift
+
+
+def test_a_parameter_with_a_default_needs_no_column():
+    x, predictor = DENSE.inputs()[0], Predictor(saved(Scale()))
+    np.testing.assert_allclose(predictor({"x": x})["output0"], x * 2)
+    np.testing.assert_allclose(predictor({"x": x, "shift": x})["output0"], x * 3)
+    with pytest.raises(fuseline.FuselineError, match="no column 'offset'"):
+        Predictor(saved(Scale()), columns={"shift": "offset"})({"x": x})
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from support.scripted import saved
 from support.small_models import Dense, from_text, random
 
 import fuseline
-from fuseline import cli
+from fuseline import cli, formats
 from fuseline.cli.support import progress
 
 ODD_NAME = '</title></text><b id="bold">&amp; "名前"\x1b[31m'
@@ -108,6 +108,16 @@ def test_a_loop_is_drawn(explain, tmp_path):
     assert len(page.of_class("control")) == 1 and len(page.of_class("bar")) == len(page.of_class("kernel")) > 1
 
 
+def test_a_kernel_of_several_convolutions_says_so(explain, tmp_path):
+    text = """g (float[1, 8, 96, 96] x) => (float[1, 8, 96, 96] y) {
+        a = Conv(x, wide) b = Clip(a, low, high) y = Conv(b, narrow)
+    }"""
+    weights = {"wide": random(64, 8, 1, 1), "narrow": random(8, 64, 1, 1), "low": random(), "high": random() + 6}
+    explain(from_text(text, **weights).SerializeToString(), "-o", "report.html")
+    page = Page((tmp_path / "report.html").read_text("utf-8"))
+    assert "onnx::Conv (2), onnx::Clip\na to y" in page.text
+
+
 def test_the_page_stands_alone_and_keeps_names_as_text(report):
     check_page(report.read_text("utf-8"))
 
@@ -146,3 +156,18 @@ def test_progress_shows_only_on_a_terminal(is_terminal, monkeypatch):
         stage("packing")
         assert drawn.wait(30 if is_terminal else 0.5) == is_terminal
     assert bool(written) == is_terminal
+
+
+@pytest.mark.parametrize("command", cli.commands())
+def test_every_command_has_progress_to_show_while_it_reads(command, monkeypatch):
+    class Reading(Exception):
+        pass
+
+    def read(model):
+        raise Reading(set(threading.enumerate()) - before)
+
+    before = set(threading.enumerate())
+    monkeypatch.setattr(formats, "read", read)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    with pytest.raises(Reading, match="draw"):
+        cli.main([command, "model", *["-o", "out"] * (command in ("compile", "export"))])

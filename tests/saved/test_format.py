@@ -30,6 +30,7 @@ def test_a_graph_of_version_1():
     product = X @ np.arange(6, dtype="float32").reshape(3, 2)
     np.testing.assert_array_equal(model(X, np.array(True)), np.maximum(product, 0))
     np.testing.assert_array_equal(model(x=X, rectify=np.array(False)), -product)
+    assert model.stats.compilations == 1  # The file holds another build's machine code.
 
 
 def test_a_module_of_version_1():

@@ -10,7 +10,9 @@ import torch
 from support.scripted import assert_same, reference_of, saved
 
 import fuseline
-from fuseline import cli
+from fuseline import cli, formats
+from fuseline.runtime.saved.cache import finish_writing
+from fuseline.runtime.saved.container import Writer
 
 
 class Pair(NamedTuple):
@@ -82,6 +84,103 @@ def test_the_cache_holds_code_but_no_state():
         for _ in range(4):
             assert_same(model(x), reference(x))
         assert (model.stats.compilations == 0) == is_warm
+
+
+def test_a_warm_start_reads_neither_the_file_nor_the_graph(tmp_path, monkeypatch):
+    path, inputs = tmp_path / "m.pt", [torch.ones(3, 4), torch.ones(2, 2, 4)]
+    path.write_bytes(saved(mlp()))
+    cold = fuseline.load(path)
+    expected = list(map(cold, inputs))
+    monkeypatch.setattr(formats, "read", None)
+    warm = fuseline.load(path)
+    path.unlink()
+    assert_same(list(map(warm, inputs)), expected)
+    assert type(warm) is not type(cold) and warm.stats.compilations == 0
+    twin = again(warm)
+    assert_same(list(map(twin, inputs)), expected)
+    assert type(twin) is not type(cold)
+    assert_same(warm.eval()(torch.ones(4)), mlp()(torch.ones(4)))
+
+
+class Tunable(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain, self.note, self.sizes = 2.0, "first", {"first": 1}
+        self.register_buffer("shift", torch.ones(4))
+
+    def forward(self, x):
+        return x * self.gain + self.shift
+
+    @torch.jit.export
+    def bump(self):
+        self.shift.add_(1)
+
+    @torch.jit.export
+    def grow(self):
+        self.sizes["second"] = 2
+
+    @torch.jit.export
+    def negate(self, x):
+        return -x
+
+
+CHANGES = {
+    "a folded number": lambda model: setattr(model, "gain", 5.0),
+    "an attribute that no code reads": lambda model: setattr(model, "note", "second"),
+    "a weight": lambda model: model.bump(),
+    "a container": lambda model: model.grow(),
+    "training mode": lambda model: model.eval(),
+    "nothing, but another method runs": lambda model: model.negate(torch.ones(4)),
+}
+
+
+@pytest.mark.parametrize("moment", ["before the call", "after the call", "in a warm start", "during the write"])
+@pytest.mark.parametrize("change", CHANGES)
+def test_no_change_to_a_module_reaches_the_next_start(change, moment, monkeypatch):
+    archive, x, add = saved(Tunable()), torch.ones(4), Writer.add
+    model = fuseline.load(archive)
+
+    def change_and_add(*arguments):
+        monkeypatch.setattr(Writer, "add", add)
+        CHANGES[change](model)
+        return add(*arguments)
+
+    if moment == "during the write":
+        monkeypatch.setattr(Writer, "add", change_and_add)
+    if moment != "before the call":
+        model(x)
+    if moment == "in a warm start":
+        model = fuseline.load(archive)
+    if moment != "during the write":
+        CHANGES[change](model)
+        model(x)
+    later = fuseline.load(archive)
+    assert_same(later(x), x * 3)
+    assert (later.gain, later.note, later.sizes, later.training) == (2.0, "first", {"first": 1}, True)
+    assert later.shift.tolist() == [1] * 4
+
+
+def test_a_start_that_learns_nothing_writes_nothing(cache_folder):
+    archive, files = saved(Tunable()), set()
+    for _ in range(3):
+        model = fuseline.load(archive)
+        model.gain = 3.0
+        model(torch.ones(4))
+        finish_writing()
+        files |= {path.stat().st_ino for path in cache_folder.glob("*.fsl")}
+    (entry,) = cache_folder.glob("*.fsl")
+    assert len(files) == 1
+    with pytest.raises(fuseline.FuselineError, match="holds no graph"):
+        fuseline.load(entry)
+
+
+def test_a_module_too_large_for_the_cache_still_leaves_its_code(monkeypatch):
+    monkeypatch.setenv("FUSELINE_CACHE_MB", "1")
+    archive = saved(torch.nn.Linear(400, 400))
+    for compilations in 1, 0:
+        model = fuseline.load(archive)
+        model(torch.ones(2, 400))
+        assert model.stats.compilations == compilations
 
 
 def test_a_weight_that_was_written_later_does_not_reach_the_cache():

@@ -30,6 +30,7 @@ from fuseline.cli.support.timing import format_duration, time_calls
 from fuseline.errors import FuselineError
 from fuseline.ir.types import BFLOAT16, FLOAT16
 from fuseline.prims.define import Array
+from fuseline.runtime.model import ports_of
 
 _ROUNDS = 4
 _SETTLE_SECONDS = 0.2  # Longer than any engine's threads keep spinning after a call.
@@ -76,13 +77,14 @@ def _seconds(text: str) -> float:
 
 def run(args: argparse.Namespace) -> None:
     threads, start = args.threads or system.usable_cores(), time.perf_counter()
-    model = fuseline.load(args.model, threads=threads, strict=args.strict)
-    loading = time.perf_counter() - start
+    with progress("reading"):
+        model = fuseline.load(args.model, threads=threads, strict=args.strict)
+        loading = time.perf_counter() - start
     for engine in args.against:
         peers.require_usable(engine, args.model)
 
     given = read_inputs(args.inputs, model._inputs)
-    inputs = make_inputs(trial.ports_of(model), args.shape, given)
+    inputs = make_inputs(ports_of(model), args.shape, given)
     for name, value in inputs.items():
         print("input  ", outputs.describe(name, value) if isinstance(value, np.ndarray) else f"{name}: {value!r}")
     call = trial.bind_call(model, inputs)

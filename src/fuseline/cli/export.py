@@ -13,6 +13,7 @@ from pathlib import Path
 
 import fuseline
 from fuseline.cli.support.inputs import read_inputs
+from fuseline.cli.support.progress import progress
 from fuseline.cli.support.samples import make_inputs
 from fuseline.errors import InputError
 from fuseline.runtime.export import declared_dynamic
@@ -36,7 +37,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    model = fuseline.load(args.model)
+    with progress("reading") as stage:
+        model = fuseline.load(args.model)
+        stage("exporting")
+        _export(model, args)
+
+
+def _export(model: fuseline.Model, args: argparse.Namespace) -> None:
     given, specs = read_inputs(args.inputs, model._inputs), []
     dynamic = declared_dynamic(model._inputs)
     samples: dict[str, int] = {}

@@ -14,6 +14,7 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
+from fuseline.cli.support.progress import progress
 from fuseline.cli.support.samples import make_inputs
 from fuseline.errors import FormatError, FuselineError
 from fuseline.formats import Source
@@ -59,6 +60,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    with progress("optimising"):
+        text = str(_optimised(args))
+    print(text, end="")
+
+
+def _optimised(args: argparse.Namespace) -> Graph:
     names = [name.strip() for names in args.passes for name in names.split(",") if name.strip()]
     passes = [(name, _find_pass(name)) for name in names]
     rules = [rule for path in args.rewrite for rule in _read_rules(path)]
@@ -75,7 +82,7 @@ def run(args: argparse.Namespace) -> None:
                 graph = _lower(source, args.shape)
             verify(graph)
         apply(graph)
-    print(graph, end="")
+    return graph
 
 
 def _find_pass(name: str) -> Callable[[Graph], object]:

@@ -16,6 +16,7 @@ from dataclasses import replace
 from typing import Any
 
 from fuseline.cli.support.inputs import listed
+from fuseline.cli.support.progress import progress
 from fuseline.errors import InputError
 from fuseline.formats import Port
 from fuseline.ir import registry
@@ -53,11 +54,13 @@ def _bound(text: str) -> int:
 
 
 def run(args: argparse.Namespace) -> None:
-    source = read_source(args.model)
-    ports, bounds = _declare(args.shape, source.inputs)
-    bounds |= {name: size for name, size in (("batch", args.max_batch), ("seq", args.max_seq)) if size}
-    stop_at = {*STOP_LIST, *(kind for name in args.stop_at for kind in _operators_called(name, source.graph))}
-    report = infer_bounds(replace(source, inputs=ports), bounds, stop_at)
+    with progress("reading") as stage:
+        source = read_source(args.model)
+        stage("working out shapes")
+        ports, bounds = _declare(args.shape, source.inputs)
+        bounds |= {name: size for name, size in (("batch", args.max_batch), ("seq", args.max_seq)) if size}
+        stop_at = {*STOP_LIST, *(kind for name in args.stop_at for kind in _operators_called(name, source.graph))}
+        report = infer_bounds(replace(source, inputs=ports), bounds, stop_at)
     if args.json:
         entries = [f"  {json.dumps(name)}: {json.dumps(_entry(bound))}" for name, bound in report.values.items()]
         print("{", ",\n".join(entries), "}", sep="\n")

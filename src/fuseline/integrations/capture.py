@@ -28,7 +28,7 @@ from fuseline.runtime.inputs import from_torch
 from fuseline.runtime.model import Model
 from fuseline.runtime.script.conversion import to_tensors
 from fuseline.runtime.script.model import Method, Program, ScriptModel
-from fuseline.runtime.session import Session
+from fuseline.runtime.session import BOUNDED_AXES, Session
 from fuseline.runtime.shelf import Compiled
 
 _REMEMBERED_CALLS = 4096
@@ -189,7 +189,7 @@ class CapturedModel(Model):
                 stacklevel=4,
             )
         seen = self._sizes.setdefault(form, [[set() for _ in x.shape] for x in examples])
-        bounded = [axis for axis, name in enumerate(("batch", "seq")) if name in self._session.bounds]
+        bounded = [axis for axis, name in enumerate(BOUNDED_AXES) if name in self._session.bounds]
         dynamic = []
         for example, axes in zip(examples, seen, strict=True):
             for size, sizes in zip(example.shape, axes, strict=True):

@@ -27,4 +27,6 @@ def compile(
         raise FuselineError("fuseline.compile needs PyTorch. Install it, or use fuseline.load on a saved model")
     from fuseline.integrations.capture import capture
 
-    return capture(module_or_function, example_inputs, session)
+    model = capture(module_or_function, example_inputs, session)
+    session.warn_of_unused_bounds(model._inputs)
+    return model

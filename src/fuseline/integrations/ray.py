@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fuseline.errors import InputError
 from fuseline.runtime.loading import load
-from fuseline.runtime.model import Model
+from fuseline.runtime.model import Model, ports_of
 
 if TYPE_CHECKING:
     from fuseline.formats import ModelFile
@@ -39,7 +40,13 @@ class Predictor:
             model = model._to_bytes()
         self.model = load(model, _granted_threads(), bounds, strict)
         self._columns = {port.name: port.name for port in self.model._inputs} | dict(columns or {})
-        self._optional = {port.name for port in self.model._inputs if "optional" in port.containers}
+
+    @cached_property
+    def _optional(self) -> set[str]:
+        """Asked only once a column is missing, since a module's defaults are in its graph, which may be unread."""
+        declared = {port.name for port in self.model._inputs if "optional" in port.containers}
+        defaulted = (port.name for port in ports_of(self.model) if "optional" in port.containers)
+        return declared | {name for name in defaulted if self._columns[name] == name}
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         for name, column in self._columns.items():

@@ -82,7 +82,7 @@ class Version:
         session.stats.compilations += 1
         if (is_whole_call or trace) and not session.target.guard_pages:
             session.shelf.add(compiled)
-            session.on_compile(session)
+            session.on_new_code(session)
 
     @classmethod
     def load(cls, compiled: Compiled, session: Session, note: Any = None) -> Version:

@@ -13,7 +13,7 @@ from fuseline.ir.graph import Block, Graph, Node, Value
 from fuseline.passes.memory import plan_memory
 from fuseline.passes.pipeline import PIPELINE, run_passes
 from fuseline.prims.define import Array
-from fuseline.runtime.profile import KernelTime, profile
+from fuseline.runtime.profile import KernelTime, profile, sources_of
 from fuseline.runtime.versions import VersionTable
 
 
@@ -145,7 +145,7 @@ class _Tour:
 
 
 def _kernel(group: Node, body: Graph, depth: int) -> Step:
-    origins = [node.origin for node in body.nodes if node.origin.operator]
-    sources = tuple(dict.fromkeys(origin.operator for origin in origins))
-    scope = origins[-1].scope if origins else ""
-    return Step("kernel", ir.group_name(group), ", ".join(map(_type, group.outputs)), sources, scope, depth=depth)
+    scopes = [node.origin.scope for node in body.nodes if node.origin.scope and node.kind != "fsl::constant"]
+    span = " to ".join(dict.fromkeys(scopes[:1] + scopes[-1:]))
+    result = ", ".join(map(_type, group.outputs))
+    return Step("kernel", ir.group_name(group), result, sources_of(body), span, depth=depth)

@@ -30,8 +30,16 @@ def load(
     """
     started, saved = time.time_ns(), SavedFile.open(path_or_bytes)
     if saved:
-        threads, bounds = saved.threads if threads is None else threads, saved.bounds if bounds is None else bounds
-    session = Session(threads, bounds, strict)
+        threads = saved.threads if threads is None else threads
+    session = Session(threads, saved.bounds if saved and bounds is None else bounds, strict)
+    model = _start(path_or_bytes, saved, session, started)
+    if bounds:
+        session.warn_of_unused_bounds(model._inputs)
+    return model
+
+
+def _start(path_or_bytes: formats.ModelFile, saved: SavedFile | None, session: Session, started: int) -> Model:
+    """From the file's own code if that fits, or else from the disk cache, or else from the graph alone."""
     if saved and saved.stock(session):
         return _read_when_needed(saved, session, lambda: model_of(saved.source(), session))
     entry = Entry.of(path_or_bytes, session)
@@ -39,8 +47,7 @@ def load(
         return _read_when_needed(cached, session, partial(_read_cached, cached, entry, session))
     source = saved.source() if saved else formats.read(path_or_bytes)
     if entry and entry.watch(source, started):
-        # A module changes as it runs, so the cache holds only its code, and its file is read at every start.
-        entry.follow(session, None if _is_module(source) else source)
+        entry.follow(session)
     return model_of(source, session)
 
 
@@ -63,7 +70,7 @@ def _read_cached(cached: SavedFile, entry: Entry, session: Session) -> Model:
         if not entry.is_current():
             raise FormatError("the model's file has changed, and its cached copy is damaged. Load it again") from None
         source = read_source(entry.original)
-    entry.follow(session, source)
+    entry.follow(session)
     return model_of(source, session)
 
 
@@ -84,4 +91,5 @@ def model_of(source: Source, session: Session) -> Model:
     from fuseline.runtime.graph_model import GraphModel
 
     refuse_unhandled(source.graph)
+    session.source_to_cache = lambda: source
     return GraphModel(source, session, is_whole_call=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from fuseline.errors import FuselineError, UnsupportedError
@@ -73,6 +74,16 @@ class Model:
 def source_of(model: Model) -> Source:
     """Its graph and weights as they are now. A model that started from stored code reads them for this."""
     return model._to_save()[0]
+
+
+def ports_of(model: Model) -> list[Port]:
+    """The inputs, with those that a module's `forward` has a default for made optional."""
+    from fuseline.formats.program import ModuleSource
+
+    source = source_of(model)
+    forward = source.root.script_class.methods.get("forward") if isinstance(source, ModuleSource) else None
+    defaults = forward.defaults if forward else {}
+    return [replace(port, containers=("optional",)) if port.name in defaults else port for port in model._inputs]
 
 
 def primitives_of(model: Model, examples: Any, dynamic: Dynamic) -> Graph:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import math
 import time
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from fuseline import ir
 from fuseline.cpu.gauges import Gauges
 from fuseline.cpu.program import generate
 from fuseline.ir import dims
-from fuseline.ir.graph import Node
+from fuseline.ir.graph import Graph, Node
 from fuseline.passes.memory import plan_memory
 from fuseline.passes.pipeline import run_passes
 from fuseline.prims.define import Array
@@ -57,11 +58,16 @@ def profile(table: VersionTable, arrays: Sequence[Array], seconds: float = 1.0) 
 
 def _describe(group: Node, seconds: float, runs: float) -> KernelTime:
     assert group.subgraph is not None
-    sources = dict.fromkeys(node.origin.operator for node in group.subgraph.nodes if node.origin.operator)
-    shape = tuple(map(dims.estimate, group.output.shape))
-    return KernelTime(
-        ir.group_name(group), tuple(sources), shape, seconds, runs * sum(map(_flops, group.subgraph.nodes))
-    )
+    shape, flops = tuple(map(dims.estimate, group.output.shape)), runs * sum(map(_flops, group.subgraph.nodes))
+    return KernelTime(ir.group_name(group), sources_of(group.subgraph), shape, seconds, flops)
+
+
+def sources_of(body: Graph) -> tuple[str, ...]:
+    """The source operators that were fused into a kernel. One that gave it several convolutions has their count."""
+    nodes = [node for node in body.nodes if node.origin.operator and node.kind != "fsl::constant"]
+    counts = collections.Counter(node.origin.operator for node in nodes if node.kind == "fsl::conv")
+    operators = dict.fromkeys(node.origin.operator for node in nodes)
+    return tuple(f"{operator} ({counts[operator]})" if counts[operator] > 1 else operator for operator in operators)
 
 
 def _flops(node: Node) -> float:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral
+from typing import TYPE_CHECKING
 
 from fuseline import system
 from fuseline.cpu.pool import MOST_THREADS
@@ -13,6 +15,11 @@ from fuseline.errors import FuselineError
 from fuseline.runtime.shelf import Shelf
 from fuseline.runtime.weights import WeightStore
 from fuseline.target import host_target
+
+if TYPE_CHECKING:
+    from fuseline.formats import Port, Source
+
+BOUNDED_AXES = ("batch", "seq")  # What bounds an axis that has no bound of its own, by position.
 
 
 @dataclass
@@ -41,11 +48,23 @@ class Session:
             raise FuselineError(f"bounds must map each dimension's name to a positive integer, but is {bounds!r}")
         self.requested_threads = threads
         self.threads = min(int(threads or system.usable_cores()), MOST_THREADS)
-        self.bounds = {name: int(size) for name, size in (bounds or {}).items()}
+        self.bounds = {str(name): int(size) for name, size in (bounds or {}).items()}
         self.strict = strict or os.environ.get("FUSELINE_STRICT", "") not in ("", "0")
         self.target = host_target()
         self.weights = WeightStore()
         self.stats = Stats()
         self.shelf = Shelf()
-        self.on_compile: Callable[[Session], None] = lambda session: None
+        self.source_to_cache: Callable[[], Source | None] = lambda: None
+        self.on_new_code: Callable[[Session], None] = lambda session: None
         self.on_version: Callable[..., None] = lambda table, arrays, version: None  # How a report watches a call.
+
+    def warn_of_unused_bounds(self, inputs: Iterable[Port]) -> None:
+        """Called by a public function, whose caller the warning points at."""
+        declared = (size for port in inputs for size in port.shape or () if isinstance(size, str))
+        names = dict.fromkeys((*BOUNDED_AXES, *declared))
+        if unused := [name for name in self.bounds if name not in names]:
+            warnings.warn(
+                f"bounds names {', '.join(map(repr, unused))}, which is no dimension of an input, so that bound is not "
+                f"applied. This model takes bounds for {', '.join(map(repr, names))}",
+                stacklevel=3,
+            )

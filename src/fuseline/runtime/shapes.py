@@ -20,7 +20,7 @@ from fuseline.passes.bounds import PLAIN, STOP_LIST, Bound, Dialect, Inference, 
 from fuseline.runtime.script.evaluator import Env
 from fuseline.runtime.script.lowering import Lowering
 from fuseline.runtime.script.state import State
-from fuseline.runtime.versions import BOUNDED_AXES
+from fuseline.runtime.session import BOUNDED_AXES
 from fuseline.trace import views
 
 _NUMBERS = (INT, FLOAT, BOOLEAN)

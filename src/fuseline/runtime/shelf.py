@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, TypeAlias
+from weakref import WeakSet
 
 from fuseline import log
 from fuseline.errors import FormatError
@@ -51,6 +52,7 @@ class Shelf:
     def __init__(self) -> None:
         self._stored: dict[Label, Callable[[], Compiled]] = {}
         self._made: list[Compiled] = []
+        self.whole_parts: WeakSet[Label] = WeakSet()  # Parts that a call of the module, as it was loaded, came down to.
 
     def stock(self, stored: Iterable[tuple[Label, Callable[[], Compiled]]]) -> None:
         self._stored.update(stored)
@@ -69,7 +71,14 @@ class Shelf:
 
     def around(self, whole_call: Label | None) -> list[Compiled]:
         """Everything, for a module whose `forward` comes down to `whole_call` in its present state."""
-        return [replace(x, label=replace(x.label, is_whole_call=x.label is whole_call)) for x in self.everything()]
+        return self._marked(lambda label: label is whole_call)
+
+    def as_loaded(self) -> list[Compiled]:
+        """Everything, for a model whose state has never changed."""
+        return self._marked(lambda label: label.is_whole_call or label in self.whole_parts)
+
+    def _marked(self, is_whole: Callable[[Label], bool]) -> list[Compiled]:
+        return [replace(x, label=replace(x.label, is_whole_call=is_whole(x.label))) for x in self.everything()]
 
     def stored_for(self, arrays: Sequence[Array]) -> list[Label]:
         return [label for label in list(self._stored) if label.premises.objection(arrays) is None]

@@ -16,12 +16,11 @@ from fuseline.prims.define import Array
 from fuseline.runtime.compiler import COMPILING, Version
 from fuseline.runtime.fingerprint import fingerprint
 from fuseline.runtime.inputs import check_against, row_major
-from fuseline.runtime.session import Session
+from fuseline.runtime.session import BOUNDED_AXES, Session
 from fuseline.runtime.shelf import Symbols
 from fuseline.trace.signature import TensorFunction
 
 MOST_VERSIONS = 16  # Past this, the one that was used longest ago is dropped.
-BOUNDED_AXES = ("batch", "seq")  # What bounds an axis that has no bound of its own, by position.
 
 
 class VersionTable:

@@ -15,8 +15,8 @@ from fuseline.cli.support.options import add_model_arguments, count
 from fuseline.cli.support.samples import make_inputs
 from fuseline.errors import InputError, OperandError, RunError
 from fuseline.formats import Port
-from fuseline.formats.program import ModuleSource
-from fuseline.runtime.model import Model
+from fuseline.runtime.model import Model, ports_of
+from fuseline.runtime.session import BOUNDED_AXES
 
 Finding = TypeVar("Finding")
 
@@ -53,18 +53,10 @@ def trial_inputs(model: Model, args: argparse.Namespace) -> dict[str, Any] | Non
     return make_inputs([_within(port, inputs, model._session.bounds) for port in required], (), {})
 
 
-def ports_of(model: Model) -> list[Port]:
-    """The inputs, with those that a module's `forward` has a default for made optional."""
-    source, _ = model._to_save()
-    forward = source.root.script_class.methods.get("forward") if isinstance(source, ModuleSource) else None
-    defaults = forward.defaults if forward else {}
-    return [replace(port, containers=("optional",)) if port.name in defaults else port for port in model._inputs]
-
-
 def _within(port: Port, samples: Mapping[str, Any], bounds: Mapping[str, int]) -> Port:
     """The port with the sizes of its sample, cut down to the bounds."""
     sizes, declared = list(samples[port.name].shape), port.shape or ()
-    for axis, (name, size) in enumerate(zip(("batch", "seq"), declared, strict=False)):
+    for axis, (name, size) in enumerate(zip(BOUNDED_AXES, declared, strict=False)):
         if name in bounds and not isinstance(size, int):
             sizes[axis] = min(sizes[axis], bounds[name])
     return replace(port, shape=tuple(sizes))

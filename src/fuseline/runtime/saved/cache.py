@@ -21,6 +21,7 @@ from fuseline.runtime.saved.content import Content
 if TYPE_CHECKING:
     from fuseline.formats import ModelFile, Source
     from fuseline.runtime.session import Session
+    from fuseline.runtime.shelf import Compiled
 
 _DEFAULT_MEGABYTES = 4096
 _QUIET_SECONDS = 0.25  # Compilations come in bursts, and the first call has yet to run.
@@ -61,7 +62,7 @@ class Entry:
         self.original = Path(model).absolute() if isinstance(model, (str, os.PathLike)) else bytes(model)
         self._home = self.original.parent if isinstance(self.original, Path) else Path()
         self._externals: dict[str, Content] = {}
-        self._source: Source | None = None
+        self._built: Source | None = None
         self._due: float | None = None
         self._writer: threading.Thread | None = None
         self.hurry = threading.Event()
@@ -117,16 +118,19 @@ class Entry:
             return is_settled and self._content.is_unchanged()
         return False
 
-    def follow(self, session: Session, source: Source | None) -> None:
-        """Store what `session` compiles from now on. A `source` that never changes is stored with it."""
-        # Imported here, since a fork in the middle of the writer's import would leave the child a locked module.
-        import fuseline.runtime.saved.source_writer  # noqa: F401
-
-        self._source, session.on_compile = source, self._schedule
+    def follow(self, session: Session) -> None:
+        """Store what `session` compiles from now on."""
+        session.on_new_code = self._schedule
         self.original = b""  # It is not needed again, and may be large.
 
     def _schedule(self, session: Session) -> None:
-        """Runs under `COMPILING`."""
+        """Runs under `COMPILING`, so no fork comes in the middle of what it imports and builds for the writer."""
+        from fuseline.runtime.saved.source_writer import build_functions
+
+        if (source := session.source_to_cache()) is not None and source is not self._built:
+            with suppress(FuselineError, RuntimeError):  # It cannot be saved, or another thread is changing it.
+                build_functions(source)
+                self._built = source
         self._due = time.monotonic() + _QUIET_SECONDS
         if self._writer not in _writers:
             self.hurry = threading.Event()
@@ -155,26 +159,40 @@ class Entry:
             _writers.pop(threading.current_thread(), None)
 
     def _write(self, session: Session) -> None:
+        """With the source if it can be. Without one, only the parts of calls can be found again, by tracing."""
+        source = session.source_to_cache()
+        if source is not None and source is self._built and self._store(session, source, session.shelf.as_loaded()):
+            return
+        parts = [compiled for compiled in session.shelf.around(None) if compiled.label.trace]
+        if parts and session.stats.compilations:
+            self._store(session, None, parts)
+
+    def _store(self, session: Session, source: Source | None, versions: list[Compiled]) -> bool:
         try:
-            versions = session.shelf.everything()
             weights = {array.ctypes.data: array.nbytes for version in versions for array in version.weights.values()}
             size = sum(weights.values())
-            if self._source is not None:
+            if source is not None:
                 size += sum(content.size for content in (self._content, *self._externals.values()))
+            if size > self._limit:
+                raise FuselineError(f"it could take {size >> 20} MB, which is more than FUSELINE_CACHE_MB")
             # Modules are imported late, so after an upgrade in place this process may be a mixture of two builds.
-            if size > self._limit or native.digest_of_package() != native.running_build():
-                return
+            if native.digest_of_package() != native.running_build():
+                raise FuselineError("Fuseline's own files have changed since the process started")
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
             externals = {name: content.digest for name, content in self._externals.items()}
             _trim(self._folder, self._limit - size)
             with file.replacing(self._path) as stream:
-                file.write(stream, self._source, versions, session, externals=externals)
+                file.write(stream, source, versions, session, externals=externals)
+                if source is not None and session.source_to_cache() is None:
+                    raise FuselineError("the module changed while it was being written")
             self._mark_used()
             for content in self._content, *self._externals.values():
                 content.remember()
             _trim(self._folder, self._limit)
-        except (OSError, MemoryError, FuselineError) as error:
-            log.write("cache", f"nothing was stored: {error}")
+        except (OSError, MemoryError, RuntimeError, FuselineError) as error:  # A dictionary may change as it is read.
+            log.write("cache", f"{'the code' if source is None else 'the model'} was not stored: {error}")
+            return False
+        return True
 
 
 def _trim(folder: Path, limit: int) -> None:

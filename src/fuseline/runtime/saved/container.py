@@ -135,8 +135,17 @@ class Reader:
         """Check a blob of which little may ever be read, and leave it out of the process's resident memory."""
         if tuple(span) not in self._checked:
             self.blob(span)
-            if self._mapping is not None:
-                system.release_pages(self._mapping, span[0], span[1])
+            self._release(span)
+
+    def copy(self, span: Span) -> Array:
+        """A writable copy of a blob, which is not resident twice."""
+        data = self.blob(span).copy()
+        self._release(span)
+        return data
+
+    def _release(self, span: Span) -> None:
+        if self._mapping is not None:
+            system.release_pages(self._mapping, span[0], span[1])
 
     def json(self, span: Span) -> Json:
         with reporting_damage(self.label):

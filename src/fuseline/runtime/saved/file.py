@@ -91,6 +91,8 @@ class SavedFile:
     def source(self) -> Source:
         from fuseline.runtime.saved.source_reader import read_source
 
+        if not self.has_source:
+            raise FormatError(f"{self.reader.label} holds no graph. If it is from the disk cache, load the original")
         return read_source(self.reader, self.inputs, self.outputs)
 
     def stock(self, session: Session) -> bool:

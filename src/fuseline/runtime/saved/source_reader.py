@@ -57,8 +57,7 @@ class _Decoder:
         self._label, self._records = reader.label, document["objects"]
         self._objects: dict[int, Any] = {}
         # A module may write to its tensors, so it gets copies. A graph's weights stay in the file.
-        own = np.copy if "module" in document else np.asarray
-        self._storages: list[Array] = [own(reader.blob(span)) for span in document["storages"]]
+        self._storages = list(map(reader.copy if "module" in document else reader.blob, document["storages"]))
 
     def value(self, encoded: Json) -> Any:
         match encoded:

@@ -36,6 +36,12 @@ def write_source(source: Source, writer: Writer) -> Span:
     return writer.add_json({**document, "objects": encoder.objects})
 
 
+def build_functions(source: Source) -> None:
+    """Build each graph that `write_source` will need, so that writing changes nothing and is safe on any thread."""
+    if isinstance(source, ModuleSource):
+        _Encoder().value(source.root)
+
+
 class _Encoder:
     def __init__(self) -> None:
         self.objects: list[Json] = []

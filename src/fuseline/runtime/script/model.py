@@ -15,7 +15,7 @@ from fuseline.ir.graph import Graph, Value
 from fuseline.ir.types import NamedType
 from fuseline.ops.script.values import Function, Item, ScriptClass, ScriptObject
 from fuseline.passes.bounds_deduction import bounded_shape
-from fuseline.runtime.compiler import Version
+from fuseline.runtime.compiler import COMPILING, Version
 from fuseline.runtime.inputs import match_arguments
 from fuseline.runtime.model import Model
 from fuseline.runtime.script import reshapes
@@ -74,6 +74,7 @@ class Method:
                 intake.reshape_tensors(changes)
         if version is not None and is_complete and (inputs or not program.prefers_torch):
             self.shortcut = version
+            program.note_shortcut(self, version)
         result = results[0] if len(results) == 1 else tuple(results) or None
         result = result if version is not None else map_leaves(result, program.hand_out)
         return to_tensors(result) if intake.has_torch or (program.prefers_torch and not intake.has_arrays) else result
@@ -85,6 +86,7 @@ class Program:
     def __init__(self, source: ModuleSource, session: Session, prefers_torch: bool) -> None:
         self.source, self.session, self.prefers_torch = source, session, prefers_torch
         self.ports: dict[Value, Port] = {}
+        self.forward: Method | None = None  # What a call of the model runs, if it has no hooks.
         self._methods: dict[tuple[ScriptObject, str], Method] = {}
         self.host = Host(session, self.ports, self._drop_shortcuts)
         self.host.fallback.check(source.graph)
@@ -97,6 +99,25 @@ class Program:
     def _drop_shortcuts(self) -> None:
         for method in self._methods.values():
             method.shortcut = None
+
+    def note_shortcut(self, method: Method, version: Version) -> None:
+        """With such a version, the next process can answer the call without reading the module."""
+        label, shelf = version.label, self.session.shelf
+        is_news = not label.is_whole_call and label not in shelf.whole_parts
+        if is_news and method is self.forward and self.is_as_loaded:
+            with COMPILING:
+                shelf.whole_parts.add(label)
+                self.session.on_new_code(self.session)
+
+    def source_to_cache(self) -> Source | None:
+        """A module that every call must read and trace starts as soon from its own file."""
+        shelf = self.session.shelf
+        return self.source if self.is_as_loaded and (shelf.whole_parts or shelf.has_whole_call) else None
+
+    @property
+    def is_as_loaded(self) -> bool:
+        """Whether its file would give this state again. A `__setstate__` may have drawn random numbers."""
+        return not self.host.state.has_changed and not self.source.unrestored
 
     def method(self, owner: ScriptObject, name: str) -> Method:
         if (owner, name) not in self._methods:
@@ -128,7 +149,10 @@ class ScriptModel(Model):
     @classmethod
     def of(cls, source: Source, session: Session, prefers_torch: bool = False) -> ScriptModel:
         source = source if isinstance(source, ModuleSource) else _as_module(source)
-        return cls(Program(source, session, prefers_torch), source.root)
+        program = Program(source, session, prefers_torch)
+        model = cls(program, source.root)
+        program.forward, session.source_to_cache = model._forward, program.source_to_cache
+        return model
 
     def __call__(self, /, *inputs: Any, **named_inputs: Any) -> Any:
         forward = self._forward
@@ -157,6 +181,8 @@ class ScriptModel(Model):
         source = self._program.source
         if self._object is not source.root:
             source = ModuleSource.of(self._object)
+        elif self._program.is_as_loaded:
+            return source, self._session.shelf.as_loaded()
         shortcut = self._forward and self._forward.shortcut
         return source, self._session.shelf.around(shortcut.label if shortcut else None)
 

@@ -26,14 +26,13 @@ from fuseline.runtime.script.lowering import Lowering
 from fuseline.runtime.script.results import Epilogue, Planner, Run
 from fuseline.runtime.script.signals import CannotLower, NodeByNode, Replan, TooManyForms
 from fuseline.runtime.script.state import Slot, State
-from fuseline.runtime.session import Session
+from fuseline.runtime.session import BOUNDED_AXES, Session
 from fuseline.runtime.versions import VersionTable
 
 _MOST_VALUES = 2  # A number that takes more values than this becomes an input of the native code.
 _MOST_FORMS = 12
 _MOST_REFUSALS = 64
 _RECENT_VERSIONS = 4
-_BOUNDED_AXES = ("batch", "seq")
 
 
 @dataclass
@@ -171,7 +170,7 @@ class Partition:
             return Port(port.name)
         if not bounds or port.shape is not None:
             return port
-        named = {axis: name for axis, name in enumerate(_BOUNDED_AXES) if name in bounds}
+        named = {axis: name for axis, name in enumerate(BOUNDED_AXES) if name in bounds}
         shape = tuple(None if axis else named.get(axis) for axis in range(array.ndim))  # All may vary.
         arguments.declared.append(shape)
         return replace(port, shape=shape)

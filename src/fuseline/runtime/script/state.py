@@ -47,9 +47,13 @@ def memory_owner(array: Item) -> Item:
 
 
 class State:
-    """`fixed` holds, by identity, the module's objects and the arrays and containers that have never changed."""
+    """`fixed` holds, by identity, the module's objects and the arrays and containers that have never changed.
+
+    `has_changed` is set before anything in the module first changes, whether or not code had folded it.
+    """
 
     def __init__(self, on_change: Callable[[], None]) -> None:
+        self.has_changed = False
         self.fixed: dict[int, Item] = {}
         self.known: dict[int, Item] = {}
         self._sharing: dict[int, list[Item]] = {}  # The fixed arrays in each block of memory.
@@ -81,12 +85,14 @@ class State:
 
     def replace(self, slot: Slot, constant: Item) -> None:
         """Put another constant in a slot."""
+        self.has_changed = True
         self.adopt(constant)
         slot.holder[slot.name] = constant
         self._on_change()
 
     def will_assign(self, slot: Slot) -> bool:
         """Note that a slot is about to change. Tells whether code may have folded it."""
+        self.has_changed = True
         self._assigned.add(slot)
         if slot not in self._folded:
             return False
@@ -102,6 +108,7 @@ class State:
             thawed = [value] if id(value) in self.fixed else []
         if not thawed:
             return False
+        self.has_changed = True
         while thawed:
             changing = {id(item) for item in thawed}
             self.fixed = {key: item for key, item in self.fixed.items() if key not in changing}
