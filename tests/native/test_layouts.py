@@ -16,6 +16,7 @@ from fuseline import trace as t
 from fuseline.cpu import transposing
 from fuseline.ops.composites.attention import attention
 from fuseline.ops.composites.pooling import Window, average_pool, max_pool, sum_pool
+from fuseline.ops.composites.resize import repeat
 
 RNG = np.random.default_rng(0)
 
@@ -44,6 +45,12 @@ def test_a_transpose_goes_by_blocks_and_keeps_every_bit(shape, axes, dtype, targ
         for part in [x, x[..., :1], x[:1, ..., 3:]][: 3 if symbols else 1]:
             assert version(part).tobytes() == part.transpose(axes).tobytes()
     assert blocks
+
+
+@pytest.mark.parametrize(("factor", "dtype"), [(2, np.float32), (3, np.int32), (8, np.float32)])
+def test_each_pixel_of_a_channels_first_image_is_repeated(factor, dtype, target):
+    calls = [[RNG.integers(-99, 99, (3, *sides)).astype(dtype)] for sides in ((9, 70), (1, 1), (2, 16), (5, 0))]
+    native.check(lambda x: [repeat(repeat(x, 1, factor), 2, factor)], *calls, symbols=[(None, "h", "w")], target=target)
 
 
 @pytest.mark.parametrize("stride", [2, 3, 4])

@@ -33,7 +33,7 @@ class Nest:
     scalar_axes: Axes = ()  # Those along which lanes could write the same element, or would loop differently.
     share: int = LONG_SHARE  # Elements of a long row that make one unit of work.
     chains: int = 2  # How many vectors to work on at once, to hide latency.
-    may_turn: bool = False  # The body stores the group's result, which has a transpose in it, and does nothing else.
+    may_turn: bool = False  # The body only stores the group's result, which transposes or repeats elements.
 
 
 def _store(elements: Elements, source: Value, index: Index, site: Site, place: Index | None = None) -> None:
@@ -54,8 +54,8 @@ def _plain(root: Node) -> Iterator[Nest]:
     if accumulates:
         yield Nest(shape, body, chains=4, share=64)
         return
-    transposes = any(node.kind == "fsl::transpose" for node in root.block.nodes)
-    may_turn = transposes and not rows and root.output.dtype.itemsize == transposing.ITEM_BYTES
+    interleaves = any(node.kind in ("fsl::transpose", "fsl::broadcast") for node in root.block.nodes)
+    may_turn = interleaves and not rows and root.output.dtype.itemsize == transposing.ITEM_BYTES
     yield Nest(shape, body, min(rows, default=None), may_turn=may_turn)
 
 
