@@ -7,7 +7,6 @@ from support.rewriting import count_kinds, normal, rewritten
 
 from fuseline import formats
 from fuseline import trace as t
-from fuseline.cpu.kernels import ATTENTIONS
 from fuseline.ops.composites.attention import attention
 from fuseline.ops.composites.normalization import softmax
 from fuseline.passes.lower import lower
@@ -124,7 +123,7 @@ def attend(scores, v):
 def test_attention(function):
     graph = recognized(lambda q, k, v, keep: attend(function(q, k, keep), v), Q, K, V, KEEP, symbols={5: "n"})
     node = graph.outputs[0].node
-    assert node.kind in ATTENTIONS and node.inputs[1] is graph.inputs[1]
+    assert node.kind == "fsl::attention" and node.inputs[1] is graph.inputs[1]
     assert not count_kinds(graph).keys() & {"matmul", "softmax", "transpose", "reshape"}
 
 
@@ -139,7 +138,7 @@ def test_attention(function):
     }
 )
 def test_not_attention(function):
-    assert not any(node.kind in ATTENTIONS for node in recognized(function, Q, K, V, KEEP).nodes)
+    assert not any(node.kind == "fsl::attention" for node in recognized(function, Q, K, V, KEEP).nodes)
 
 
 def attend_safely(q, k, v, keep):

@@ -25,15 +25,14 @@ from fuseline.prims.sources import constant_of
 
 FUSED = "fsl::fused"
 POINTWISE = frozenset(ELEMENTWISE | {"fsl::gelu"})
-ATTENTIONS = ("fsl::attention", "fsl::masked_attention")
 # These have epilogues.
-CONTRACTIONS = frozenset(("fsl::matmul", "fsl::conv", *ATTENTIONS, "fsl::winograd_conv", "fsl::winograd_output"))
+CONTRACTIONS = frozenset(("fsl::matmul", "fsl::conv", "fsl::attention", "fsl::winograd_conv", "fsl::winograd_output"))
 ALONE = frozenset(("fsl::argsort", "fsl::winograd_input"))  # These absorb nothing.
 IN_PLACE = frozenset(("fsl::update", "fsl::scatter"))  # The output starts as the first operand.
 
 _NARROW_UP_TO_ROWS = 24  # With more rows a product is bound by arithmetic, and widening weights only adds to that.
 _GENERATORS = {
-    **dict.fromkeys(ATTENTIONS, attention_kernel),
+    "fsl::attention": attention_kernel,
     "fsl::argsort": sort_kernel,
     "fsl::winograd_conv": winograd.convolution_kernel,
     "fsl::winograd_input": winograd.input_kernel,

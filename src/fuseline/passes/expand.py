@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from fuseline import trace as t
-from fuseline.cpu.kernels import ATTENTIONS
 from fuseline.ir import registry
 from fuseline.ir.graph import Block, Graph, Node
 from fuseline.ir.types import FLOAT32, FLOAT64
@@ -20,7 +19,7 @@ def _has_kernel(node: Node) -> bool:
         return True
     if node.kind == "fsl::gelu":
         return not node.attrs["approximate"] and node.output.dtype != FLOAT64
-    if node.kind not in ATTENTIONS or any(value.dtype != FLOAT32 or 0 in value.shape for value in node.inputs):
+    if node.kind != "fsl::attention" or any(value.dtype != FLOAT32 or 0 in value.shape for value in node.inputs):
         return False
     # The kernel walks the result's leading axes and its queries, and needs the operands' sizes written alike.
     (query, key, value, *bias), shape = node.inputs, node.output.shape

@@ -24,8 +24,9 @@ def as_list(results: Tensor | Sequence[Tensor]) -> list[Tensor]:
 def composite(definition: Definition) -> Definition:
     """Make calls to `definition` give one `fsl::` node of its name.
 
-    Tensors go by position, and only trailing ones may be None. Attributes go by keyword and have no defaults, so that
-    a node states them all. Where a result's shape uses a symbol that the definition binds, it is inlined instead.
+    Tensors go by position, and only trailing ones may be None. Attributes go by keyword and have no default but
+    None, so that a node states all that it has. Where a result's shape uses a symbol that the definition binds, it is
+    inlined instead.
     """
     kind = f"fsl::{definition.__name__}"
 

@@ -10,10 +10,9 @@ import numpy as np
 from fuseline import trace as t
 from fuseline.ir.graph import Node, Value
 from fuseline.ops.composites.attention import attention
-from fuseline.ops.composites.normalization import softmax
 from fuseline.passes.rules import fsl, is_private, operands, producer, rebuild, rule, uniform_value
 from fuseline.prims.elementwise import widen
-from fuseline.trace import Tensor, composite
+from fuseline.trace import Tensor
 
 _ABSORBING = -1e30  # Adding any plausible score to this leaves it unchanged.
 _MASKING = -1e9  # This weighs nothing beside any plausible score.
@@ -32,23 +31,10 @@ class _Scores:
     fill: float | None = None
 
     def attend(self, value: Tensor, zero_masked_rows: bool) -> Tensor:
-        inputs = self.query, self.key, value
-        if self.bias is None or self.fill is None:
-            return attention(*inputs, self.bias, scale=self.scale, zero_masked_rows=zero_masked_rows)
-        return masked_attention(*inputs, self.bias, scale=self.scale, fill=self.fill, zero_masked_rows=zero_masked_rows)
-
-
-@composite
-def masked_attention(
-    query: Tensor, key: Tensor, value: Tensor, bias: Tensor, *, scale: float, fill: float, zero_masked_rows: bool
-) -> Tensor:
-    """As `attention`, but a bias of `fill` or less replaces its score, so that it hides even an infinity or NaN."""
-    scores, bias = (t.widen(query) @ t.swap_axes(t.widen(key), -1, -2)) * scale, t.widen(bias)
-    scores = t.where(bias <= fill, bias, scores + bias)
-    weights = softmax(scores, axis=scores.rank - 1)
-    if zero_masked_rows:
-        weights = t.where(t.equal(t.reduce(scores, "max", [-1], keepdims=True), -math.inf), 0, weights)
-    return t.cast(weights @ t.widen(value), query.dtype)
+        attrs = {} if self.fill is None else {"fill": self.fill}
+        return attention(
+            self.query, self.key, value, self.bias, scale=self.scale, zero_masked_rows=zero_masked_rows, **attrs
+        )
 
 
 @rule(lambda weights, value: fsl.matmul(weights, value))
@@ -171,18 +157,12 @@ def _without_scale(x: Tensor, depth: int) -> tuple[Tensor, float]:
     return x, 1.0
 
 
-@rule(
-    lambda query, key, value, bias: fsl.attention(query, key, value, bias),
-    lambda query, key, value, bias: fsl.masked_attention(query, key, value, bias),
-)
+@rule(lambda query, key, value, bias: fsl.attention(query, key, value, bias))
 def shrink_bias(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, node: Node) -> Tensor | None:
     if uniform_value(bias) == 0:
         return attention(query, key, value, scale=node.attrs["scale"], zero_masked_rows=node.attrs["zero_masked_rows"])
     spread = producer(bias, "broadcast")
-    if spread is None:
-        return None
-    same = masked_attention if "fill" in node.attrs else attention
-    return same(query, key, value, operands(spread)[0], **node.attrs)
+    return None if spread is None else attention(query, key, value, operands(spread)[0], **node.attrs)
 
 
 RULES = (spelled_out_attention, shrink_bias)
