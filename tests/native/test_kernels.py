@@ -171,6 +171,15 @@ def test_quantized_product_is_exact_at_the_extremes(target, depth):
         native.assert_close(version(x, np.array(zero, np.uint8)), expected)
 
 
+@pytest.mark.parametrize(("groups", "depth", "outputs"), [(19, 1, 1), (5, 2, 4), (7, 3, 3), (1, 3, 2), (2, 9, 20)])
+def test_a_quantized_convolution_is_exact(target, groups, depth, outputs):
+    weight, ones = RNG.integers(-128, 128, (groups * outputs, depth, 3, 3), np.int32), [1, 1]
+    x = RNG.integers(0, 256, (2, groups * depth, 9, 11), np.uint8)
+    version = run(lambda x: [t.conv(t.cast(x, INT32), t.constant(weight), ones, ones, ones, ones, groups)], [x], target)
+    expected = F.conv2d(torch.from_numpy(x).double(), torch.from_numpy(weight).double(), padding=1, groups=groups)
+    native.assert_close(version(x), expected.int().numpy())
+
+
 def test_large_integers_do_not_take_the_quantized_path(target):
     weight, x = RNG.integers(-9, 9, (8, 20), np.int32), RNG.integers(-(10**6), 10**6, (5, 8), np.int32)
     native.assert_close(run(lambda x: [x @ t.constant(weight)], [x], target)(x), x @ weight)

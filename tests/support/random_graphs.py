@@ -242,7 +242,7 @@ def matmul(p, x):
 def convolve(p, x):
     if x.rank < 3 or not isinstance(x.shape[1], int) or not x.shape[1]:
         raise OperandError("not an image")
-    x, channels, spatial = as_float(x), x.shape[1], range(x.rank - 2)
+    x, channels, spatial = x if x.dtype.itemsize >= 4 else as_float(x), x.shape[1], range(x.rank - 2)
     groups = p.random.choice([n for n in (1, 1, 2, 3, channels, channels) if channels % n == 0])
     outputs = groups * p.random.choice([1, 1, 2, 3, 4, 9] if groups > 1 else SIZES[1:])
     weight = p.like(x, [outputs, channels // groups, *(p.random.choice([1, 2, 3, 3]) for _ in spatial)])

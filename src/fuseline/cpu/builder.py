@@ -289,7 +289,8 @@ class Code:
 
     def fma(self, a: Number, b: Number, c: Number) -> Register:
         """`a * b + c`, rounded once where the CPU can do that and twice where it cannot."""
-        return self.intrinsic("fmuladd", a, b, c)
+        left, right, addend = self.alike(a, b, c)
+        return self.intrinsic("fmuladd", a, b, c) if left.dtype in FLOATS else left * right + addend
 
     def bitcast(self, x: Register, dtype: DType) -> Register:
         """The same bits as another dtype. The lanes change in number if the sizes differ."""

@@ -58,8 +58,8 @@ def assemble(module: Module) -> bytes:
     context = llvm.create_context()
     with llvm.parse_assembly(str(module), context) as parsed:
         parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
+        parsed.verify()  # This raises, where the verifier as a pass would end the process.
         passes = llvm.create_new_module_pass_manager()
-        passes.add_verifier()
         passes.add_sroa_pass()
         passes.add_simplify_cfg_pass()
         passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=0)))

@@ -196,10 +196,8 @@ def _step(tile: Tile, lefts: list[Register], right: Register, step: int, sums: d
         left = memory.load(memory.offset(pointer, step, tile.dtype), tile.dtype)
         for column, weights in enumerate(columns):
             total = sums[row, column].get()
-            if tile.dtype in FLOATS:
-                sums[row, column].set(code.fma(left, weights, total))
-            else:
-                sums[row, column].set(total + (_multiply_pairs(left, weights) if tile.is_paired else left * weights))
+            total = total + _multiply_pairs(left, weights) if tile.is_paired else code.fma(left, weights, total)
+            sums[row, column].set(total)
 
 
 def _multiply_pairs(left: Register, right: Register) -> Register:
