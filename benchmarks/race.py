@@ -31,6 +31,11 @@ WORKLOADS = [
     *("resnet50", "mobilenet_v2", "minilm", "minilm_query", "gpt2"),
     *("bilstm", "dlrm", "custom_lstm", "policy_mlp", "box_iou"),
 ]
+HELD_OUT = [
+    *("resnet50_x4", "mobilenet_v2_x8", "minilm_x8", "bilstm_x16", "policy_mlp_x256"),
+    *("resnet18", "efficientnet_b0", "regnet", "convnext", "densenet", "unet"),
+    *("vit_small", "distilbert", "llama", "whisper_encoder", "wav2vec2", "gru"),
+]
 FROM_TORCHSCRIPT = {"dlrm", "custom_lstm"}  # Their ONNX exports lose their structure.
 TOLERANCE = 1e-4
 SETTLE_SECONDS = 0.25  # Longer than any engine's threads keep spinning after a call.
@@ -114,7 +119,10 @@ def exported(name: str, folder: Path) -> Path:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workloads", nargs="*", default=WORKLOADS, help="names from workloads.py (default: all)")
+    parser.add_argument(
+        "workloads", nargs="*", default=WORKLOADS, help="names from workloads.py (default: all) or held_out.py"
+    )
+    parser.add_argument("--held-out", action="store_true", help="race all of held_out.py's workloads")
     parser.add_argument("--engines", nargs="+", choices=ENGINES, help="default: every peer, and Fuseline")
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--rounds", type=int, default=5)
@@ -122,7 +130,7 @@ def main() -> int:
     parser.add_argument("--json", type=Path, help="also write the figures here")
     args = parser.parse_args()
     results, sound = {}, True
-    for name in args.workloads:
+    for name in HELD_OUT if args.held_out else args.workloads:
         engines = args.engines or [*PEERS, "fuseline_pt" if name in FROM_TORCHSCRIPT else "fuseline"]
         figures = results[name] = race(exported(name, args.models), engines, args.threads, args.rounds)
         report(name, figures)

@@ -32,7 +32,7 @@ class KernelTime:
     sources: tuple[str, ...]  # The source operators that were fused into it.
     shape: tuple[int, ...]
     seconds: float
-    flops: float  # Of its matrix products and convolutions, done directly; 0 for other kernels.
+    flops: float  # Of the matrix products and convolutions that it runs; 0 for other kernels.
 
 
 def profile(table: VersionTable, arrays: Sequence[Array], seconds: float = 1.0) -> list[KernelTime]:
@@ -72,10 +72,11 @@ def sources_of(body: Graph) -> tuple[str, ...]:
 
 def _flops(node: Node) -> float:
     result, *operands = (tuple(map(dims.estimate, value.shape)) for value in (node.output, *node.inputs))
-    if node.kind in ("fsl::attention", "fsl::masked_attention"):
+    if node.kind == "fsl::attention":
         return 2 * math.prod(result[:-1]) * operands[1][-2] * (operands[1][-1] + result[-1])
     if node.kind == "fsl::winograd_conv":
-        return 2 * math.prod(result) * 9 * operands[0][-1]
+        tiles = result[0] * math.prod(math.ceil(length / node.attrs["size"]) for length in result[1:3])
+        return 2 * tiles * math.prod(operands[1])
     if node.kind == "fsl::conv":
         return 2 * math.prod(result) * math.prod(operands[1][:-1])
     return 2 * math.prod(result) * operands[0][-1] if node.kind == "fsl::matmul" else 0

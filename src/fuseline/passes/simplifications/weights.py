@@ -44,6 +44,8 @@ def scale_inside_weights(y: Tensor, scale: Tensor, node: Node) -> Tensor | None:
     if not all(constant.array is not None and np.isfinite(constant.array).all() for constant in scaled):
         return None
     product = rebuild(contraction, x, scaled[0])
+    if product.value.node is not None:
+        product.value.node.origin = contraction.origin
     return product if shift is None else product + scaled[1]
 
 
