@@ -17,6 +17,7 @@ from fuseline.target import Target
 
 _CHAINS = 12  # Enough independent sums to keep every multiply-add unit busy.
 _ROUNDS = 2_000_000
+_TRIALS = 100  # Long enough for a virtual machine to have all its cores at some point.
 
 
 class Gauges:
@@ -41,11 +42,11 @@ class Gauges:
         return int(ctypes.CFUNCTYPE(ctypes.c_int64)(self._library["ticks"])())
 
     def peak_flops(self, threads: int) -> float:
-        """Floating-point operations a second, in the best of a few trials."""
+        """Floating-point operations a second, in the best of many trials."""
         pool, scratch = shared_pool(threads), np.full((threads, 4 * LINE), 0.5, FLOAT32)
         dispatch = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 7)(pool.dispatch)
         seconds = []
-        for _ in range(20):
+        for _ in range(_TRIALS):
             start = time.perf_counter()
             dispatch(
                 pool.address,
