@@ -17,6 +17,7 @@ from fuseline.trace import Tensor
 
 _FEW_CHANNELS = 8
 _FILTER_CHANNELS = 3
+_MOST_FILTER_STRIDE = 2  # Pixels further apart cost more to bring together than the idle lanes do.
 _FEW_ROWS = 2
 _FEW_GROUP_OUTPUTS = 8
 _COPIES_PER_TAP = 4  # What a tile spends on a tap of one group, in elements that could be copied instead.
@@ -125,6 +126,8 @@ def _long_depthwise(node: Node, x: Tensor, weight: Tensor) -> Tensor | None:
 def _filter(node: Node, x: Tensor, weight: Tensor) -> Tensor | None:
     """So few channels would leave most lanes idle, as in filtering an image or a sound. Pixels fill them instead."""
     if node.kind != "fsl::conv" or max(map(dims.estimate, (x.shape[-1], weight.shape[-1]))) > _FILTER_CHANNELS:
+        return None
+    if node.attrs["strides"][-1] > _MOST_FILTER_STRIDE:
         return None
     attrs, (*kernel, depth, channels), pixels = node.attrs, weight.shape, node.output.shape[1:-1]
     groups, rank = attrs["groups"], len(kernel)
