@@ -187,6 +187,17 @@ class Code:
         body = self._scopes.pop().lines
         self._scopes[-1].lines += [f"br {entered}, label %{top}, label %{after}", f"{top}:", *body, f"{after}:"]
 
+    @contextmanager
+    def each_lane(self, mask: Register) -> Iterator[Register]:
+        """Count through the lanes in which `mask` is true, lowest first."""
+        packed = self.effect(f"bitcast {mask} to i{mask.lanes}", INT64)
+        left = self.variable(self.effect(f"zext i{mask.lanes} {packed.text} to i64", INT64))
+        with self.forever(trips=1):
+            bits = left.get()
+            self.leave_if(bits.eq(0))
+            left.set(bits & (bits - 1))
+            yield self.pure_call("llvm.cttz.i64", bits, bits, self.constant(1, BOOL))
+
     def finish(self, value: Number | None = None) -> None:
         """Return from the function."""
         returned = "void" if value is None or self.result is None else self.spread(value, self.result, 1)

@@ -9,14 +9,14 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 
-from fuseline.cpu import memory
+from fuseline.cpu import arithmetic, memory
 from fuseline.cpu.builder import Code, Module
 from fuseline.cpu.frame import Frame, Kernel, Site, likely
 from fuseline.cpu.registers import POINTER, Register
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ir.graph import Graph, Node
-from fuseline.ir.types import FLOAT32, FLOATS, INT32, INT64, UINT64
+from fuseline.ir.types import BOOL, FLOAT32, FLOATS, INT32, INT64, UINT64
 
 _KEY, _POSITION = range(2)
 _ENTRY_WORDS = 2
@@ -70,6 +70,54 @@ def _define_sort(module: Module) -> None:
     code.define("sort")
 
 
+def _define_winnow(module: Module) -> None:
+    """`winnow(entries, count, wanted)` moves the `wanted` best to the front, in the order that they had.
+
+    It gives a key that none of them exceeds, found by bisection: counting has no branch to mispredict.
+    """
+    code = Code(module, [POINTER, INT64, INT64], INT64)
+    entries, count, wanted = code.parameters
+
+    def key(place: Register) -> Register:
+        return memory.read_word(_entry(entries, place), _KEY)
+
+    low, high = code.variable(key(count - 1)), code.variable(key(count - 1))
+    with code.loop(0, count) as place:
+        low.set(code.intrinsic("smin", low.get(), key(place)))
+        high.set(code.intrinsic("smax", high.get(), key(place)))
+    spare = code.variable(wanted)  # Places that the keys below `low` leave. Those from `low` to `high` can fill them.
+    with code.forever():
+        code.leave_if(low.get().eq(high.get()))
+        middle = low.get() + code.bitcast(code.bitcast(high.get() - low.get(), UINT64) >> 1, INT64)
+        reached = _count_up_to(middle, entries, count)
+        enough = reached >= wanted
+        low.set(code.select(enough, low.get(), middle + 1))
+        high.set(code.select(enough, middle, high.get()))
+        spare.set(code.select(enough, spare.get(), wanted - reached))
+        code.leave_if(reached.eq(wanted))
+    kept = code.variable(0)
+    with code.loop(0, count) as place:
+        is_sure = key(place) < low.get()
+        is_close = ~is_sure & (key(place) <= high.get()) & (spare.get() > 0)
+        _move(_entry(entries, kept.get()), _entry(entries, place))
+        kept.set(kept.get() + code.convert(is_sure | is_close, INT64))
+        spare.set(spare.get() - code.convert(is_close, INT64))
+    code.finish(high.get())
+    code.define("winnow")
+
+
+def _count_up_to(limit: Register, entries: Register, count: Register) -> Register:
+    """How many keys are at most `limit`. It reads up to a vector past the last entry."""
+    code, lanes = limit.code, limit.code.target.lanes // 2
+    totals = code.variable(0, INT64, lanes)
+    with code.loop(0, count, lanes) as first:
+        words = memory.load(_entry(entries, first), INT64, lanes * _ENTRY_WORDS)
+        keys = code.shuffle(words, words, range(_KEY, words.lanes, _ENTRY_WORDS))
+        is_counted = (keys <= limit) & (code.vector(range(lanes), INT64) < count - first)
+        totals.set(totals.get() + code.convert(is_counted, INT64))
+    return arithmetic.fold_lanes("add", totals.get())
+
+
 class _Candidates(ABC):
     """The best entries of a row so far. Once `wanted` are certain, only a key below `cutoff` can join them."""
 
@@ -80,23 +128,25 @@ class _Candidates(ABC):
         self.held, self.cutoff, self.is_open = map(frame.code.variable, (0, 0, 1))
 
     def _reserve(self) -> Register:
-        return self.frame.scratch((self.room + self.frame.target.lanes + 1) * _ENTRY_WORDS, INT64)
+        """A vector's offers may come on top of a full list, and `winnow` reads as far again."""
+        return self.frame.scratch((self.room + 2 * self.frame.target.lanes) * _ENTRY_WORDS, INT64)
 
     def admits(self, keys: Register) -> Register:
-        return self.code.any(keys < self.code.convert(self.cutoff.get(), keys.dtype)) | self.is_open.get().ne(0)
+        return (keys < self.code.convert(self.cutoff.get(), keys.dtype)) | self.is_open.get().ne(0)
 
     def _put(self, place: Register, key: Register, position: Register) -> None:
         memory.write_word(_entry(self.entries, place), _KEY, key)
         memory.write_word(_entry(self.entries, place), _POSITION, position)
 
-    def _close(self) -> None:
-        """The entries are the `wanted` best, in order."""
+    def _close(self, cutoff: Register) -> None:
+        """The first entries are the `wanted` best."""
         self.held.set(self.wanted)
-        self.cutoff.set(memory.read_word(_entry(self.entries, self.wanted - 1), _KEY))
+        self.cutoff.set(cutoff)
         self.is_open.set(0)
 
     @abstractmethod
-    def offer(self, key: Register, position: Register) -> None: ...
+    def offer(self, key: Register, position: Register) -> None:
+        """Take an entry that was admitted before the other lanes of its vector were offered."""
 
     def make_room(self) -> None:
         """For a vector's worth of offers."""
@@ -122,31 +172,33 @@ class _Inserted(_Candidates):
             self._put(place.get(), key, position)
             self.held.set(self.held.get() + 1)
             with code.when(self.held.get() >= self.wanted):
-                self._close()
+                self._close(memory.read_word(_entry(self.entries, self.wanted - 1), _KEY))
 
 
 class _Merged(_Candidates):
-    """Appended as they come, and sorted whenever they outgrow their room."""
+    """Appended as they come, winnowed whenever they outgrow their room, and sorted at the end."""
 
     def __init__(self, frame: Frame, length: Dim, wanted: Dim) -> None:
         super().__init__(frame, length, wanted)
         self.spare = self._reserve()
         if "sort" not in self.code.module.functions:
             _define_sort(self.code.module)
+            _define_winnow(self.code.module)
 
     def offer(self, key: Register, position: Register) -> None:
         self._put(self.held.get(), key, position)
-        self.held.set(self.held.get() + self.code.convert(self.admits(key), INT64))
+        self.held.set(self.held.get() + 1)
+
+    def _winnow_beyond(self, most: Register) -> None:
+        with self.code.when(self.held.get() > most):
+            self._close(self.code.call("winnow", INT64, self.entries, self.held.get(), self.wanted))
 
     def make_room(self) -> None:
-        with self.code.when(self.held.get() > self.frame.sizes(self.room)):
-            ordered = self.ordered()
-            with self.code.loop(0, self.wanted) as place:
-                _move(_entry(self.entries, place), _entry(ordered, place))
-            self._close()
+        self._winnow_beyond(self.frame.sizes(self.room))
 
     def ordered(self) -> Register:
-        return self.code.call("sort", POINTER, self.entries, self.spare, self.held.get())
+        self._winnow_beyond(self.wanted)
+        return self.code.call("sort", POINTER, self.entries, self.spare, self.wanted)
 
 
 def sort_kernel(module: Module, name: str, graph: Graph, node: Node) -> Kernel:
@@ -162,11 +214,11 @@ def sort_kernel(module: Module, name: str, graph: Graph, node: Node) -> Kernel:
 
         def sift(position: Dim, site: Site) -> None:
             assert site.block is not None
-            first = site.block * lanes
-            with code.when(best.admits(key(position, site))):
-                with frame.loop(frame.named(dims.minimum(length - first, lanes))) as lane:
-                    best.offer(code.convert(key(first + lane, Site()), INT64), sizes(first + lane))
-                best.make_room()
+            admitted = code.spread(best.admits(key(position, site)), BOOL, lanes)
+            with code.each_lane(admitted if site.mask is None else admitted & site.mask) as lane:
+                place = frame.symbol(sizes(site.block * lanes) + lane, length)
+                best.offer(code.convert(key(place, Site()), INT64), sizes(place))
+            best.make_room()
 
         frame.vectors(length, lanes, sift)
         ordered, order = best.ordered(), sizes.address(frame.argument("output"), row * wanted, INT64)
