@@ -39,7 +39,10 @@ def to_array(x):
 def assert_matches(actual, expected):
     tolerance, wanted = TOLERANCES.get(expected.dtype, 1e-4), to_array(expected)
     assert (actual.dtype, actual.shape) == (wanted.dtype, wanted.shape)
-    if expected.is_floating_point() or expected.is_complex():
+    if expected.is_complex():  # A part that is small beside the other carries the larger one's rounding error.
+        size = np.abs(np.nan_to_num(wanted, posinf=0, neginf=0)).max(axis=-1, keepdims=True).clip(min=1)
+        np.testing.assert_allclose(actual / size, wanted / size, rtol=0, atol=tolerance)
+    elif expected.is_floating_point():
         np.testing.assert_allclose(actual.astype(float), wanted.astype(float), rtol=tolerance, atol=tolerance)
     else:
         np.testing.assert_array_equal(actual, wanted)

@@ -169,7 +169,10 @@ def concat(p, x):
 def reduce(p, x):
     axes = p.random.sample(range(x.rank), p.axis(x) + 1)
     combine = p.random.choice(["add", "max", "min"])
-    return t.cast(tame(t.reduce(as_float(x), combine, axes, keepdims=p.random.random() < 0.5)), x.dtype)
+    total = t.reduce(as_float(x), combine, axes, keepdims=p.random.random() < 0.5)
+    if combine == "add" and x in p.inexact:  # Thousands of terms cancel, while their rounding errors add up.
+        total = total / dims.maximum(dims.product(x.shape[axis] for axis in axes), 1)
+    return t.cast(tame(total), x.dtype)
 
 
 @step
