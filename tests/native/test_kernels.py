@@ -83,6 +83,11 @@ CONVOLUTIONS = {
     "depthwise-tripling": ((1, 11, 5, 6, 7), (33, 1, 3, 2, 3), {"groups": 11, "padding": 1}),
     "blur": ((1, 3, 30, 41), (3, 1, 5, 5), {"groups": 3, "padding": 2}),
     "edges": ((2, 2, 19, 37), (3, 2, 3, 3), {"stride": 2, "padding": 1}),
+    "head": ((2, 21, 19, 37), (3, 21, 3, 3), {"padding": 1}),
+    "head-wide": ((1, 40, 12, 35), (2, 40, 5, 7), {"padding": 2, "dilation": 2}),
+    "head-pointwise": ((2, 17, 5, 19), (1, 17, 1, 1), {}),
+    "head-of-a-sound": ((2, 32, 700), (1, 32, 7), {"padding": 3}),
+    "head-of-a-volume": ((1, 30, 5, 4, 19), (4, 30, 3, 2, 3), {"padding": 1}),
     "audio": ((1, 10, 900), (33, 10, 5), {"padding": 6, "dilation": 3}),
     "volume": ((1, 9, 5, 6, 7), (17, 9, 3, 2, 3), {"padding": 1}),
 }
@@ -171,10 +176,12 @@ def test_quantized_product_is_exact_at_the_extremes(target, depth):
         native.assert_close(version(x, np.array(zero, np.uint8)), expected)
 
 
-@pytest.mark.parametrize(("groups", "depth", "outputs"), [(19, 1, 1), (5, 2, 4), (7, 3, 3), (1, 3, 2), (2, 9, 20)])
+@pytest.mark.parametrize(
+    ("groups", "depth", "outputs"), [(19, 1, 1), (5, 2, 4), (7, 3, 3), (1, 3, 2), (2, 9, 20), (1, 16, 2)]
+)
 def test_a_quantized_convolution_is_exact(target, groups, depth, outputs):
     weight, ones = RNG.integers(-128, 128, (groups * outputs, depth, 3, 3), np.int32), [1, 1]
-    x = RNG.integers(0, 256, (2, groups * depth, 9, 11), np.uint8)
+    x = RNG.integers(0, 256, (2, groups * depth, 9, 17), np.uint8)
     version = run(lambda x: [t.conv(t.cast(x, INT32), t.constant(weight), ones, ones, ones, ones, groups)], [x], target)
     expected = F.conv2d(torch.from_numpy(x).double(), torch.from_numpy(weight).double(), padding=1, groups=groups)
     native.assert_close(version(x), expected.int().numpy())

@@ -12,6 +12,7 @@ from dataclasses import replace
 from functools import partial
 
 from fuseline.cpu import arithmetic, indices, math, memory
+from fuseline.cpu.builder import Variable
 from fuseline.cpu.frame import Frame, Site, likely
 from fuseline.cpu.halves import register_dtype
 from fuseline.cpu.indices import Index
@@ -27,6 +28,7 @@ from fuseline.prims.reductions import identity_of
 
 _UNROLLED_REDUCTION = 9
 _LONGEST_FLOAT32_SUM = 1 << 14  # Past this, adding one element at a time loses digits that a framework would keep.
+_RUN = 32  # Vectors of such a sum that are added in float32, before their subtotal joins a total in float64.
 _CHAINS = 4  # Independent accumulators that hide an addition's latency.
 
 
@@ -146,8 +148,7 @@ class Elements:
                 element = term(indices.delinearize(place, extents), site)
                 total = arithmetic.apply(combine, [total, element]) if place else element
             return total
-        long_sum = combine == "add" and dtype == FLOAT32 and dims.interval(count)[1] > _LONGEST_FLOAT32_SUM
-        fold = partial(self._fold, term, extents, combine, FLOAT64 if long_sum else dtype)
+        fold = partial(self._fold, term, extents, combine, dtype)
         if frame.varies(site, *index, *site.guards):
             return self.code.convert(fold(site, 0), dtype)
         with self.code.outside(frame.sizes.depth(*index, *site.guards)):
@@ -170,18 +171,27 @@ class Elements:
         code, frame, split = self.code, self.frame, len(extents) - flattened
         inner = dims.product(extents[split:])
         lanes = site.lanes if not flattened else vector_width(inner, frame.target.lanes, _CHAINS)
-        total = code.variable(identity_of(combine, dtype), dtype, lanes)
+        is_long = (combine, dtype) == ("add", FLOAT32) and dims.interval(dims.product(extents))[
+            1
+        ] > _LONGEST_FLOAT32_SUM
+        total = code.variable(identity_of(combine, dtype), FLOAT64 if is_long else dtype, lanes)
         with frame.nest(extents[:split]) as outer:
 
-            def accumulate(position: Dim, at: Site) -> None:
+            def accumulate(into: Variable, position: Dim, at: Site) -> None:
                 element = term([*outer, *indices.delinearize(position, extents[split:])], at.guarded(*site.guards))
-                combined = arithmetic.apply(combine, [total.get(), code.convert(element, dtype)])
-                total.set(combined if at.mask is None else code.select(at.mask, combined, total.get()))
+                so_far = into.get()
+                combined = arithmetic.apply(combine, [so_far, code.convert(element, so_far.dtype)])
+                into.set(combined if at.mask is None else code.select(at.mask, combined, so_far))
 
-            if flattened:
-                frame.vectors(inner, lanes, accumulate)
+            if not flattened:
+                accumulate(total, 0, replace(site, guards=()))
+            elif not is_long:
+                frame.vectors(inner, lanes, partial(accumulate, total))
             else:
-                accumulate(0, replace(site, guards=()))
+                with frame.loop(dims.ceil_divide(inner, lanes * _RUN), trips=likely(inner) // lanes // _RUN + 1) as run:
+                    subtotal = code.variable(0, FLOAT32, lanes)
+                    frame.vectors(inner, lanes, partial(accumulate, subtotal), (run * _RUN, _RUN))
+                    total.set(total.get() + code.convert(subtotal.get(), FLOAT64))
         return arithmetic.fold_lanes(combine, total.get()) if flattened else total.get()
 
 

@@ -118,7 +118,8 @@ def _scan(root: Node) -> Iterator[Nest]:
             offset = indices.linearize(at, x.shape)
             frame.write(frame.argument("output"), offset, code.convert(total.get(), held), x.dtype, site)
 
-    yield Nest(replace_axes(x.shape, {axis: 1}), body)
+    # Lanes across earlier axes would each load and store alone, often in the same set of the cache.
+    yield Nest(replace_axes(x.shape, {axis: 1}), body, scalar_axes=tuple(range(axis)))
 
 
 def _prefetch_gathered(elements: Elements, rows: Value, row: Dim, site: Site) -> None:

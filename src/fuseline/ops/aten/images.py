@@ -68,7 +68,8 @@ def _filtered(x: Tensor, targets: list[tuple[Dim, float]], cubic: bool, antialia
     if x.dtype not in FLOATS:
         raise UnsupportedError(f"interpolating {x.dtype} is not supported")
     y, filter = t.widen(x), resize.cubic(-0.5 if antialias else -0.75) if cubic else resize.LINEAR
-    for axis, (length, factor) in reversed(list(enumerate(targets, 2))):
+    for place in resize.cheapest_order(x.shape[2:], [length for length, _ in targets]):
+        axis, (length, factor) = place + 2, targets[place]
         if (antialias or not cubic or not factor) and t.holds(dims.equal(length, x.shape[axis])):
             continue
         step = _step(x, x.shape[axis], length, factor, align_corners)

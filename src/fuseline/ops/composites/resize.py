@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from fuseline import trace as t
@@ -55,6 +55,13 @@ def source_positions(size: Dim, length: Dim, scale: Operand, mode: str, dtype: D
     if mode == "align_corners":
         return steps * (size - 1) / dims.maximum(length - 1, 1)
     raise OperandError(f"'{mode}' is not a way to transform coordinates")
+
+
+def cheapest_order(sizes: Sequence[Dim], lengths: Sequence[Dim]) -> list[int]:
+    """The order to resize axes in. The last is slowest, as its samples are scattered, so it gets the smallest image."""
+    places = range(len(sizes))
+    shrinking = [place for place in places if dims.estimate(lengths[place]) < dims.estimate(sizes[place])]
+    return shrinking + [place for place in reversed(places) if place not in shrinking]
 
 
 def repeat(x: Tensor, axis: int, factor: int) -> Tensor:

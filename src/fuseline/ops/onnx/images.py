@@ -88,9 +88,12 @@ def resize_axes(
         if x.dtype in FLOATS
         else t.cast(x, FLOAT64 if x.dtype.itemsize > 2 else FLOAT32)
     )
-    plans = _plan([x.shape[axis] for axis in axes], scales, sizes, keep_aspect_ratio_policy)
+    before = [x.shape[axis] for axis in axes]
+    plans = _plan(before, scales, sizes, keep_aspect_ratio_policy)
+    order = range(len(axes)) if kernel is None else resize.cheapest_order(before, [length for length, _ in plans])
     outside = []
-    for place, (axis, (length, scale)) in enumerate(zip(axes, plans, strict=True)):
+    for place in order:
+        axis, (length, scale) = axes[place], plans[place]
         size, factor = x.shape[axis], math.nan if scale.array is None else float(scale.array)
         box = [t.cast(roi[place + side * len(axes)], FLOAT32) for side in (0, 1) if crops]
         if factor == 1 and all(end.array == side for side, end in enumerate(box)):
