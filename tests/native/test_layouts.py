@@ -125,3 +125,30 @@ def test_group_norm_between_convolutions_stays_channels_last(format, monkeypatch
     result = fuseline.load(file.getvalue() or saved(module))(x)
     assert capsys.readouterr().err.rpartition("after ")[2].count("fsl::transpose") == 2
     torch.testing.assert_close(result, module.double()(x.double()).float(), rtol=0, atol=1e-4)
+
+
+class Decoder(torch.nn.Module):
+    """Tokens at two scales become images, which are enlarged, joined and convolved."""
+
+    def __init__(self):
+        super().__init__()
+        self.project, self.mix = torch.nn.Linear(7, 12), torch.nn.Conv2d(24, 9, 3)
+
+    def forward(self, coarse, fine):
+        small, large = (self.project(x).transpose(1, 2) for x in (coarse, fine))
+        small, large = small.reshape(2, 12, 3, 5), large.reshape(2, 12, 6, 10)
+        enlarged = F.interpolate(small, scale_factor=2.0, mode="bilinear")
+        return self.mix(torch.cat([enlarged, large.relu()], 1)).permute(0, 2, 3, 1)
+
+
+@pytest.mark.parametrize("format", ["onnx", "torchscript"])
+def test_tokens_stay_channels_last_on_their_way_to_a_convolution(format, monkeypatch, capsys):
+    torch.manual_seed(0)
+    module, inputs, file = Decoder().eval(), (torch.randn(2, 15, 7), torch.randn(2, 60, 7)), io.BytesIO()
+    if format == "onnx":
+        torch.onnx.export(module, inputs, file, dynamo=False)
+    monkeypatch.setenv("FUSELINE_LOG", "ir")
+    result = fuseline.load(file.getvalue() or saved(module))(*inputs)
+    final = capsys.readouterr().err.rpartition("after ")[2]
+    assert "fsl::conv" in final and "fsl::transpose" not in final
+    torch.testing.assert_close(result, module(*inputs))

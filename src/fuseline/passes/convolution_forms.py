@@ -23,7 +23,7 @@ _COPIES_PER_TAP = 4  # What a tile spends on a tap of one group, in elements tha
 _MOST_HEAD_OUTPUTS = 4
 _LEAST_HEAD_INPUTS = 16
 _LEAST_HEAD_WIDTH = 16
-_MOST_PLANES_PER_INPUT = 4  # A head's planes go through memory.
+_MOST_PLANES_PER_INPUT = 2  # A head's planes go through memory.
 
 
 def _again(node: Node, x: Tensor, weight: Tensor, **changes: Any) -> Tensor:
@@ -34,18 +34,17 @@ def _padded(node: Node, x: Tensor) -> Tensor:
     return t.pad(x, (0, *node.attrs["before"], 0), (0, *node.attrs["after"], 0))
 
 
-def _windows(node: Node, planes: Tensor) -> Tensor:
-    """The convolution's windows over the last axes of `planes`."""
-    attrs, kernel = node.attrs, node.inputs[1].shape[:-2]
-    leading = (0,) * (planes.rank - len(kernel))
+def _windows(node: Node, planes: Tensor, rank: int) -> Tensor:
+    """The convolution's windows along its last `rank` axes, over those of `planes`."""
+    attrs = {name: node.attrs[name][-rank:] for name in ("strides", "dilations", "before", "after")}
+    leading = (0,) * (planes.rank - rank)
     return t.emit(
         "window",
-        t.pad(planes, (*leading, *attrs["before"]), (*leading, *attrs["after"])),
+        t.pad(planes, (*leading, *attrs.pop("before")), (*leading, *attrs.pop("after"))),
         axes=tuple(range(len(leading), planes.rank)),
-        counts=node.output.shape[1:-1],
-        sizes=kernel,
-        strides=attrs["strides"],
-        dilations=attrs["dilations"],
+        counts=node.output.shape[-1 - rank : -1],
+        sizes=node.inputs[1].shape[-2 - rank : -2],
+        **attrs,
     )
 
 
@@ -88,7 +87,8 @@ def _filter(node: Node, x: Tensor, weight: Tensor) -> Tensor | None:
     if node.attrs["strides"][-1] > _MOST_FILTER_STRIDE:
         return None
     (*kernel, depth, channels), pixels = weight.shape, node.output.shape[1:-1]
-    groups, rank, windows = node.attrs["groups"], len(kernel), _windows(node, t.move_axis(x, -1, 1))
+    groups, rank = node.attrs["groups"], len(kernel)
+    windows = _windows(node, t.move_axis(x, -1, 1), rank)
     windows = t.emit("reshape", windows, shape=(x.shape[0], groups, 1, depth, *pixels, *kernel))
     factors = t.transpose(weight, (rank + 1, rank, *range(rank)))
     factors = t.emit("reshape", factors, shape=(groups, channels // groups, depth, *[1] * rank, *kernel))
@@ -99,21 +99,37 @@ def _filter(node: Node, x: Tensor, weight: Tensor) -> Tensor | None:
 def _head(node: Node, x: Tensor, weight: Tensor) -> Tensor | None:
     """Many channels go into a few, as in the last layer of a model that makes an image or a sound.
 
-    One product with pixels across the lanes gives a plane for each tap and output. The planes are shifted and added.
+    Each tap of each output gets a plane of its own, which fills the lanes. The planes are then shifted and added.
     """
-    (*kernel, depth, channels), (batch, *image, _) = map(dims.estimate, weight.shape), x.shape
-    pixels, taps = node.output.shape[1:-1], math.prod(kernel)
+    (*kernel, depth, channels), (batch, *pixels, _) = map(dims.estimate, weight.shape), node.output.shape
     if node.attrs["groups"] > 1 or set(node.attrs["strides"]) != {1} or dims.estimate(pixels[-1]) < _LEAST_HEAD_WIDTH:
         return None
-    if channels > _MOST_HEAD_OUTPUTS or depth < max(_LEAST_HEAD_INPUTS, taps * channels / _MOST_PLANES_PER_INPUT):
+    if channels > _MOST_HEAD_OUTPUTS or depth < max(_LEAST_HEAD_INPUTS, kernel[-1] * channels / _MOST_PLANES_PER_INPUT):
         return None
-    factors = reshaped(t.move_axis(weight, -1, 0), (1, channels * taps, depth))
-    columns = t.move_axis(reshaped(x, (batch, dims.product(image), depth)), -1, 1)
-    planes = reshaped(t.emit("matmul", factors, columns), (batch, channels, taps, *image))
-    windows = t.move_axis(_windows(node, planes), 2, planes.rank - 1)
-    pairs = t.emit("reshape", windows, shape=(batch, channels, *pixels, taps * taps))
+    if math.prod(kernel) * channels <= _MOST_PLANES_PER_INPUT * depth:
+        windows = _windows(node, _planes_of_every_tap(x, weight), len(kernel))
+    else:
+        windows = _windows(node, _planes_of_a_row_of_taps(node, x, weight), 1)
+    taps = windows.shape[2]
+    pairs = t.emit("reshape", t.move_axis(windows, 2, x.rank), shape=(batch, channels, *pixels, taps * taps))
     own = t.strided_slice(pairs, {pairs.rank - 1: (0, taps + 1, taps)})  # Each plane at its own tap's place.
     return t.move_axis(t.reduce(own, "add", [-1]), 1, -1)
+
+
+def _planes_of_every_tap(x: Tensor, weight: Tensor) -> Tensor:
+    """As (batch, output, tap, *pixel), from one product with pixels across the lanes."""
+    (*kernel, depth, channels), (batch, *image, _) = weight.shape, x.shape
+    factors = reshaped(t.move_axis(weight, -1, 0), (1, channels * dims.product(kernel), depth))
+    columns = t.move_axis(reshaped(x, (batch, dims.product(image), depth)), -1, 1)
+    return reshaped(t.emit("matmul", factors, columns), (batch, channels, dims.product(kernel), *image))
+
+
+def _planes_of_a_row_of_taps(node: Node, x: Tensor, weight: Tensor) -> Tensor:
+    """The same for the taps along the last axis, from a convolution along the others."""
+    *others, taps, depth, channels = weight.shape
+    factors = reshaped(t.move_axis(weight, -3, -1), (*others, 1, depth, channels * taps))
+    sums = _again(node, x, factors, **{side: (*node.attrs[side][:-1], 0) for side in ("before", "after")})
+    return reshaped(t.move_axis(sums, -1, 1), (x.shape[0], channels, taps, *sums.shape[1:-1]))
 
 
 def _pad_thin_input(node: Node, x: Tensor, weight: Tensor) -> Tensor | None:

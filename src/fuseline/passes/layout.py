@@ -1,7 +1,8 @@
 """Layout choice: tensors stay channels-last from one convolution to the next.
 
 Lowering puts a transpose on each side of a convolution. The one after it is pushed down through every operator that
-does not care for the order of axes, until it meets the one before the next convolution and the two cancel.
+does not care for the order of axes, until it meets the one before the next convolution and the two cancel. So is a
+model's own transpose to channels-first, as from tokens to an image, if it is on the way to a convolution.
 """
 
 from __future__ import annotations
@@ -23,17 +24,55 @@ _SINKS_THROUGH |= {"fsl::reshape"}
 
 def choose_layouts(graph: Graph) -> None:
     sinking: set[Value] = set()  # Results of the transposes that are being pushed down.
+    bound_for_conv = _bound_for_convolutions(graph)
     with t.Trace(graph) as trace:
         for node in graph.walk():
-            if node.kind == "fsl::transpose" and node.inputs[0].node and node.inputs[0].node.kind == "fsl::conv":
-                sinking.add(node.output)
-            elif node.kind in _SINKS_THROUGH and (leader := _leader(node, sinking)) is not None:
-                with trace.at(node, node.origin):
+            if node.kind == "fsl::transpose":
+                follows_conv = node.inputs[0].node is not None and node.inputs[0].node.kind == "fsl::conv"
+                if follows_conv or (node in bound_for_conv and _is_to_channels_first(node)):
+                    sinking.add(node.output)
+                continue
+            with trace.at(node, node.origin):
+                if node in bound_for_conv and _regroups_pixels(node, sinking):
+                    result = _regroup_pixels(node)
+                elif node.kind in _SINKS_THROUGH and (leader := _leader(node, sinking)) is not None:
                     result = _sink(node, leader.attrs["axes"])
-                node.output.replace_uses(result.value)
-                node.erase()
-                if result.value.node is not None and result.value.node.kind == "fsl::transpose":
-                    sinking.add(result.value)
+                else:
+                    continue
+            node.output.replace_uses(result.value)
+            node.erase()
+            if result.value.node is not None and result.value.node.kind == "fsl::transpose":
+                sinking.add(result.value)
+
+
+def _bound_for_convolutions(graph: Graph) -> set[Node]:
+    """The nodes from which a transpose might be pushed down as far as the one before a convolution."""
+    entries = [node.inputs[0].node for node in graph.walk() if node.kind == "fsl::conv"]
+    pending = [node.inputs[0].node for node in entries if node is not None and node.kind == "fsl::transpose"]
+    found: set[Node] = set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in found:
+            found.add(node)
+            pending += [value.node for value in node.inputs if node.kind in _SINKS_THROUGH]
+    return found
+
+
+def _is_to_channels_first(transpose: Node) -> bool:
+    last = len(transpose.output.shape) - 1
+    return bool(transpose.attrs["axes"] == (0, last, *range(1, last)))
+
+
+def _regroups_pixels(node: Node, sinking: set[Value]) -> bool:
+    """Whether `node` reshapes only the axes after the channels of a tensor that is stored channels-last."""
+    if node.kind != "fsl::reshape" or (x := node.inputs[0]) not in sinking or x.node is None:
+        return False
+    return _is_to_channels_first(x.node) and len(node.output.shape) > 2 and node.output.shape[:2] == x.shape[:2]
+
+
+def _regroup_pixels(reshape: Node) -> Tensor:
+    (batch, channels, *pixels), transpose = reshape.output.shape, reshape.inputs[0].node
+    assert transpose is not None
+    return t.move_axis(t.emit("reshape", Tensor(transpose.inputs[0]), shape=(batch, *pixels, channels)), -1, 1)
 
 
 def _leader(node: Node, sinking: set[Value]) -> Node | None:
