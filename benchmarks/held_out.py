@@ -71,6 +71,13 @@ def vit_small() -> Workload:
 
 
 @workload
+def segformer() -> Workload:
+    """Tokens become images at four scales, which are enlarged and joined."""
+    model = transformers.SegformerForSemanticSegmentation(transformers.SegformerConfig(num_labels=19))
+    return _fitted(FirstOutput(model), 1, 3, 512, 512)
+
+
+@workload
 def distilbert() -> Workload:
     """One text of 384 tokens."""
     model = MaskedEncoder(transformers.DistilBertModel(transformers.DistilBertConfig()))

@@ -113,7 +113,9 @@ def report(name: str, results: dict[str, dict[str, float]]) -> None:
 def exported(name: str, folder: Path) -> Path:
     """The path, less its suffix, of a workload's files."""
     if not (folder / f"{name}.npz").exists():
-        subprocess.run([sys.executable, str(HERE / "export.py"), name, str(folder)], check=True)
+        export = subprocess.run([sys.executable, HERE / "export.py", name, folder], capture_output=True, text=True)
+        if export.returncode:  # Otherwise the exporters' many warnings would bury the results.
+            sys.exit(f"{export.stderr}\n{name} could not be exported")
     return folder / name
 
 

@@ -57,7 +57,8 @@ def _best_tile(node: Node) -> int | None:
 
 def _convolve(node: Node, size: int) -> Tensor:
     (x, weight), extent, before = map(Tensor, node.inputs), node.output.shape[1:3], node.attrs["before"]
-    tiles, weights = tuple(dims.ceil_divide(length, size) for length in extent), winograd_weights(weight, size)
+    tiles = tuple(dims.ceil_divide(length, size) for length in extent)
+    weights = t.constant(winograd_weights(t.to_array(weight), size))
     if _is_one_kernel(dims.estimate(x.shape[0] * dims.product(tiles)), *map(dims.estimate, weights.shape)):
         return _insert(winograd_conv, [x, weights], node.output.shape, size=size, before=before, extent=extent)
     shape = (weights.shape[0], x.shape[0], *tiles, x.shape[3])

@@ -12,7 +12,6 @@ from numpy.polynomial import polynomial
 from fuseline import trace as t
 from fuseline.ir import dims
 from fuseline.ir.dims import Shape
-from fuseline.ir.types import FLOAT64
 from fuseline.prims.define import Array
 from fuseline.trace import Tensor, composite
 
@@ -42,10 +41,13 @@ def _both_axes(matrix: Array, x: Tensor) -> Tensor:
     return t.constant(np.kron(matrix, matrix), x.dtype) @ x
 
 
-def winograd_weights(weight: Tensor, size: int) -> Tensor:
-    """(3, 3, in, out) to (points, in, out)."""
-    transformed = _both_axes(weight_matrix(size), t.cast(t.reshape(weight, [9, -1]), FLOAT64))
-    return t.reshape(t.cast(transformed, weight.dtype), [-1, *weight.shape[2:]])
+def winograd_weights(weight: Array, size: int) -> Array:
+    """(3, 3, in, out) to (points, in, out). Each input channel's are worked out in float64 and then rounded."""
+    matrix, (*_, inputs, outputs) = np.kron(weight_matrix(size), weight_matrix(size)), weight.shape
+    transformed = np.empty((len(matrix), inputs, outputs), weight.dtype)
+    for channel in range(inputs):  # All at once, float64 would take three times the result's memory.
+        transformed[:, channel] = matrix @ weight[:, :, channel].reshape(9, outputs)
+    return transformed
 
 
 @composite
