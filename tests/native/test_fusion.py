@@ -57,7 +57,7 @@ def test_views_cost_no_kernel():
 
 
 def test_convolutions_stay_channels_last_between_layers():
-    first, second, ones = normal(12, 9, 3, 3), normal(12, 12, 3, 3), [1, 1]
+    first, second, ones = normal(40, 9, 3, 3), normal(40, 40, 3, 3), [1, 1]
 
     def net(x):
         y = t.maximum(t.conv(x, t.constant(first), ones, ones, ones, ones), 0)

@@ -12,7 +12,8 @@ from support import native
 
 from fuseline import trace as t
 from fuseline.cpu.kernels import anchor_of
-from fuseline.ir.types import INT32
+from fuseline.cpu.tile import choose_tile
+from fuseline.ir.types import FLOAT32, INT32
 from fuseline.ops.composites.attention import attention
 from fuseline.passes.pipeline import run_passes
 from fuseline.runtime.compiler import Version
@@ -55,6 +56,17 @@ def test_matmul_with_an_epilogue_at_any_number_of_rows(target, constant, depth, 
         native.assert_close(version(x, weight), np.maximum(x @ weight + bias, 0))
 
 
+@pytest.mark.parametrize("narrow", [np.float32, ml_dtypes.bfloat16])
+@pytest.mark.parametrize(("depth", "columns"), [(50, 2), (7002, 6), (1538, 23)])
+def test_a_product_with_few_columns_folds_its_depth(target, narrow, depth, columns):
+    weight = normal(depth, columns).astype(narrow).astype(np.float32)
+    assert choose_tile(target, 2, FLOAT32, may_fold=True).fold == 2
+    version = run(lambda x: [x @ t.constant(weight)], [normal(5, depth)], target, [("rows", None)])
+    for rows in (*range(1, 10), 70):
+        x = normal(rows, depth)
+        native.assert_close(version(x), x @ weight)
+
+
 @pytest.mark.parametrize("rows", [1, 7])
 def test_a_loop_sweeps_weights_that_overflow_the_cache_both_ways(target, rows):
     weight, x = normal(330, 330) / 18, normal(rows, 330)
@@ -89,6 +101,8 @@ CONVOLUTIONS = {
     "head-pointwise": ((2, 17, 5, 19), (1, 17, 1, 1), {}),
     "head-of-a-sound": ((2, 32, 700), (1, 32, 7), {"padding": 3}),
     "head-of-a-volume": ((1, 30, 5, 4, 19), (4, 30, 3, 2, 3), {"padding": 1}),
+    "narrow": ((2, 14, 11, 13), (12, 14, 5, 5), {"padding": 2}),
+    "narrow-strided": ((1, 42, 11, 13), (7, 42, 3, 3), {"padding": 1, "stride": 2}),
     "audio": ((1, 10, 900), (33, 10, 5), {"padding": 6, "dilation": 3}),
     "volume": ((1, 9, 5, 6, 7), (17, 9, 3, 2, 3), {"padding": 1}),
 }

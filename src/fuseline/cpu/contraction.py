@@ -16,7 +16,7 @@ from fuseline.cpu.elements import Elements
 from fuseline.cpu.frame import LINE, Frame, Kernel, Site, likely
 from fuseline.cpu.indices import Index
 from fuseline.cpu.registers import Register
-from fuseline.cpu.tile import Operands, Panels, RowSplit, Tile, choose_tile, multiply
+from fuseline.cpu.tile import Operands, RowSplit, Tile, choose_tile, multiply
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim, Shape
 from fuseline.ir.graph import Graph, Node, Value
@@ -25,6 +25,7 @@ from fuseline.ir.types import INT64, DType
 _CHUNK_BYTES = 48 * 1024  # Of a panel, multiplied with every row of a block before the next.
 _BLOCK_SHARE_OF_L2 = 0.25
 _MOST_BLOCK_TILES = 36
+_LEAST_FOLDED_DEPTH = 48
 _FEW_PANELS = 4  # For each thread.
 _STRIP_BYTES = 4 * 1024 * 1024  # Of weights, which stay in the last cache while every block of rows passes them.
 _PREFETCH_FROM_BYTES = 64 * 1024
@@ -181,10 +182,11 @@ class _Contraction:
     def __init__(self, frame: Frame, node: Node, stored: DType | None, threads: int) -> None:
         self.frame, self.node, self.is_packed = frame, node, stored is not None
         self.problem = problem = _conv_problem(node) if node.kind == "fsl::conv" else _matmul_problem(node)
-        self.tile = tile = choose_tile(frame.target, problem.columns, node.output.dtype, stored)
-        self.split = RowSplit(dims.product(problem.rows), tile)
         self.taps = math.prod(problem.taps)
         self.depth = self.taps * problem.run
+        may_fold = self.is_packed and problem.run % 2 == 0 and dims.estimate(self.depth) >= _LEAST_FOLDED_DEPTH
+        self.tile = tile = choose_tile(frame.target, problem.columns, node.output.dtype, stored, may_fold)
+        self.split = RowSplit(dims.product(problem.rows), tile)
         self.panels = dims.ceil_divide(problem.columns, tile.width)
 
         chunk = _CHUNK_BYTES // tile.row_bytes
@@ -289,7 +291,7 @@ class _Contraction:
     def _chunk(self, batch: Index, panel: Dim, start: Dim, depth: Dim) -> Register:
         frame, problem, tile, right = self.frame, self.problem, self.tile, self.node.inputs[1]
         if self.is_packed:
-            packed = frame.pointer(right, Panels(tile.width, tile.stored, problem.batch_rank, problem.groups))
+            packed = frame.pointer(right, tile.packing(problem.batch_rank, problem.groups))
             row = (problem.matrix(batch) * self.panels + panel) * self.depth + start
             return frame.sizes.address(packed, row * tile.width, tile.loaded)
 

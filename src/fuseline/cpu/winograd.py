@@ -13,7 +13,7 @@ from fuseline.cpu.elements import Elements
 from fuseline.cpu.frame import LINE, Frame, Kernel, Site
 from fuseline.cpu.indices import Index
 from fuseline.cpu.registers import Register
-from fuseline.cpu.tile import Operands, Panels, RowSplit, choose_tile, multiply
+from fuseline.cpu.tile import Operands, RowSplit, choose_tile, multiply
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ir.graph import Graph, Node
@@ -151,7 +151,7 @@ class _Convolution:
 
     def _multiply(self, first: Dim, count: Dim) -> None:
         frame, sizes, tile = self.frame, self.frame.sizes, self.tile
-        packed = frame.pointer(self.node.inputs[1], Panels(tile.width, FLOAT32, batch_rank=1))
+        packed = frame.pointer(self.node.inputs[1], tile.packing(batch_rank=1))
         pace = math.ceil(tile.unroll * tile.row_bytes / LINE / self.block) * LINE
         with frame.nest((self.points, self.panels, count)) as (point, panel, number):
             weights = sizes.address(packed, (point * self.panels + panel) * self.depth * tile.width, FLOAT32)

@@ -16,6 +16,8 @@ from fuseline.passes.simplifications.views import reshaped
 from fuseline.trace import Tensor
 
 _FEW_CHANNELS = 8
+_NARROW_CHANNELS = 32
+_MANY_TAPS = 7
 _FILTER_CHANNELS = 3
 _MOST_FILTER_STRIDE = 2  # Pixels further apart cost more to bring together than the idle lanes do.
 _FEW_GROUP_OUTPUTS = 8
@@ -133,11 +135,17 @@ def _planes_of_a_row_of_taps(node: Node, x: Tensor, weight: Tensor) -> Tensor:
 
 
 def _pad_thin_input(node: Node, x: Tensor, weight: Tensor) -> Tensor | None:
-    """With real zeros around it, a whole row of taps over an image's few channels is one run of memory."""
-    if node.attrs["groups"] > 1 or dims.estimate(x.shape[-1]) > _FEW_CHANNELS:
+    """With real zeros around it, a whole row of taps over an image's few channels is one run of memory.
+
+    With few outputs as well, finding each tap's source would take about as long as multiplying it.
+    """
+    attrs, (*kernel, depth, channels) = node.attrs, map(dims.estimate, weight.shape)
+    is_narrow = max(depth, channels) <= _NARROW_CHANNELS and math.prod(kernel) >= _MANY_TAPS
+    is_dense = set(attrs["strides"]) == {attrs["dilations"][-1]} == {1}
+    if attrs["groups"] > 1 or not (depth <= _FEW_CHANNELS or (is_narrow and is_dense)):
         return None
     none = (0,) * (x.rank - 2)
-    if node.attrs["before"] == node.attrs["after"] == none:
+    if attrs["before"] == attrs["after"] == none:
         return None
     return _again(node, _padded(node, x), weight, before=none, after=none)
 
