@@ -1,11 +1,13 @@
-"""The strides that PyTorch would give a tensor. They place no data here: they decide what shares memory with what.
+"""The strides that PyTorch would give a tensor. They place no data in generated code, but decide what shares memory.
 
-Symbolic sizes and strides are compared by their values in the call being compiled.
+Symbolic sizes and strides are compared by their values in the call being compiled. Whoever addresses memory by strides
+must therefore guard the conditions that `agreement` and `view_of` give.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim, Shape
@@ -40,6 +42,12 @@ def channels_last(shape: Shape) -> Shape:
 def agree(shape: Shape, first: Shape, second: Shape) -> bool:
     """Whether two sets of strides put every element in the same place."""
     return 0 in shape or all(_same(a, b) or _is_one(size) for size, a, b in zip(shape, first, second, strict=True))
+
+
+def agreement(shape: Shape, first: Shape, second: Shape) -> list[Dim]:
+    """The conditions under which they `agree` in any call."""
+    axes = zip(shape, first, second, strict=True)
+    return [] if 0 in shape else [dims.maximum(dims.equal(a, b), dims.equal(size, 1)) for size, a, b in axes]
 
 
 def memory_order(strides: Shape) -> list[int]:
@@ -114,24 +122,39 @@ def _ordered_like(shape: Shape, operands: Sequence[Shape]) -> Shape:
     return dense(shape, order[::-1])
 
 
-def reshaped(shape: Shape, strides: Shape, target: Shape) -> Shape | None:
+def view_of(shape: Shape, strides: Shape, target: Shape) -> tuple[Shape | None, list[Dim]]:
+    """The `reshaped` strides, and the conditions under which they are right in another call."""
+    coincidences: list[Dim] = []
+
+    def same(a: Dim, b: Dim) -> bool:
+        if a != b and _same(a, b):
+            coincidences.append(dims.equal(a, b))
+        return _same(a, b)
+
+    for comparison in operator.eq, same:
+        if (layout := reshaped(shape, strides, target, comparison)) is not None:
+            return layout, coincidences
+    return None, [0]
+
+
+def reshaped(shape: Shape, strides: Shape, target: Shape, same: Callable[[Dim, Dim], bool] = _same) -> Shape | None:
     """The strides of a view of shape `target`, or None where only a copy can have that shape."""
     if shape == target and (0 in shape or 1 not in shape or not all(isinstance(size, int) for size in shape)):
         return strides  # Otherwise an axis of size 1 gets a new stride, as in PyTorch.
-    if not shape or strides == contiguous(shape) or dims.hint(dims.product(shape)) == 0:
+    if not shape or strides == contiguous(shape) or same(dims.product(shape), 0):
         return contiguous(target)
     result: list[Dim] = [1] * len(target)
     place, unit = len(target) - 1, strides[-1]
     run: Dim = 1  # The elements in a run of axes that memory does not tell apart.
     for axis in reversed(range(len(shape))):
         run = run * shape[axis]
-        if axis and (_is_one(shape[axis - 1]) or _same(strides[axis - 1], run * unit)):
+        if axis and (same(shape[axis - 1], 1) or same(strides[axis - 1], run * unit)):
             continue
         covered: Dim = 1
-        while place >= 0 and (dims.estimate(covered) < dims.estimate(run) or _is_one(target[place])):
+        while place >= 0 and (not same(covered, run) or same(target[place], 1)):
             result[place] = covered * unit
             covered, place = covered * target[place], place - 1
-        if not _same(covered, run):
+        if not same(covered, run):
             return None
         run, unit = 1, strides[axis - 1]
     return tuple(result) if place < 0 else None

@@ -17,6 +17,7 @@ from fuseline.trace.context import current
 from fuseline.trace.control import IrregularControlFlow
 from fuseline.trace.indexing import scatter
 from fuseline.trace.mutation import Base
+from fuseline.trace.sizes import holds
 from fuseline.trace.tensor import Tensor, as_shape, iota
 
 COMPLEX64: DType = np.dtype("complex64")
@@ -35,6 +36,7 @@ class Step:
 
     read: Callable[[Tensor], Tensor]
     write: Callable[[Tensor, Tensor], Tensor] | None = None  # Left out, it is a scatter to where `read` reads.
+    premises: Sequence[Dim] = ()  # Under these, the view's strides say where its elements are.
 
     def put(self, parent: Tensor, view: Tensor) -> Tensor:
         if self.write is not None:
@@ -146,22 +148,43 @@ def assume_layout(x: TorchTensor, *others: TorchTensor) -> None:
             tensor.base.assumptions += [dims.equal(size, 1) for size in x.shape if isinstance(size, Expr)]
 
 
+def has_true_strides(x: TorchTensor) -> bool:
+    """Whether the strides and offset of `x` address its elements within its base, guarding the answer."""
+    return all(holds(premise) for step in x.steps for premise in step.premises)
+
+
+def has_dense_base(x: TorchTensor) -> bool:
+    """Whether the elements of the base of `x` neither overlap nor leave gaps, guarding the answer."""
+    shape, layout = x.base.content.shape, x.base.strides
+    return all(map(holds, strides.agreement(shape, layout, strides.dense(shape, strides.memory_order(layout)))))
+
+
 def reshape(x: TorchTensor, shape: Sequence[Dim], may_copy: bool = False) -> TorchTensor:
     """A view. With `may_copy` it is a copy where strides cannot express the view, as in PyTorch."""
     content = movement.reshape(x.content, (*shape, *x.pair))
-    step = Step(
-        lambda parent: movement.reshape(parent, content.shape), lambda old, new: movement.reshape(new, old.shape)
-    )
-    target = content.shape[: len(shape)]
-    layout = strides.reshaped(x.shape, x.strides, target)
+    layout, premises = strides.view_of(x.shape, x.strides, content.shape[: len(shape)])
     if layout is None and may_copy:
         result = wrap(content, None, x.is_complex)
     else:
-        layout = strides.contiguous(target) if layout is None else layout
-        result = TorchTensor(x.base, (*x.steps, step), content, layout, x.offset, x.is_complex)
+        result = _reshaped(x, content, layout or strides.contiguous(content.shape[: len(shape)]), premises)
     if may_copy:
         assume_layout(x, result)
+        result.base.assumptions += premises
     return result
+
+
+def reshape_with_strides(x: TorchTensor, shape: Sequence[Dim], layout: Sequence[Dim]) -> TorchTensor:
+    """A view whose strides the caller knows."""
+    return _reshaped(x, movement.reshape(x.content, (*shape, *x.pair)), layout, ())
+
+
+def _reshaped(x: TorchTensor, content: Tensor, layout: Sequence[Dim], premises: Sequence[Dim]) -> TorchTensor:
+    step = Step(
+        lambda parent: movement.reshape(parent, content.shape),
+        lambda old, new: movement.reshape(new, old.shape),
+        premises,
+    )
+    return TorchTensor(x.base, (*x.steps, step), content, tuple(layout), x.offset, x.is_complex)
 
 
 def with_strides(x: TorchTensor, layout: Sequence[Dim]) -> TorchTensor:
@@ -206,7 +229,7 @@ def reinterpret(x: TorchTensor, is_complex: bool) -> TorchTensor:
 def memory_of(x: TorchTensor) -> TorchTensor:
     """All of the base of `x` as a vector, in the order that its elements would have in memory."""
     base = x.base
-    if not strides.is_dense(base.content.shape, base.strides) or base.content.dtype != x.content.dtype:
+    if not has_dense_base(x) or not has_true_strides(x) or base.content.dtype != x.content.dtype:
         raise UnsupportedError("the memory of a tensor that has gaps or overlaps cannot be addressed by strides")
     whole = transpose(TorchTensor(base, (), base.content, base.strides, 0, False), strides.memory_order(base.strides))
     return reinterpret(reshape(whole, [whole.size // 2, 2]), True) if x.is_complex else reshape(whole, [whole.size])

@@ -60,7 +60,7 @@ def reshape(x: TorchTensor, shape: Sizes) -> TorchTensor:
 
 @view("_reshape_alias")
 def reshape_alias(x: TorchTensor, size: Sizes, stride: Sizes) -> TorchTensor:
-    return views.with_strides(views.reshape(x, size), stride)
+    return views.reshape_with_strides(x, size, stride)
 
 
 @view("view_as")
@@ -105,13 +105,13 @@ def contiguous(x: TorchTensor, memory_format: int = layouts.CONTIGUOUS_FORMAT) -
 def unsqueeze(x: TorchTensor, dim: int) -> TorchTensor:
     axis = t.normalize_axis(dim, x.rank + 1)
     stride = x.shape[axis] * x.strides[axis] if axis < x.rank else 1
-    result = views.reshape(x, [*x.shape[:axis], 1, *x.shape[axis:]])
-    return views.with_strides(result, [*x.strides[:axis], stride, *x.strides[axis:]])
+    layout = [*x.strides[:axis], stride, *x.strides[axis:]]
+    return views.reshape_with_strides(x, [*x.shape[:axis], 1, *x.shape[axis:]], layout)
 
 
 def _drop_axes(x: TorchTensor, axes: Sequence[int]) -> TorchTensor:
     kept = [axis for axis in range(x.rank) if axis not in axes]
-    return views.with_strides(views.reshape(x, [x.shape[axis] for axis in kept]), [x.strides[axis] for axis in kept])
+    return views.reshape_with_strides(x, [x.shape[axis] for axis in kept], [x.strides[axis] for axis in kept])
 
 
 @view("squeeze", "squeeze_", copies="squeeze_copy")
@@ -158,7 +158,8 @@ def expand(x: TorchTensor, size: Sizes, implicit: Ignored = False) -> TorchTenso
     layout = list(strides.broadcast(x.shape, x.strides, shape))
     for axis in reversed(range(added if x.rank else 0)):
         layout[axis] = shape[axis + 1] * layout[axis + 1] if shape[axis] == 1 else 0
-    return x.view(Step(lambda parent: t.broadcast_to(parent, content.shape)), layout)
+    kept = [dims.equal(x.shape[axis], shape[added + axis]) for axis in range(x.rank) if layout[added + axis] != 0]
+    return x.view(Step(lambda parent: t.broadcast_to(parent, content.shape), premises=kept), layout)
 
 
 @view("expand_as")
@@ -288,7 +289,8 @@ def diagonal(x: TorchTensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> T
     others = [axis for axis in range(x.rank) if axis not in (first, second)]
     rows, columns, row, column = x.shape[first], x.shape[second], max(-offset, 0), max(offset, 0)
     count = dims.maximum(dims.minimum(rows - row, columns - column), 0)
-    flat = views.reshape(views.transpose(x, [*others, first, second]), [*(x.shape[n] for n in others), rows * columns])
+    matrices = views.transpose(x, [*others, first, second])
+    flat = views.reshape_with_strides(matrices, [*matrices.shape[:-2], rows * columns], matrices.strides[:-1])
     result = views.strided_slice(
         flat, {len(others): ((row * columns + column) * dims.less(0, count), columns + 1, count)}
     )
@@ -316,7 +318,8 @@ def as_strided(x: TorchTensor, size: Sizes, stride: Sizes, storage_offset: Dim |
     offset = x.offset if storage_offset is None else storage_offset
     if len(size) != len(stride):
         raise OperandError(f"sizes {size} and strides {stride} differ in length")
-    if tuple(size) == x.shape and offset == x.offset and strides.agree(x.shape, x.strides, tuple(stride)):
+    is_alike = tuple(size) == x.shape and offset == x.offset and views.has_true_strides(x)
+    if is_alike and all(map(t.holds, strides.agreement(x.shape, x.strides, tuple(stride)))):
         return views.with_strides(x, stride)
     memory = views.memory_of(x)
     reach = offset + sum((count - 1) * step for count, step in zip(size, stride, strict=True))

@@ -17,7 +17,7 @@ from fuseline.prims.define import Array
 from fuseline.runtime.script import rows
 from fuseline.runtime.script.lowering import Lowering
 from fuseline.runtime.script.state import Slot, members
-from fuseline.trace import Tensor, strides
+from fuseline.trace import Tensor, strides, views
 from fuseline.trace.mutation import Base
 from fuseline.trace.views import Number, TorchTensor
 
@@ -154,7 +154,11 @@ class Planner:
         return bool(x.steps) or (x.base not in self._roots and x.base not in self._weights)
 
     def _tensor(self, x: TorchTensor) -> Recipe:
-        base, dtype = x.base, x.dtype
+        base = x.base
+        is_shared = base in self._weights or base in self._roots or self._sharers[base] > 1
+        self._lowering.sees_layout |= base in self._roots
+        if not is_shared or not views.has_true_strides(x):
+            return self._own_output(x)
         if base in self._weights:
             weight, geometry = self._weights[base], (x.offset, *x.shape, *x.strides)
             if all(isinstance(number, int) for number in geometry):
@@ -162,19 +166,19 @@ class Planner:
                 self._lowering.state.adopt(view)
                 return lambda run: view
             return self._view(x, lambda run: weight)
-        if base in self._roots:
-            self._lowering.sees_layout = True
-        elif self._sharers[base] > 1 and strides.is_dense(base.content.shape, base.strides):
+        if base not in self._roots:
+            if not views.has_dense_base(x):
+                return self._own_output(x)
             memory = self._output(t.transpose(base.content, strides.memory_order(base.strides)))
             self._roots[base] = lambda run: run.outputs[memory]
-        elif x.is_complex:
-            pairs = self._output(x.content)
-            return _once(lambda run: run.outputs[pairs].view(dtype)[..., 0])
-        else:
-            place = self._output(x.content)
-            self._bare.append(x)
-            return lambda run: run.outputs[place]
         return self._view(x, self._roots[base])
+
+    def _own_output(self, x: TorchTensor) -> Recipe:
+        place, dtype = self._output(x.content), x.dtype
+        if x.is_complex:
+            return _once(lambda run: run.outputs[place].view(dtype)[..., 0])
+        self._bare.append(x)
+        return lambda run: run.outputs[place]
 
     def _view(self, x: TorchTensor, root: Recipe) -> Recipe:
         dtype, rank, geometry = x.dtype, x.rank, self._sizes([x.offset, *x.shape, *x.strides])
