@@ -171,9 +171,8 @@ class Elements:
         code, frame, split = self.code, self.frame, len(extents) - flattened
         inner = dims.product(extents[split:])
         lanes = site.lanes if not flattened else vector_width(inner, frame.target.lanes, _CHAINS)
-        is_long = (combine, dtype) == ("add", FLOAT32) and dims.interval(dims.product(extents))[
-            1
-        ] > _LONGEST_FLOAT32_SUM
+        _, most_terms = dims.interval(dims.product(extents))
+        is_long = combine == "add" and dtype == FLOAT32 and most_terms > _LONGEST_FLOAT32_SUM
         total = code.variable(identity_of(combine, dtype), FLOAT64 if is_long else dtype, lanes)
         with frame.nest(extents[:split]) as outer:
 

@@ -183,6 +183,7 @@ class _Merged(_Candidates):
         self.spare = self._reserve()
         if "sort" not in self.code.module.functions:
             _define_sort(self.code.module)
+        if "winnow" not in self.code.module.functions:
             _define_winnow(self.code.module)
 
     def offer(self, key: Register, position: Register) -> None:

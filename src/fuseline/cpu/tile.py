@@ -36,10 +36,10 @@ _PAIR_INSTRUCTIONS = {
 class Tile:
     rows: int
     vectors: int
-    lanes: int
+    lanes: int  # Columns to a vector.
     dtype: DType
     stored: DType  # A panel's type, which may be narrower than the arithmetic.
-    fold: int = 1  # Neighbours in depth that lie side by side in a register, which has that many times `lanes`.
+    fold: int = 1  # With 2, each column takes two lanes of a register, for neighbours in depth.
 
     @property
     def is_paired(self) -> bool:
@@ -74,6 +74,7 @@ def choose_tile(
     """The tile that fits the registers and wastes the least on padding columns and on loads.
 
     Few columns leave lanes idle, and cost a load for every product. Folding the depth in two mends both.
+    `may_fold` promises that the panels are packed by `Tile.packing`, and that every call's skip and depth are even.
     """
     lanes = target.vector_bytes // dtype.itemsize
 
@@ -186,9 +187,8 @@ def _tile_function(module: Module, tile: Tile, rows: int, prefetches: int) -> st
             memory.read_word(memory.offset(given.table, tap * tile.rows, INT64), row, POINTER) for row in range(rows)
         ]
         unrolled_end, end = given.skip + (given.depth & -tile.unroll), given.skip + given.depth
-        for begin, stop, count in [(given.skip, unrolled_end, tile.unroll), (unrolled_end, end, tile.fold)][
-            : tile.unroll
-        ]:
+        loops = [(given.skip, unrolled_end, tile.unroll), (unrolled_end, end, tile.fold)]
+        for begin, stop, count in loops[: 1 if tile.unroll == 1 else 2]:
             with code.loop(begin, stop, count) as k:
                 lefts, right = [memory.offset(pointer, k, dtype) for pointer in pointers], panel.get()
                 for step in range(count // tile.fold):

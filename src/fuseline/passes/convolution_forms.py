@@ -150,4 +150,5 @@ def _pad_thin_input(node: Node, x: Tensor, weight: Tensor) -> Tensor | None:
     return _again(node, _padded(node, x), weight, before=none, after=none)
 
 
+# The most particular first. `_head` and `_uneven_groups` leave convolutions, which the forms after them may take.
 CONVOLUTION_FORMS = (_filter, _head, _uneven_groups, _long_depthwise, _pad_thin_input)

@@ -123,18 +123,16 @@ def _ordered_like(shape: Shape, operands: Sequence[Shape]) -> Shape:
 
 
 def view_of(shape: Shape, strides: Shape, target: Shape) -> tuple[Shape | None, list[Dim]]:
-    """The `reshaped` strides, and the conditions under which they are right in another call."""
-    coincidences: list[Dim] = []
+    """The `reshaped` strides, and the questions about this call's sizes whose answers they rest on."""
+    if (always := reshaped(shape, strides, target, operator.eq)) is not None:
+        return always, []
+    questions: list[Dim] = []
 
     def same(a: Dim, b: Dim) -> bool:
-        if a != b and _same(a, b):
-            coincidences.append(dims.equal(a, b))
+        questions.append(dims.equal(a, b))
         return _same(a, b)
 
-    for comparison in operator.eq, same:
-        if (layout := reshaped(shape, strides, target, comparison)) is not None:
-            return layout, coincidences
-    return None, [0]
+    return reshaped(shape, strides, target, same), questions
 
 
 def reshaped(shape: Shape, strides: Shape, target: Shape, same: Callable[[Dim, Dim], bool] = _same) -> Shape | None:

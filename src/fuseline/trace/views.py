@@ -141,11 +141,24 @@ def parts(x: Tensor) -> tuple[Tensor, Tensor]:
     return (content[..., 0], content[..., 1]) if x.dtype in PART_OF else (content, movement.full(x.shape, 0, x.dtype))
 
 
-def assume_layout(x: TorchTensor, *others: TorchTensor) -> None:
-    """Note that strides decided whether these share memory, and that an axis of size 1 could decide otherwise."""
-    if x.strides != strides.contiguous(x.shape):
-        for tensor in (x, *others):
-            tensor.base.assumptions += [dims.equal(size, 1) for size in x.shape if isinstance(size, Expr)]
+def _layout_questions(x: TorchTensor) -> list[Dim]:
+    """What the strides of `x` rest on. An axis of size 1 could have led to others."""
+    ones = [dims.equal(size, 1) for size in x.shape if x.strides != strides.contiguous(x.shape)]
+    return ones + [premise for step in x.steps for premise in step.premises]
+
+
+def assume_layout(x: TorchTensor, result: TorchTensor, questions: Sequence[Dim]) -> None:
+    """Note that the strides of `x`, and the answers to `questions`, decided whether `result` shares its memory."""
+    undecided = [question for question in (*_layout_questions(x), *questions) if isinstance(question, Expr)]
+    for base in {x.base, result.base}:
+        base.assumptions += undecided
+
+
+def observed_strides(x: TorchTensor) -> Shape:
+    """The strides of `x` for a model that asks about them, guarding what they rest on."""
+    for question in (*x.base.assumptions, *_layout_questions(x)):
+        holds(question)
+    return x.strides
 
 
 def has_true_strides(x: TorchTensor) -> bool:
@@ -162,14 +175,15 @@ def has_dense_base(x: TorchTensor) -> bool:
 def reshape(x: TorchTensor, shape: Sequence[Dim], may_copy: bool = False) -> TorchTensor:
     """A view. With `may_copy` it is a copy where strides cannot express the view, as in PyTorch."""
     content = movement.reshape(x.content, (*shape, *x.pair))
-    layout, premises = strides.view_of(x.shape, x.strides, content.shape[: len(shape)])
+    layout, questions = strides.view_of(x.shape, x.strides, content.shape[: len(shape)])
     if layout is None and may_copy:
         result = wrap(content, None, x.is_complex)
+    elif layout is None:  # PyTorch refuses this, but may have had other strides.
+        result = _reshaped(x, content, strides.contiguous(content.shape[: len(shape)]), [0])
     else:
-        result = _reshaped(x, content, layout or strides.contiguous(content.shape[: len(shape)]), premises)
+        result = _reshaped(x, content, layout, [question for question in questions if dims.hint(question)])
     if may_copy:
-        assume_layout(x, result)
-        result.base.assumptions += premises
+        assume_layout(x, result, questions)
     return result
 
 

@@ -13,7 +13,7 @@ from fuseline.ops.aten import dtypes, layouts
 from fuseline.ops.aten.arguments import Compared, Ignored, Numeric
 from fuseline.ops.aten.arithmetic import isclose
 from fuseline.ops.aten.define import aten
-from fuseline.trace import Tensor, strides
+from fuseline.trace import Tensor, strides, views
 from fuseline.trace.views import Number, TorchTensor
 
 
@@ -24,11 +24,13 @@ def size(x: TorchTensor, dim: int | None = None) -> Dim | list[Dim]:
 
 @aten("stride", "sym_stride")
 def stride(x: TorchTensor, dim: int | None = None) -> Dim | list[Dim]:
-    return list(x.strides) if dim is None else x.strides[x.axis(dim)]
+    steps = views.observed_strides(x)
+    return list(steps) if dim is None else steps[x.axis(dim)]
 
 
 @aten("storage_offset", "sym_storage_offset")
 def storage_offset(x: TorchTensor) -> Dim:
+    views.observed_strides(x)
     return x.offset
 
 
@@ -68,10 +70,7 @@ def is_complex(x: TorchTensor) -> bool:
 def is_contiguous(x: TorchTensor, memory_format: int = layouts.CONTIGUOUS_FORMAT) -> bool:
     if memory_format >= layouts.CHANNELS_LAST and x.rank != memory_format + 2:
         return False
-    if x.strides != strides.contiguous(x.shape):
-        for extent in x.shape:
-            t.holds(dims.equal(extent, 1))
-    return strides.agree(x.shape, x.strides, layouts.of_format(x, memory_format))
+    return all(map(t.holds, strides.agreement(x.shape, views.observed_strides(x), layouts.of_format(x, memory_format))))
 
 
 @aten("is_same_size")

@@ -97,7 +97,7 @@ def unflatten(x: TorchTensor, dim: int, sizes: Sizes) -> TorchTensor:
 def contiguous(x: TorchTensor, memory_format: int = layouts.CONTIGUOUS_FORMAT) -> TorchTensor:
     wanted = layouts.of_format(x, memory_format)
     result = x if strides.agree(x.shape, x.strides, wanted) else views.copy(x, wanted)
-    views.assume_layout(x, result)
+    views.assume_layout(x, result, strides.agreement(x.shape, x.strides, wanted))
     return result
 
 

@@ -41,6 +41,7 @@ def _both_axes(matrix: Array, x: Tensor) -> Tensor:
     return t.constant(np.kron(matrix, matrix), x.dtype) @ x
 
 
+@np.errstate(all="ignore")
 def winograd_weights(weight: Array, size: int) -> Array:
     """(3, 3, in, out) to (points, in, out). Each input channel's are worked out in float64 and then rounded."""
     matrix, (*_, inputs, outputs) = np.kron(weight_matrix(size), weight_matrix(size)), weight.shape

@@ -1,4 +1,4 @@
-"""A returned view is laid over memory by its strides, which must hold for every size that a version serves."""
+"""Strides show in a returned view, a write or a query, and must then hold for every size that a version serves."""
 
 import random
 
@@ -26,13 +26,20 @@ STEPS = [
     "y + 1",
     "y.clone()",
 ]
+ENDINGS = [
+    ["return y, z, x * 2"],
+    ["return y, z, x * 2"],
+    ["y.add_(1)", "return y * 1, z * 1"],
+    ["return y * (2 if y.is_contiguous() else 3)"],
+]
 
 
 def random_views(chance):
-    lines = [f"y = {chance.choice(STEPS)}" for _ in range(chance.randint(2, 5))]
+    ending = chance.choice(ENDINGS)
+    steps = [step for step in STEPS if "expand" not in step or "add_" not in ending[0]]  # PyTorch refuses that write.
+    lines = [f"y = {chance.choice(steps)}" for _ in range(chance.randint(2, 5))]
     lines.insert(chance.randrange(len(lines)), "z = y")
-    body = "".join(f"    {line}\n" for line in ["y = x", *lines, "return y, z, x * 2"])
-    return f"def forward(x):\n{body}"
+    return "def forward(x):\n" + "".join(f"    {line}\n" for line in ["y = x", *lines, *ending])
 
 
 def check_views(seed):
@@ -44,7 +51,7 @@ def check_views(seed):
     for sizes in [4, 5, 6], [chance.choice([1, 1, 2, 3]) for _ in range(3)], [5, 7, 4], [2, 1, 3], [3, 3, 3]:
         x = torch.randn(sizes)
         with torch.jit.optimized_execution(False):
-            torch.testing.assert_close(model(x), function(x), msg=f"at {sizes} in\n{source}")
+            torch.testing.assert_close(model(x.clone()), function(x.clone()), msg=f"at {sizes} in\n{source}")
 
 
 @pytest.mark.parametrize(
