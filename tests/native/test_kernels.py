@@ -43,14 +43,14 @@ def anchors(function, *arrays):
 
 
 @pytest.mark.parametrize("constant", [True, False], ids=["packed", "unpacked"])
-@pytest.mark.parametrize(("depth", "columns"), [(1537, 100), (19, 2101)])
-def test_matmul_with_an_epilogue_at_any_number_of_rows(target, constant, depth, columns):
+@pytest.mark.parametrize(("first_rows", "depth", "columns"), [(5, 1537, 100), (5, 19, 2101), (196, 64, 384)])
+def test_matmul_with_an_epilogue_at_any_number_of_rows(target, constant, first_rows, depth, columns):
     weight, bias = normal(depth, columns), normal(columns)
 
     def layer(x, w):
         return [t.maximum(x @ (t.constant(weight) if constant else w) + t.constant(bias), 0)]
 
-    version = run(layer, [normal(5, depth), weight], target, [("rows", None), (None, None)])
+    version = run(layer, [normal(first_rows, depth), weight], target, [("rows", None), (None, None)])
     for rows in (*range(10), 49, 500):
         x = normal(rows, depth)
         native.assert_close(version(x, weight), np.maximum(x @ weight + bias, 0))

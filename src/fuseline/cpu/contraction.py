@@ -193,19 +193,22 @@ class _Contraction:
         self.run_step = _even_step(problem.run, chunk, tile.unroll)
         self.tap_step = _even_step(self.taps, max(chunk // self.run_step, 1))
         row_bytes = likely(problem.row_footprint) * tile.dtype.itemsize
+        self.weight_bytes = likely(self.panels) * likely(self.depth) * tile.row_bytes
+        keeps_rows = self._keeps_rows(row_bytes, threads)
         fitting = int(frame.target.l2_bytes * _BLOCK_SHARE_OF_L2) // (row_bytes * tile.rows)
         self.most_tiles = _even_step(self.split.tiles, min(max(fitting, 4), _MOST_BLOCK_TILES))
         self.blocks = dims.ceil_divide(self.split.tiles, self.most_tiles)
         self.block_tiles: Dim = self.most_tiles
         across = likely(dims.product(problem.batch) * self.panels)
-        if across % threads and across < _FEW_PANELS * threads:  # Only dividing the rows keeps every thread busy.
+        is_uneven = across % threads and across < _FEW_PANELS * threads
+        if keeps_rows or is_uneven:  # Each thread gets as many blocks as the others.
             self.blocks = dims.minimum(dims.ceil_divide(self.blocks, threads) * threads, self.split.tiles)
             self.block_tiles = dims.ceil_divide(self.split.tiles, dims.maximum(self.blocks, 1))
             self.blocks = dims.ceil_divide(self.split.tiles, dims.maximum(self.block_tiles, 1))
 
         # Threads take consecutive units. They divide whichever operand is larger, and each reads all of the other.
-        self.weight_bytes = likely(self.panels) * likely(self.depth) * tile.row_bytes
-        by_columns = self.weight_bytes > likely(self.split.total) * row_bytes and isinstance(self.panels, int)
+        outweighs = self.weight_bytes > likely(self.split.total) * row_bytes
+        by_columns = outweighs and not keeps_rows and isinstance(self.panels, int)
         strips = threads * math.ceil(self.weight_bytes / threads / _STRIP_BYTES) if by_columns else 1
         self.strip_panels = dims.ceil_divide(self.panels, strips)
         self.grid = (*problem.batch, strips, self.blocks, self.strip_panels)
@@ -221,6 +224,14 @@ class _Contraction:
         self.sums = frame.scratch(self.most_tiles * tile.rows * tile.width, tile.dtype)
         if not self.is_packed:
             self.packed = frame.scratch(self.tap_step * self.run_step * tile.width, tile.dtype)
+
+    def _keeps_rows(self, row_bytes: int, threads: int) -> bool:
+        """Whether every thread had better read all the weights, so that its rows stay with it for the next kernel."""
+        if not self.is_packed or threads == 1 or likely(self.split.tiles) < 2 * threads:
+            return False
+        # Divided by columns, a thread reads every row, and its share of the result goes to another core and back.
+        moved = row_bytes + 2 * likely(self.problem.columns) * self.tile.dtype.itemsize // threads
+        return self.weight_bytes <= min(likely(self.split.total) * moved, self.frame.target.l2_bytes)
 
     def emit(self) -> None:
         frame = self.frame
