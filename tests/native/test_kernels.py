@@ -232,3 +232,14 @@ def test_a_large_reduction_takes_two_kernels_and_any_size(shape, combine):
 def test_a_long_sum_keeps_its_digits(target):
     x = np.full(3_000_001, 0.1, np.float32)
     native.assert_close(run(lambda x: [t.reduce(x, "add")], [x], target)(x), np.array(300000.1, np.float32), 4e-6)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int64])
+@pytest.mark.parametrize(("stride", "count"), [(2, 2), (2, 9), (3, 4), (4, 12)])
+def test_strided_reads_that_share_a_mask_stop_at_the_end(target, dtype, stride, count):
+    def larger(x):
+        return [t.maximum(*(t.strided_slice(x, {0: (start, stride, count)}) for start in (0, stride)))]
+
+    x = (normal(count * stride + 1) * 100).astype(dtype)
+    version = run(larger, [x], target)
+    native.assert_close(version(x), np.maximum(x[:-1:stride], x[stride::stride]))

@@ -9,6 +9,7 @@ from fuseline.ir.types import BOOL, FLOAT32, INT32, INT64, UINT8, UINT16, DType
 
 WORD = 8
 _LARGEST_VECTOR = 1024
+_AVX2_BYTES = 32
 
 
 def offset(pointer: Register, elements: Number, dtype: DType = UINT8) -> Register:
@@ -55,23 +56,32 @@ def load(
     text = f"load {type_text(stored, lanes)}, {pointer}, align 1"
     if mask is not None or pointer.lanes > 1:
         mask = code.spread(1 if mask is None else mask, BOOL, lanes)
-        weight = 2 * lanes if pointer.lanes > 1 else 2
+        mask, weight = (mask, 2 * lanes) if pointer.lanes > 1 else (_hidden(mask, stored), 2)
         arguments = [pointer, code.constant(1, INT32), mask, code.constant(0, stored, lanes)]
         text = _masked_call(code, "gather" if pointer.lanes > 1 else "load", arguments[-1], pointer, arguments)
     operands = [pointer] if mask is None else [pointer, mask]
     bits = code.pure(text, stored, lanes, *operands, weight=weight) if constant else code.effect(text, stored, lanes)
-    return _decode(_kept_masked(bits) if mask is not None and code.target.level == "avx512" else bits, dtype)
+    # LLVM 22 folds a masked load into a user with the same mask, and may later split it off again without the mask.
+    return _decode(_fenced(bits) if mask is not None and code.target.level == "avx512" else bits, dtype)
 
 
-def _kept_masked(loaded: Register) -> Register:
-    """LLVM 22 folds a masked load into a user with the same mask, and may later split it off again without the mask.
-
-    A fence between the two prevents that, and is no instruction.
-    """
-    code = loaded.code
-    floats = code.bitcast(loaded, FLOAT32)
+def _fenced(x: Register) -> Register:
+    """The same bits, which LLVM cannot trace to their source. It is no instruction."""
+    code = x.code
+    floats = code.bitcast(x, FLOAT32)
     fence = f"llvm.arithmetic.fence.{type_suffix(FLOAT32, floats.lanes)}"
-    return code.bitcast(code.pure_call(fence, floats, floats, weight=0), loaded.dtype)
+    return code.bitcast(code.pure_call(fence, floats, floats, weight=0), x.dtype)
+
+
+def _hidden(mask: Register, dtype: DType) -> Register:
+    """`mask`, for an access to consecutive elements of `dtype`.
+
+    On AVX2, LLVM 22 may split a wide access in two, find a half's mask all false, and then load that half whole.
+    """
+    code = mask.code
+    if code.target.level != "avx2" or dtype.itemsize < 4 or mask.lanes * dtype.itemsize <= _AVX2_BYTES:
+        return mask
+    return _fenced(code.select(mask, -1, 0, INT64 if dtype.itemsize == WORD else INT32)) < 0
 
 
 def load_strided(
@@ -100,7 +110,8 @@ def store(pointer: Register, x: Register, dtype: DType | None = None, mask: Regi
     if mask is None and pointer.lanes == 1:
         code.statement(f"store {bits}, {pointer}, align 1")
         return
-    arguments = [bits, pointer, code.constant(1, INT32), code.spread(1 if mask is None else mask, BOOL, x.lanes)]
+    mask = code.spread(1 if mask is None else mask, BOOL, x.lanes)
+    arguments = [bits, pointer, code.constant(1, INT32), mask if pointer.lanes > 1 else _hidden(mask, bits.dtype)]
     text = _masked_call(code, "scatter" if pointer.lanes > 1 else "store", bits, pointer, arguments)
     code.statement(text, weight=3 * x.lanes if pointer.lanes > 1 else 4)
 
