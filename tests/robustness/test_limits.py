@@ -47,9 +47,16 @@ def test_functions_that_multiply_are_refused_before_they_are_inlined(monkeypatch
         fuseline.load(calls(20, 10))
 
 
+class Template(torch.nn.Module):
+    """TorchScript renames a class that was scripted before with other constants, so no other test may use this one."""
+
+    def forward(self, x):
+        return x
+
+
 def methods(depth, width, last="torch.relu(x)"):
     """A TorchScript module whose methods each call the next, `width` times."""
-    signature = "(self: __torch__.torch.nn.modules.activation.ReLU, x: Tensor) -> Tensor:"
+    signature = f"(self: __torch__.{__name__}.Template, x: Tensor) -> Tensor:"
     lines = []
     for level, name in enumerate(["forward", *(f"step{n}" for n in range(depth))]):
         body = [f"x = (self).step{level}(x, )"] * width if level < depth else [f"x = {last}"]
@@ -57,9 +64,9 @@ def methods(depth, width, last="torch.relu(x)"):
     text = "\n".join(lines).encode()
 
     def change(name, data):
-        return data.partition(b"  def forward")[0] + text if name.endswith("activation.py") else data
+        return data.partition(b"  def forward")[0] + text if name.endswith(".py") else data
 
-    return edited(saved(torch.nn.ReLU()), change)
+    return edited(saved(Template()), change)
 
 
 def test_methods_that_multiply_are_refused_before_they_are_inlined(monkeypatch):
