@@ -1,6 +1,17 @@
 import shutil
 
 import pytest
+from support.seeded import reseed
+
+
+def pytest_collectstart():
+    """Some modules draw their data as they are imported."""
+    reseed()
+
+
+@pytest.fixture(autouse=True)
+def _same_data_in_any_order():
+    reseed()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -18,11 +18,6 @@ DTYPES = [torch.bool, torch.uint8, torch.int8, torch.int64, torch.float16, torch
 EDGES = torch.tensor([0.0, -0.0, 1e-20, -1e-7, 0.5, -1, 1, 3, -30, 89, 1e25, torch.inf, -torch.inf, torch.nan])
 
 
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
 def check_whole(function, *args, **options):
     """Only as TorchScript and torch.export see it, since PyTorch decomposes it into a library's private kernels."""
     with torch.inference_mode(), CheckedCalls(**options) as calls:

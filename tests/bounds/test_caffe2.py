@@ -5,16 +5,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from support.seeded import RNG, normal
 
 import fuseline
 
-RANDOM = np.random.default_rng(0)
-TABLE = RANDOM.standard_normal((1000, 50), dtype=np.float32)
+TABLE = RNG.standard_normal((1000, 50), dtype=np.float32)
 FUSED = torch.ops.quantized.embedding_bag_byte_prepack(torch.from_numpy(TABLE))
-
-
-def floats(*shape):
-    return RANDOM.standard_normal(shape, dtype=np.float32)
 
 
 def run(call, *arrays):
@@ -35,7 +31,7 @@ def pooled(fused, indices, lengths, weights=None):
 @pytest.mark.parametrize("suffix", ["", "Fused8BitRowwise"])
 def test_pooled_lookups(suffix):
     table = FUSED.numpy() if suffix else TABLE
-    indices, lengths, weights = RANDOM.integers(0, 1000, 9), np.int32([0, 4, 0, 5, 0]), floats(9)
+    indices, lengths, weights = RNG.integers(0, 1000, 9), np.int32([0, 4, 0, 5, 0]), normal(9)
     got = run(f"SparseLengthsSum{suffix}", table, indices, lengths)
     np.testing.assert_allclose(got, pooled(suffix, indices, lengths), atol=1e-5)
     got = run(f"SparseLengthsWeightedSum{suffix}", table, weights, indices.astype(np.int32), lengths)
@@ -52,7 +48,7 @@ def test_bad_lookups_are_refused(indices, lengths, cause):
 
 
 def test_dense_operators():
-    x, weight, bias = floats(2, 3, 4, 5), floats(6, 4, 5), floats(6)
+    x, weight, bias = normal(2, 3, 4, 5), normal(6, 4, 5), normal(6)
     expected = np.tensordot(x, weight, [(2, 3), (1, 2)]) + bias
     np.testing.assert_allclose(run("FC[axis=2, axis_w=-2]", x, weight, bias), expected, atol=1e-5)
     transposed = np.moveaxis(weight, 0, 2)
@@ -64,9 +60,9 @@ def test_dense_operators():
 def test_one_compilation_serves_the_ranker_up_to_its_bounds():
     path = Path(__file__).with_name("bounds_of_a_ranker.ir")
     model = fuseline.load(path, bounds={"batch": 20, "seq": 1000}, strict=True)
-    weight, bias = floats(16, 1, 1024) / 32, floats(16)
+    weight, bias = normal(16, 1, 1024) / 32, normal(16)
     for batch, each in (1, 1), (20, 50), (3, 0), (7, 2):
-        x, indices, lengths = floats(batch, 1024), RANDOM.integers(0, 1000, batch * each), np.int32([each] * batch)
+        x, indices, lengths = normal(batch, 1024), RNG.integers(0, 1000, batch * each), np.int32([each] * batch)
         sums, after = model(x, weight, bias, FUSED.numpy(), indices, lengths)
         np.testing.assert_allclose(sums, pooled(True, indices, lengths), atol=1e-4)
         np.testing.assert_allclose(after, np.tile(x @ weight[:, 0].T + bias, (3, 1)).clip(0), atol=1e-4)

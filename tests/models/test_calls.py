@@ -5,19 +5,14 @@ import onnxruntime
 import pytest
 import torch
 from onnx import parser
+from support.seeded import normal
 
 import fuseline
 from fuseline.runtime.versions import MOST_VERSIONS
 
-RNG = np.random.default_rng(0)
-
 
 def onnx_bytes(text):
     return parser.parse_model('<ir_version: 8, opset_import: ["" : 17, "acme" : 1]>' + text).SerializeToString()
-
-
-def normal(*shape):
-    return RNG.standard_normal(shape, dtype=np.float32)
 
 
 def assert_like_onnxruntime(model, data, **feeds):

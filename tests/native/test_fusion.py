@@ -1,8 +1,8 @@
 """What shares a kernel, what does not, and what shares memory."""
 
-import numpy as np
 import pytest
 from support import native
+from support.seeded import normal
 
 from fuseline import trace as t
 from fuseline.cpu.program import generate
@@ -12,12 +12,6 @@ from fuseline.passes.fuse import MOST_NODES
 from fuseline.passes.memory import plan_memory
 from fuseline.passes.pipeline import run_passes
 from fuseline.target import host_target
-
-RNG = np.random.default_rng(0)
-
-
-def normal(*shape):
-    return RNG.standard_normal(shape, dtype=np.float32)
 
 
 def optimized(function, *arrays):

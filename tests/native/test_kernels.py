@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import native
+from support.seeded import RNG, normal
 
 from fuseline import trace as t
 from fuseline.cpu.kernels import anchor_of
@@ -19,16 +20,10 @@ from fuseline.passes.pipeline import run_passes
 from fuseline.runtime.compiler import Version
 from fuseline.runtime.session import Session
 
-RNG = np.random.default_rng(0)
-
 
 @pytest.fixture(params=native.targets().values(), ids=native.targets())
 def target(request):
     return replace(request.param, guard_pages="after")
-
-
-def normal(*shape):
-    return RNG.standard_normal(shape, dtype=np.float32)
 
 
 def run(function, arrays, target, symbols=None):
@@ -224,8 +219,9 @@ def test_a_large_reduction_takes_two_kernels_and_any_size(shape, combine):
     def total(x):
         return [t.reduce(x, combine, [-1] if shape[0] == 2 else None)]
 
-    smaller = normal(*shape[:-1], 5)
-    stats = native.check(total, [normal(*shape)], [smaller], symbols=[(*[None] * (len(shape) - 1), "n")])
+    # Multiples of 1/256 add exactly in any order. Otherwise a sum near zero is mostly rounding error.
+    calls = [[np.round(normal(*shape[:-1], n) * 256) / 256] for n in (shape[-1], 5)]
+    stats = native.check(total, *calls, symbols=[(*[None] * (len(shape) - 1), "n")])
     assert stats.kernels == 2
 
 

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from support import native
 from support.scripted import saved
+from support.seeded import RNG
 
 import fuseline
 from fuseline import trace as t
@@ -17,8 +18,6 @@ from fuseline.cpu import transposing
 from fuseline.ops.composites.attention import attention
 from fuseline.ops.composites.pooling import Window, average_pool, max_pool, sum_pool
 from fuseline.ops.composites.resize import repeat
-
-RNG = np.random.default_rng(0)
 
 
 @pytest.fixture(params=native.targets().values(), ids=native.targets())
@@ -113,7 +112,6 @@ def test_a_partial_vector_is_not_read_whole(target):
 
 @pytest.mark.parametrize("format", ["onnx", "torchscript"])
 def test_group_norm_between_convolutions_stays_channels_last(format, monkeypatch, capsys):
-    torch.manual_seed(0)
     module = torch.nn.Sequential(torch.nn.Conv2d(9, 24, 1), torch.nn.GroupNorm(4, 24), torch.nn.Conv2d(24, 9, 1))
     x, file = torch.randn(2, 9, 80, 70), io.BytesIO()
     with torch.no_grad():
@@ -143,7 +141,6 @@ class Decoder(torch.nn.Module):
 
 @pytest.mark.parametrize("format", ["onnx", "torchscript"])
 def test_tokens_stay_channels_last_on_their_way_to_a_convolution(format, monkeypatch, capsys):
-    torch.manual_seed(0)
     module, inputs, file = Decoder().eval(), (torch.randn(2, 15, 7), torch.randn(2, 60, 7)), io.BytesIO()
     if format == "onnx":
         torch.onnx.export(module, inputs, file, dynamo=False)

@@ -37,7 +37,6 @@ def check_export(module, path, shapes, dynamic=BATCH, opset=None):
 
 @pytest.fixture
 def path(tmp_path):
-    torch.manual_seed(0)
     return tmp_path / "model.onnx"
 
 

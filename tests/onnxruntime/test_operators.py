@@ -5,16 +5,12 @@ import onnx
 import onnxruntime
 import pytest
 from onnx import helper
+from support.seeded import RNG, normal
 
 import fuseline
 
-RANDOM = np.random.default_rng(0)
 BATCH, LENGTH, HEADS, SIZE, PAST = 2, 5, 4, 16, 3
 HIDDEN = HEADS * SIZE
-
-
-def floats(*shape):
-    return RANDOM.standard_normal(shape, dtype=np.float32)
 
 
 def ints(values):
@@ -51,48 +47,48 @@ def build(kind, inputs, outputs=1, skipped=(), domain="com.microsoft", **attrs):
 
 
 def tokens(width=HIDDEN, length=LENGTH):
-    return floats(BATCH, length, width)
+    return normal(BATCH, length, width)
 
 
 def test_activations():
     check("Gelu", [tokens()])
-    check("BiasGelu", [tokens(), floats(HIDDEN)])
+    check("BiasGelu", [tokens(), normal(HIDDEN)])
     check("FastGelu", [tokens()])
-    check("FastGelu", [tokens(), floats(HIDDEN)])
+    check("FastGelu", [tokens(), normal(HIDDEN)])
     check("QuickGelu", [tokens()])
     check("QuickGelu", [tokens()], alpha=0.5)
 
 
 def test_fused_matmul():
-    check("FusedMatMul", [floats(2, 4, 3), floats(5, 4)], transA=1, transB=1, alpha=0.5)
-    check("FusedMatMul", [floats(3, 2, 6, 4), floats(4, 2, 6, 5)], transBatchA=1, transBatchB=1)
-    check("FusedMatMul", [floats(4, 2, 3), floats(2, 4, 5)], transBatchA=1, transA=1)
+    check("FusedMatMul", [normal(2, 4, 3), normal(5, 4)], transA=1, transB=1, alpha=0.5)
+    check("FusedMatMul", [normal(3, 2, 6, 4), normal(4, 2, 6, 5)], transBatchA=1, transBatchB=1)
+    check("FusedMatMul", [normal(4, 2, 3), normal(2, 4, 5)], transBatchA=1, transA=1)
 
 
 def test_quantized_products():
     # Seven bits, since onnxruntime's products of whole bytes saturate on some CPUs.
-    signed, unsigned = RANDOM.integers(-64, 64, (HIDDEN, 7), np.int8), RANDOM.integers(0, 128, (HIDDEN, 7), np.uint8)
+    signed, unsigned = RNG.integers(-64, 64, (HIDDEN, 7), np.int8), RNG.integers(0, 128, (HIDDEN, 7), np.uint8)
     step = np.float32([0.01])
     check("DynamicQuantizeMatMul", [tokens(), signed, step])
-    check("DynamicQuantizeMatMul", [tokens(), unsigned, abs(floats(7)) / 100, unsigned[0], floats(7)])
-    check("MatMulIntegerToFloat", [unsigned.T.copy(), signed, step, step, np.uint8([9]), np.int8([-3]), floats(7)])
+    check("DynamicQuantizeMatMul", [tokens(), unsigned, abs(normal(7)) / 100, unsigned[0], normal(7)])
+    check("MatMulIntegerToFloat", [unsigned.T.copy(), signed, step, step, np.uint8([9]), np.int8([-3]), normal(7)])
 
 
 def test_layer_norms():
-    gamma, beta, bias = floats(3, HIDDEN)
+    gamma, beta, bias = normal(3, HIDDEN)
     check("SkipLayerNormalization", [tokens(), tokens(), gamma])
     check("SkipLayerNormalization", [tokens(), tokens()[0], gamma, beta, bias], 4, (1, 2), epsilon=0.1)
     check("SkipSimplifiedLayerNormalization", [tokens(), tokens(), gamma, bias], 4, (1, 2))
     check("SimplifiedLayerNormalization", [tokens(), gamma], domain="")
-    check("SimplifiedLayerNormalization", [tokens(), floats(LENGTH, HIDDEN)], 2, domain="", axis=1, epsilon=0.1)
+    check("SimplifiedLayerNormalization", [tokens(), normal(LENGTH, HIDDEN)], 2, domain="", axis=1, epsilon=0.1)
 
 
 PADDED = ints([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0]])
 
 
 def test_embedding():
-    ids, segment_ids, position_ids = (ints(RANDOM.integers(0, n, (BATCH, LENGTH))) for n in (20, 2, 9))
-    words, positions, segments, (gamma, beta) = (floats(rows, HIDDEN) for rows in (20, 9, 2, 2))
+    ids, segment_ids, position_ids = (ints(RNG.integers(0, n, (BATCH, LENGTH))) for n in (20, 2, 9))
+    words, positions, segments, (gamma, beta) = (normal(rows, HIDDEN) for rows in (20, 9, 2, 2))
     check("EmbedLayerNormalization", [ids, segment_ids, words, positions, segments, gamma, beta, PADDED], 3)
     check("EmbedLayerNormalization", [ids, None, words, positions, None, gamma, beta, None, position_ids], 2)
     model, feed = build("EmbedLayerNormalization", [ids - 20, None, words, positions, None, gamma, beta])
@@ -106,45 +102,45 @@ MASKS = {
     "ends and starts": ints([5, 4, 2, 0]),
     "keys": PADDED,
     "whole row": PADDED * ints([[1], [0]]),
-    "pairs": ints(RANDOM.integers(0, 2, (BATCH, LENGTH, LENGTH)) | np.eye(LENGTH, dtype=int)),
+    "pairs": ints(RNG.integers(0, 2, (BATCH, LENGTH, LENGTH)) | np.eye(LENGTH, dtype=int)),
 }
 
 
 @pytest.mark.parametrize("mask", MASKS)
 def test_attention_masks(mask):
-    operands = [tokens(), floats(HIDDEN, 3 * HIDDEN) / 8, floats(3 * HIDDEN), MASKS[mask]]
+    operands = [tokens(), normal(HIDDEN, 3 * HIDDEN) / 8, normal(3 * HIDDEN), MASKS[mask]]
     check("Attention", operands, num_heads=HEADS, mask_filter_value=-100.0)
 
 
 def test_attention_options():
-    x, weights, bias = tokens(), floats(HIDDEN, 3 * HIDDEN) / 8, floats(3 * HIDDEN)
-    past, extra = floats(2, BATCH, HEADS, PAST, SIZE), floats(1, HEADS, LENGTH, LENGTH)
+    x, weights, bias = tokens(), normal(HIDDEN, 3 * HIDDEN) / 8, normal(3 * HIDDEN)
+    past, extra = normal(2, BATCH, HEADS, PAST, SIZE), normal(1, HEADS, LENGTH, LENGTH)
     check("Attention", [x, weights, bias, None, past], 2, num_heads=HEADS, unidirectional=1)
     check("Attention", [x, weights, bias, PADDED, None, extra], num_heads=HEADS, scale=0.1, unidirectional=1)
     check("Attention", [x, weights, bias], num_heads=HEADS, qkv_hidden_sizes=[48, 48, 96])
 
 
 def test_multi_head_attention():
-    bias, cache = floats(3 * HIDDEN), list(floats(2, BATCH, HEADS, PAST, SIZE))
+    bias, cache = normal(3 * HIDDEN), list(normal(2, BATCH, HEADS, PAST, SIZE))
     for mask in PADDED, ints([5, 2]), MASKS["pairs"]:
         check("MultiHeadAttention", [tokens(), tokens(), tokens(), bias, mask], num_heads=HEADS)
     check("MultiHeadAttention", [tokens(), tokens(length=7), tokens(32, 7)], num_heads=HEADS, scale=0.3)
     check("MultiHeadAttention", [tokens(), *cache, bias], num_heads=HEADS)
-    extra = floats(BATCH, 1, LENGTH, LENGTH + PAST)
+    extra = normal(BATCH, 1, LENGTH, LENGTH + PAST)
     operands = [tokens(), tokens(), tokens(), bias, None, extra, *cache]
     check("MultiHeadAttention", operands, 3, num_heads=HEADS, unidirectional=1)
 
 
 def rotations(pairs):
-    angles = floats(16, pairs)
+    angles = normal(16, pairs)
     return [np.cos(angles), np.sin(angles)]
 
 
 @pytest.mark.parametrize("interleaved", [0, 1])
 def test_rotary_embedding(interleaved):
-    ids = RANDOM.integers(0, 16, (BATCH, LENGTH))
+    ids = RNG.integers(0, 16, (BATCH, LENGTH))
     check("RotaryEmbedding", [tokens(), ids, *rotations(SIZE // 2)], interleaved=interleaved)
-    split = floats(BATCH, HEADS, LENGTH, SIZE)
+    split = normal(BATCH, HEADS, LENGTH, SIZE)
     check("RotaryEmbedding", [split, np.array([3]), *rotations(SIZE // 2)], interleaved=interleaved)
     partly = {"num_heads": HEADS, "rotary_embedding_dim": 8, "interleaved": interleaved}
     check("RotaryEmbedding", [tokens(), ids, *rotations(4)], **partly)
@@ -154,8 +150,8 @@ GROUPED = {"num_heads": HEADS, "kv_num_heads": 2}
 
 
 def grouped(length, held, ends):
-    cache = list(floats(2, len(ends), 2, held, SIZE))
-    new = [floats(len(ends), length, heads * SIZE) for heads in (HEADS, 2, 2)]
+    cache = list(normal(2, len(ends), 2, held, SIZE))
+    new = [normal(len(ends), length, heads * SIZE) for heads in (HEADS, 2, 2)]
     return [*new, *cache, ints(ends) - 1, ints(max(ends))]
 
 
@@ -171,7 +167,7 @@ def test_group_query_attention(length, held, ends):
 def test_group_query_attention_options():
     check("GroupQueryAttention", grouped(3, 4, [7]), 3, local_window_size=2, scale=0.2, **GROUPED)
     check("GroupQueryAttention", grouped(3, 4, [7]), 3, causal=0, **GROUPED)
-    biased = [*grouped(1, 4, [5, 5]), None, None, None, floats(1, HEADS, 1, 5)]
+    biased = [*grouped(1, 4, [5, 5]), None, None, None, normal(1, HEADS, 1, 5)]
     check("GroupQueryAttention", biased, 3, softcap=1.5, **GROUPED)
     query, key, value, *rest = grouped(1, 4, [5, 3])
     packed = [np.concatenate([query, key, value], 2), None, None, *rest, *rotations(SIZE // 2), np.array([[9], [2]])]
@@ -187,10 +183,10 @@ def test_lengths_beyond_the_cache_are_refused():
 @pytest.mark.parametrize(
     ("name", "kind", "inputs", "attrs"),
     [
-        ("do_rotary", "Attention", [tokens(), floats(HIDDEN, 3 * HIDDEN)], {"num_heads": HEADS, "do_rotary": 1}),
-        ("head_sink", "GroupQueryAttention", [*grouped(1, 2, [3]), *[None] * 4, floats(HEADS)], GROUPED),
+        ("do_rotary", "Attention", [tokens(), normal(HIDDEN, 3 * HIDDEN)], {"num_heads": HEADS, "do_rotary": 1}),
+        ("head_sink", "GroupQueryAttention", [*grouped(1, 2, [3]), *[None] * 4, normal(HEADS)], GROUPED),
         ("kv_cache_bit_width", "GroupQueryAttention", grouped(1, 2, [3]), GROUPED | {"kv_cache_bit_width": 4}),
-        ("'scale' = 2", "RotaryEmbedding", [tokens(), np.zeros(1, int), floats(9, 8), floats(9, 8)], {"scale": 2.0}),
+        ("'scale' = 2", "RotaryEmbedding", [tokens(), np.zeros(1, int), normal(9, 8), normal(9, 8)], {"scale": 2.0}),
         ("input 1", "Gelu", [tokens(), tokens()], {}),
     ],
 )
@@ -201,7 +197,7 @@ def test_what_is_not_handled_is_refused_by_name(name, kind, inputs, attrs):
 
 
 def test_a_packed_query_is_refused():
-    model, feed = build("MultiHeadAttention", [floats(BATCH, LENGTH, HEADS, 3, SIZE)], num_heads=HEADS)
+    model, feed = build("MultiHeadAttention", [normal(BATCH, LENGTH, HEADS, 3, SIZE)], num_heads=HEADS)
     with pytest.raises(fuseline.FuselineError, match="packed 'query'"):
         fuseline.load(model, strict=True)(**feed)
 

@@ -181,7 +181,6 @@ def test_an_encoder_layer_as_torch_exports_it(dynamo, opset):
         def forward(self, x, mask):
             return super().forward(x, mask)
 
-    torch.manual_seed(0)
     layer = Layer(8, 2, 16, activation="gelu", batch_first=True).eval()
     arrays, file = (normal(3, 5, 8), np.triu(np.ones((5, 5), bool), 1)), io.BytesIO()
     program = torch.onnx.export(

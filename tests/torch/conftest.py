@@ -5,7 +5,6 @@ import torch
 @pytest.fixture(autouse=True)
 def fresh_dynamo():
     torch.compiler.reset()
-    torch.manual_seed(0)
 
 
 @pytest.fixture(autouse=True)
