@@ -12,6 +12,7 @@ from support import native
 from support.seeded import RNG, normal
 
 from fuseline import trace as t
+from fuseline.cpu.contraction import _Contraction
 from fuseline.cpu.kernels import anchor_of
 from fuseline.cpu.tile import choose_tile
 from fuseline.ir.types import FLOAT32, INT32
@@ -49,6 +50,14 @@ def test_matmul_with_an_epilogue_at_any_number_of_rows(target, constant, first_r
     for rows in (*range(10), 49, 500):
         x = normal(rows, depth)
         native.assert_close(version(x, weight), np.maximum(x @ weight + bias, 0))
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns", "by_columns"), [(196, 64, 384, False), (49, 300, 2101, True)])
+def test_threads_divide_the_columns_only_of_large_weights(target, monkeypatch, rows, depth, columns, by_columns):
+    weight, x, products, emit = normal(depth, columns), normal(rows, depth), [], _Contraction.emit
+    monkeypatch.setattr(_Contraction, "emit", lambda self: products.append(self) or emit(self))
+    native.assert_close(run(lambda x: [x @ t.constant(weight)], [x], target)(x), x @ weight)
+    assert [product.strip_panels < product.panels for product in products] == [by_columns]
 
 
 @pytest.mark.parametrize("narrow", [np.float32, ml_dtypes.bfloat16])

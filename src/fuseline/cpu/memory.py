@@ -77,6 +77,7 @@ def _hidden(mask: Register, dtype: DType) -> Register:
     """`mask`, for an access to consecutive elements of `dtype`.
 
     On AVX2, LLVM 22 may split a wide access in two, find a half's mask all false, and then load that half whole.
+    A store's mask is hidden too, as a precaution.
     """
     code = mask.code
     if code.target.level != "avx2" or dtype.itemsize < 4 or mask.lanes * dtype.itemsize <= _AVX2_BYTES:
