@@ -10,10 +10,11 @@ RNG = np.random.default_rng(SEED)
 
 def reseed():
     RNG.bit_generator.state = np.random.default_rng(SEED).bit_generator.state
-    with contextlib.suppress(ModuleNotFoundError):  # The emulated AArch64 has no PyTorch.
-        import torch
+    # The emulated AArch64 has no PyTorch, and there a plain `import torch` finds the folder tests/torch.
+    with contextlib.suppress(ImportError):
+        from torch import default_generator
 
-        torch.default_generator.manual_seed(SEED)
+        default_generator.manual_seed(SEED)
 
 
 def normal(*shape):
