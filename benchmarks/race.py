@@ -33,7 +33,7 @@ WORKLOADS = [
 ]
 HELD_OUT = [
     *("resnet50_x4", "mobilenet_v2_x8", "minilm_x8", "bilstm_x16", "policy_mlp_x256"),
-    *("resnet18", "efficientnet_b0", "regnet", "convnext", "densenet", "unet"),
+    *("resnet18", "efficientnet_b0", "regnet", "convnext", "densenet", "unet", "segformer"),
     *("vit_small", "distilbert", "llama", "whisper_encoder", "wav2vec2", "gru"),
 ]
 FROM_TORCHSCRIPT = {"dlrm", "custom_lstm"}  # Their ONNX exports lose their structure.
