@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from support.registers import LEVELS, map_registers, new_module
 
-from fuseline.cpu import arithmetic
-from fuseline.cpu.builder import Code
+from fuseline.codegen import arithmetic
+from fuseline.codegen.builder import Code
 from fuseline.errors import OperandError
 from fuseline.ir import registry
 from fuseline.ir.graph import Node, Value

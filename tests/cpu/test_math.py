@@ -8,9 +8,9 @@ import pytest
 from support.registers import LEVELS, map_registers
 
 from fuseline import target
-from fuseline.cpu import linker, math, memory
-from fuseline.cpu.builder import Code, Module
-from fuseline.cpu.registers import POINTER
+from fuseline.codegen import linker, math, memory
+from fuseline.codegen.builder import Code, Module
+from fuseline.codegen.registers import POINTER
 from fuseline.ir.types import FLOAT32, FLOAT64
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

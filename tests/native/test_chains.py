@@ -8,18 +8,18 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import native
+from support.native import optimize
 
 from fuseline import trace as t
-from fuseline.cpu.chain import convolutions
-from fuseline.passes import chain
-from fuseline.passes.pipeline import run_passes
+from fuseline.cpu.kernels.chain import convolutions
+from fuseline.cpu.passes import chain
 
 TARGETS = list(native.targets().values())
 
 
 def longest_chain(graph):
     graph = graph.copy()
-    run_passes(graph)
+    optimize(graph)
     graph.verify()
     return max(len(convolutions(node.subgraph)) for node in graph.nodes if node.subgraph)
 

@@ -9,7 +9,7 @@ from onnx import parser
 from support import native
 
 import fuseline
-from fuseline.cpu import kernels
+from fuseline.cpu.kernels import table as kernels
 from fuseline.passes.rules import apply_rules
 
 X = np.linspace(-9, 9, 3 * 21, dtype=np.float32).reshape(3, 21)

@@ -2,21 +2,21 @@
 
 import pytest
 from support import native
+from support.native import optimize
 from support.seeded import normal
 
 from fuseline import trace as t
-from fuseline.cpu.program import generate
+from fuseline.cpu.launch.program import generate
 from fuseline.ops.composites.activations import gelu
 from fuseline.ops.composites.normalization import layer_norm
 from fuseline.passes.fuse import MOST_NODES
 from fuseline.passes.memory import plan_memory
-from fuseline.passes.pipeline import run_passes
 from fuseline.target import host_target
 
 
 def optimized(function, *arrays):
     graph = native.trace(function, arrays)
-    run_passes(graph)
+    optimize(graph)
     graph.verify()
     return graph
 

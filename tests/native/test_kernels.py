@@ -9,15 +9,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import native
+from support.native import optimize
 from support.seeded import RNG, normal
 
 from fuseline import trace as t
-from fuseline.cpu.contraction import _Contraction
-from fuseline.cpu.kernels import anchor_of
-from fuseline.cpu.tile import choose_tile
+from fuseline.cpu.kernels.contraction import _Contraction
+from fuseline.cpu.kernels.table import anchor_of
+from fuseline.cpu.kernels.tile import choose_tile
 from fuseline.ir.types import FLOAT32, INT32
 from fuseline.ops.composites.attention import attention
-from fuseline.passes.pipeline import run_passes
 from fuseline.runtime.compiler import Version
 from fuseline.runtime.session import Session
 
@@ -34,7 +34,7 @@ def run(function, arrays, target, symbols=None):
 
 def anchors(function, *arrays):
     graph = native.trace(function, arrays)
-    run_passes(graph)
+    optimize(graph)
     return [anchor_of(node.subgraph) for node in graph.nodes if node.subgraph]
 
 
@@ -157,7 +157,7 @@ def test_winograd_composites_mean_the_convolution(channels, step):
     x, weight, ones = normal(1, channels, 21, 22), normal(channels, channels, 3, 3), [1, 1]
     graph = native.trace(lambda x: [t.conv(x, t.constant(weight), ones, ones, [1, 0], [2, 1])], [x])
     (expected,) = native.interpret(graph, [x])
-    run_passes(graph)
+    optimize(graph)
     assert step in str(graph)
     native.assert_close(native.interpret(graph, [x])[0], expected)
 

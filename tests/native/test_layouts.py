@@ -14,7 +14,7 @@ from support.seeded import RNG
 
 import fuseline
 from fuseline import trace as t
-from fuseline.cpu import transposing
+from fuseline.codegen import transposing
 from fuseline.ops.composites.attention import attention
 from fuseline.ops.composites.pooling import Window, average_pool, max_pool, sum_pool
 from fuseline.ops.composites.resize import repeat

@@ -9,7 +9,7 @@ from support.onnx_models import assert_same, declare, floats, make_model, node, 
 import fuseline
 from fuseline import cli
 from fuseline.errors import InputError, UnsupportedError
-from fuseline.formats.onnx.export import files
+from fuseline.export import files
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 

@@ -9,7 +9,8 @@ from support.small_models import Dense, output_of, run_python, start_python
 
 import fuseline
 from fuseline import formats, system
-from fuseline.runtime.saved import container, content
+from fuseline.formats.fsl import container
+from fuseline.runtime.saved import content
 from fuseline.runtime.saved.cache import finish_writing
 
 DENSE = Dense()
@@ -200,7 +201,7 @@ def test_weights_written_through_an_open_mapping_are_seen_to_change(path):
 def test_a_child_forked_in_the_middle_of_a_write_leaves_it_whole(path):
     code = """
         import os, signal, sys, threading, fuseline
-        from fuseline.runtime.saved.container import Writer
+        from fuseline.formats.fsl.container import Writer
         from support.small_models import Dense
         inside, resume, finish = threading.Event(), threading.Event(), Writer.finish
         Writer.finish = lambda *arguments: (inside.set(), resume.wait(), finish(*arguments))

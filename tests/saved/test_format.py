@@ -12,8 +12,8 @@ import pytest
 from support.small_models import Dense
 
 import fuseline
+from fuseline.formats.fsl.container import Reader, Writer, checksum
 from fuseline.runtime.loading import read_source
-from fuseline.runtime.saved.container import Reader, Writer, checksum
 
 HERE = Path(__file__).parent
 FIXTURES = sorted(HERE.glob("*.fsl"))

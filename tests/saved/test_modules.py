@@ -11,8 +11,8 @@ from support.scripted import assert_same, reference_of, saved
 
 import fuseline
 from fuseline import cli, formats
+from fuseline.formats.fsl.container import Writer
 from fuseline.runtime.saved.cache import finish_writing
-from fuseline.runtime.saved.container import Writer
 
 
 class Pair(NamedTuple):

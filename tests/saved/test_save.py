@@ -47,7 +47,7 @@ def test_a_start_imports_neither_readers_nor_the_compiler(tmp_path):
         print(*sys.modules)
     """
     heavy = ("onnx", "torch", "rich", "fuseline.ops", "fuseline.passes", "fuseline.trace", "fuseline.prims")
-    heavy += ("fuseline.cpu.builder",)  # So not even the thread pool is compiled.
+    heavy += ("fuseline.codegen.builder",)  # So not even the thread pool is compiled.
     assert [name for name in run_python(code, path).split() if name.startswith(heavy)] == []
 
 

@@ -5,6 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from fuseline import trace as t
+from fuseline.cpu.passes.pipeline import pipeline
+from fuseline.passes.pipeline import run_passes
 from fuseline.prims.interpreter import interpret
 from fuseline.runtime.compiler import Version
 from fuseline.runtime.session import Session
@@ -24,6 +26,10 @@ def trace(function, arrays, symbols=None):
     symbols = symbols or [(None,) * array.ndim for array in arrays]
     examples = [t.Example(f"x{n}", *pair) for n, pair in enumerate(zip(arrays, symbols, strict=True))]
     return t.trace_function(lambda inputs: function(*inputs), examples)
+
+
+def optimize(graph, target=None, threads=2):
+    run_passes(graph, pipeline(target or host_target(), threads))
 
 
 def compile_graph(graph, target=None, threads=2):

@@ -6,9 +6,9 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from fuseline import target
-from fuseline.cpu import linker, memory
-from fuseline.cpu.builder import Code, Module
-from fuseline.cpu.registers import POINTER
+from fuseline.codegen import linker, memory
+from fuseline.codegen.builder import Code, Module
+from fuseline.codegen.registers import POINTER
 from fuseline.ir.types import INT64
 
 LEVELS = target.host_levels()

@@ -23,9 +23,9 @@ from fuseline.cli.report.findings import Findings, describe_port
 from fuseline.cli.support import outputs, trial
 from fuseline.cli.support.progress import progress
 from fuseline.errors import FuselineError
+from fuseline.inspect.inspection import Inspection, inspect
 from fuseline.prims.define import Array
 from fuseline.runtime.compiler import Version
-from fuseline.runtime.inspection import Inspection, inspect
 from fuseline.runtime.loading import model_of, read_source
 from fuseline.runtime.model import Model
 from fuseline.runtime.script.fallback import unknown_operators

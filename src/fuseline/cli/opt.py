@@ -90,9 +90,10 @@ def _find_pass(name: str) -> Callable[[Graph], object]:
         return eliminate_guards
     if name == _LOWER:
         return lambda graph: None
-    from fuseline.passes.pipeline import PIPELINE
+    from fuseline.cpu.passes.pipeline import pipeline
+    from fuseline.target import host_target
 
-    passes = {step.name: step.run for step in PIPELINE}
+    passes = {step.name: step.run for step in pipeline(host_target(), threads=1)}
     if name not in passes:
         raise FuselineError(f"there is no pass '{name}'; choose from {', '.join((_GUARDS, _LOWER, *passes))}")
     return passes[name]

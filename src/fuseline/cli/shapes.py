@@ -19,13 +19,13 @@ from fuseline.cli.support.inputs import listed
 from fuseline.cli.support.progress import progress
 from fuseline.errors import InputError
 from fuseline.formats import Port
+from fuseline.inspect.shapes import Report, infer_bounds
 from fuseline.ir import registry
 from fuseline.ir.dims import LARGEST_SIZE
 from fuseline.ir.graph import Graph
 from fuseline.ir.types import NATIVE_DTYPES
 from fuseline.passes.bounds import STOP_LIST, Bound
 from fuseline.runtime.loading import read_source
-from fuseline.runtime.shapes import Report, infer_bounds
 
 _DTYPES = {dtype.name: dtype for dtype in NATIVE_DTYPES}
 

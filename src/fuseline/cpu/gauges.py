@@ -7,11 +7,11 @@ import time
 
 import numpy as np
 
-from fuseline.cpu import linker, memory
-from fuseline.cpu.builder import Code, Module
-from fuseline.cpu.frame import LINE
-from fuseline.cpu.pool import shared_pool
-from fuseline.cpu.registers import POINTER
+from fuseline.codegen import linker, memory
+from fuseline.codegen.builder import Code, Module
+from fuseline.codegen.frame import LINE
+from fuseline.codegen.registers import POINTER
+from fuseline.cpu.launch.pool import shared_pool
 from fuseline.ir.types import FLOAT32, INT64
 from fuseline.target import Target
 

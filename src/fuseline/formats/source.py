@@ -9,7 +9,6 @@ from fuseline.ir.dims import Expr
 from fuseline.ir.graph import Graph, Value
 from fuseline.ir.types import DType, ListType, OptionalType, TensorType, Type
 
-TORCH_DOMAINS = ("aten::", "prim::", "prims::", "torchvision::")
 MOST_NODES = 2_000_000  # In a model, once its calls are inlined.
 
 

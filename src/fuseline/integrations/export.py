@@ -12,10 +12,10 @@ from torch.utils import _pytree as pytree
 
 from fuseline.errors import UnsupportedError
 from fuseline.formats.source import Port
+from fuseline.integrations.export_capture import covers, general_capture
 from fuseline.ir.graph import Graph
 from fuseline.ops.script.values import ScriptObject
 from fuseline.runtime.export import Dynamic, make_examples
-from fuseline.runtime.export_capture import covers, general_capture
 from fuseline.runtime.inputs import to_torch
 from fuseline.runtime.script.conversion import to_arrays
 from fuseline.runtime.script.export import trace_method

@@ -13,6 +13,7 @@ from fuseline.ir.graph import Node
 from fuseline.ir.types import Type
 
 VERSION = "opset"  # The attribute in which a node of a versioned domain states its version.
+TORCH_DOMAINS = ("aten::", "prim::", "prims::", "torchvision::")
 
 
 @dataclass(frozen=True)

@@ -18,10 +18,10 @@ from fuseline.ir.alias import AliasAnalysis
 from fuseline.ir.dims import Expr, Shape
 from fuseline.ir.graph import Graph, Node, Value
 from fuseline.ir.types import DType, TensorType
+from fuseline.lower.onnx import Lowering
 from fuseline.passes.bounds_limits import Limits
-from fuseline.passes.lower import Lowering
 from fuseline.passes.memory import plan_memory
-from fuseline.passes.pipeline import run_passes
+from fuseline.passes.pipeline import Pass, run_passes
 
 STOP_LIST = ("caffe2::Tile",)
 UNKNOWN = "unknown"
@@ -179,14 +179,14 @@ class Inference:
                 found[value] = Bound(UNKNOWN, value.type.dtype, reason="it is in a branch or loop that does not run")
         return found
 
-    def arena_bytes(self) -> int:
+    def arena_bytes(self, passes: Sequence[Pass]) -> int:
         """The arena of the partition of all that is known. The walk must be `at_bounds`, and this uses it up."""
         graph, skipped = self.problem.graph, (node for node in self.problem.graph.nodes if self._is_skipped(node))
         needed = dict.fromkeys((*graph.outputs, *(value for node in skipped for value in _operands(node))))
         with t.Trace(self.lowered):
             results = [x for value in needed if value not in self.causes for x in _tensors(self.items.get(value))]
             self.lowered.outputs = list(dict.fromkeys(x.value for x in results))
-        run_passes(self.lowered)
+        run_passes(self.lowered, passes)
         return plan_memory(self.lowered).arena_bytes
 
     def _is_skipped(self, node: Node) -> bool:

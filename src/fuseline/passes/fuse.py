@@ -10,10 +10,10 @@ import heapq
 from typing import NamedTuple
 
 from fuseline import ir
-from fuseline.cpu import indices
-from fuseline.cpu.frame import likely
-from fuseline.cpu.kernels import ALONE, CONTRACTIONS, FUSED, POINTWISE, needs_memory, readable_views
-from fuseline.cpu.nests import row_reduction_start
+from fuseline.codegen import indices
+from fuseline.codegen.frame import likely
+from fuseline.cpu.kernels.nests import row_reduction_start
+from fuseline.cpu.kernels.table import ALONE, CONTRACTIONS, FUSED, POINTWISE, needs_memory, readable_views
 from fuseline.ir import dims
 from fuseline.ir.graph import Block, Graph, Node, Use, Value
 from fuseline.prims.movement import VIEWS

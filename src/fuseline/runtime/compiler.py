@@ -8,18 +8,18 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from fuseline import log
-from fuseline.cpu.links import Program, Service, Weight
-from fuseline.cpu.pool import shared_pool
+from fuseline.cpu.launch.executable import Executable
+from fuseline.cpu.launch.links import Program, Service, Weight
+from fuseline.cpu.launch.pool import shared_pool
 from fuseline.errors import InputError
-from fuseline.runtime.executable import Executable
+from fuseline.formats.fsl.container import checksum
 from fuseline.runtime.inputs import row_major
 from fuseline.runtime.premises import Premises
-from fuseline.runtime.saved.container import checksum
 from fuseline.runtime.shelf import Compiled, Label, Symbols
 
 if TYPE_CHECKING:
-    from fuseline.cpu.buffers import MemoryPlan
     from fuseline.ir.graph import Graph
+    from fuseline.passes.buffers import MemoryPlan
     from fuseline.prims.define import Array
     from fuseline.runtime.session import Session
 
@@ -31,7 +31,7 @@ if hasattr(os, "register_at_fork"):
 
 def place_weights(program: Program, plan: MemoryPlan, session: Session) -> dict[Weight, Array]:
     """Takes the arrays out of the plan's constants, so that a folded weight is freed as soon as it is packed."""
-    from fuseline.cpu.guard_pages import guarded_copy
+    from fuseline.cpu.launch.guard_pages import guarded_copy
 
     weights, links = {}, [link for link in program.links if isinstance(link, Weight)]
     last_links = {link.number: link for link in links}
@@ -47,11 +47,12 @@ def place_weights(program: Program, plan: MemoryPlan, session: Session) -> dict[
 
 
 def _compile(graph: Graph, session: Session, is_whole_call: bool, trace: str | None, symbols: Symbols) -> Compiled:
-    from fuseline.cpu.program import generate
+    from fuseline.cpu.launch.program import generate
+    from fuseline.cpu.passes.pipeline import pipeline
     from fuseline.passes.memory import plan_memory
     from fuseline.passes.pipeline import run_passes
 
-    run_passes(graph)
+    run_passes(graph, pipeline(session.target, session.threads))
     start, plan = time.perf_counter(), plan_memory(graph, bool(session.target.guard_pages))
     program, launches = generate(graph, plan, session.target, session.threads)
     log.write("passes", f"code generation took {time.perf_counter() - start:.3f} s")

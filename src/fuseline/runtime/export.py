@@ -7,10 +7,10 @@ from typing import Any, TypeAlias
 
 from fuseline import trace as t
 from fuseline.errors import InputError, UnsupportedError
-from fuseline.formats.onnx.export import trace_for_export
+from fuseline.export import trace_for_export
 from fuseline.formats.source import Port, Source
 from fuseline.ir.graph import Graph
-from fuseline.passes.lower import lower
+from fuseline.lower.onnx import lower
 from fuseline.prims.define import Array
 from fuseline.runtime.inputs import as_array, check_against, match_arguments, row_major
 

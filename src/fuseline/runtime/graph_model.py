@@ -11,7 +11,7 @@ import numpy as np
 from fuseline import log
 from fuseline.errors import InputError, UnsupportedError
 from fuseline.formats.source import Port, Source
-from fuseline.passes.lower import lower, unsupported
+from fuseline.lower.onnx import lower, unsupported
 from fuseline.runtime.inputs import as_array, check_against, is_torch_tensor, match_arguments, row_major, to_torch
 from fuseline.runtime.model import Model
 from fuseline.runtime.session import Session

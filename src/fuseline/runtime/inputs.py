@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fuseline.cpu.launch.executable import canonical_dtype
 from fuseline.errors import InputError
 from fuseline.formats.source import Port
 from fuseline.ir.types import BFLOAT16, BOOL, FLOATS, INT16, INTEGERS, NATIVE_DTYPES
-from fuseline.runtime.executable import canonical_dtype
 
 if TYPE_CHECKING:
     from fuseline.prims.define import Array

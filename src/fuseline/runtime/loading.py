@@ -8,7 +8,8 @@ from functools import partial
 
 from fuseline import formats
 from fuseline.errors import FormatError
-from fuseline.formats.source import TORCH_DOMAINS, Source
+from fuseline.formats.source import Source
+from fuseline.ir.registry import TORCH_DOMAINS
 from fuseline.runtime.model import Model
 from fuseline.runtime.saved.cache import Entry
 from fuseline.runtime.saved.file import SavedFile

@@ -47,7 +47,7 @@ class Model:
 
         `example_inputs` are a tuple, or a dictionary by name. Those that are not tensors become constants.
         """
-        from fuseline.formats.onnx.export import write_onnx
+        from fuseline.export import write_onnx
 
         if not isinstance(path, (str, os.PathLike)):
             raise FuselineError(f"a model is exported to a path, not to {type(path).__name__}")

@@ -10,7 +10,7 @@ from numbers import Integral
 from typing import TYPE_CHECKING
 
 from fuseline import system
-from fuseline.cpu.pool import MOST_THREADS
+from fuseline.cpu.launch.pool import MOST_THREADS
 from fuseline.errors import FuselineError
 from fuseline.runtime.shelf import Shelf
 from fuseline.runtime.weights import WeightStore

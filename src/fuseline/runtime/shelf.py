@@ -11,7 +11,7 @@ from fuseline import log
 from fuseline.errors import FormatError
 
 if TYPE_CHECKING:
-    from fuseline.cpu.links import Program, Weight
+    from fuseline.cpu.launch.links import Program, Weight
     from fuseline.prims.define import Array
     from fuseline.runtime.premises import Premises
 

@@ -12,7 +12,7 @@ from fuseline import system
 from fuseline.ir.types import UINT8, DType
 
 if TYPE_CHECKING:
-    from fuseline.cpu.frame import Packing
+    from fuseline.codegen.frame import Packing
     from fuseline.prims.define import Array
 
 _SAMPLES = 256
@@ -66,7 +66,7 @@ class WeightStore:
 
     def _allocate(self, shape: tuple[int, ...], dtype: DType) -> Array:
         """Memory handed out in order of use, so that prefetching past one weight's end reaches the next."""
-        from fuseline.cpu.frame import LINE
+        from fuseline.codegen.frame import LINE
 
         size = math.prod(shape) * dtype.itemsize
         if size > self._spare.size:

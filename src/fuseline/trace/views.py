@@ -12,6 +12,7 @@ from fuseline.ir import dims
 from fuseline.ir.dims import Dim, Expr, Shape
 from fuseline.ir.graph import Value
 from fuseline.ir.types import FLOAT32, FLOAT64, DType
+from fuseline.prims.define import Array
 from fuseline.trace import movement, strides
 from fuseline.trace.context import current
 from fuseline.trace.control import IrregularControlFlow
@@ -24,6 +25,11 @@ COMPLEX64: DType = np.dtype("complex64")
 COMPLEX128: DType = np.dtype("complex128")
 COMPLEX_OF = {FLOAT32: COMPLEX64, FLOAT64: COMPLEX128}
 PART_OF = {COMPLEX64: FLOAT32, COMPLEX128: FLOAT64}
+
+
+def as_pairs(array: Array) -> Array:
+    """A complex array as real and imaginary parts in a last axis. It shares the memory."""
+    return array[..., None].view(PART_OF[array.dtype]) if array.dtype.kind == "c" else array
 
 
 class Number(Tensor):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fuseline.formats import Port
-from fuseline.runtime.inspection import Inspection
+from fuseline.inspect.inspection import Inspection
 
 _MOST_LINES = 12
 

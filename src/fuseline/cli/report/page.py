@@ -10,7 +10,7 @@ from fuseline.cli.report.findings import Findings, printable
 from fuseline.cli.report.markup import tag
 from fuseline.cli.report.pictures import draw_arena, draw_graph
 from fuseline.cli.support.timing import format_duration
-from fuseline.runtime.inspection import Inspection
+from fuseline.inspect.inspection import Inspection
 
 
 def render(findings: Findings) -> bytes:

@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element
 from fuseline.cli.report.findings import format_bytes, printable
 from fuseline.cli.report.markup import tag
 from fuseline.cli.support.timing import format_duration
-from fuseline.runtime.inspection import Inspection, Step
+from fuseline.inspect.inspection import Inspection, Step
 
 _ROW, _BOX_HEIGHT, _BOX_WIDTH, _MARGIN, _INDENT, _BAR = 40, 26, 400, 70, 14, 60
 _NAME_LETTERS, _RESULT_LETTERS = 28, 30

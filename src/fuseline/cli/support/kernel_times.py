@@ -16,7 +16,7 @@ from fuseline.runtime.session import Session
 
 def report(args: argparse.Namespace, inputs: Mapping[str, Any]) -> None:
     from fuseline.cpu.gauges import Gauges
-    from fuseline.runtime.profile import profile
+    from fuseline.inspect.profile import profile
 
     with progress("profiling"):
         session = Session(args.threads, strict=args.strict)

@@ -11,7 +11,7 @@ import numpy as np
 from fuseline.errors import RunError, UnsupportedError
 from fuseline.ir import registry
 from fuseline.ir.graph import Block, Node
-from fuseline.passes.lower import unsupported
+from fuseline.lower.onnx import unsupported
 from fuseline.runtime.session import Session
 
 

@@ -12,7 +12,7 @@ from fuseline.errors import UnsupportedError
 from fuseline.formats.source import Port
 from fuseline.ir.graph import Graph, Node, Value
 from fuseline.ir.types import NATIVE_DTYPES
-from fuseline.passes.lower import lower
+from fuseline.lower.onnx import lower
 from fuseline.runtime.session import Session
 from fuseline.runtime.versions import VersionTable
 

@@ -125,7 +125,7 @@ class Entry:
 
     def _schedule(self, session: Session) -> None:
         """Runs under `COMPILING`, so no fork comes in the middle of what it imports and builds for the writer."""
-        from fuseline.runtime.saved.source_writer import build_functions
+        from fuseline.formats.fsl.source_writer import build_functions
 
         if (source := session.source_to_cache()) is not None and source is not self._built:
             with suppress(FuselineError, RuntimeError):  # It cannot be saved, or another thread is changing it.

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
 from fuseline.errors import FormatError, FuselineError
+from fuseline.formats.fsl.container import MAGIC, Json, Reader, Writer, reporting_damage
+from fuseline.formats.fsl.signature import decode_port, encode_port
 from fuseline.runtime.saved import native
-from fuseline.runtime.saved.container import MAGIC, Json, Reader, Writer, reporting_damage
-from fuseline.runtime.saved.signature import decode_port, encode_port
 
 if TYPE_CHECKING:
     from fuseline.formats import ModelFile, Source
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 def write(file: BinaryIO, source: Source | None, versions: Sequence[Compiled], session: Session, **more: Json) -> None:
     """Only an entry of the disk cache can be without a `source`."""
-    from fuseline.runtime.saved.source_writer import write_source
+    from fuseline.formats.fsl.source_writer import write_source
 
     writer, index = Writer(file), {"bounds": session.bounds, **more}
     if session.requested_threads == 1:
@@ -89,7 +89,7 @@ class SavedFile:
             raise FormatError(f"cannot read '{model}': {error.strerror or error}") from None
 
     def source(self) -> Source:
-        from fuseline.runtime.saved.source_reader import read_source
+        from fuseline.formats.fsl.source_reader import read_source
 
         if not self.has_source:
             raise FormatError(f"{self.reader.label} holds no graph. If it is from the disk cache, load the original")

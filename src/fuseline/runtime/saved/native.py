@@ -17,10 +17,10 @@ import llvmlite
 import numpy as np
 
 from fuseline import system
-from fuseline.cpu.links import Descriptor, Link, Program, Service, Weight
+from fuseline.cpu.launch.links import Descriptor, Link, Program, Service, Weight
+from fuseline.formats.fsl.container import Json, Reader, Span, Writer
+from fuseline.formats.fsl.signature import decode_dim, encode_dim
 from fuseline.runtime.premises import Premises, Step
-from fuseline.runtime.saved.container import Json, Reader, Span, Writer
-from fuseline.runtime.saved.signature import decode_dim, encode_dim
 from fuseline.runtime.shelf import Compiled, Label
 from fuseline.target import Target
 

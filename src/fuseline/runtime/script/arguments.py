@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from fuseline.lower.rows import Rows
 from fuseline.ops.script.values import Item, ScriptObject, like
 from fuseline.prims.define import Array
-from fuseline.runtime.script.rows import Rows
 from fuseline.trace import Tensor, views
 
 _FEWEST_ROWS = 4  # A list this long, which is only ever joined, goes in as one array, so its length can vary freely.
@@ -17,11 +17,6 @@ _FEWEST_ROWS = 4  # A list this long, which is only ever joined, goes in as one 
 # Each token of a form is a tuple that starts with one of these.
 FIXED, AGAIN, ARRAY, ROWS, NUMBER, LIST, TUPLE, DICT, OBJECT, OTHER = range(10)
 _PLAIN_ARRAY, _INT, _FLOAT = (ARRAY, False, None), (NUMBER, int), (NUMBER, float)
-
-
-def as_pairs(array: Array) -> Array:
-    """A complex array as real and imaginary parts in a last axis. It shares the memory."""
-    return array[..., None].view(views.PART_OF[array.dtype]) if array.dtype.kind == "c" else array
 
 
 def _layout(array: Array) -> Hashable:
@@ -98,7 +93,7 @@ class Arguments:
         if is_strided or is_complex:
             self.form.append((ARRAY, is_complex, _layout(array) if is_strided else None))
             self.numbers += [stride // array.itemsize for stride in array.strides] if is_strided else []
-            self.arrays.append(as_pairs(array))
+            self.arrays.append(views.as_pairs(array))
         else:
             self.form.append(_PLAIN_ARRAY)
             self.arrays.append(array)

@@ -23,10 +23,10 @@ from fuseline.ir.types import (
     TupleType,
     Type,
 )
+from fuseline.lower.state import memory_owner
 from fuseline.ops.script.values import CPU, Item, like, named_tuple
 from fuseline.runtime.inputs import as_array, from_torch, is_torch_tensor, to_torch
 from fuseline.runtime.script import reshapes
-from fuseline.runtime.script.state import memory_owner
 
 _ACCEPTED: dict[Type, tuple[type, ...]] = {
     INT: (int,),

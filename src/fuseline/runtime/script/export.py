@@ -10,19 +10,19 @@ import numpy as np
 
 from fuseline import trace as t
 from fuseline.errors import UnsupportedError
-from fuseline.formats.onnx.export import trace_for_export
+from fuseline.export import trace_for_export
 from fuseline.formats.source import Port
 from fuseline.ir import dims
 from fuseline.ir.dims import Expr, Symbol
 from fuseline.ir.graph import Graph, Node
+from fuseline.lower import rows
+from fuseline.lower.lowering import Lowering
+from fuseline.lower.signals import Replan
+from fuseline.lower.state import Slot, State
 from fuseline.ops.script import numbers
 from fuseline.ops.script.values import Function, Item, ScriptObject
 from fuseline.runtime.export import Dynamic, make_examples
-from fuseline.runtime.script import rows
 from fuseline.runtime.script.conversion import map_leaves
-from fuseline.runtime.script.lowering import Lowering
-from fuseline.runtime.script.signals import Replan
-from fuseline.runtime.script.state import Slot, State
 from fuseline.trace import views
 from fuseline.trace.views import Number, TorchTensor
 

@@ -13,12 +13,12 @@ import numpy as np
 from fuseline.errors import RunError, UnsupportedError
 from fuseline.ir import registry
 from fuseline.ir.graph import Block, Node
+from fuseline.lower.evaluator import STRUCTURAL
+from fuseline.lower.state import State
 from fuseline.ops import script
 from fuseline.ops.aten.arguments import split_keywords
 from fuseline.ops.script.values import Device, Item
 from fuseline.runtime.script.conversion import map_leaves, to_arrays, to_tensors
-from fuseline.runtime.script.evaluator import STRUCTURAL
-from fuseline.runtime.script.state import State
 from fuseline.runtime.session import Session
 
 _AUTOGRAD = (

@@ -13,15 +13,15 @@ from fuseline.errors import FuselineError, RunError, UnsupportedError
 from fuseline.formats.source import Port
 from fuseline.ir.constants import CONSTANT
 from fuseline.ir.graph import Block, Graph, Node, Value
+from fuseline.lower.evaluator import STRUCTURAL, Env, Evaluator, as_results, has_body, locate, run_overload
+from fuseline.lower.signals import CannotLower, NodeByNode, TooManyForms
+from fuseline.lower.state import Slot, State
 from fuseline.ops import script
 from fuseline.ops.script.values import Item, ScriptObject
 from fuseline.runtime.compiler import Version
 from fuseline.runtime.script import reshapes
-from fuseline.runtime.script.evaluator import STRUCTURAL, Env, Evaluator, as_results, has_body, locate, run_overload
 from fuseline.runtime.script.fallback import Fallback
 from fuseline.runtime.script.partition import Context, Partition, boundary
-from fuseline.runtime.script.signals import CannotLower, NodeByNode, TooManyForms
-from fuseline.runtime.script.state import Slot, State
 from fuseline.runtime.session import Session
 
 

@@ -13,6 +13,7 @@ from fuseline.formats.program import ModuleSource
 from fuseline.formats.source import Port, Source
 from fuseline.ir.graph import Graph, Value
 from fuseline.ir.types import NamedType
+from fuseline.lower.state import Slot
 from fuseline.ops.script.values import Function, Item, ScriptClass, ScriptObject
 from fuseline.passes.bounds_deduction import bounded_shape
 from fuseline.runtime.compiler import COMPILING, Version
@@ -21,7 +22,6 @@ from fuseline.runtime.model import Model
 from fuseline.runtime.script import reshapes
 from fuseline.runtime.script.conversion import Intake, map_leaves, to_tensors
 from fuseline.runtime.script.host import Host
-from fuseline.runtime.script.state import Slot
 from fuseline.runtime.session import Session
 from fuseline.runtime.shelf import Compiled
 

@@ -14,20 +14,22 @@ from fuseline.errors import FuselineError, UnsupportedError
 from fuseline.formats.source import Port
 from fuseline.ir.constants import CONSTANT
 from fuseline.ir.graph import Node, Value
+from fuseline.lower import rows
+from fuseline.lower.evaluator import Env, has_body
+from fuseline.lower.lowering import Lowering
+from fuseline.lower.signals import CannotLower, NodeByNode, Replan, TooManyForms
+from fuseline.lower.state import Slot, State
 from fuseline.ops.script.numbers import from_tensor
 from fuseline.ops.script.values import Item
 from fuseline.prims.define import Array
 from fuseline.runtime.compiler import Version
 from fuseline.runtime.inputs import row_major
-from fuseline.runtime.script import reshapes, rows
-from fuseline.runtime.script.arguments import ROWS, Arguments, Rebuilder, as_pairs
-from fuseline.runtime.script.evaluator import Env, has_body
-from fuseline.runtime.script.lowering import Lowering
+from fuseline.runtime.script import reshapes
+from fuseline.runtime.script.arguments import ROWS, Arguments, Rebuilder
 from fuseline.runtime.script.results import Epilogue, Planner, Run
-from fuseline.runtime.script.signals import CannotLower, NodeByNode, Replan, TooManyForms
-from fuseline.runtime.script.state import Slot, State
 from fuseline.runtime.session import BOUNDED_AXES, Session
 from fuseline.runtime.versions import VersionTable
+from fuseline.trace.views import as_pairs
 
 _MOST_VALUES = 2  # A number that takes more values than this becomes an input of the native code.
 _MOST_FORMS = 12

@@ -12,11 +12,11 @@ import numpy as np
 from fuseline import trace as t
 from fuseline.ir.dims import Dim, Expr
 from fuseline.ir.types import DType
+from fuseline.lower import rows
+from fuseline.lower.lowering import Lowering
+from fuseline.lower.state import Slot, members
 from fuseline.ops.script.values import Item, ScriptObject, like
 from fuseline.prims.define import Array
-from fuseline.runtime.script import rows
-from fuseline.runtime.script.lowering import Lowering
-from fuseline.runtime.script.state import Slot, members
 from fuseline.trace import Tensor, strides, views
 from fuseline.trace.mutation import Base
 from fuseline.trace.views import Number, TorchTensor

@@ -1,0 +1,211 @@
+"""Attention in one kernel: a tile of queries at a time goes from scores to result without leaving the first cache."""
+
+from __future__ import annotations
+
+import math as scalar_math
+from collections.abc import Callable
+from dataclasses import replace
+
+from fuseline.codegen import arithmetic, indices, math, memory
+from fuseline.codegen.builder import Module
+from fuseline.codegen.elements import Elements, vector_width
+from fuseline.codegen.frame import Frame, Kernel, Site
+from fuseline.codegen.indices import Index
+from fuseline.codegen.registers import Register
+from fuseline.cpu.kernels import epilogue
+from fuseline.cpu.kernels.contraction import pack_panel, row_or_zeros
+from fuseline.cpu.kernels.tile import Operands, RowSplit, choose_tile, multiply
+from fuseline.ir import dims
+from fuseline.ir.dims import Dim
+from fuseline.ir.graph import Graph, Node, Value
+from fuseline.ir.types import BOOL, FLOAT32, INT64
+
+_BLOCK_TILES = 16  # Of queries, in one unit of work.
+_UNPACKED_QUERIES = 2  # As in a decoder's step: packing the keys would cost more than using them.
+_Stage = Callable[[Dim, Dim], None]
+
+
+class _Attention:
+    def __init__(self, frame: Frame, node: Node) -> None:
+        self.frame, self.node = frame, node
+        self.query, self.key, self.value, *self.bias = node.inputs
+        *batch, queries, self.features = node.output.shape
+        self.keys, self.depth = self.key.shape[-2:]
+        self.mixing = choose_tile(frame.target, self.features, FLOAT32)
+        self.scoring = choose_tile(frame.target, self.keys, FLOAT32)
+        rows = min(self.mixing.rows, self.scoring.rows)
+        self.mixing, self.scoring = replace(self.mixing, rows=rows), replace(self.scoring, rows=rows)
+        self.split = RowSplit(queries, self.scoring)
+        self.grid = (*batch, dims.ceil_divide(self.split.tiles, _BLOCK_TILES))
+        self.key_panels = dims.ceil_divide(self.keys, self.scoring.width)
+        self.value_panels = dims.ceil_divide(self.features, self.mixing.width)
+        self.pitch = self.key_panels * self.scoring.width
+
+        self.packed_keys = frame.scratch(self.pitch * self.depth, FLOAT32)
+        self.packed_values = frame.scratch(self.value_panels * self.mixing.width * self.keys, FLOAT32)
+        self.scores = frame.scratch(rows * self.pitch, FLOAT32)
+        self.weights = frame.scratch(rows * self.pitch, FLOAT32)
+        self.mixed = frame.scratch(rows * self.mixing.width, FLOAT32)
+        self.row_values = frame.scratch(rows, FLOAT32)  # Each row's peak, and later the reciprocal of its sum.
+        self.query_table, self.weight_table = frame.scratch(rows, INT64), frame.scratch(rows, INT64)
+
+    def emit(self) -> None:
+        frame, sizes = self.frame, self.frame.sizes
+        for row in range(self.scoring.rows):
+            memory.write_word(self.weight_table, row, sizes.address(self.weights, row * self.pitch, FLOAT32))
+        with frame.units(self.grid) as (*batch, block):
+            self.batch = tuple(batch)
+            first = block * _BLOCK_TILES
+            is_short = dims.at_most(self.split.total, _UNPACKED_QUERIES)
+            if is_short != 1:
+                with frame.when(1 - is_short), frame.on_change(indices.linearize(batch, self.grid[:-1])):
+                    self._pack()
+            with frame.loop(frame.named(dims.minimum(self.split.tiles - first, _BLOCK_TILES))) as number:
+                start = frame.named(self.split.start(first + number), self.split.total)
+                height = frame.named(self.split.height(first + number))
+                self._either(is_short, self._score_unpacked, self._score, start, height)
+                self._normalize(start, height)
+                self._either(is_short, self._mix_unpacked, self._mix, start, height)
+
+    def _either(self, condition: Dim, if_true: _Stage, if_false: _Stage, start: Dim, height: Dim) -> None:
+        for holds, stage in (condition, if_true), (1 - condition, if_false):
+            if holds != 0:
+                with self.frame.when(holds):
+                    stage(start, height)
+
+    def _score_place(self, row: Dim, column: Dim) -> Dim:
+        tile = self.scoring
+        return (column // tile.width * tile.rows + row) * tile.width + column % tile.width
+
+    def _at(self, operand: Value, row: Dim, column: Dim) -> Index:
+        return indices.broadcast_index((*self.batch, row, column), operand.shape)
+
+    def _key_panel(self, panel: Dim) -> Register:
+        return self.frame.sizes.address(self.packed_keys, panel * self.scoring.width * self.depth, FLOAT32)
+
+    def _value_panel(self, panel: Dim) -> Register:
+        return self.frame.sizes.address(self.packed_values, panel * self.mixing.width * self.keys, FLOAT32)
+
+    def _pack(self) -> None:
+        frame, key, value = self.frame, self.key, self.value
+        with frame.loop(self.key_panels) as panel:
+            into, turned = self._key_panel(panel), indices.stride_of(key, -2) != 1
+            sizes = panel, self.depth, self.keys
+            pack_panel(frame, self.scoring, into, *sizes, key, lambda k, n: self._at(key, n, k), turned)
+        with frame.loop(self.value_panels) as panel:
+            into, turned = self._value_panel(panel), indices.stride_of(value, -2) == 1
+            sizes = panel, self.keys, self.features
+            pack_panel(frame, self.mixing, into, *sizes, value, lambda k, n: self._at(value, k, n), turned)
+
+    def _multiply(
+        self, split: RowSplit, height: Dim, table: Register, depth: Dim, panel: Register, sums: Register
+    ) -> None:
+        sizes, fresh = self.frame.sizes, self.frame.code.constant(0, BOOL)
+        operands = Operands(table, sizes(1), sizes(0), sizes(depth), panel, sums, fresh, panel, sizes(0))
+        multiply(split, sizes(height), operands, prefetches=lambda rows: 0)
+
+    def _score(self, start: Dim, height: Dim) -> None:
+        frame, tile = self.frame, self.scoring
+        with frame.loop(height) as row:
+            pointer = row_or_zeros(frame, self.query, self._at(self.query, start + row, 0), (), self.depth)
+            memory.write_word(self.query_table, frame.sizes(row), pointer)
+        with frame.loop(self.key_panels) as panel:
+            sums = frame.sizes.address(self.scores, panel * tile.rows * tile.width, FLOAT32)
+            self._multiply(self.split, height, self.query_table, self.depth, self._key_panel(panel), sums)
+
+    def _score_unpacked(self, start: Dim, height: Dim) -> None:
+        frame, code, elements, lanes = self.frame, self.frame.code, Elements(self.frame), self.scoring.lanes
+        with frame.nest((height, self.keys)) as (row, key):
+            total = code.variable(0, FLOAT32, lanes)
+
+            def accumulate(k: Dim, site: Site) -> None:
+                left = elements(self.query, self._at(self.query, start + row, k), site)
+                summed = code.fma(left, elements(self.key, self._at(self.key, key, k), site), total.get())
+                total.set(summed if site.mask is None else code.select(site.mask, summed, total.get()))
+
+            frame.vectors(self.depth, lanes, accumulate)
+            score = arithmetic.fold_lanes("add", total.get())
+            frame.write(self.scores, self._score_place(row, key), score, FLOAT32, Site())
+
+    def _normalize(self, start: Dim, height: Dim) -> None:
+        """Softmax, but for the division. Each pass covers all rows, so that one row's latency hides behind the next."""
+        frame, code, lanes = self.frame, self.frame.code, self.scoring.lanes
+        elements, lowest = Elements(frame), -scalar_math.inf
+
+        def weights_at(row: Dim, site: Site) -> Register:
+            assert site.block is not None
+            return frame.sizes.address(self.weights, row * self.pitch + site.block * lanes, FLOAT32)
+
+        with frame.loop(height) as row:
+            peak = code.variable(lowest, FLOAT32, lanes)
+
+            def bias(column: Dim, site: Site) -> None:
+                place = self._score_place(row, column)
+                score = frame.read(self.scores, place, FLOAT32, site, constant=False) * self.node.attrs["scale"]
+                for operand in self.bias:
+                    shift = elements(operand, self._at(operand, start + row, column), site)
+                    score += shift
+                    if "fill" in self.node.attrs:
+                        score = code.select(shift <= self.node.attrs["fill"], shift, score)
+                score = score if site.mask is None else code.select(site.mask, score, lowest)
+                memory.store(weights_at(row, site), score)
+                # A NaN reaches the result through the sum.
+                peak.set(code.select(score > peak.get(), score, peak.get()))
+
+            frame.vectors(self.keys, lanes, bias)
+            highest = arithmetic.fold_lanes("max", peak.get())
+            if self.node.attrs["zero_masked_rows"]:
+                highest = code.select(highest.eq(lowest), 0, highest)
+            memory.store(frame.sizes.address(self.row_values, row, FLOAT32), highest)
+        with frame.loop(height) as row:
+            row_value, total = frame.sizes.address(self.row_values, row, FLOAT32), code.variable(0, FLOAT32, lanes)
+            highest = memory.load(row_value, FLOAT32)
+
+            def exponentiate(column: Dim, site: Site) -> None:
+                weight = math.exp_of_negative(memory.load(weights_at(row, site), FLOAT32, lanes) - highest)
+                memory.store(weights_at(row, site), weight)
+                total.set(total.get() + weight)
+
+            frame.vectors(dims.ceil_divide(self.keys, lanes) * lanes, lanes, exponentiate)
+            weight_sum = arithmetic.fold_lanes("add", total.get())
+            memory.store(row_value, code.select(weight_sum.eq(0), 0, 1 / weight_sum))
+
+    def _finish(self, start: Dim, row: Dim, column: Dim, site: Site, mixed: Register) -> None:
+        result = mixed * memory.load(self.frame.sizes.address(self.row_values, row, FLOAT32), FLOAT32)
+        index = *self.batch, self.frame.named(start + row, self.split.total), column
+        epilogue.finish(self.frame, self.node, index, site, result)
+
+    def _mix_unpacked(self, start: Dim, height: Dim) -> None:
+        frame, code = self.frame, self.frame.code
+        with frame.loop(height) as row:
+
+            def mix(column: Dim, site: Site) -> None:
+                total = code.variable(0, FLOAT32, site.lanes)
+                with frame.loop(self.keys) as key:
+                    weight = frame.read(self.weights, row * self.pitch + key, FLOAT32, site, constant=False)
+                    value = Elements(frame)(self.value, self._at(self.value, key, column), site)
+                    total.set(code.fma(weight, value, total.get()))
+                self._finish(start, row, column, site, total.get())
+
+            frame.vectors(self.features, vector_width(self.features, self.mixing.lanes, 8), mix)
+
+    def _mix(self, start: Dim, height: Dim) -> None:
+        frame, sizes, tile = self.frame, self.frame.sizes, self.mixing
+
+        def finish(row: Dim, place: Dim, column: Dim, site: Site) -> None:
+            mixed = memory.load(sizes.address(self.mixed, row * tile.width + place, FLOAT32), FLOAT32, tile.lanes)
+            self._finish(start, row, column, site, mixed)
+
+        with frame.loop(self.value_panels) as panel:
+            split = RowSplit(self.split.total, tile)
+            self._multiply(split, height, self.weight_table, self.keys, self._value_panel(panel), self.mixed)
+            epilogue.over_panel(frame, tile, panel, self.features, height, finish)
+
+
+def attention_kernel(module: Module, name: str, graph: Graph, node: Node) -> Kernel:
+    frame = Frame(module, graph)
+    attention = _Attention(frame, node)
+    attention.emit()
+    scores = dims.product(node.output.shape[:-2]) * (node.output.shape[-2] + 4) * attention.keys  # 4 is the packing.
+    work = scores * (attention.depth + attention.features + 32) // (2 * module.target.lanes)
+    return frame.finish(name, dims.product(attention.grid), work)

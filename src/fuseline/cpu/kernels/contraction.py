@@ -1,0 +1,353 @@
+"""The contraction generator: matrix products and channels-last convolutions, as tiles over panels.
+
+A convolution needs no im2col buffer. Each output pixel is a row that is read in several pieces, one for each tap of
+the kernel, through a table of pointers; a tap that falls in the padding points at zeros.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from fuseline.codegen import indices, memory, transposing
+from fuseline.codegen.builder import Module
+from fuseline.codegen.elements import Elements
+from fuseline.codegen.frame import LINE, Frame, Kernel, Site, likely
+from fuseline.codegen.indices import Index
+from fuseline.codegen.registers import Register
+from fuseline.cpu.kernels import epilogue
+from fuseline.cpu.kernels.tile import Operands, RowSplit, Tile, choose_tile, multiply
+from fuseline.ir import dims
+from fuseline.ir.dims import Dim, Shape
+from fuseline.ir.graph import Graph, Node, Value
+from fuseline.ir.types import INT64, DType
+
+_CHUNK_BYTES = 48 * 1024  # Of a panel, multiplied with every row of a block before the next.
+_BLOCK_SHARE_OF_L2 = 0.25
+_MOST_BLOCK_TILES = 36
+_LEAST_FOLDED_DEPTH = 48
+_FEW_PANELS = 4  # For each thread.
+_STRIP_BYTES = 4 * 1024 * 1024  # Of weights, which stay in the last cache while every block of rows passes them.
+_PREFETCH_FROM_BYTES = 64 * 1024
+_MOST_ALTERNATING = 4  # A thread's weights, as a multiple of its second cache.
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`result[batch, row, n]` sums `left[batch, row, tap][k] * right[batch, tap * run + k, n]` over tap and k."""
+
+    batch: Shape
+    rows: Shape
+    columns: Dim
+    taps: tuple[int, ...]
+    run: Dim
+    left: Callable[[Index, Index, Index], tuple[Index, list[Dim]]]  # Where a run starts, and if it is not padding.
+    right: Callable[[Index, Dim, Dim], Index]
+    result: Callable[[Index, Index, Dim], Index]
+    matrix: Callable[[Index], Dim]  # Which of a packed right operand's matrices a batch uses.
+    row_footprint: Dim  # Elements of the left operand that one more row touches.
+    batch_rank: int = 0
+    groups: int = 1
+
+
+def _matmul_problem(node: Node) -> Problem:
+    (a, b), shape = node.inputs, node.output.shape
+    run = a.shape[-1] * a.dtype.itemsize // node.output.dtype.itemsize  # A pair of int16 goes as one int32.
+    # Trailing batch axes along which the right operand repeats are just more rows.
+    right_batch = (1,) * (len(shape) - len(b.shape)) + b.shape[:-2]
+    split = max((axis + 1 for axis, size in enumerate(right_batch) if size != 1), default=0)
+
+    def right_matrix(batch: Index) -> Index:
+        return indices.broadcast_index((*batch, *[0] * (len(right_batch) - split)), b.shape[:-2])
+
+    return Problem(
+        batch=shape[:split],
+        rows=shape[split:-1],
+        columns=shape[-1],
+        taps=(),
+        run=run,
+        left=lambda batch, row, tap: (indices.broadcast_index((*batch, *row, 0), a.shape), []),
+        right=lambda batch, k, column: (*right_matrix(batch), k, column),
+        result=lambda batch, row, column: (*batch, *row, column),
+        matrix=lambda batch: indices.linearize(right_matrix(batch), b.shape[:-2]),
+        row_footprint=run,
+        batch_rank=len(b.shape) - 2,
+    )
+
+
+def tap_source(node: Node, pixel: Index, tap: Index, shift: int = 0) -> tuple[Index, list[Dim]]:
+    """The input position that a convolution's `tap` reads for an output `pixel`, and when that is not padding.
+
+    `shift` moves it along the last axis.
+    """
+    attrs, position, inside = node.attrs, list[Dim](), list[Dim]()
+    for axis, size in enumerate(node.inputs[0].shape[1:-1]):
+        before, after = attrs["before"][axis], attrs["after"][axis]
+        position.append(pixel[axis] * attrs["strides"][axis] + tap[axis] * attrs["dilations"][axis] - before)
+        position[-1] += shift * (axis == len(pixel) - 1)
+        inside += [dims.at_most(0, position[-1])] * (before != 0) + [dims.less(position[-1], size)] * (after != 0)
+    return tuple(position), [condition for condition in inside if condition != 1]
+
+
+def row_or_zeros(frame: Frame, x: Value, index: Index, inside: Sequence[Dim], length: Dim) -> Register:
+    """The address of the element of `x` at `index` if the conditions `inside` hold, and else of `length` zeros."""
+    source, offset = indices.locate(x, index)
+    pointer = frame.sizes.address(frame.pointer(source), offset, x.dtype)
+    mask = frame.mask(Site().guarded(*dict.fromkeys(inside)), 1)
+    if mask is None:
+        return pointer
+    return frame.code.select(mask, pointer, memory.zeros(frame.code, likely(length) * x.dtype.itemsize))
+
+
+def _conv_problem(node: Node) -> Problem:
+    (x, weight), attrs, groups = node.inputs, node.attrs, node.attrs["groups"]
+    *kernel, depth, channels = map(dims.estimate, weight.shape)
+    # Without padding between them, the taps of one kernel row are one contiguous run.
+    unbroken = attrs["before"][-1] == attrs["after"][-1] == 0 and attrs["dilations"][-1] == groups == 1
+    joined = kernel[-1] if unbroken and indices.stride_of(x, -2) == depth else 1
+
+    def left(batch: Index, row: Index, tap: Index) -> tuple[Index, list[Dim]]:
+        position, inside = tap_source(node, row[1:], tap)
+        return (row[0], *position, batch[0] * depth), inside
+
+    return Problem(
+        batch=(groups,),
+        rows=node.output.shape[:-1],
+        columns=channels // groups,
+        taps=(*kernel[:-1], kernel[-1] // joined),
+        run=depth * joined,
+        left=left,
+        right=lambda batch, k, n: (*indices.delinearize(k, (*kernel, depth)), batch[0] * (channels // groups) + n),
+        result=lambda batch, row, column: (*row, batch[0] * (channels // groups) + column),
+        matrix=lambda batch: batch[0],
+        row_footprint=depth * math.prod(map(min, kernel, attrs["strides"])),
+        groups=groups,
+    )
+
+
+def pack_panel(
+    frame: Frame,
+    tile: Tile,
+    into: Register,
+    panel: Dim,
+    depth: Dim,
+    columns: Dim,
+    source: Value,
+    at: Callable[..., Index],
+    turned: bool,
+) -> None:
+    """Copy `depth` rows of one panel out of `source`, whose element for a row and column is `at(row, column)`.
+
+    It is `turned` if a column's elements are neighbours in memory.
+    """
+    code, elements = frame.code, Elements(frame)
+
+    def copy(row: Dim, place: Dim, column: Dim, site: Site) -> None:
+        x = code.spread(elements(source, at(row, column), site), tile.dtype, tile.lanes)
+        x = x if site.mask is None else code.select(site.mask, x, 0)
+        memory.store(frame.sizes.address(into, row * tile.width + place, tile.dtype), x)
+
+    def copy_turned(row: Dim, site: Site) -> None:
+        assert site.block is not None
+        left = dims.minimum(columns - panel * tile.width, tile.width)
+        with frame.loop(dims.ceil_divide(left, tile.lanes)) as vector:
+            first = vector * tile.lanes
+
+            def column(place: Dim) -> Register:
+                return elements(source, at(row, frame.named(panel * tile.width + first + place, columns)), site)
+
+            corner = frame.sizes.address(into, site.block * tile.lanes * tile.width + first, tile.dtype)
+            transposing.store_columns(frame, corner, tile.width, dims.minimum(left - first, tile.lanes), site, column)
+
+    if columns % tile.width != 0:  # Leftovers could be subnormal, which some CPUs multiply very slowly.
+        with frame.when(dims.at_most(columns // tile.width, panel)), frame.loop(depth * tile.vectors) as vector:
+            zero = code.constant(0, tile.dtype, tile.lanes)
+            memory.store(frame.sizes.address(into, vector * tile.lanes, tile.dtype), zero)
+    if turned and tile.dtype.itemsize == transposing.ITEM_BYTES:
+        frame.vectors(depth, tile.lanes, copy_turned)
+    else:
+        epilogue.over_panel(frame, tile, panel, columns, depth, copy)
+
+
+def _even_step(total: Dim, most: int, multiple: int = 1) -> int:
+    """A step of at most about `most` that cuts `total` into equal pieces."""
+    if not isinstance(total, int):
+        return most
+    return math.ceil(total / math.ceil(total / most) / multiple) * multiple
+
+
+class _Contraction:
+    """A unit of work is one block of rows times one panel."""
+
+    def __init__(self, frame: Frame, node: Node, stored: DType | None, threads: int) -> None:
+        self.frame, self.node, self.is_packed = frame, node, stored is not None
+        self.problem = problem = _conv_problem(node) if node.kind == "fsl::conv" else _matmul_problem(node)
+        self.taps = math.prod(problem.taps)
+        self.depth = self.taps * problem.run
+        may_fold = self.is_packed and problem.run % 2 == 0 and dims.estimate(self.depth) >= _LEAST_FOLDED_DEPTH
+        self.tile = tile = choose_tile(frame.target, problem.columns, node.output.dtype, stored, may_fold)
+        self.split = RowSplit(dims.product(problem.rows), tile)
+        self.panels = dims.ceil_divide(problem.columns, tile.width)
+
+        chunk = _CHUNK_BYTES // tile.row_bytes
+        self.run_step = _even_step(problem.run, chunk, tile.unroll)
+        self.tap_step = _even_step(self.taps, max(chunk // self.run_step, 1))
+        row_bytes = likely(problem.row_footprint) * tile.dtype.itemsize
+        self.weight_bytes = likely(self.panels) * likely(self.depth) * tile.row_bytes
+        keeps_rows = self._keeps_rows(row_bytes, threads)
+        fitting = int(frame.target.l2_bytes * _BLOCK_SHARE_OF_L2) // (row_bytes * tile.rows)
+        self.most_tiles = _even_step(self.split.tiles, min(max(fitting, 4), _MOST_BLOCK_TILES))
+        self.blocks = dims.ceil_divide(self.split.tiles, self.most_tiles)
+        self.block_tiles: Dim = self.most_tiles
+        across = likely(dims.product(problem.batch) * self.panels)
+        is_uneven = across % threads and across < _FEW_PANELS * threads
+        if keeps_rows or is_uneven:  # Each thread gets as many blocks as the others.
+            self.blocks = dims.minimum(dims.ceil_divide(self.blocks, threads) * threads, self.split.tiles)
+            self.block_tiles = dims.ceil_divide(self.split.tiles, dims.maximum(self.blocks, 1))
+            self.blocks = dims.ceil_divide(self.split.tiles, dims.maximum(self.block_tiles, 1))
+
+        # Threads take consecutive units. They divide whichever operand is larger, and each reads all of the other.
+        outweighs = self.weight_bytes > likely(self.split.total) * row_bytes
+        by_columns = outweighs and not keeps_rows and isinstance(self.panels, int)
+        strips = threads * math.ceil(self.weight_bytes / threads / _STRIP_BYTES) if by_columns else 1
+        self.strip_panels = dims.ceil_divide(self.panels, strips)
+        self.grid = (*problem.batch, strips, self.blocks, self.strip_panels)
+
+        # In a loop, weights that just overflow the cache would all be evicted before their next use. Every other
+        # iteration therefore takes the panels last first, and starts with those that are still there.
+        self.backwards: Dim = 0
+        fullness = self.weight_bytes / threads / frame.target.l2_bytes
+        if self.is_packed and by_columns and 0.5 < fullness <= _MOST_ALTERNATING:
+            self.backwards = frame.symbol(frame.argument("iteration", INT64) & 1, 2)
+
+        self.table = frame.scratch(self.most_tiles * self.taps * tile.rows, INT64)
+        self.sums = frame.scratch(self.most_tiles * tile.rows * tile.width, tile.dtype)
+        if not self.is_packed:
+            self.packed = frame.scratch(self.tap_step * self.run_step * tile.width, tile.dtype)
+
+    def _keeps_rows(self, row_bytes: int, threads: int) -> bool:
+        """Whether every thread had better read all the weights, so that its rows stay with it for the next kernel."""
+        if not self.is_packed or threads == 1 or likely(self.split.tiles) < 2 * threads:
+            return False
+        # Divided by columns, a thread reads every row, and its share of the result goes to another core and back.
+        moved = row_bytes + 2 * likely(self.problem.columns) * self.tile.dtype.itemsize // threads
+        return self.weight_bytes <= min(likely(self.split.total) * moved, self.frame.target.l2_bytes)
+
+    def emit(self) -> None:
+        frame = self.frame
+        with frame.units(self.grid) as (*batch, strip, block, place):
+            first = block * self.block_tiles
+            tiles = frame.named(dims.minimum(self.split.tiles - first, self.block_tiles), self.most_tiles + 1)
+            with frame.on_change(indices.linearize((*batch, block), (*self.problem.batch, self.blocks))):
+                self._fill_table(tuple(batch), first, tiles)
+            panel = strip * self.strip_panels + place + self.backwards * (self.strip_panels - 1 - 2 * place)
+            with frame.when(dims.less(panel, self.panels)):
+                self._sweep(tuple(batch), first, tiles, frame.named(panel, self.panels))
+
+    def _tile_rows(self, number: Dim) -> tuple[Dim, Dim]:
+        split = self.split
+        return self.frame.named(split.start(number), split.total), self.frame.named(split.height(number))
+
+    def _row_index(self, row: Dim) -> Index:
+        return indices.delinearize(self.frame.named(row, self.split.total), self.problem.rows)
+
+    def _fill_table(self, batch: Index, first: Dim, tiles: Dim) -> None:
+        frame, problem, tile = self.frame, self.problem, self.tile
+        with frame.loop(tiles) as number:
+            start, height = self._tile_rows(first + number)
+            with frame.loop(height) as row:
+                row_index = self._row_index(start + row)
+                with frame.nest(problem.taps) as tap:
+                    pointer = row_or_zeros(
+                        frame, self.node.inputs[0], *problem.left(batch, row_index, tap), problem.run
+                    )
+                    entry = (number * self.taps + indices.linearize(tap, problem.taps)) * tile.rows + row
+                    memory.store(frame.sizes.address(self.table, entry, INT64), pointer)
+
+    def _sweep(self, batch: Index, first: Dim, tiles: Dim, panel: Dim) -> None:
+        """Multiply a block by a panel, a chunk of the depth at a time, and finish each tile after its last chunk."""
+        frame, sizes, problem, tile = self.frame, self.frame.sizes, self.problem, self.tile
+        chunks = (
+            dims.ceil_divide(self.taps, self.tap_step),
+            dims.maximum(dims.ceil_divide(problem.run, self.run_step), 1),
+        )
+        with frame.nest(chunks) as (tap_chunk, run_chunk):
+            tap, skip = tap_chunk * self.tap_step, run_chunk * self.run_step
+            taps, run = dims.minimum(self.taps - tap, self.tap_step), dims.minimum(problem.run - skip, self.run_step)
+            weights = self._chunk(batch, panel, tap * problem.run + skip, taps * run)
+            # While this chunk is multiplied, each tile prefetches its share of the next one.
+            pace = frame.named(dims.ceil_divide(tile.unroll * tile.row_bytes, tiles))
+            is_last = dims.equal(tap_chunk + run_chunk + 2, sum(chunks))
+            following = (taps * run - self.backwards * is_last * 2 * self.depth) * tile.row_bytes
+            with frame.loop(tiles) as number:
+                start, height = self._tile_rows(first + number)
+                sums = sizes.address(
+                    self.sums, (number if chunks != (1, 1) else 0) * tile.rows * tile.width, tile.dtype
+                )
+                operands = Operands(
+                    table=sizes.address(self.table, (number * self.taps + tap) * tile.rows, INT64),
+                    taps=sizes(taps),
+                    skip=sizes(skip),
+                    depth=sizes(run),
+                    panel=weights,
+                    sums=sums,
+                    resume=sizes.condition(dims.less(0, tap_chunk + run_chunk)),
+                    ahead=memory.offset(weights, sizes(following + number * pace * taps * (run // tile.unroll))),
+                    pace=sizes(pace),
+                )
+                multiply(self.split, sizes(height), operands, self._prefetches)
+                with frame.when(is_last):
+                    self._finish(batch, start, height, panel, sums)
+
+    def _chunk(self, batch: Index, panel: Dim, start: Dim, depth: Dim) -> Register:
+        frame, problem, tile, right = self.frame, self.problem, self.tile, self.node.inputs[1]
+        if self.is_packed:
+            packed = frame.pointer(right, tile.packing(problem.batch_rank, problem.groups))
+            row = (problem.matrix(batch) * self.panels + panel) * self.depth + start
+            return frame.sizes.address(packed, row * tile.width, tile.loaded)
+
+        def element(row: Dim, column: Dim) -> Index:
+            return problem.right(batch, start + row if turned else frame.named(start + row, self.depth), column)
+
+        turned = self.node.kind == "fsl::matmul" and indices.stride_of(right, -2) == 1
+        pack_panel(frame, tile, self.packed, panel, frame.named(depth), problem.columns, right, element, turned)
+        return self.packed
+
+    def _prefetches(self, height: int) -> int:
+        # With a row or two there is no arithmetic to hide behind, and the CPU's own prefetcher streams faster.
+        if not self.is_packed or self.weight_bytes < _PREFETCH_FROM_BYTES or height <= 2:
+            return 0
+        tiles = (
+            self.block_tiles
+            if isinstance(self.block_tiles, int) and isinstance(self.blocks, int)
+            else 1
+            if 2 * height <= self.tile.rows
+            else 3
+        )
+        return math.ceil(self.tile.unroll * self.tile.row_bytes / LINE / tiles)
+
+    def _finish(self, batch: Index, start: Dim, height: Dim, panel: Dim, sums: Register) -> None:
+        frame, tile = self.frame, self.tile
+
+        def finish(row: Dim, place: Dim, column: Dim, site: Site) -> None:
+            result = memory.load(
+                frame.sizes.address(sums, row * tile.width + place, tile.dtype), tile.dtype, tile.lanes
+            )
+            index = self.problem.result(batch, self._row_index(start + row), column)
+            epilogue.finish(frame, self.node, index, site, result)
+
+        epilogue.over_panel(frame, tile, panel, self.problem.columns, height, finish)
+
+
+def contraction_kernel(
+    module: Module, name: str, graph: Graph, node: Node, stored: DType | None, threads: int
+) -> Kernel:
+    """`stored` is the type to pack a constant right operand in. Any other is packed as the kernel runs."""
+    frame = Frame(module, graph)
+    contraction = _Contraction(frame, node, stored, threads)
+    contraction.emit()
+    problem, tile = contraction.problem, contraction.tile
+    # A few rows take as long as four, since loading the weights is then what bounds them.
+    steps = dims.product(problem.batch) * dims.maximum(contraction.split.total, 4) * contraction.panels * tile.vectors
+    return frame.finish(name, dims.product(contraction.grid), steps * (contraction.depth + 8) // 2)

@@ -1,0 +1,118 @@
+"""Convolutions whose groups are narrower than a vector, depthwise ones above all.
+
+Channels lie across the lanes, and a tile of neighbouring pixels share their loads. Where a group has several channels,
+a shuffle hands each lane the inputs of its own group.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+
+from fuseline.codegen import memory
+from fuseline.codegen.builder import Module
+from fuseline.codegen.elements import Elements
+from fuseline.codegen.frame import Frame, Kernel, Site, likely
+from fuseline.codegen.halves import register_dtype
+from fuseline.codegen.indices import Index
+from fuseline.codegen.registers import Register
+from fuseline.cpu.kernels import epilogue
+from fuseline.cpu.kernels.contraction import row_or_zeros, tap_source
+from fuseline.ir import dims
+from fuseline.ir.dims import Dim
+from fuseline.ir.graph import Graph, Node
+from fuseline.target import Target
+
+MOST_UNROLLED = 64  # Multiplications for each pixel. Beyond that, all but the kernel's last axis are loops.
+
+
+def is_depthwise(node: Node) -> bool:
+    return node.kind == "fsl::conv" and node.inputs[1].shape[-2:] == (1, node.attrs["groups"]) != (1, 1)
+
+
+def fills_vectors(depth: int, outputs: int, lanes: int) -> bool:
+    """Whether several groups of `depth` inputs and so many `outputs` make up one vector, which holds their inputs."""
+    return depth <= outputs < lanes and lanes % outputs == 0
+
+
+def has_narrow_groups(node: Node, target: Target) -> bool:
+    if node.kind != "fsl::conv" or node.attrs["groups"] == 1:
+        return False
+    *kernel, depth, channels = map(dims.estimate, node.inputs[1].shape)
+    lanes, outputs = target.vector_bytes // register_dtype(node.output.dtype).itemsize, channels // node.attrs["groups"]
+    return fills_vectors(depth, outputs, lanes) and kernel[-1] * depth <= MOST_UNROLLED
+
+
+class _Depthwise:
+    """A unit of work is one tile: a few neighbouring pixels of a line, through all their channels."""
+
+    def __init__(self, frame: Frame, node: Node) -> None:
+        self.frame, self.node, self.elements = frame, node, Elements(frame)
+        self.x, self.weight = node.inputs
+        *lines, self.length, self.channels = node.output.shape
+        *self.kernel, self.depth, channels = map(dims.estimate, self.weight.shape)
+        self.dtype, self.outputs = register_dtype(self.x.dtype), channels // node.attrs["groups"]
+        self.lanes = frame.target.vector_bytes // self.dtype.itemsize
+        self.looped = 0 if math.prod(self.kernel) * self.depth <= MOST_UNROLLED else len(self.kernel) - 1
+        length = likely(self.length)
+        self.pixels = min(min(range(4, 9), key=lambda count: math.ceil(length / count) * (count + 2)), length)
+        self.overhangs = self.length % self.pixels != 0
+        self.grid = (*lines, dims.ceil_divide(self.length, self.pixels))
+        # Pixels and taps that meet at one input share its address and its load.
+        self.source, self.read = functools.cache(self._source), functools.cache(self._read)
+
+    def emit(self) -> None:
+        with self.frame.units(self.grid) as (*line, step):
+            first = (*line, step * self.pixels)
+            if not self.looped:  # Stated here, they are computed once for the whole vectors and the last, partial one.
+                for tap in itertools.product(*map(range, self.kernel)):
+                    self._sources(first, tap)
+            self.frame.vectors(self.channels, self.lanes, functools.partial(self._convolve, first))
+
+    def _sources(self, first: Index, tap: Index) -> list[Register]:
+        """What `tap` reads for each pixel of the tile that starts at `first`."""
+        stride, dilation = self.node.attrs["strides"][-1], self.node.attrs["dilations"][-1]
+        return [self.source(first, tap[:-1], pixel * stride + tap[-1] * dilation) for pixel in range(self.pixels)]
+
+    def _source(self, first: Index, outer: Index, shift: int) -> Register:
+        """The input pixel that lies `shift` further along its line than the one that the tile reads first."""
+        position, inside = tap_source(self.node, first[1:], (*outer, 0), shift)
+        inside += [dims.less(position[-1], self.x.shape[-2])] * self.overhangs  # It then reads past even the padding.
+        return row_or_zeros(self.frame, self.x, (first[0], *position, 0), inside, self.x.shape[-1])
+
+    def _read(self, pointer: Register, channel: Dim, member: int, site: Site) -> Register:
+        """For each lane, input number `member` of its group."""
+        frame, code, dtype, depth, outputs = self.frame, self.frame.code, self.x.dtype, self.depth, self.outputs
+        if outputs == 1:
+            return frame.read(pointer, channel, dtype, site)
+        assert site.block is not None
+        span, mask = self.lanes // outputs * depth, site.mask
+        mask = mask if mask is None else code.shuffle(mask, mask, [at // depth * outputs for at in range(span)])
+        inputs = memory.load(frame.sizes.address(pointer, site.block * span, dtype), dtype, span, mask, constant=True)
+        return code.shuffle(inputs, inputs, [lane // outputs * depth + member for lane in range(self.lanes)])
+
+    def _convolve(self, first: Index, channel: Dim, site: Site) -> None:
+        frame, code, kernel = self.frame, self.frame.code, self.kernel
+        totals = [code.variable(0, self.dtype, self.lanes) for _ in range(self.pixels)]
+        with frame.nest(kernel[: self.looped]) as outer:
+            sums, unrolled = [total.get() for total in totals], (*kernel[self.looped : -1], self.depth, kernel[-1])
+            for *middle, member, last in itertools.product(*map(range, unrolled)):
+                tap = *outer, *middle, last
+                factor = self.elements(self.weight, (*tap, member, channel), site)
+                inputs = [self.read(pointer, channel, member, site) for pointer in self._sources(first, tap)]
+                sums = [code.fma(left, factor, total) for left, total in zip(inputs, sums, strict=True)]
+            for total, value in zip(totals, sums, strict=True):
+                total.set(value)
+        for pixel, total in enumerate(totals):
+            column = first[-1] + pixel
+            with frame.when(dims.less(column, self.length) if self.overhangs else 1):
+                epilogue.finish(frame, self.node, (*first[:-1], column, channel), site, total.get())
+
+
+def depthwise_kernel(module: Module, name: str, graph: Graph, node: Node) -> Kernel:
+    frame = Frame(module, graph)
+    depthwise = _Depthwise(frame, node)
+    depthwise.emit()
+    products = dims.product(node.output.shape) * dims.product(node.inputs[1].shape[:-1])
+    return frame.finish(name, dims.product(depthwise.grid), products // depthwise.lanes)

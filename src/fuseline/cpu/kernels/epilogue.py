@@ -1,0 +1,52 @@
+"""Finishing a contraction's results while they are still at hand: bias, activation, residual, and the store."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from fuseline.codegen import indices
+from fuseline.codegen.elements import Elements
+from fuseline.codegen.frame import Frame, Site
+from fuseline.codegen.indices import Index
+from fuseline.codegen.registers import Register
+from fuseline.cpu.kernels.tile import Tile
+from fuseline.ir import dims
+from fuseline.ir.dims import Dim
+from fuseline.ir.graph import Node
+
+
+def finish(frame: Frame, anchor: Node, index: Index, site: Site, result: Register) -> None:
+    """Compute and store the group's element that follows from `result`, the element of `anchor` at `index`."""
+    value, root = anchor.output, frame.graph.outputs[0]
+    while value is not root:  # Fusion has seen to it that every path to the root moves elements alike.
+        user = value.uses[0].node
+        if user.kind == "fsl::transpose":
+            index = tuple(index[axis] for axis in user.attrs["axes"])
+        else:
+            index = indices.reindex(index, value.shape, user.output.shape)
+        value = user.output
+    elements = Elements(frame)
+    elements.given[anchor.output] = result
+    frame.write(
+        frame.argument("output"), indices.linearize(index, root.shape), elements(root, index, site), root.dtype, site
+    )
+
+
+def over_panel(
+    frame: Frame, tile: Tile, panel: Dim, columns: Dim, height: Dim, body: Callable[[Dim, Dim, Dim, Site], None]
+) -> None:
+    """Run `body(row, place in the panel, column, site)` over `height` rows of the columns that a panel has."""
+    sizes = frame.sizes
+    first, is_whole = panel * tile.vectors, 1 if columns % tile.width == 0 else dims.less(panel, columns // tile.width)
+    if is_whole != 0:
+        with frame.when(is_whole):
+            sites = [frame.site(sizes(first + vector), tile.lanes, columns) for vector in range(tile.vectors)]
+            with frame.loop(height) as row:
+                for vector, (column, site) in enumerate(sites):
+                    body(row, vector * tile.lanes, column, site)
+    if is_whole != 1:
+        left = dims.ceil_divide(columns % tile.width, tile.lanes)
+        with frame.when(1 - is_whole, likelihood=0), frame.loop(left) as place:
+            column, site = frame.site(sizes(first + place), tile.lanes, columns, partial=columns % tile.lanes != 0)
+            with frame.loop(height) as row:
+                body(row, place * tile.lanes, column, site)

@@ -1,0 +1,170 @@
+"""What a group of loops computes: for each kind of result, the spaces to loop over and the work at each index."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from fuseline.codegen import arithmetic, indices, memory, transposing
+from fuseline.codegen.elements import Elements
+from fuseline.codegen.frame import LINE, Site, likely
+from fuseline.codegen.halves import register_dtype
+from fuseline.codegen.indices import Index
+from fuseline.ir import dims
+from fuseline.ir.dims import Dim, Shape
+from fuseline.ir.graph import Node, Value
+from fuseline.ir.types import FLOAT32, FLOAT64
+from fuseline.prims.define import Axes, replace_axes
+from fuseline.prims.reductions import identity_of
+
+LONG_SHARE = 4096
+_ROWS_AHEAD = 16
+
+Body = Callable[[Elements, Index, Site], None]
+
+
+@dataclass(frozen=True)
+class Nest:
+    """`body` runs once for every index of `shape`."""
+
+    shape: Shape
+    body: Body
+    whole_from: int | None = None  # A unit takes all of the axes from this one on, as it reduces over them first.
+    scalar_axes: Axes = ()  # Those along which lanes could write the same element, or would loop differently.
+    share: int = LONG_SHARE  # Elements of a long row that make one unit of work.
+    chains: int = 2  # How many vectors to work on at once, to hide latency.
+    may_turn: bool = False  # The body only stores the group's result, which transposes or repeats elements.
+
+
+def _store(elements: Elements, source: Value, index: Index, site: Site, place: Index | None = None) -> None:
+    frame = elements.frame
+    offset = indices.linearize(index if place is None else place, frame.graph.outputs[0].shape)
+    frame.write(frame.argument("output"), offset, elements(source, index, site), source.dtype, site)
+
+
+def _plain(root: Node) -> Iterator[Nest]:
+    assert root.block is not None
+    shape = root.output.shape
+    rows = [start for node in root.block.nodes if (start := row_reduction_start(node, shape)) is not None]
+    accumulates = not rows and any(node.kind == "fsl::reduce" for node in root.block.nodes)
+
+    def body(elements: Elements, index: Index, site: Site) -> None:
+        _store(elements, root.output, index, site)
+
+    if accumulates:
+        yield Nest(shape, body, chains=4, share=64)
+        return
+    interleaves = any(node.kind in ("fsl::transpose", "fsl::broadcast") for node in root.block.nodes)
+    may_turn = interleaves and not rows and root.output.dtype.itemsize == transposing.ITEM_BYTES
+    yield Nest(shape, body, min(rows, default=None), may_turn=may_turn)
+
+
+def row_reduction_start(node: Node, shape: Shape) -> int | None:
+    """Where `node` reduces a tensor of `shape` over all of its last axes, the first of those."""
+    if node.kind != "fsl::reduce" or node.inputs[0].shape != shape:
+        return None
+    start = min(node.attrs["axes"])
+    return start if all(size == 1 for size in node.output.shape[start:]) else None
+
+
+def _placed(source: Value, starts: Shape, steps: Shape) -> Nest:
+    def body(elements: Elements, index: Index, site: Site) -> None:
+        _store(elements, source, index, site, indices.strided_index(index, starts, steps))
+
+    return Nest(source.shape, body)
+
+
+def _concat(root: Node) -> Iterator[Nest]:
+    axis, rank = root.attrs["axis"], len(root.output.shape)
+    start: Dim = 0
+    for part in root.inputs:
+        yield _placed(part, replace_axes((0,) * rank, {axis: start}), (1,) * rank)
+        start += part.shape[axis]
+
+
+def _update(root: Node) -> Iterator[Nest]:
+    """The output already holds the first operand, here and for a scatter."""
+    yield _placed(root.inputs[1], root.attrs["starts"], root.attrs["steps"])
+
+
+def _scatter(root: Node) -> Iterator[Nest]:
+    (x, updates, *keys), axis, combine = root.inputs, root.attrs["axis"], root.attrs["combine"]
+
+    def body(elements: Elements, index: Index, site: Site) -> None:
+        frame = elements.frame
+        place, inside = elements.picked(x.shape, keys, axis, index, site)
+        output, offset = frame.argument("output"), indices.linearize(place, x.shape)
+        new = elements(updates, index, site)
+        with frame.when(dims.product(inside.guards)):
+            if combine != "replace":
+                new = arithmetic.apply(combine, [frame.read(output, offset, x.dtype, site, constant=False), new])
+            frame.write(output, offset, new, x.dtype, site)
+
+    picked_rank = len(updates.shape) - len(x.shape) + len(keys)
+    yield Nest(updates.shape, body, scalar_axes=tuple(range(axis, axis + picked_rank)))
+
+
+def _scan(root: Node) -> Iterator[Nest]:
+    (x,), axis, combine = root.inputs, root.attrs["axis"], root.attrs["combine"]
+    held = register_dtype(x.dtype)
+    dtype = FLOAT64 if held == FLOAT32 else held
+
+    def body(elements: Elements, index: Index, site: Site) -> None:
+        frame, code = elements.frame, elements.code
+        total = code.variable(identity_of(combine, dtype), dtype, site.lanes)
+        with frame.loop(x.shape[axis]) as position:
+            at = replace_axes(index, {axis: position})
+            total.set(arithmetic.apply(combine, [total.get(), code.convert(elements(x, at, site), dtype)]))
+            offset = indices.linearize(at, x.shape)
+            frame.write(frame.argument("output"), offset, code.convert(total.get(), held), x.dtype, site)
+
+    # Lanes across earlier axes would each load and store alone, often in the same set of the cache.
+    yield Nest(replace_axes(x.shape, {axis: 1}), body, scalar_axes=tuple(range(axis)))
+
+
+def _prefetch_gathered(elements: Elements, rows: Value, row: Dim, site: Site) -> None:
+    """If `rows` are picked from a table in memory, ask for the part of a later one that `site` covers."""
+    frame, gather = elements.frame, rows.node
+    if gather is None or gather.kind != "fsl::gather" or gather.attrs["axis"] or len(gather.inputs) != 2:
+        return
+    table, keys = gather.inputs
+    if table.node is None and len(table.shape) == 2 and len(keys.shape) == 1 and site.block is not None:
+        place = elements(keys, (row,), Site()) * frame.sizes(table.shape[1]) + frame.sizes(site.block * site.lanes)
+        start = memory.offset(frame.pointer(table), place, table.dtype)
+        for line in range(0, site.lanes * table.dtype.itemsize, LINE):
+            memory.prefetch(memory.offset(start, line), level=1)
+
+
+def _segment_sum(root: Node) -> Iterator[Nest]:
+    (rows, starts), shape = root.inputs, root.output.shape
+
+    def body(elements: Elements, index: Index, site: Site) -> None:
+        frame, code, count = elements.frame, elements.code, elements.frame.sizes(rows.shape[0])
+        following = frame.named(dims.minimum(index[0] + 1, shape[0] - 1), shape[0])
+        first, last = (elements(starts, (segment,), Site()) for segment in (index[0], following))
+        last = code.select(frame.sizes(index[0] + 1) < frame.sizes(shape[0]), last, count)
+        total = code.variable(0, register_dtype(rows.dtype), site.lanes)
+        trips = likely(rows.shape[0]) / max(likely(shape[0]), 1)
+        with (
+            code.when(first < last),
+            code.loop(code.intrinsic("smax", first, 0), code.intrinsic("smin", last, count), trips=trips) as row,
+        ):
+            later = frame.symbol(code.intrinsic("smin", row + _ROWS_AHEAD, count - 1), rows.shape[0])
+            _prefetch_gathered(elements, rows, later, site)
+            total.set(total.get() + elements(rows, (frame.symbol(row, rows.shape[0]), *index[1:]), site))
+        frame.write(frame.argument("output"), indices.linearize(index, shape), total.get(), rows.dtype, site)
+
+    yield Nest(shape, body, scalar_axes=(0,), chains=8)
+
+
+_NESTS = {
+    "fsl::concat": _concat,
+    "fsl::update": _update,
+    "fsl::scatter": _scatter,
+    "fsl::scan": _scan,
+    "fsl::segment_sum": _segment_sum,
+}
+
+
+def nests_of(root: Node) -> Iterator[Nest]:
+    return _NESTS.get(root.kind, _plain)(root)

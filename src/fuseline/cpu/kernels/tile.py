@@ -1,0 +1,242 @@
+"""The register tile that every matrix product, convolution and attention is made of.
+
+A tile multiplies a few rows, each read through its own pointer, by a panel: `width` columns of the right operand,
+stored row after row. One function per tile shape serves a whole model, which keeps compile time low.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from fuseline.codegen import memory
+from fuseline.codegen.builder import Code, Module, Variable
+from fuseline.codegen.frame import LINE, likely
+from fuseline.codegen.registers import POINTER, Register
+from fuseline.ir import dims
+from fuseline.ir.dims import Dim
+from fuseline.ir.types import BOOL, FLOAT32, FLOAT64, FLOATS, INT16, INT32, INT64, DType
+from fuseline.prims.define import Array
+from fuseline.target import Target
+
+_MOST_ROWS = 8  # Each row's pointer takes a general register.
+_BUSY_SUMS = 8  # Two multiply-add units, four cycles each: fewer independent sums leave them idle.
+_FOLDING_COST = 1.2  # Its results are finished in half-vectors.
+_PAIR_INSTRUCTIONS = {
+    16: ("baseline", "llvm.x86.sse2.pmadd.wd"),
+    32: ("avx2", "llvm.x86.avx2.pmadd.wd"),
+    64: ("avx512", "llvm.x86.avx512.pmaddw.d.512"),
+}
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    vectors: int
+    lanes: int  # Columns to a vector.
+    dtype: DType
+    stored: DType  # A panel's type, which may be narrower than the arithmetic.
+    fold: int = 1  # With 2, each column takes two lanes of a register, for neighbours in depth.
+
+    @property
+    def is_paired(self) -> bool:
+        """Whether each element of a row, and of a panel, is two int16 that are neighbours in depth."""
+        return self.stored == INT16
+
+    @property
+    def loaded(self) -> DType:
+        return self.dtype if self.is_paired else self.stored
+
+    @property
+    def unroll(self) -> int:
+        """Steps in depth for each iteration. LLVM would reorder unrolled integer sums, and run out of registers."""
+        return 4 * self.fold if self.dtype in FLOATS else 1
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+    @property
+    def row_bytes(self) -> int:
+        """The size of one row of a panel."""
+        return self.width * self.loaded.itemsize
+
+    def packing(self, batch_rank: int, groups: int = 1) -> Panels:
+        return Panels(self.width, self.stored, 2 if self.is_paired else self.fold, batch_rank, groups)
+
+
+def choose_tile(
+    target: Target, columns: Dim, dtype: DType, stored: DType | None = None, may_fold: bool = False
+) -> Tile:
+    """The tile that fits the registers and wastes the least on padding columns and on loads.
+
+    Few columns leave lanes idle, and cost a load for every product. Folding the depth in two mends both.
+    `may_fold` promises that the panels are packed by `Tile.packing`, and that every call's skip and depth are even.
+    """
+    lanes = target.vector_bytes // dtype.itemsize
+
+    def cycles(tile: Tile) -> float:
+        sums = tile.rows * tile.vectors
+        step = max(sums, tile.rows + tile.vectors + 2, _BUSY_SUMS + 1) + 0.2 * tile.rows + 0.5 * tile.vectors
+        step += 0.1 * abs(tile.rows - 6)  # Between shapes with as many sums, six rows have measured best.
+        step *= 1 if tile.fold == 1 else _FOLDING_COST / tile.fold
+        return math.ceil(likely(columns) / tile.width) * step / tile.rows
+
+    spare = 2 if stored == INT16 else 1  # For a row's element, and for a product that is not added in place.
+    shapes = [(min((target.registers - vectors - spare) // vectors, _MOST_ROWS), vectors) for vectors in range(1, 5)]
+    folds = (1, 2) if may_fold and dtype == FLOAT32 else (1,)
+    tiles = (Tile(*shape, lanes // fold, dtype, stored or dtype, fold) for fold in folds for shape in shapes)
+    return min(tiles, key=cycles)
+
+
+@dataclass(frozen=True)
+class Panels:
+    """Packs a constant right operand as (batch, panel, depth, width), with zeros in the last panel's spare columns."""
+
+    width: int
+    stored: DType
+    together: int  # Neighbours in depth that are stored side by side.
+    batch_rank: int
+    groups: int
+
+    def __call__(self, array: Array, allocate: Callable[[tuple[int, ...], DType], Array]) -> Array:
+        batch, columns = math.prod(array.shape[: self.batch_rank]), array.shape[-1] // self.groups
+        matrices = array.reshape(batch, -1, self.together, self.groups, columns).transpose(0, 3, 1, 4, 2)
+        panels, depth = math.ceil(columns / self.width), matrices.shape[2]
+        packed = allocate((batch, self.groups, panels, depth, self.width, self.together), self.stored)
+        for panel in range(panels):
+            piece = matrices[:, :, :, panel * self.width : (panel + 1) * self.width]
+            np.copyto(packed[:, :, panel, :, : piece.shape[3]], piece, casting="unsafe")
+            packed[:, :, panel, :, piece.shape[3] :] = 0
+        return packed
+
+
+@dataclass(frozen=True)
+class RowSplit:
+    """`total` rows shared evenly among as few tiles as possible, so that no tile is left with one slow row."""
+
+    total: Dim
+    tile: Tile
+
+    @property
+    def tiles(self) -> Dim:
+        return dims.ceil_divide(self.total, self.tile.rows)
+
+    def start(self, number: Dim) -> Dim:
+        least = dims.floor_divide(self.total, self.tiles)
+        return number * least + dims.minimum(number, self.total - least * self.tiles)
+
+    def height(self, number: Dim) -> Dim:
+        least = dims.floor_divide(self.total, self.tiles)
+        return least + dims.less(number, self.total - least * self.tiles)
+
+    @property
+    def heights(self) -> list[int]:
+        """Every height that a tile can have."""
+        if isinstance(self.total, int) and isinstance(self.tiles, int):
+            return sorted({self.total // self.tiles, -(-self.total // self.tiles)})
+        return list(range(1, self.tile.rows + 1))
+
+
+@dataclass(frozen=True)
+class Operands:
+    """What one call of a tile works on."""
+
+    table: Register  # For each tap, `tile.rows` pointers to rows.
+    taps: Register
+    skip: Register  # Elements to pass over at the start of each row.
+    depth: Register  # Elements to take from each row.
+    panel: Register
+    sums: Register  # Where the results go, `tile.width` to a row.
+    resume: Register  # Whether to add to what `sums` holds.
+    ahead: Register  # Where to start prefetching,
+    pace: Register  # and how many bytes to move on by for each `tile.unroll` rows of the panel.
+
+
+def multiply(split: RowSplit, height: Register, operands: Operands, prefetches: Callable[[int], int]) -> None:
+    """Run the tile of `height` rows. `prefetches` gives the lines to ask for at a time, by height."""
+    code, heights = height.code, split.heights
+    for rows in heights:
+        function = _tile_function(code.module, split.tile, rows, prefetches(rows))
+        with code.when(height.eq(rows), likelihood=1 / len(heights)):
+            code.call(function, None, *vars(operands).values())
+
+
+def _tile_function(module: Module, tile: Tile, rows: int, prefetches: int) -> str:
+    name = f"tile.{tile.dtype}.{tile.stored}.{rows}of{tile.rows}x{tile.width}by{tile.fold}.{prefetches}"
+    if name in module.functions:
+        return name
+    code = Code(module, [POINTER, INT64, INT64, INT64, POINTER, POINTER, BOOL, POINTER, INT64])
+    given, dtype = Operands(*code.parameters), tile.dtype
+    cells = [(row, column) for row in range(rows) for column in range(tile.vectors)]
+    chains = 1 if len(cells) >= _BUSY_SUMS - 2 else min(2 if len(cells) >= 3 else 4, tile.unroll)
+    sums = [{cell: code.variable(0, dtype, tile.lanes * tile.fold) for cell in cells} for _ in range(chains)]
+
+    def result(row: int, column: int) -> Register:
+        return memory.offset(given.sums, row * tile.width + column * tile.lanes, dtype)
+
+    with code.when(given.resume):
+        for cell in cells:
+            sums[0][cell].set(_folded(memory.load(result(*cell), dtype, tile.lanes), tile.fold))
+    panel, ahead = code.variable(given.panel), code.variable(given.ahead)
+    with code.loop(0, given.taps) as tap:
+        pointers = [
+            memory.read_word(memory.offset(given.table, tap * tile.rows, INT64), row, POINTER) for row in range(rows)
+        ]
+        unrolled_end, end = given.skip + (given.depth & -tile.unroll), given.skip + given.depth
+        loops = [(given.skip, unrolled_end, tile.unroll), (unrolled_end, end, tile.fold)]
+        for begin, stop, count in loops[: 1 if tile.unroll == 1 else 2]:
+            with code.loop(begin, stop, count) as k:
+                lefts, right = [memory.offset(pointer, k, dtype) for pointer in pointers], panel.get()
+                for step in range(count // tile.fold):
+                    _step(tile, lefts, right, step * tile.fold, sums[step % chains])
+                panel.set(memory.offset(right, count * tile.row_bytes))
+                if prefetches and count == tile.unroll:
+                    for line in range(prefetches):
+                        memory.prefetch(memory.offset(ahead.get(), line * LINE), level=2)
+                    ahead.set(memory.offset(ahead.get(), given.pace))
+    for cell in cells:
+        total = sum((chain[cell].get() for chain in sums[1:]), sums[0][cell].get())
+        memory.store(result(*cell), total if tile.fold == 1 else _add_neighbours(total))
+    return code.define(name)
+
+
+def _folded(sums: Register, fold: int) -> Register:
+    """Each of `sums`, followed by zeros in the other lanes of its column."""
+    picks = [sums.lanes if lane % fold else lane // fold for lane in range(sums.lanes * fold)]
+    return sums if fold == 1 else sums.code.shuffle(sums, sums.code.constant(0, sums.dtype, sums.lanes), picks)
+
+
+def _add_neighbours(x: Register) -> Register:
+    # Shuffles would become x86's horizontal add, which reaches only 16 registers, and a tile's sums would spill.
+    code, pairs = x.code, x.code.bitcast(x, INT64)
+    even, odd = (code.bitcast(code.convert(half, INT32), x.dtype) for half in (pairs, pairs >> 32))
+    return even + odd
+
+
+def _step(tile: Tile, lefts: list[Register], right: Register, step: int, sums: dict[tuple[int, int], Variable]) -> None:
+    code, lanes = right.code, tile.lanes * tile.fold
+    places = (step * tile.width + column * lanes for column in range(tile.vectors))
+    columns = [memory.load(memory.offset(right, place, tile.loaded), tile.loaded, lanes) for place in places]
+    for row, pointer in enumerate(lefts):
+        address = memory.offset(pointer, step, tile.dtype)
+        if tile.fold == 1:
+            left = memory.load(address, tile.dtype)
+        else:  # One load spreads both, as if they were a single wider number.
+            left = code.bitcast(code.spread(memory.load(address, FLOAT64), FLOAT64, tile.lanes), tile.dtype)
+        for column, weights in enumerate(columns):
+            total = sums[row, column].get()
+            total = total + _multiply_pairs(left, weights) if tile.is_paired else code.fma(left, weights, total)
+            sums[row, column].set(total)
+
+
+def _multiply_pairs(left: Register, right: Register) -> Register:
+    """In each lane, the sum of two products of int16. With VNNI, LLVM fuses this and the addition that follows."""
+    code, target = left.code, left.code.target
+    pairs = [code.bitcast(x, INT16) for x in code.alike(left, right)]
+    if target.is_x86 and target.level == _PAIR_INSTRUCTIONS[target.vector_bytes][0]:
+        return code.pure_call(_PAIR_INSTRUCTIONS[target.vector_bytes][1], right, *pairs)
+    return _add_neighbours(code.convert(pairs[0], INT32) * code.convert(pairs[1], INT32))

@@ -1,0 +1,1 @@
+"""What surrounds the kernels: the entry, the schedule, the workspace and the thread pool."""

@@ -1,0 +1,85 @@
+"""The process's one thread pool, itself generated code.
+
+A job's units are dealt out in consecutive shares, so a thread meets the same rows from kernel to kernel. A thread that
+finishes its share takes from the others, so a worker that is asleep or descheduled holds nobody up.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+
+import numpy as np
+
+from fuseline import system
+from fuseline.codegen import linker
+from fuseline.target import generic_target, host_target
+
+MOST_THREADS = 256
+
+# The pool's words. What different threads write is kept a pair of cache lines apart.
+APART = 16
+BUSY, NAP_LOCK, YIELD = range(3)
+STATE, KERNEL, ARGUMENTS, UNITS, THREADS, SCRATCH, SCRATCH_STRIDE = range(APART, APART + 7)
+RECORDS, RECORD_WORDS = 2 * APART, 2 * APART
+# A thread's words.
+NEXT_UNIT, END_UNIT = 0, 1
+ASLEEP, WAKE_LOCK, POOL, NUMBER = range(APART, APART + 4)
+# The state is a job's serial number, whether workers may still join it, and how many are inside.
+INSIDE, OPEN, JOB = (1 << 16) - 1, 1 << 16, 1 << 17
+
+
+def _held_lock() -> int:
+    lock: int = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))()
+    ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(("PyThread_acquire_lock", ctypes.pythonapi))(lock, 0)
+    return lock
+
+
+def _compile() -> bytes:
+    from fuseline.cpu.launch.pool_code import pool_module
+
+    return linker.assemble(pool_module(generic_target("baseline", host_target().triple)))
+
+
+class Pool:
+    def __init__(self, image: bytes) -> None:
+        self.image = image
+        self._library = linker.Library(image, ("dispatch", "worker"))
+        words = np.zeros(RECORDS + MOST_THREADS * RECORD_WORDS + APART, np.uint64)
+        self._words = words[-words.ctypes.data % (APART * 8) // 8 :]
+        self.address, self.dispatch = self._words.ctypes.data, self._library["dispatch"]
+        self._threads = 1
+        self._restart()
+        # Workers never end, so their code and memory must outlive the interpreter's clean-up.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._restart)
+
+    def _restart(self) -> None:
+        threads, self._threads = self._threads, 1
+        self._words[:] = 0
+        self._words[[NAP_LOCK, YIELD]] = _held_lock(), system.yield_address()
+        self.grow(threads)
+
+    def grow(self, threads: int) -> None:
+        """Have workers enough for jobs of `threads`, the caller being one."""
+        start = ctypes.PYFUNCTYPE(ctypes.c_ulong, ctypes.c_void_p, ctypes.c_void_p)
+        for thread in range(self._threads, threads):
+            record = self._words[RECORDS + thread * RECORD_WORDS :]
+            record[[WAKE_LOCK, POOL, NUMBER]] = _held_lock(), self.address, thread
+            start(("PyThread_start_new_thread", ctypes.pythonapi))(self._library["worker"], record.ctypes.data)
+            self._threads = thread + 1
+
+
+_pools: list[Pool] = []
+_creation = threading.Lock()
+
+
+def shared_pool(threads: int, image: bytes = b"") -> Pool:
+    """`image` is the pool's code as an earlier process compiled it."""
+    with _creation:
+        if not _pools:
+            _pools.append(Pool(image or _compile()))
+        _pools[0].grow(threads)
+        return _pools[0]

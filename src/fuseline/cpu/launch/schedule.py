@@ -1,0 +1,324 @@
+"""The function that runs a fused graph: it calls each kernel in turn, and branches and loops natively.
+
+`run(workspace, links)` gives 0, or a status that indexes `Schedule.messages`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+
+from fuseline.codegen import memory
+from fuseline.codegen.builder import Code, Module, Variable
+from fuseline.codegen.frame import LINE, Argument, Input
+from fuseline.codegen.registers import POINTER, Number, Register
+from fuseline.codegen.sizes import TOO_MANY_BYTES, Sizes
+from fuseline.cpu.kernels.table import FUSED, Kernels, overwritten_input
+from fuseline.cpu.launch import workspace
+from fuseline.cpu.launch.link_table import Links
+from fuseline.cpu.launch.links import GuardedReserve, Service, Weight
+from fuseline.ir import dims
+from fuseline.ir.dims import Symbol
+from fuseline.ir.graph import Block, Graph, Node, Value
+from fuseline.ir.types import BOOL, INT32, INT64, UINT64
+from fuseline.passes.buffers import Buffer, MemoryPlan
+from fuseline.prims.control import BIND, IF, LOOP
+from fuseline.trace.context import is_prologue
+
+OUT_OF_MEMORY, INTERRUPTED = 1, 2
+_PARALLEL_FROM_CYCLES = 8_000  # Less work than this is done before a second core has fetched the data.
+_POLL_AFTER_CYCLES = 150_000_000  # About 50 ms.
+_LOOP_CYCLES = 200
+
+
+class Schedule:
+    def __init__(self, module: Module, plan: MemoryPlan, links: Links, threads: int, timed: bool) -> None:
+        self.plan, self.links, self.threads, self.timed = plan, links, threads, timed
+        self.kernels = Kernels(module, threads)
+        self.messages = ["", "cannot allocate {} bytes of memory: a tensor is too large", ""]
+        self.launches: list[Node] = []
+        self.slots = workspace.FIRST_HEAP_SLOT + plan.heap_slots
+        self.code = Code(module, [POINTER, POINTER], INT64)
+        self.workspace, self.table = self.code.parameters
+        self.sizes = Sizes(self.code)
+        self._fields: dict[Hashable, int] = {}
+        self._argument_words = 0
+        self._arena: list[Register] = []
+        self._iterations: list[Register] = []  # Of the loops that are open.
+
+    def field(self, key: Hashable) -> int:
+        """The word of the workspace in which the entry passes a symbol or a buffer, or gets an output's size."""
+        return self._fields.setdefault(key, workspace.SLOTS + self.slots * workspace.SLOT_WORDS + len(self._fields))
+
+    @property
+    def words(self) -> int:
+        return self.field("arguments") + self._argument_words
+
+    def define(self, graph: Graph, symbols: Sequence[Symbol]) -> None:
+        """`symbols` are those that the entry binds."""
+        for symbol in symbols:
+            self.sizes.bind(symbol, memory.read_word(self.workspace, self.field(symbol)))
+        for number, _ in enumerate(graph.inputs):
+            self.field(Buffer("input", number))
+        for number, value in enumerate(graph.outputs):
+            for key in Buffer("output", number), *((number, axis) for axis, _ in enumerate(value.shape)):
+                self.field(key)
+        # The last field, as it has no set length.
+        self._arguments = memory.offset(self.workspace, self.field("arguments"), INT64)
+        self._lay_out_arena()
+        for number, value in enumerate(graph.inputs):
+            self._deliver(value, self.plan.buffers[value], source=Buffer("input", number))
+        self._block(graph)
+        for number, value in enumerate(graph.outputs):
+            for axis, size in enumerate(value.shape):
+                if dims.hint(size) is None:
+                    memory.write_word(self.workspace, self.field((number, axis)), self.sizes(size))
+        self.code.finish(0)
+        self.code.define("run", optimize=False)
+
+    # Memory
+
+    def _lay_out_arena(self) -> None:
+        code, starts = self.code, [self.sizes(0)]
+        fixed = 0
+        for tenants in self.plan.arena:
+            counts = [self.sizes.byte_count(*type) for type in dict.fromkeys((x.shape, x.dtype) for x in tenants)]
+            size = self.sizes(max(int(count.literal or 0) for count in counts))
+            for count in counts:
+                size = size if count.literal is not None else code.intrinsic("smax", size, count)
+            if size.literal is not None and starts[-1].literal is not None:
+                fixed = min(fixed + -(-int(size.literal) // LINE) * LINE, TOO_MANY_BYTES)
+                starts.append(self.sizes(fixed))
+            else:
+                starts.append(code.intrinsic("smin", starts[-1] + ((size + (LINE - 1)) & -LINE), TOO_MANY_BYTES))
+        if starts[-1].literal is None:
+            # Room for the bounds at once, so that the arena never moves. If that is refused, this call may still fit.
+            planned = min(self.plan.arena_bytes + LINE * len(self.plan.arena), TOO_MANY_BYTES)
+            self._try_to_reserve(workspace.ARENA_SLOT, self.sizes(planned))
+        base = self._reserve_slot(workspace.ARENA_SLOT, starts.pop())
+        self._arena = [memory.offset(base, start) for start in starts]
+
+    def _try_to_reserve(self, slot: int, count: Register, kept: Register | int = 0) -> Register:
+        record, madvise = workspace.slot_record(self.workspace, slot), self.links.read(self.table, Service.MADVISE)
+        side = self.code.target.guard_pages
+        reserve = self.links.read(self.table, GuardedReserve(side)) if side else "reserve"
+        return self.code.call(reserve, BOOL, record, count, kept, madvise)
+
+    def _reserve_slot(self, slot: int, count: Register, kept: Register | int = 0) -> Register:
+        self._fail_if(~self._try_to_reserve(slot, count, kept), OUT_OF_MEMORY, count)
+        return memory.read_word(workspace.slot_record(self.workspace, slot), workspace.START, POINTER)
+
+    def _heap_record(self, buffer: Buffer) -> Register:
+        return workspace.slot_record(self.workspace, workspace.FIRST_HEAP_SLOT + buffer.number)
+
+    def _pointer(self, buffer: Buffer) -> Register:
+        if buffer.place == "arena":
+            return self._arena[buffer.number]
+        if buffer.place == "heap":
+            return memory.read_word(self._heap_record(buffer), workspace.START, POINTER)
+        if buffer.place == "constant":
+            return self.links.read(self.table, Weight(buffer.number))
+        return memory.read_word(self.workspace, self.field(buffer), POINTER)
+
+    def _read(self, value: Value) -> Register:
+        return self._pointer(self.plan.buffers[value])
+
+    def _writable(self, buffer: Buffer, value: Value) -> Register:
+        if buffer.place != "heap":
+            return self._pointer(buffer)
+        count = self.sizes.byte_count(value.shape, value.dtype)
+        return self._reserve_slot(workspace.FIRST_HEAP_SLOT + buffer.number, count)
+
+    def _deliver(self, value: Value, buffer: Buffer | None, source: Buffer | None = None) -> None:
+        source = source or self.plan.buffers[value]
+        if buffer is not None and buffer != source:
+            count = self.sizes.byte_count(value.shape, value.dtype)
+            self.code.call("copy", None, self._writable(buffer, value), self._pointer(source), count)
+
+    # Errors
+
+    def _status(self, node: Node, message: str) -> int:
+        place = str(node.origin).replace("{", "{{").replace("}", "}}")
+        self.messages.append(f"{place}: {message}" if place else message)
+        return len(self.messages) - 1
+
+    def _fail_if(self, condition: Register, status: int, *details: Number) -> None:
+        with self.code.when(condition):
+            for field, detail in enumerate(details[: workspace.MOST_DETAILS], workspace.DETAILS):
+                memory.write_word(self.workspace, field, detail)
+            self.code.finish(status)
+
+    # Nodes
+
+    def _block(self, block: Block) -> None:
+        emitters: dict[str, Callable[[Node], None]] = {
+            FUSED: self._launch,
+            IF: self._if,
+            LOOP: self._loop,
+            BIND: self._bind,
+            "fsl::check": self._check,
+            "fsl::entropy": self._entropy,
+        }
+        for node in block.nodes:
+            if node.kind not in ("fsl::constant", "fsl::reshape") and not is_prologue(node):
+                emitters[node.kind](node)
+        for value, buffer in zip(block.outputs, self.plan.destinations[block], strict=True):
+            self._deliver(value, buffer)
+
+    def _check(self, node: Node) -> None:
+        failed, details = ~self.sizes.condition(node.attrs["condition"]), map(self.sizes, node.attrs["values"])
+        self._fail_if(failed, self._status(node, node.attrs["message"]), *details)
+
+    def _bind(self, node: Node) -> None:
+        for place, symbol in enumerate(node.attrs["symbols"]):
+            self.sizes.bind(symbol, memory.read_word(self._read(node.inputs[0]), place))
+
+    def _entropy(self, node: Node) -> None:
+        # SplitMix64: a counter, scrambled.
+        counter = memory.atomic_update("add", self.links.field(self.table, Service.ENTROPY), 0x9E3779B97F4A7C15)
+        bits = self.code.bitcast(counter, UINT64)
+        for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1):
+            bits = (bits ^ (bits >> shift)) * factor
+        memory.store(self._writable(self.plan.buffers[node.output], node.output), bits)
+
+    def _argument(self, node: Node, argument: Argument, output: Register) -> Register:
+        if isinstance(argument, Symbol):
+            return self.sizes(argument)
+        if argument == "iteration":
+            return self._iterations[-1] if self._iterations else self.sizes(0)
+        if not isinstance(argument, Input):
+            return output if argument == "output" else memory.offset(self.workspace, workspace.FAULT, INT64)
+        buffer = self.plan.buffers[node.inputs[argument.position]]
+        if argument.packing is None:
+            return self._pointer(buffer)
+        return self.links.read(self.table, Weight(buffer.number, argument.packing))
+
+    def _launch(self, node: Node) -> None:
+        code, sizes, buffer = self.code, self.sizes, self.plan.buffers[node.output]
+        if (base := overwritten_input(node)) is not None:
+            self._deliver(base, buffer)
+        output = self._writable(buffer, node.output)
+        if 0 in node.output.shape:
+            return
+        kernel = self.kernels.of(node)
+        for field, argument in enumerate(kernel.arguments):
+            memory.write_word(self._arguments, field, self._argument(node, argument, output))
+        self._argument_words = max(self._argument_words, len(kernel.arguments))
+        worthwhile = dims.less(_PARALLEL_FROM_CYCLES, kernel.work) if self.threads > 1 and kernel.units != 1 else 0
+        threads = sizes(1)
+        if worthwhile != 0:
+            threads = code.select(sizes.condition(worthwhile), self.links.read(self.table, Service.THREADS, INT64), 1)
+        scratch, room = output, sizes.byte_count((kernel.scratch,), BOOL)
+        if kernel.scratch != 0:
+            total = code.select(room < TOO_MANY_BYTES >> 16, room * threads, TOO_MANY_BYTES)
+            scratch = self._reserve_slot(workspace.SCRATCH_SLOT, total)
+        if kernel.has_memo:
+            with code.loop(0, threads) as thread:
+                memory.write_word(memory.offset(scratch, thread * room), 0, 0)
+        started = code.call("llvm.readcyclecounter", INT64) if self.timed else None
+        if worthwhile == 0:
+            code.call(kernel.name, None, self._arguments, 0, sizes(kernel.units), scratch)
+        else:
+            dispatch, pool = (self.links.read(self.table, service) for service in (Service.DISPATCH, Service.POOL))
+            job = code.address_of(kernel.name), self._arguments, sizes(kernel.units), threads, scratch, room
+            code.call(dispatch, None, pool, *job)
+        if started is not None:
+            timings, ticks = self.links.read(self.table, Service.TIMINGS), code.call("llvm.readcyclecounter", INT64)
+            for field, amount in enumerate((ticks - started, sizes(1)), 2 * len(self.launches)):
+                memory.write_word(timings, field, memory.read_word(timings, field) + amount)
+        self.launches.append(node)
+        if self._iterations:
+            self._count_work(sizes(kernel.work))
+        if "fault" in kernel.arguments:
+            assert node.subgraph is not None
+            indexing = next(inner for inner in node.subgraph.nodes if inner.kind in ("fsl::gather", "fsl::scatter"))
+            status = self._status(indexing, "index {} is out of range for an axis of size {}")
+            self._fail_if(memory.read_word(self.workspace, workspace.FAULT).ne(0), status)
+
+    # Control flow
+
+    def _record_sizes(
+        self, variables: dict[Symbol, Variable], declared: Sequence[Value], actual: Sequence[Value]
+    ) -> None:
+        for value, source in zip(declared, actual, strict=False):
+            for size, source_size in zip(value.shape, source.shape, strict=True):
+                if isinstance(size, Symbol) and size in variables:
+                    variables[size].set(self.sizes(source_size))
+
+    def _bind_sizes(self, variables: dict[Symbol, Variable]) -> None:
+        for symbol, variable in variables.items():
+            self.sizes.bind(symbol, variable.get())
+
+    def _if(self, node: Node) -> None:
+        variables = {symbol: self.code.variable(0) for symbol in node.attrs["symbols"]}
+        taken = memory.load(self._read(node.inputs[0]), BOOL)
+        for block, condition in zip(node.blocks, (taken, ~taken), strict=True):
+            with self.code.when(condition):
+                self._block(block)
+                self._record_sizes(variables, node.outputs, block.outputs)
+        self._bind_sizes(variables)
+
+    def _loop(self, node: Node) -> None:
+        code, buffers, body = self.code, self.plan.buffers, node.blocks[0]
+        (limit, first, *initial), (iteration, *carried) = node.inputs, body.inputs
+        stacks = list(zip(node.outputs[len(carried) :], body.outputs[1 + len(carried) :], strict=True))
+        variables = {symbol: code.variable(0) for symbol in node.attrs["symbols"]}
+        self._record_sizes(variables, carried, initial)
+        for value, start in zip(carried, initial, strict=True):
+            self._deliver(start, buffers[value])
+        trips, proceed = code.variable(0), code.variable(memory.load(self._read(first), BOOL))
+        end = memory.load(self._read(limit), INT64)
+        with code.forever():
+            trip = trips.get()
+            self._iterations.append(trip)
+            code.leave_if((trip >= end) | ~proceed.get())
+            self._bind_sizes(variables)
+            memory.store(self._writable(buffers[iteration], iteration), trip)
+            self._block(body)
+            proceed.set(memory.load(self._read(body.outputs[0]), BOOL))
+            for stack, row in stacks:
+                self._append(node, stack, row, trip, variables)
+            self._record_sizes(variables, carried, body.outputs[1:])
+            for value, spare in zip(carried, self.plan.destinations[body][1:], strict=False):
+                if spare is not None and spare != buffers[value]:
+                    self._swap(buffers[value], spare)
+            trips.set(trip + 1)
+            self._poll_signals()
+        self._iterations.pop()
+        for stack, _ in stacks:
+            if isinstance(stack.shape[0], Symbol) and stack.shape[0] in variables:
+                variables[stack.shape[0]].set(trips.get())
+        self._bind_sizes(variables)
+
+    def _append(self, node: Node, stack: Value, row: Value, trip: Register, variables: dict[Symbol, Variable]) -> None:
+        for size, actual in zip(stack.shape[1:], row.shape, strict=True):
+            if isinstance(size, Symbol) and size in variables:
+                changed = (trip > 0) & variables[size].get().ne(self.sizes(actual))
+                self._fail_if(changed, self._status(node, "a loop's stacked result changes shape between iterations"))
+                variables[size].set(self.sizes(actual))
+        count = self.sizes.byte_count(row.shape, row.dtype)
+        slot, filled = workspace.FIRST_HEAP_SLOT + self.plan.buffers[stack].number, count * trip
+        start = self._reserve_slot(slot, filled + count, filled)
+        self.code.call("copy", None, memory.offset(start, filled), self._read(row), count)
+
+    def _swap(self, first: Buffer, second: Buffer) -> None:
+        records = self._heap_record(first), self._heap_record(second)
+        for field in range(workspace.SLOT_WORDS):
+            for record, word in zip(
+                records, [memory.read_word(other, field) for other in reversed(records)], strict=True
+            ):
+                memory.write_word(record, field, word)
+
+    def _count_work(self, cycles: Number) -> Register:
+        total = memory.read_word(self.workspace, workspace.WORK_SINCE_POLL) + cycles
+        memory.write_word(self.workspace, workspace.WORK_SINCE_POLL, total)
+        return total
+
+    def _poll_signals(self) -> None:
+        """CPython's portable API has no clock, so time is judged by the work done."""
+        code = self.code
+        with code.when(self._count_work(_LOOP_CYCLES) > _POLL_AFTER_CYCLES):
+            memory.write_word(self.workspace, workspace.WORK_SINCE_POLL, 0)
+            code.call("PyEval_RestoreThread", None, memory.read_word(self.workspace, workspace.THREAD_STATE, POINTER))
+            raised = code.call("PyErr_CheckSignals", INT32).ne(0)
+            memory.write_word(self.workspace, workspace.THREAD_STATE, code.call("PyEval_SaveThread", POINTER))
+            self._fail_if(raised, INTERRUPTED)

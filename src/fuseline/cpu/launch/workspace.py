@@ -1,0 +1,73 @@
+"""A workspace: the record of words, and the memory hanging from it, that one running call has to itself."""
+
+from __future__ import annotations
+
+from fuseline.codegen import memory
+from fuseline.codegen.builder import Code, Module
+from fuseline.codegen.frame import LINE
+from fuseline.codegen.registers import POINTER, Register
+from fuseline.ir.types import BOOL, INT32, INT64, UINT8
+from fuseline.system import HUGE_PAGE
+
+NEXT_FREE, THREAD_STATE, WORK_SINCE_POLL, FAULT = range(4)
+DETAILS = FAULT + 1  # The numbers in an error's message.
+MOST_DETAILS = 28
+SLOTS = DETAILS + MOST_DETAILS
+ALLOCATION, START, CAPACITY = range(3)  # A slot's words.
+SLOT_WORDS = 3
+ARENA_SLOT, SCRATCH_SLOT, FIRST_HEAP_SLOT = range(3)
+
+_MADV_HUGEPAGE = 14
+
+
+def slot_record(workspace: Register, slot: Register | int) -> Register:
+    return memory.offset(workspace, slot * SLOT_WORDS + SLOTS, INT64)
+
+
+def define_copy(module: Module) -> None:
+    """`copy(to, from, bytes)`."""
+    code = Code(module, [POINTER, POINTER, INT64])
+    target, source, count = code.parameters
+    whole = count & -LINE
+    for begin, end, width in (0, whole, LINE), (whole, count, 1):
+        with code.loop(begin, end, width) as at:
+            memory.store(memory.offset(target, at), memory.load(memory.offset(source, at), UINT8, width))
+    code.define("copy")
+
+
+def define_reserve(module: Module) -> None:
+    """`reserve(slot, bytes, kept, madvise)`: whether the slot now has room. Its first `kept` bytes survive."""
+    code = Code(module, [POINTER, INT64, INT64, POINTER], BOOL)
+    slot, needed, kept, madvise = code.parameters
+    old = memory.read_word(slot, ALLOCATION, POINTER)
+    with code.when((needed <= memory.read_word(slot, CAPACITY)) & old.ne(0)):
+        code.finish(1)
+    capacity = needed + kept  # A slot that is appended to doubles.
+    alignment = code.select(capacity < HUGE_PAGE // 2, LINE, HUGE_PAGE)
+    capacity = (capacity + alignment - 1) & -alignment
+    allocation = code.call("PyMem_RawMalloc", POINTER, capacity + alignment)
+    with code.when(allocation.eq(0)):
+        code.finish(0)
+    start = memory.offset(allocation, -memory.address(allocation) & (alignment - 1))
+    with code.when(madvise.ne(0) & alignment.eq(HUGE_PAGE)):
+        code.call(madvise, INT32, start, capacity, code.constant(_MADV_HUGEPAGE, INT32))
+    code.call("copy", None, start, memory.read_word(slot, START, POINTER), kept)
+    code.call("PyMem_RawFree", None, old)
+    for field, value in (ALLOCATION, allocation), (START, start), (CAPACITY, capacity):
+        memory.write_word(slot, field, value)
+    code.finish(1)
+    code.define("reserve")
+
+
+def define_release(module: Module, slots: int) -> None:
+    """`release(workspace)` frees a list of workspaces."""
+    code = Code(module, [POINTER])
+    remaining = code.variable(code.parameters[0])
+    with code.forever():
+        workspace = remaining.get()
+        code.leave_if(workspace.eq(0))
+        with code.loop(0, slots) as slot:
+            code.call("PyMem_RawFree", None, memory.read_word(slot_record(workspace, slot), ALLOCATION, POINTER))
+        remaining.set(memory.read_word(workspace, NEXT_FREE, POINTER))
+        code.call("PyMem_RawFree", None, workspace)
+    code.define("release", optimize=False)

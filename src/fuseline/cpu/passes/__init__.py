@@ -1,0 +1,1 @@
+"""The passes that shape a graph for a CPU."""

@@ -1,0 +1,49 @@
+"""Pooling over large windows that overlap, one axis at a time: a square of side k then costs 2k taps, not k * k."""
+
+from __future__ import annotations
+
+import math
+
+from fuseline import trace as t
+from fuseline.codegen.halves import HALVES
+from fuseline.ir import dims
+from fuseline.ir.graph import Graph, Node
+from fuseline.passes.rules import operands, producer, rebuild
+from fuseline.passes.simplifications.views import reshaped
+from fuseline.trace import Tensor
+
+_WORTHWHILE = 0.5  # Of the taps. The rest pays for storing the image between two axes.
+
+
+def separate_pools(graph: Graph) -> None:
+    with t.Trace(graph) as trace:
+        for node in graph.walk():
+            if node.kind == "fsl::reduce" and (window := _window_of(node)) is not None and _pays(window):
+                with trace.at(node, node.origin):
+                    node.output.replace_uses(_pool_by_axis(node, window).value)
+                node.erase()
+
+
+def _window_of(pool: Node) -> Node | None:
+    """The sliding window whose taps, and nothing else, `pool` combines."""
+    window = producer(operands(pool)[0], "window")
+    if window is None or pool.attrs["axes"] != tuple(range(len(window.inputs[0].shape), len(window.output.shape))):
+        return None
+    is_rounded = pool.output.dtype in HALVES and pool.attrs["combine"] not in ("max", "min")
+    return None if is_rounded else window
+
+
+def _pays(window: Node) -> bool:
+    source, attrs = window.inputs[0].shape, window.attrs
+    lengths = [dims.estimate(source[axis]) for axis in attrs["axes"]]
+    counts, sizes = ([dims.estimate(size) for size in attrs[name]] for name in ("counts", "sizes"))
+    by_axis = sum(math.prod(counts[: done + 1] + lengths[done + 1 :]) * size for done, size in enumerate(sizes))
+    return by_axis < _WORTHWHILE * math.prod(counts + sizes)
+
+
+def _pool_by_axis(pool: Node, window: Node) -> Tensor:
+    (x,) = operands(window)
+    for place in range(len(window.attrs["axes"])):
+        taps = rebuild(window, x, **{name: values[place : place + 1] for name, values in window.attrs.items()})
+        x = reshaped(rebuild(pool, taps, axes=(x.rank,)), taps.shape[:-1])
+    return reshaped(x, pool.output.shape)

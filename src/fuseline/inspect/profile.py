@@ -1,0 +1,83 @@
+"""Where a call's time goes, kernel by kernel."""
+
+from __future__ import annotations
+
+import collections
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fuseline import ir
+from fuseline.cpu.gauges import Gauges
+from fuseline.cpu.launch.executable import Executable
+from fuseline.cpu.launch.program import generate
+from fuseline.cpu.passes.pipeline import pipeline
+from fuseline.ir import dims
+from fuseline.ir.graph import Graph, Node
+from fuseline.passes.memory import plan_memory
+from fuseline.passes.pipeline import run_passes
+from fuseline.prims.define import Array
+from fuseline.runtime.compiler import place_weights
+from fuseline.runtime.inputs import row_major
+from fuseline.runtime.versions import VersionTable
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    """One call site. In a loop, `seconds` and `flops` cover every iteration."""
+
+    name: str
+    sources: tuple[str, ...]  # The source operators that were fused into it.
+    shape: tuple[int, ...]
+    seconds: float
+    flops: float  # Of the matrix products and convolutions that it runs; 0 for other kernels.
+
+
+def profile(table: VersionTable, arrays: Sequence[Array], seconds: float = 1.0) -> list[KernelTime]:
+    """The kernels in the order that they run, each with its median time over about `seconds` of calls."""
+    session, arrays = table.session, [row_major(array) for array in arrays]
+    graph, _ = table.trace(arrays)
+    run_passes(graph, pipeline(session.target, session.threads))
+    plan = plan_memory(graph)
+    program, launches = generate(graph, plan, session.target, session.threads, timed=True)
+    counters = np.zeros((len(launches), 2), np.int64)  # Ticks and runs.
+    executable = Executable(program, place_weights(program, plan, session), session.threads, counters)
+    gauges, samples = Gauges(session.target), list[Array]()
+    start, first_tick = time.perf_counter(), gauges.ticks()
+    while len(samples) < 3 or time.perf_counter() < start + seconds:
+        counters[:] = 0
+        if isinstance(report := executable.entry(*arrays), bytes):
+            executable.fail(report)
+        samples.append(counters.copy())
+    tick = (time.perf_counter() - start) / (gauges.ticks() - first_tick)
+    medians = np.median(samples, axis=0).tolist()
+    return [_describe(node, ticks * tick, runs) for node, (ticks, runs) in zip(launches, medians, strict=True)]
+
+
+def _describe(group: Node, seconds: float, runs: float) -> KernelTime:
+    assert group.subgraph is not None
+    shape, flops = tuple(map(dims.estimate, group.output.shape)), runs * sum(map(_flops, group.subgraph.nodes))
+    return KernelTime(ir.group_name(group), sources_of(group.subgraph), shape, seconds, flops)
+
+
+def sources_of(body: Graph) -> tuple[str, ...]:
+    """The source operators that were fused into a kernel. One that gave it several convolutions has their count."""
+    nodes = [node for node in body.nodes if node.origin.operator and node.kind != "fsl::constant"]
+    counts = collections.Counter(node.origin.operator for node in nodes if node.kind == "fsl::conv")
+    operators = dict.fromkeys(node.origin.operator for node in nodes)
+    return tuple(f"{operator} ({counts[operator]})" if counts[operator] > 1 else operator for operator in operators)
+
+
+def _flops(node: Node) -> float:
+    result, *operands = (tuple(map(dims.estimate, value.shape)) for value in (node.output, *node.inputs))
+    if node.kind == "fsl::attention":
+        return 2 * math.prod(result[:-1]) * operands[1][-2] * (operands[1][-1] + result[-1])
+    if node.kind == "fsl::winograd_conv":
+        tiles = result[0] * math.prod(math.ceil(length / node.attrs["size"]) for length in result[1:3])
+        return 2 * tiles * math.prod(operands[1])
+    if node.kind == "fsl::conv":
+        return 2 * math.prod(result) * math.prod(operands[1][:-1])
+    return 2 * math.prod(result) * operands[0][-1] if node.kind == "fsl::matmul" else 0

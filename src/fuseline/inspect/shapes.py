@@ -1,0 +1,169 @@
+"""The largest shape of every value of a model, and the arena that it needs, before any call."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fuseline import trace as t
+from fuseline.cpu.passes.pipeline import pipeline
+from fuseline.errors import FuselineError
+from fuseline.formats.source import Port, Source
+from fuseline.ir.constants import CONSTANT
+from fuseline.ir.dims import Dim, Symbol
+from fuseline.ir.graph import Block, Graph, Node, Value
+from fuseline.ir.printer import value_names
+from fuseline.ir.registry import TORCH_DOMAINS
+from fuseline.ir.types import BOOL, BOOLEAN, FLOAT, FLOAT64, INT, NATIVE_DTYPES, DType, TensorType
+from fuseline.lower.evaluator import Env
+from fuseline.lower.lowering import Lowering
+from fuseline.lower.state import State
+from fuseline.ops.script.values import Item
+from fuseline.passes import bounds_deduction as deduction
+from fuseline.passes.bounds import PLAIN, STOP_LIST, Bound, Dialect, Inference, Items, Problem, stopped
+from fuseline.runtime.session import BOUNDED_AXES
+from fuseline.target import host_target
+from fuseline.trace import views
+
+_NUMBERS = (INT, FLOAT, BOOLEAN)
+
+
+@dataclass(frozen=True)
+class Report:
+    """`arena_bytes` is None where the largest call cannot be compiled, and `obstacle` then says why."""
+
+    values: dict[str, Bound]
+    arena_bytes: int | None
+    obstacle: str = ""
+
+
+def infer_bounds(source: Source, bounds: Mapping[str, int], stop_at: Collection[str] = STOP_LIST) -> Report:
+    """`bounds` is as for `load`, and `source.inputs` say which sizes are dynamic."""
+    graph, stops = source.graph, stopped(source.graph, stop_at)
+    ports = {value: _with_role(value, port, stops) for value, port in zip(graph.inputs, source.inputs, strict=True)}
+    inference, deduced = Inference(_pose(graph, ports, bounds, stop_at)), {}
+    for value, port in ports.items():
+        if port.shape is None and (found := deduction.as_layer_input(value, _weight_types(inference), stops)):
+            deduced[value] = replace(port, dtype=port.dtype or found[0], shape=found[1])
+    if deduced:
+        inference = Inference(_pose(graph, ports | deduced, bounds, stop_at))
+    elif inference.faults:  # After a deduction the fault may be the guess's, and is only a reason to know less.
+        raise inference.faults[0]
+    names = value_names(graph)
+    values = {names[value]: bound for value, bound in inference.bounds(names).items()}
+    largest = Inference(inference.problem, at_bounds=True)
+    if len(largest.faults) > len(inference.faults):
+        return Report(values, None, str(largest.faults[0]))
+    try:
+        return Report(values, largest.arena_bytes(pipeline(host_target(), threads=1)))
+    except FuselineError as error:
+        return Report(values, None, str(error))
+
+
+def _weight_types(inference: Inference) -> deduction.TypeOf:
+    def type_of(value: Value) -> tuple[DType, tuple[int, ...]] | None:
+        dtype, shape = inference.items.types.get(value, [(None, ())])[0]
+        sizes = tuple(size for size in shape if isinstance(size, int))
+        return None if dtype is None or len(sizes) < len(shape) else (dtype, sizes)
+
+    return type_of
+
+
+def _with_role(value: Value, port: Port, stops: Collection[Node]) -> Port:
+    """A pooled lookup's operand is bounded by its role, though its axis is the first."""
+    is_open = port.shape is None or port.shape == (None,)
+    found = deduction.as_lookup_operand(value, stops) if is_open else None
+    return replace(port, dtype=port.dtype or found[0], shape=found[1]) if found else port
+
+
+def _pose(graph: Graph, ports: Mapping[Value, Port], bounds: Mapping[str, int], stop_at: Collection[str]) -> Problem:
+    sizes, inputs, causes = _Sizes(ports, bounds), {}, {}
+    for value, port in ports.items():
+        if value.type in _NUMBERS:
+            continue
+        shape = [sizes.at(value, axis) for axis in range(len(port.shape or ()))]
+        dtype = port.dtype or deduction.likely_dtype(value)
+        if not isinstance(value.type, TensorType) or dtype not in NATIVE_DTYPES:
+            causes[value] = f"input '{port.name}' is not a tensor of real numbers"
+        elif port.shape is None:
+            causes[value] = f"input '{port.name}' states no shape"
+        elif None in shape:
+            name = port.shape[(axis := shape.index(None))] or "".join(BOUNDED_AXES[axis : axis + 1])
+            causes[value] = f"input '{port.name}' has no bound on axis {axis}{f' ({name})' if name else ''}"
+        else:
+            inputs[value] = TensorType(dtype, tuple(shape))
+    is_torch = any(node.kind.startswith(TORCH_DOMAINS) for node in graph.walk())
+    dialect = _SCRIPT if is_torch else PLAIN
+    return Problem(graph, dialect, inputs, sizes.kinds, causes, stop_at)
+
+
+class _Sizes:
+    """A symbol for each dynamic size of the inputs. Sizes that the file gives one name are taken to be equal."""
+
+    def __init__(self, ports: Mapping[Value, Port], bounds: Mapping[str, int]) -> None:
+        self._ports, self._symbols = ports, dict[object, Symbol]()
+        self.kinds: dict[Symbol, str] = {}
+        axes: dict[object, tuple[str | None, set[int]]] = {}
+        for value, port in ports.items():
+            for axis, size in enumerate(port.shape or ()):
+                if not isinstance(size, int):
+                    name = "batch" if size == deduction.BATCH_AND_ONE else size
+                    axes.setdefault(self._key(value, axis), (name, set()))[1].add(axis)
+        namer = t.Trace(Graph())
+        for key, (name, places) in axes.items():
+            kind = name if name in BOUNDED_AXES else BOUNDED_AXES[min(*places, 1)]
+            limit = bounds.get(name or "", bounds.get(kind) if name in BOUNDED_AXES or min(places) < 2 else None)
+            if limit is not None:
+                self._symbols[key] = symbol = namer.symbol(name or kind, min(1, limit - 1), limit)
+                self.kinds[symbol] = kind
+
+    def _key(self, value: Value, axis: int) -> object:
+        """Inputs share their batch, but each has a sequence of its own unless the file names it."""
+        name = (self._ports[value].shape or ())[axis]
+        if name == deduction.BATCH_AND_ONE or (name is None and axis == 0):
+            return "batch"
+        return (value, axis) if name is None or (name == "seq" and deduction.as_lookup_operand(value)) else name
+
+    def at(self, value: Value, axis: int) -> Dim | None:
+        size = (self._ports[value].shape or ())[axis]
+        if isinstance(size, int):
+            return size
+        symbol = self._symbols.get(self._key(value, axis))
+        return symbol + 1 if symbol is not None and size == deduction.BATCH_AND_ONE else symbol
+
+
+class _RecordingLowering(Lowering):
+    """A native branch or loop is lowered over a copy of the table of values, so its own are passed back."""
+
+    def __init__(self, items: Items) -> None:
+        super().__init__(State(lambda: None), set())
+        self._items = items
+
+    def step(self, node: Node) -> None:
+        self.run_node(node, self._items)
+
+    def run_block(self, block: Block, env: Env) -> list[Item]:
+        self._pass_back(block.inputs, env)
+        return super().run_block(block, env)
+
+    def run_node(self, node: Node, env: Env) -> None:
+        if node.kind == CONSTANT and isinstance(node.output.type, TensorType):
+            self.value(node.output, env)
+        super().run_node(node, env)
+        self._pass_back(node.outputs, env)
+
+    def _pass_back(self, values: Iterable[Value], env: Env) -> None:
+        if env is not self._items:
+            self._items.update((value, env[value]) for value in values if isinstance(env.get(value), t.Tensor))
+
+
+def _script_input(value: Value, tensor: t.Tensor | None) -> Any:
+    if tensor is not None:
+        return views.wrap(tensor)
+    if value.type == INT:
+        return t.current().symbol("argument", -(2**63), 2**63 - 1)
+    return views.Number(t.current().graph.add_input(TensorType(FLOAT64 if value.type == FLOAT else BOOL, ())))
+
+
+_SCRIPT = Dialect(lambda items: _RecordingLowering(items).step, _script_input)

@@ -1,0 +1,1 @@
+"""From a source graph of any format to primitives."""
