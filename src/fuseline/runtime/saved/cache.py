@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fuseline import log, system
+from fuseline import files, log, system
 from fuseline.errors import FuselineError
 from fuseline.runtime.compiler import COMPILING
 from fuseline.runtime.saved import file, native
@@ -181,7 +181,7 @@ class Entry:
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
             externals = {name: content.digest for name, content in self._externals.items()}
             _trim(self._folder, self._limit - size)
-            with file.replacing(self._path) as stream:
+            with files.replacing(self._path) as stream:
                 file.write(stream, source, versions, session, externals=externals)
                 if source is not None and session.source_to_cache() is None:
                     raise FuselineError("the module changed while it was being written")

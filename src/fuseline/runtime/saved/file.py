@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, BinaryIO
 
-from fuseline.errors import FormatError, FuselineError
+from fuseline import files
+from fuseline.errors import FormatError
 from fuseline.formats.fsl.container import MAGIC, Json, Reader, Writer, reporting_damage
 from fuseline.formats.fsl.signature import decode_port, encode_port
 from fuseline.runtime.saved import native
@@ -36,33 +36,8 @@ def write(file: BinaryIO, source: Source | None, versions: Sequence[Compiled], s
 
 
 def save(path: str | os.PathLike[str], source: Source, versions: Sequence[Compiled], session: Session) -> None:
-    if not isinstance(path, (str, os.PathLike)):
-        raise FuselineError(f"a model is saved to a path, not to {type(path).__name__}")
-    target = Path(os.path.realpath(path))
-    if target.exists() and not target.is_file():
-        raise FuselineError(f"cannot write '{path}': it exists, and is not a regular file")
-    try:
-        with replacing(target) as stream:
-            write(stream, source, versions, session)
-            stream.flush()
-            os.fsync(stream.fileno())  # Or a power cut could leave neither the old file nor the new one.
-    except OSError as error:
-        raise FuselineError(f"cannot write '{path}': {error.strerror or error}") from None
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is whole. A process that has mapped the old one keeps it."""
-    draft = path.with_name(f"{path.name[:100]}.{os.urandom(8).hex()}.tmp")
-    try:
-        with draft.open("xb") as file:
-            with suppress(OSError):  # A file that was private stays so.
-                draft.chmod(path.stat().st_mode)
-            yield file
-        draft.replace(path)
-    finally:
-        with suppress(OSError):
-            draft.unlink()
+    with files.writing(path) as stream:
+        write(stream, source, versions, session)
 
 
 class SavedFile:
