@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from fuseline.errors import RunError, UnsupportedError
 from fuseline.ir import registry
 from fuseline.ir.graph import Block, Node
 from fuseline.lower.onnx import unsupported
+from fuseline.runtime.onnx_host import ml_corrections
 from fuseline.runtime.session import Session
 
 
@@ -42,10 +44,10 @@ class Fallback:
             where = "in ONNX's reference evaluator, outside Fuseline's generated code"
             warnings.warn(f"{node.kind} runs {where}: {reason}", stacklevel=2)
         try:
-            results = evaluator.run(None, {f"input{place}": x for place, x in enumerate(args)})
+            results = evaluator(args)
         except Exception as error:  # The evaluator has no error class of its own.
             raise RunError(f"it failed in ONNX's reference evaluator: {error.__cause__ or error}") from error
-        return [x.astype(object) if x.dtype.kind == "U" else x for x in map(np.asarray, results)]
+        return [_typed(node, args, place, np.asarray(x)) for place, x in enumerate(results[: len(node.outputs)])]
 
     def _evaluator(self, node: Node) -> Any:
         if node not in self._evaluators:
@@ -53,25 +55,62 @@ class Fallback:
         return self._evaluators[node]
 
 
-def _make_evaluator(node: Node) -> Any:
-    """None unless `node` is a standard operator that the reference evaluator implements."""
-    from onnx import defs, helper, numpy_helper
+def _schema(node: Node) -> Any:
+    """None unless `node` is a standard operator."""
+    from onnx import defs
 
     domain, _, name = node.kind.partition("::")
     domain, opset = "" if domain == "onnx" else domain, node.attrs.get(registry.VERSION)
-    if opset is None or node.blocks or not defs.has(name, opset, domain):
+    return defs.get_schema(name, opset, domain) if opset is not None and defs.has(name, opset, domain) else None
+
+
+def _make_evaluator(node: Node) -> ml_corrections.Evaluate | None:
+    """None unless `node` is a standard operator that the reference evaluator implements."""
+    from onnx import helper, numpy_helper
+
+    if node.blocks or (schema := _schema(node)) is None:
         return None
     from onnx.reference import ReferenceEvaluator
 
-    declared: Any = defs.get_schema(name, opset, domain).attributes
+    name, is_ml = schema.name, schema.domain == ml_corrections.DOMAIN
     inputs = [f"input{place}" for place in range(len(node.inputs))]
-    proto = helper.make_node(name, inputs, [f"output{place}" for place in range(len(node.outputs))], domain=domain)
+    outputs = [f"output{place}" for place in range(max(len(node.outputs), schema.min_output))]
+    proto = helper.make_node(name, inputs, outputs, domain=schema.domain)
     try:
-        for key in node.attrs.keys() - {registry.VERSION}:
-            value = node.attrs[key]
-            value = numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
-            kind: Any = int(declared[key].type)
+        if is_ml and (form := ml_corrections.unsupported_form(name, node.attrs)):
+            raise UnsupportedError(f"{node.origin}: Fuseline cannot run {node.kind} with {form}")
+        attrs = ml_corrections.corrected_attributes(name, node.attrs) if is_ml else node.attrs
+        for key in attrs.keys() - {registry.VERSION}:
+            value = numpy_helper.from_array(attrs[key]) if isinstance(attrs[key], np.ndarray) else attrs[key]
+            kind: Any = int(schema.attributes[key].type)
             proto.attribute.append(helper.make_attribute(key, value, attr_type=kind))
-        return ReferenceEvaluator(proto, opsets={domain: opset})
+        evaluator: Any = ReferenceEvaluator(proto, opsets={schema.domain: node.attrs[registry.VERSION]})
+    except UnsupportedError:
+        raise
     except (RuntimeError, TypeError, ValueError, LookupError):
         return None
+
+    def evaluate(args: Sequence[Any]) -> list[Any]:
+        return list(evaluator.run(None, dict(zip(inputs, args, strict=True))))
+
+    return functools.partial(ml_corrections.run_corrected, name, node.attrs, evaluate) if is_ml else evaluate
+
+
+def _typed(node: Node, args: Sequence[Any], place: int, result: np.ndarray) -> np.ndarray:
+    """`result` in a dtype that the schema allows. Surplus precision is rounded off; any other mismatch is refused."""
+    from onnx import TensorProto, helper
+
+    schema = _schema(node)
+    formal = schema.outputs[min(place, len(schema.outputs) - 1)]
+    pairs = zip(schema.inputs, args, strict=False)
+    allowed = [x.dtype for port, x in pairs if port.type_str == formal.type_str and isinstance(x, np.ndarray)]
+    if not allowed or not formal.is_homogeneous:
+        names = [text.removeprefix("tensor(")[:-1].upper() for text in formal.types if text.startswith("tensor(")]
+        allowed = [helper.tensor_dtype_to_np_dtype(TensorProto.DataType.Value(name)) for name in sorted(names)]
+    result = result.astype(object) if result.dtype.kind == "U" else result
+    if result.dtype in allowed:
+        return result
+    if len(set(allowed)) == 1 and result.dtype.kind == allowed[0].kind and np.can_cast(allowed[0], result.dtype):
+        return result.astype(allowed[0])
+    wanted = " or ".join(map(str, dict.fromkeys(allowed))) or formal.type_str
+    raise UnsupportedError(f"ONNX's reference evaluator gives {formal.name} as {result.dtype}, but it must be {wanted}")
