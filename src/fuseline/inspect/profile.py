@@ -17,6 +17,7 @@ from fuseline.cpu.launch.program import generate
 from fuseline.cpu.passes.pipeline import pipeline
 from fuseline.ir import dims
 from fuseline.ir.graph import Graph, Node
+from fuseline.ops.composites.winograd import TILE
 from fuseline.passes.memory import plan_memory
 from fuseline.passes.pipeline import run_passes
 from fuseline.prims.define import Array
@@ -76,7 +77,7 @@ def _flops(node: Node) -> float:
     if node.kind == "fsl::attention":
         return 2 * math.prod(result[:-1]) * operands[1][-2] * (operands[1][-1] + result[-1])
     if node.kind == "fsl::winograd_conv":
-        tiles = result[0] * math.prod(math.ceil(length / node.attrs["size"]) for length in result[1:3])
+        tiles = result[0] * math.prod(math.ceil(length / TILE) for length in result[1:3])
         return 2 * tiles * math.prod(operands[1])
     if node.kind == "fsl::conv":
         return 2 * math.prod(result) * math.prod(operands[1][:-1])

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -17,86 +19,117 @@ from fuseline.cpu.kernels.contraction import row_or_zeros
 from fuseline.cpu.kernels.tile import Operands, RowSplit, choose_tile, multiply
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
-from fuseline.ir.graph import Graph, Node
+from fuseline.ir.graph import Graph, Node, Value
 from fuseline.ir.types import BOOL, FLOAT32, INT64
-from fuseline.ops.composites.winograd import input_matrix, output_matrix
+from fuseline.ops.composites.winograd import INPUT_MATRIX, OUTPUT_MATRIX, PATCH, TILE, tile_counts
 from fuseline.prims.define import Array
 
 _BLOCK_SHARE_OF_L2 = 0.3
 _MOST_BLOCK_TILES = 4
 
 
-def _dot(factors: Array, values: Sequence[Register]) -> Register:
-    terms = [(factor, x) for factor, x in zip(factors.tolist(), values, strict=True) if factor]
-    (scale, total), *rest = sorted(terms, key=lambda term: term[0] != 1)
-    total = total if scale == 1 else total * scale
-    for factor, x in rest:
-        total = total + x if factor == 1 else total - x if factor == -1 else x.code.fma(x, factor, total)
-    return total
-
-
 def _times(matrix: Array, values: Sequence[Register]) -> list[Register]:
-    return [_dot(factors, values) for factors in matrix]
+    """`matrix @ values`, for entries of 1, -1 and 0. A zero's value is left out, since it may be NaN."""
+    results = []
+    for signs in matrix.tolist():
+        first, *added = (x for sign, x in zip(signs, values, strict=True) if sign > 0)
+        subtracted = (x for sign, x in zip(signs, values, strict=True) if sign < 0)
+        results.append(functools.reduce(operator.sub, subtracted, sum(added, first)))
+    return results
 
 
-def _spread(frame: Frame, node: Node, tile: Index, into: Register, place: Callable[[int, Dim], Dim]) -> None:
+def _inside(x: Value, row: Dim, column: Dim) -> list[Dim]:
+    return [dims.at_most(0, row), dims.less(row, x.shape[1]), dims.at_most(0, column), dims.less(column, x.shape[2])]
+
+
+def _transform_input(frame: Frame, node: Node, tile: Index, into: Register, place: Callable[[int, Dim], Dim]) -> None:
     """Transform the inputs of one `tile`, and store each point's channel at `place(point, channel)`."""
-    x, size, (image, *position) = node.inputs[0], node.attrs["size"], tile
-    matrix, span, channels = input_matrix(size), range(size + 2), x.shape[-1]
-    top, left = (number * size - before for number, before in zip(position, node.attrs["before"], strict=True))
+    x, (image, *position) = node.inputs[0], tile
+    span, channels = range(PATCH), x.shape[-1]
+    top, left = (number * TILE - before for number, before in zip(position, node.attrs["before"], strict=True))
 
-    def source(y: Dim, x_at: Dim) -> Register:
-        inside = [dims.at_most(0, y), dims.less(y, x.shape[1]), dims.at_most(0, x_at), dims.less(x_at, x.shape[2])]
-        return row_or_zeros(frame, x, (image, y, x_at, 0), inside, channels)
+    def source(row: Dim, column: Dim) -> Register:
+        return row_or_zeros(frame, x, (image, row, column, 0), _inside(x, row, column), channels)
 
     sources = [[source(top + down, left + across) for across in span] for down in span]
 
     def transform(channel: Dim, site: Site) -> None:
-        rows = [_times(matrix, [frame.read(at, channel, x.dtype, site) for at in row]) for row in sources]
+        rows = [_times(INPUT_MATRIX, [frame.read(at, channel, x.dtype, site) for at in row]) for row in sources]
         for across in span:
-            for down, result in enumerate(_times(matrix, [row[across] for row in rows])):
-                frame.write(into, place(down * len(span) + across, channel), result, x.dtype, site)
+            for down, result in enumerate(_times(INPUT_MATRIX, [row[across] for row in rows])):
+                frame.write(into, place(down * PATCH + across, channel), result, x.dtype, site)
 
     frame.vectors(channels, frame.target.lanes, transform)
 
 
-def _collect(frame: Frame, node: Node, tile: Index, product: Callable[[int, Dim, Site], Register]) -> None:
+def _convolve_directly(frame: Frame, node: Node, index: Index, site: Site) -> Register:
+    x, weight = node.inputs[node.kind == "fsl::winograd_output"], node.inputs[2]
+    (image, *pixel, channel), elements = index, Elements(frame)
+    total = frame.code.variable(0, FLOAT32, site.lanes)
+    with frame.nest((3, 3)) as tap:
+        source = [at + shift - before for at, shift, before in zip(pixel, tap, node.attrs["before"], strict=True)]
+        inside = functools.reduce(dims.minimum, _inside(x, *source))
+        with frame.when(inside), frame.loop(x.shape[-1]) as k:
+            left = elements(x, (image, *map(frame.named, source, x.shape[1:3]), k), Site())
+            total.set(frame.code.fma(left, elements(weight, (*tap, k, channel), site), total.get()))
+    return total.get()
+
+
+def _transform_output(frame: Frame, node: Node, tile: Index, product: Callable[[int, Dim, Site], Register]) -> None:
     """Transform each `product(point, channel, site)` of one `tile` back, and finish its pixels."""
-    size, (image, *position), (_, height, width, channels) = node.attrs["size"], tile, node.output.shape
-    matrix, span, lanes, dtype = output_matrix(size), range(size + 2), frame.target.lanes, node.output.dtype
-    pixels = frame.scratch(size * size * channels, dtype)  # Through memory, so that the epilogue is generated once.
+    code, (image, *position), (_, height, width, channels) = frame.code, tile, node.output.shape
+    span, lanes = range(PATCH), frame.target.lanes
+    pixels = frame.scratch(TILE * TILE * channels, FLOAT32)  # Through memory, so that the epilogue is generated once.
+    checksum = code.variable(0, FLOAT32, lanes)  # Finite only if every result is.
 
     def transform(channel: Dim, site: Site) -> None:
-        rows = [_times(matrix, [product(down * len(span) + across, channel, site) for across in span]) for down in span]
-        for across in range(size):
-            for down, result in enumerate(_times(matrix, [row[across] for row in rows])):
-                frame.write(pixels, (down * size + across) * channels + channel, result, dtype, site)
+        rows = [_times(OUTPUT_MATRIX, [product(down * PATCH + at, channel, site) for at in span]) for down in span]
+        for across in range(TILE):
+            upper, lower = _times(OUTPUT_MATRIX, [row[across] for row in rows])
+            for down, result in enumerate((upper, lower)):
+                frame.write(pixels, (down * TILE + across) * channels + channel, result, FLOAT32, site)
+            checksum.set(checksum.get() + (upper + lower))
+
+    def over_pixels(body: Callable[[Dim, Index, Site], None]) -> None:
+        top, left = (number * TILE for number in position)
+        extents = [frame.named(dims.minimum(left_over, TILE)) for left_over in (height - top, width - left)]
+        with frame.nest(extents) as (down, across):
+            pixel = image, frame.named(top + down, height), frame.named(left + across, width)
+            start = (down * TILE + across) * channels
+            frame.vectors(channels, lanes, lambda channel, site: body(start + channel, (*pixel, channel), site))
+
+    def is_finite(x: Register) -> Register:
+        return code.intrinsic("fabs", x) < math.inf
+
+    def recompute(place: Dim, index: Index, site: Site) -> None:
+        result, direct = frame.read(pixels, place, FLOAT32, site, False), _convolve_directly(frame, node, index, site)
+        frame.write(pixels, place, code.select(is_finite(result), result, direct), FLOAT32, site)
+
+    def finish(place: Dim, index: Index, site: Site) -> None:
+        epilogue.finish(frame, node, index, site, frame.read(pixels, place, FLOAT32, site, constant=False))
 
     frame.vectors(channels, lanes, transform)
-    top, left = (number * size for number in position)
-    extents = [frame.named(dims.minimum(left_over, size)) for left_over in (height - top, width - left)]
-    with frame.nest(extents) as (down, across):
-
-        def finish(channel: Dim, site: Site) -> None:
-            result = frame.read(pixels, (down * size + across) * channels + channel, dtype, site, constant=False)
-            index = image, frame.named(top + down, height), frame.named(left + across, width), channel
-            epilogue.finish(frame, node, index, site, result)
-
-        frame.vectors(channels, lanes, finish)
+    with code.when(code.any(~is_finite(checksum.get())), likelihood=0):
+        over_pixels(recompute)
+    over_pixels(finish)
 
 
 def input_kernel(module: Module, name: str, graph: Graph, node: Node) -> Kernel:
     frame, shape = Frame(module, graph), node.output.shape
     with frame.units(shape[1:-1]) as tile:
         output = frame.argument("output")
-        _spread(frame, node, tile, output, lambda point, channel: indices.linearize((point, *tile, channel), shape))
+        _transform_input(
+            frame, node, tile, output, lambda point, channel: indices.linearize((point, *tile, channel), shape)
+        )
     return frame.finish(name, dims.product(shape[1:-1]), dims.product(shape) // 2)
 
 
 def output_kernel(module: Module, name: str, graph: Graph, node: Node) -> Kernel:
-    frame, (products,) = Frame(module, graph), node.inputs
+    frame, products = Frame(module, graph), node.inputs[0]
     with frame.units(products.shape[1:-1]) as tile:
-        _collect(frame, node, tile, lambda point, at, site: Elements(frame)(products, (point, *tile, at), site))
+        _transform_output(
+            frame, node, tile, lambda point, at, site: Elements(frame)(products, (point, *tile, at), site)
+        )
     return frame.finish(name, dims.product(products.shape[1:-1]), dims.product(products.shape) // 2)
 
 
@@ -109,7 +142,7 @@ class _Convolution:
         self.tile = tile = choose_tile(frame.target, self.columns, FLOAT32)
         self.panels = math.ceil(self.columns / tile.width)
         batch, *extent, _ = node.output.shape
-        self.grid = batch, *(dims.ceil_divide(length, node.attrs["size"]) for length in extent)
+        self.grid = batch, *tile_counts(tuple(extent))
         self.split = RowSplit(dims.product(self.grid), tile)
 
         # A spare vector keeps rows, and points, from falling into the same sets of the cache.
@@ -118,20 +151,20 @@ class _Convolution:
         footprint = (tile.rows * self.row_pitch + self.points * self.point_pitch) * FLOAT32.itemsize
         self.block = min(max(int(frame.target.l2_bytes * _BLOCK_SHARE_OF_L2) // footprint, 2), _MOST_BLOCK_TILES)
         self.blocks = dims.ceil_divide(self.split.tiles, self.block)
-        self.spread = frame.scratch(self.block * tile.rows * self.row_pitch, FLOAT32)
+        self.patches = frame.scratch(self.block * tile.rows * self.row_pitch, FLOAT32)
         self.products = frame.scratch(self.block * self.points * self.point_pitch, FLOAT32)
         self.table = frame.scratch(self.block * tile.rows, INT64)
 
     def emit(self) -> None:
         frame, sizes, tile = self.frame, self.frame.sizes, self.tile
         with frame.loop(self.block * tile.rows) as row:
-            memory.write_word(self.table, sizes(row), sizes.address(self.spread, row * self.row_pitch, FLOAT32))
+            memory.write_word(self.table, sizes(row), sizes.address(self.patches, row * self.row_pitch, FLOAT32))
         with frame.units([self.blocks]) as (block,):
             first = block * self.block
             count = frame.named(dims.minimum(self.split.tiles - first, self.block), self.block + 1)
             with self._image_tiles(first, count) as (number, row, position):
-                into = sizes.address(self.spread, (number * tile.rows + row) * self.row_pitch, FLOAT32)
-                _spread(frame, self.node, position, into, lambda point, channel: point * self.depth + channel)
+                into = sizes.address(self.patches, (number * tile.rows + row) * self.row_pitch, FLOAT32)
+                _transform_input(frame, self.node, position, into, lambda point, channel: point * self.depth + channel)
             self._multiply(first, count)
             with self._image_tiles(first, count) as (number, row, position):
 
@@ -140,7 +173,7 @@ class _Convolution:
                     offset = (number * self.points + point) * self.point_pitch + place
                     return frame.read(self.products, offset, FLOAT32, site, constant=False)
 
-                _collect(frame, self.node, position, product)
+                _transform_output(frame, self.node, position, product)
 
     @contextmanager
     def _image_tiles(self, first: Dim, count: Dim) -> Iterator[tuple[Dim, Dim, Index]]:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import numpy as np
+
 from fuseline import trace as t
 from fuseline.ir import dims
 from fuseline.ir.graph import Graph, Node
 from fuseline.ir.types import FLOAT32, TensorType
 from fuseline.ops.composites.winograd import (
     POINTS,
+    tile_counts,
     winograd_conv,
     winograd_input,
     winograd_output,
@@ -29,41 +32,38 @@ _MOST_REREAD_WEIGHTS = 1 << 20
 def use_winograd(graph: Graph) -> None:
     with t.Trace(graph) as trace:
         for node in graph.walk():
-            if node.kind == "fsl::conv" and (size := _best_tile(node)):
-                with trace.at(node, node.origin):
-                    node.output.replace_uses(_convolve(node, size).value)
-                node.erase()
+            if node.kind == "fsl::conv" and _pays(node):
+                transformed = winograd_weights(t.to_array(Tensor(node.inputs[1])))
+                if np.isfinite(transformed).all():
+                    with trace.at(node, node.origin):
+                        node.output.replace_uses(_convolve(node, t.constant(transformed)).value)
+                    node.erase()
 
 
-def _best_tile(node: Node) -> int | None:
+def _pays(node: Node) -> bool:
     weight, attrs = Tensor(node.inputs[1]).array, node.attrs
     if weight is None or weight.dtype != FLOAT32 or weight.shape[:-2] != (3, 3) or attrs["groups"] != 1:
-        return None
+        return False
     if attrs["strides"] + attrs["dilations"] != (1,) * 4 or min(weight.shape[2:]) < 16:
-        return None
+        return False
     (batch, height, width, outputs), inputs = map(dims.estimate, node.output.shape), weight.shape[2]
 
     def cycles(rows: int, products: int) -> float:
         arithmetic, reading = rows / _MULTIPLIES_PER_CYCLE, 1 / _WEIGHTS_PER_CYCLE
         return float(products * inputs * outputs * (max(arithmetic, reading) + 0.3 * min(arithmetic, reading)))
 
-    def tiled_cycles(size: int) -> float:
-        tiles, points = batch * -(-height // size) * -(-width // size), (size + 2) ** 2
-        return float(cycles(tiles, points) + tiles * points * (inputs + outputs) * _CYCLES_PER_TRANSFORMED_ELEMENT)
-
-    best = min(POINTS, key=tiled_cycles)
-    return best if batch and tiled_cycles(best) < _WORTHWHILE * cycles(batch * height * width, 9) else None
+    tiles = batch * -(-height // 2) * -(-width // 2)
+    tiled = cycles(tiles, POINTS) + tiles * POINTS * (inputs + outputs) * _CYCLES_PER_TRANSFORMED_ELEMENT
+    return batch > 0 and tiled < _WORTHWHILE * cycles(batch * height * width, 9)
 
 
-def _convolve(node: Node, size: int) -> Tensor:
-    (x, weight), extent, before = map(Tensor, node.inputs), node.output.shape[1:3], node.attrs["before"]
-    tiles = tuple(dims.ceil_divide(length, size) for length in extent)
-    weights = t.constant(winograd_weights(t.to_array(weight), size))
-    if _is_one_kernel(dims.estimate(x.shape[0] * dims.product(tiles)), *map(dims.estimate, weights.shape)):
-        return _insert(winograd_conv, [x, weights], node.output.shape, size=size, before=before, extent=extent)
-    shape = (weights.shape[0], x.shape[0], *tiles, x.shape[3])
-    spread = _insert(winograd_input, [x], shape, size=size, before=before, tiles=tiles)
-    return _insert(winograd_output, [winograd_products(spread, weights)], node.output.shape, size=size, extent=extent)
+def _convolve(node: Node, transformed: Tensor) -> Tensor:
+    (x, weight), shape = map(Tensor, node.inputs), node.output.shape
+    attrs, tiles = {"before": node.attrs["before"], "extent": shape[1:3]}, tile_counts(shape[1:3])
+    if _is_one_kernel(dims.estimate(x.shape[0] * dims.product(tiles)), *map(dims.estimate, transformed.shape)):
+        return _insert(winograd_conv, [x, transformed, weight], shape, **attrs)
+    patches = _insert(winograd_input, [x], (POINTS, x.shape[0], *tiles, x.shape[3]), **attrs)
+    return _insert(winograd_output, [winograd_products(patches, transformed), x, weight], shape, **attrs)
 
 
 def _is_one_kernel(tiles: int, points: int, inputs: int, outputs: int) -> bool:
