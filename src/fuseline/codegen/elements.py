@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from fuseline.codegen import arithmetic, indices, math, memory
+from fuseline.codegen import arithmetic, indices, math, memory, sums
 from fuseline.codegen.builder import Variable
 from fuseline.codegen.frame import Frame, Site, likely
 from fuseline.codegen.halves import register_dtype
@@ -27,8 +27,7 @@ from fuseline.prims.movement import VIEWS
 from fuseline.prims.reductions import identity_of
 
 _UNROLLED_REDUCTION = 9
-_LONGEST_FLOAT32_SUM = 1 << 14  # Past this, adding one element at a time loses digits that a framework would keep.
-_RUN = 32  # Vectors of such a sum that are added in float32, before their subtotal joins a total in float64.
+_RUN = 32  # Vectors of a long sum that are added in float32, before their subtotal joins a total in float64.
 _CHAINS = 4  # Independent accumulators that hide an addition's latency.
 
 
@@ -171,8 +170,7 @@ class Elements:
         code, frame, split = self.code, self.frame, len(extents) - flattened
         inner = dims.product(extents[split:])
         lanes = site.lanes if not flattened else vector_width(inner, frame.target.lanes, _CHAINS)
-        _, most_terms = dims.interval(dims.product(extents))
-        is_long = combine == "add" and dtype == FLOAT32 and most_terms > _LONGEST_FLOAT32_SUM
+        is_long = combine == "add" and sums.is_long(dims.product(extents), dtype) != 0
         total = code.variable(identity_of(combine, dtype), FLOAT64 if is_long else dtype, lanes)
         with frame.nest(extents[:split]) as outer:
 

@@ -12,16 +12,18 @@ from fuseline.codegen.elements import Elements, vector_width
 from fuseline.codegen.frame import Frame, Kernel, Site
 from fuseline.codegen.indices import Index
 from fuseline.codegen.registers import Register
+from fuseline.codegen.sums import is_long, precise_sum
 from fuseline.cpu.kernels import epilogue
 from fuseline.cpu.kernels.contraction import pack_panel, row_or_zeros
-from fuseline.cpu.kernels.tile import Operands, RowSplit, choose_tile, multiply
+from fuseline.cpu.kernels.tile import Operands, RowSplit, add_to_totals, choose_tile, multiply
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ir.graph import Graph, Node, Value
-from fuseline.ir.types import BOOL, FLOAT32, INT64
+from fuseline.ir.types import BOOL, FLOAT32, FLOAT64, INT64, DType
 
 _BLOCK_TILES = 16  # Of queries, in one unit of work.
 _UNPACKED_QUERIES = 2  # As in a decoder's step: packing the keys would cost more than using them.
+_CHUNK = 1024  # Terms of a long sum that a tile adds in float32.
 _Stage = Callable[[Dim, Dim], None]
 
 
@@ -100,9 +102,18 @@ class _Attention:
     def _multiply(
         self, split: RowSplit, height: Dim, table: Register, depth: Dim, panel: Register, sums: Register
     ) -> None:
-        sizes, fresh = self.frame.sizes, self.frame.code.constant(0, BOOL)
-        operands = Operands(table, sizes(1), sizes(0), sizes(depth), panel, sums, fresh, panel, sizes(0))
-        multiply(split, sizes(height), operands, prefetches=lambda rows: 0)
+        frame, sizes, tile, is_chunked = self.frame, self.frame.sizes, split.tile, is_long(depth, FLOAT32)
+        fresh = frame.code.constant(0, BOOL)
+        with frame.loop(dims.choose(is_chunked, dims.ceil_divide(depth, _CHUNK), 1), trips=1) as chunk:
+            skip = chunk * _CHUNK
+            terms = dims.choose(is_chunked, dims.minimum(depth - skip, _CHUNK), depth)
+            rows = sizes.address(panel, skip * tile.width, FLOAT32)
+            operands = Operands(table, sizes(1), sizes(skip), sizes(terms), rows, sums, fresh, rows, sizes(0))
+            multiply(split, sizes(height), operands, prefetches=lambda rows: 0)
+            if is_chunked != 0:
+                totals = frame.scratch(tile.rows * tile.width, FLOAT64)
+                with frame.when(is_chunked, likelihood=0):
+                    add_to_totals(tile, sums, totals, sizes(height), sizes(chunk) > 0)
 
     def _score(self, start: Dim, height: Dim) -> None:
         frame, tile = self.frame, self.scoring
@@ -116,15 +127,20 @@ class _Attention:
     def _score_unpacked(self, start: Dim, height: Dim) -> None:
         frame, code, elements, lanes = self.frame, self.frame.code, Elements(self.frame), self.scoring.lanes
         with frame.nest((height, self.keys)) as (row, key):
-            total = code.variable(0, FLOAT32, lanes)
 
-            def accumulate(k: Dim, site: Site) -> None:
-                left = elements(self.query, self._at(self.query, start + row, k), site)
-                summed = code.fma(left, elements(self.key, self._at(self.key, key, k), site), total.get())
-                total.set(summed if site.mask is None else code.select(site.mask, summed, total.get()))
+            def dot(dtype: DType) -> Register:
+                total = code.variable(0, dtype, lanes)
 
-            frame.vectors(self.depth, lanes, accumulate)
-            score = arithmetic.fold_lanes("add", total.get())
+                def accumulate(k: Dim, site: Site) -> None:
+                    left = code.convert(elements(self.query, self._at(self.query, start + row, k), site), dtype)
+                    right = code.convert(elements(self.key, self._at(self.key, key, k), site), dtype)
+                    summed = code.fma(left, right, total.get())
+                    total.set(summed if site.mask is None else code.select(site.mask, summed, total.get()))
+
+                frame.vectors(self.depth, lanes, accumulate)
+                return arithmetic.fold_lanes("add", total.get())
+
+            score = precise_sum(frame, self.depth, FLOAT32, 1, dot)
             frame.write(self.scores, self._score_place(row, key), score, FLOAT32, Site())
 
     def _normalize(self, start: Dim, height: Dim) -> None:
@@ -158,16 +174,21 @@ class _Attention:
                 highest = code.select(highest.eq(lowest), 0, highest)
             memory.store(frame.sizes.address(self.row_values, row, FLOAT32), highest)
         with frame.loop(height) as row:
-            row_value, total = frame.sizes.address(self.row_values, row, FLOAT32), code.variable(0, FLOAT32, lanes)
+            row_value = frame.sizes.address(self.row_values, row, FLOAT32)
             highest = memory.load(row_value, FLOAT32)
 
-            def exponentiate(column: Dim, site: Site) -> None:
-                weight = math.exp_of_negative(memory.load(weights_at(row, site), FLOAT32, lanes) - highest)
-                memory.store(weights_at(row, site), weight)
-                total.set(total.get() + weight)
+            def exponentiate_row(dtype: DType) -> Register:
+                total = code.variable(0, dtype, lanes)
 
-            frame.vectors(dims.ceil_divide(self.keys, lanes) * lanes, lanes, exponentiate)
-            weight_sum = arithmetic.fold_lanes("add", total.get())
+                def exponentiate(column: Dim, site: Site) -> None:
+                    weight = math.exp_of_negative(memory.load(weights_at(row, site), FLOAT32, lanes) - highest)
+                    memory.store(weights_at(row, site), weight)
+                    total.set(total.get() + code.convert(weight, dtype))
+
+                frame.vectors(dims.ceil_divide(self.keys, lanes) * lanes, lanes, exponentiate)
+                return arithmetic.fold_lanes("add", total.get())
+
+            weight_sum = precise_sum(frame, self.keys, FLOAT32, 1, exponentiate_row)
             memory.store(row_value, code.select(weight_sum.eq(0), 0, 1 / weight_sum))
 
     def _finish(self, start: Dim, row: Dim, column: Dim, site: Site, mixed: Register) -> None:
@@ -180,12 +201,15 @@ class _Attention:
         with frame.loop(height) as row:
 
             def mix(column: Dim, site: Site) -> None:
-                total = code.variable(0, FLOAT32, site.lanes)
-                with frame.loop(self.keys) as key:
-                    weight = frame.read(self.weights, row * self.pitch + key, FLOAT32, site, constant=False)
-                    value = Elements(frame)(self.value, self._at(self.value, key, column), site)
-                    total.set(code.fma(weight, value, total.get()))
-                self._finish(start, row, column, site, total.get())
+                def add_up(dtype: DType) -> Register:
+                    total = code.variable(0, dtype, site.lanes)
+                    with frame.loop(self.keys) as key:
+                        weight = frame.read(self.weights, row * self.pitch + key, FLOAT32, site, constant=False)
+                        value = Elements(frame)(self.value, self._at(self.value, key, column), site)
+                        total.set(code.fma(code.convert(weight, dtype), code.convert(value, dtype), total.get()))
+                    return total.get()
+
+                self._finish(start, row, column, site, precise_sum(frame, self.keys, FLOAT32, site.lanes, add_up))
 
             frame.vectors(self.features, vector_width(self.features, self.mixing.lanes, 8), mix)
 

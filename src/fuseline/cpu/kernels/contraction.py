@@ -16,12 +16,13 @@ from fuseline.codegen.elements import Elements
 from fuseline.codegen.frame import LINE, Frame, Kernel, Site, likely
 from fuseline.codegen.indices import Index
 from fuseline.codegen.registers import Register
+from fuseline.codegen.sums import is_long
 from fuseline.cpu.kernels import epilogue
-from fuseline.cpu.kernels.tile import Operands, RowSplit, Tile, choose_tile, multiply
+from fuseline.cpu.kernels.tile import Operands, RowSplit, Tile, add_to_totals, choose_tile, multiply
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim, Shape
 from fuseline.ir.graph import Graph, Node, Value
-from fuseline.ir.types import INT64, DType
+from fuseline.ir.types import FLOAT64, INT64, DType
 
 _CHUNK_BYTES = 48 * 1024  # Of a panel, multiplied with every row of a block before the next.
 _BLOCK_SHARE_OF_L2 = 0.25
@@ -223,6 +224,9 @@ class _Contraction:
 
         self.table = frame.scratch(self.most_tiles * self.taps * tile.rows, INT64)
         self.sums = frame.scratch(self.most_tiles * tile.rows * tile.width, tile.dtype)
+        self.is_long = is_long(self.depth, tile.dtype)  # Each chunk is then summed afresh, and added to `totals`.
+        if self.is_long != 0:
+            self.totals = frame.scratch(self.most_tiles * tile.rows * tile.width, FLOAT64)
         if not self.is_packed:
             self.packed = frame.scratch(self.tap_step * self.run_step * tile.width, tile.dtype)
 
@@ -282,9 +286,8 @@ class _Contraction:
             following = (taps * run - self.backwards * is_last * 2 * self.depth) * tile.row_bytes
             with frame.loop(tiles) as number:
                 start, height = self._tile_rows(first + number)
-                sums = sizes.address(
-                    self.sums, (number if chunks != (1, 1) else 0) * tile.rows * tile.width, tile.dtype
-                )
+                place = (number if chunks != (1, 1) else 0) * tile.rows * tile.width
+                sums, is_later = sizes.address(self.sums, place, tile.dtype), dims.less(0, tap_chunk + run_chunk)
                 operands = Operands(
                     table=sizes.address(self.table, (number * self.taps + tap) * tile.rows, INT64),
                     taps=sizes(taps),
@@ -292,11 +295,15 @@ class _Contraction:
                     depth=sizes(run),
                     panel=weights,
                     sums=sums,
-                    resume=sizes.condition(dims.less(0, tap_chunk + run_chunk)),
+                    resume=sizes.condition(is_later * (1 - self.is_long)),
                     ahead=memory.offset(weights, sizes(following + number * pace * taps * (run // tile.unroll))),
                     pace=sizes(pace),
                 )
                 multiply(self.split, sizes(height), operands, self._prefetches)
+                if self.is_long != 0:
+                    with frame.when(self.is_long, likelihood=0):
+                        totals = sizes.address(self.totals, place, FLOAT64)
+                        add_to_totals(tile, sums, totals, sizes(height), sizes.condition(is_later))
                 with frame.when(is_last):
                     self._finish(batch, start, height, panel, sums)
 

@@ -17,11 +17,13 @@ from fuseline.codegen.frame import Frame, Kernel, Site, likely
 from fuseline.codegen.halves import register_dtype
 from fuseline.codegen.indices import Index
 from fuseline.codegen.registers import Register
+from fuseline.codegen.sums import is_long
 from fuseline.cpu.kernels import epilogue
 from fuseline.cpu.kernels.contraction import row_or_zeros, tap_source
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ir.graph import Graph, Node
+from fuseline.ir.types import FLOAT64
 from fuseline.target import Target
 
 MOST_UNROLLED = 64  # Multiplications for each pixel. Beyond that, all but the kernel's last axis are loops.
@@ -94,20 +96,23 @@ class _Depthwise:
 
     def _convolve(self, first: Index, channel: Dim, site: Site) -> None:
         frame, code, kernel = self.frame, self.frame.code, self.kernel
-        totals = [code.variable(0, self.dtype, self.lanes) for _ in range(self.pixels)]
+        dtype = FLOAT64 if is_long(math.prod(kernel) * self.depth, self.dtype) == 1 else self.dtype
+        totals = [code.variable(0, dtype, self.lanes) for _ in range(self.pixels)]
         with frame.nest(kernel[: self.looped]) as outer:
             sums, unrolled = [total.get() for total in totals], (*kernel[self.looped : -1], self.depth, kernel[-1])
             for *middle, member, last in itertools.product(*map(range, unrolled)):
                 tap = *outer, *middle, last
-                factor = self.elements(self.weight, (*tap, member, channel), site)
+                factor = code.convert(self.elements(self.weight, (*tap, member, channel), site), dtype)
                 inputs = [self.read(pointer, channel, member, site) for pointer in self._sources(first, tap)]
-                sums = [code.fma(left, factor, total) for left, total in zip(inputs, sums, strict=True)]
+                sums = [code.fma(code.convert(x, dtype), factor, total) for x, total in zip(inputs, sums, strict=True)]
             for total, value in zip(totals, sums, strict=True):
                 total.set(value)
         for pixel, total in enumerate(totals):
             column = first[-1] + pixel
             with frame.when(dims.less(column, self.length) if self.overhangs else 1):
-                epilogue.finish(frame, self.node, (*first[:-1], column, channel), site, total.get())
+                epilogue.finish(
+                    frame, self.node, (*first[:-1], column, channel), site, code.convert(total.get(), self.dtype)
+                )
 
 
 def depthwise_kernel(module: Module, name: str, graph: Graph, node: Node) -> Kernel:

@@ -10,10 +10,12 @@ from fuseline.codegen.elements import Elements
 from fuseline.codegen.frame import LINE, Site, likely
 from fuseline.codegen.halves import register_dtype
 from fuseline.codegen.indices import Index
+from fuseline.codegen.registers import Register
+from fuseline.codegen.sums import precise_sum
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim, Shape
 from fuseline.ir.graph import Node, Value
-from fuseline.ir.types import FLOAT32, FLOAT64
+from fuseline.ir.types import FLOAT32, FLOAT64, DType
 from fuseline.prims.define import Axes, replace_axes
 from fuseline.prims.reductions import identity_of
 
@@ -143,16 +145,21 @@ def _segment_sum(root: Node) -> Iterator[Nest]:
         following = frame.named(dims.minimum(index[0] + 1, shape[0] - 1), shape[0])
         first, last = (elements(starts, (segment,), Site()) for segment in (index[0], following))
         last = code.select(frame.sizes(index[0] + 1) < frame.sizes(shape[0]), last, count)
-        total = code.variable(0, register_dtype(rows.dtype), site.lanes)
+        begin, end = code.intrinsic("smax", first, 0), code.intrinsic("smin", last, count)
         trips = likely(rows.shape[0]) / max(likely(shape[0]), 1)
-        with (
-            code.when(first < last),
-            code.loop(code.intrinsic("smax", first, 0), code.intrinsic("smin", last, count), trips=trips) as row,
-        ):
-            later = frame.symbol(code.intrinsic("smin", row + _ROWS_AHEAD, count - 1), rows.shape[0])
-            _prefetch_gathered(elements, rows, later, site)
-            total.set(total.get() + elements(rows, (frame.symbol(row, rows.shape[0]), *index[1:]), site))
-        frame.write(frame.argument("output"), indices.linearize(index, shape), total.get(), rows.dtype, site)
+
+        def add_up(dtype: DType) -> Register:
+            total = code.variable(0, dtype, site.lanes)
+            with code.when(first < last), code.loop(begin, end, trips=trips) as row:
+                later = frame.symbol(code.intrinsic("smin", row + _ROWS_AHEAD, count - 1), rows.shape[0])
+                _prefetch_gathered(elements, rows, later, site)
+                term = elements(rows, (frame.symbol(row, rows.shape[0]), *index[1:]), site)
+                total.set(total.get() + code.convert(term, dtype))
+            return total.get()
+
+        terms = frame.symbol(code.intrinsic("smax", end - begin, 0), rows.shape[0] + 1)
+        total = precise_sum(frame, terms, register_dtype(rows.dtype), site.lanes, add_up)
+        frame.write(frame.argument("output"), indices.linearize(index, shape), total, rows.dtype, site)
 
     yield Nest(shape, body, scalar_axes=(0,), chains=8)
 

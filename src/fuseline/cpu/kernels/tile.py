@@ -165,6 +165,17 @@ def multiply(split: RowSplit, height: Register, operands: Operands, prefetches: 
             code.call(function, None, *vars(operands).values())
 
 
+def add_to_totals(tile: Tile, sums: Register, totals: Register, rows: Register, resume: Register) -> None:
+    """Add a tile's `sums` to its float64 `totals`, or start those, and leave the rounded totals in `sums`."""
+    code = sums.code
+    with code.loop(0, rows * tile.width, tile.lanes) as place:
+        narrow, wide = memory.offset(sums, place, FLOAT32), memory.offset(totals, place, FLOAT64)
+        earlier = code.select(resume, memory.load(wide, FLOAT64, tile.lanes), 0)
+        total = earlier + code.convert(memory.load(narrow, FLOAT32, tile.lanes), FLOAT64)
+        memory.store(wide, total)
+        memory.store(narrow, code.convert(total, FLOAT32))
+
+
 def _tile_function(module: Module, tile: Tile, rows: int, prefetches: int) -> str:
     name = f"tile.{tile.dtype}.{tile.stored}.{rows}of{tile.rows}x{tile.width}by{tile.fold}.{prefetches}"
     if name in module.functions:
