@@ -118,7 +118,7 @@ def test_winograd_is_chosen_only_where_it_pays(channels, side, chosen):
     assert f"fsl::{chosen}" in [node.kind for node in kinds]
 
 
-@pytest.mark.parametrize(("channels", "step"), [(32, "winograd_conv"), (96, "winograd_input")])
+@pytest.mark.parametrize(("channels", "step"), [(64, "winograd_conv"), (160, "winograd_input")])
 def test_winograd_composites_mean_the_convolution(channels, step):
     x, weight, ones = normal(1, channels, 21, 22), normal(channels, channels, 3, 3), [1, 1]
     graph = native.trace(lambda x: [t.conv(x, t.constant(weight), ones, ones, [1, 0], [2, 1])], [x])
