@@ -6,11 +6,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 from onnx.backend.base import Backend, BackendRep, namedtupledict
 
 from fuseline.errors import UnsupportedError
 from fuseline.formats import Port
+from fuseline.formats.onnx.tensors import TensorReader
 from fuseline.ir.types import UINT8
 from fuseline.ops.onnx.define import NEWEST_OPSET
 from fuseline.runtime.inputs import match_arguments
@@ -42,7 +43,7 @@ class PreparedModel(BackendRep):
 
 
 def _encode(value: Any, port: Port | None) -> Any:
-    value = numpy_helper.to_array(value) if isinstance(value, TensorProto) else value
+    value = TensorReader().read(value) if isinstance(value, TensorProto) else value
     is_narrow = port is not None and port.encoding is not None and getattr(value, "dtype", None) == port.encoding
     return np.asarray(value).view(UINT8) if is_narrow else value
 

@@ -10,6 +10,7 @@ from typing import BinaryIO, TypeAlias
 
 from fuseline import ir
 from fuseline.errors import FormatError, FuselineError
+from fuseline.formats.external import data_folders
 from fuseline.formats.source import Port, Source
 
 __all__ = ["ModelFile", "Port", "Source", "read", "read_graph"]
@@ -74,7 +75,7 @@ def _read_file(file: BinaryIO, path: Path | None, label: str) -> Source:
             return Source.from_graph(ir.parse(file.read().decode("utf-8-sig")))
         from fuseline.formats.onnx.reader import read_onnx
 
-        return read_onnx(file, path and path.absolute().parent)
+        return read_onnx(file, data_folders(path) if path else ())
     except UnicodeDecodeError:
         raise FormatError(f"cannot load {label}: its text is not UTF-8") from None
     except FuselineError as error:

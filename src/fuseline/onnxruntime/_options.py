@@ -39,10 +39,17 @@ class Edits:
 
     sizes_by_name: dict[str, int] = field(default_factory=dict)
     sizes_by_denotation: dict[str, int] = field(default_factory=dict)
-    weights: dict[str, Array] = field(default_factory=dict)
+    shared_weights: dict[str, Array] = field(default_factory=dict)  # For whichever models have such a weight.
+    external_weights: dict[str, Array] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
-        return bool(self.sizes_by_name or self.sizes_by_denotation or self.weights)
+        return any(vars(self).values())
+
+
+def _add_weight(weights: dict[str, Array], name: str, value: Any) -> None:
+    if name in weights:
+        raise Refused(f"a value for initializer '{name}' has already been added")
+    weights[name] = np.asarray(value)
 
 
 @dataclass(slots=True, eq=False)  # With slots, a misspelt field is an error, as it is in onnxruntime.
@@ -77,18 +84,19 @@ class SessionOptions:
         return self._entries[key]
 
     def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
-        self._edits.sizes_by_name[name] = size
+        self._edits.sizes_by_name.setdefault(name, size)
 
     def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
-        self._edits.sizes_by_denotation[denotation.lower()] = size
+        self._edits.sizes_by_denotation.setdefault(denotation.lower(), size)
 
     def add_initializer(self, name: str, value: Any) -> None:
-        self._edits.weights[name] = np.asarray(value)
+        _add_weight(self._edits.shared_weights, name, value)
 
     def add_external_initializers(self, names: Sequence[str], values: Sequence[Any]) -> None:
         if len(names) != len(values):
             raise Refused(f"{len(names)} initializers are named, but {len(values)} are given")
-        self._edits.weights.update(zip(names, map(np.asarray, values), strict=True))
+        for name, value in zip(names, values, strict=True):
+            _add_weight(self._edits.external_weights, name, value)
 
     def has_providers(self) -> bool:
         return False

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 import os
-from pathlib import Path, PureWindowsPath
+from collections.abc import Sequence
+from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 from onnx import SparseTensorProto, TensorProto, numpy_helper
 
 from fuseline.errors import FormatError
+from fuseline.formats.external import locate
 from fuseline.formats.onnx.wire import IN_MODEL_FILE
 from fuseline.ops.onnx.dtypes import STRING, bit_width, dtype_of
 from fuseline.prims.define import Array
@@ -19,11 +21,11 @@ _LARGEST_SPARSE = 1 << 32  # Bytes, once made dense.
 
 
 class TensorReader:
-    """`file` is the model's own file, and `folder` is where its external data is."""
+    """`file` is the model's own file, and `folders` are where its external data may be."""
 
-    def __init__(self, file: BinaryIO | None = None, folder: Path | None = None) -> None:
-        self.file, self.folder = file, folder
-        self.external_files: set[str] = set()
+    def __init__(self, file: BinaryIO | None = None, folders: Sequence[Path] = ()) -> None:
+        self.file, self.folders = file, folders
+        self.external_files: dict[str, Path] = {}
 
     def read(self, tensor: TensorProto) -> Array:
         try:
@@ -62,16 +64,11 @@ class TensorReader:
     def _read_external(self, tensor: TensorProto, entries: dict[str, str]) -> Array:
         location = entries.get("location", "")
         what = f"external data file '{location}'"
-        if self.folder is None:
+        if not self.folders:
             raise FormatError(f"tensor '{tensor.name}' is in {what}, so load the model by its path, not from bytes")
-        # The name is judged as written. Links are followed, since that is how Hugging Face's cache keeps its files.
-        if PureWindowsPath(location).anchor or os.path.normpath(location).split(os.sep)[0] == os.pardir:
-            raise FormatError(f"{what} is outside the model's folder: its path must be relative and stay inside")
-        path = self.folder / os.path.normpath(location)
-        if not path.is_file():
-            raise FormatError(f"{what} is missing: it must be beside the model, in '{self.folder}'")
-        self.external_files.add(os.path.normpath(location))
-        with path.open("rb") as file:
+        if location not in self.external_files:
+            self.external_files[location] = locate(location, self.folders)
+        with self.external_files[location].open("rb") as file:
             length = int(entries.get("length", 0)) or _byte_count(tensor)
             return _read_span(tensor, file, int(entries.get("offset", 0)), length, what)
 

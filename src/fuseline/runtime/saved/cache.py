@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from fuseline import files, log, system
 from fuseline.errors import FuselineError
+from fuseline.formats.external import data_folders, locate
 from fuseline.runtime.compiler import COMPILING
 from fuseline.runtime.saved import file, native
 from fuseline.runtime.saved.content import Content
@@ -60,7 +61,7 @@ class Entry:
         self._folder, self._limit = folder, size_limit()
         self._content = Content(model, folder)
         self.original = Path(model).absolute() if isinstance(model, (str, os.PathLike)) else bytes(model)
-        self._home = self.original.parent if isinstance(self.original, Path) else Path()
+        self._model_path = self.original if isinstance(self.original, Path) else None
         self._externals: dict[str, Content] = {}
         self._built: Source | None = None
         self._due: float | None = None
@@ -90,12 +91,18 @@ class Entry:
             if any(self._folder.glob(f"{self.prefix}-*.fsl")) and system.is_trusted(self._path):
                 saved = file.SavedFile.open(self._path)
                 digests = saved.reader.index.get("externals", {}) if saved else {}
-                externals = {name: Content(self._home / name, self._folder) for name in digests}
+                externals = {name: self._external(name) for name in digests}
                 if saved and all(externals[name].digest == digest for name, digest in digests.items()):
                     self._externals = externals
                     self._mark_used()
                     return saved
         return None
+
+    def _external(self, name: str) -> Content:
+        """By the reader's own rule, so that the cache serves no model that the reader would refuse."""
+        if self._model_path is None:
+            raise FuselineError("a model that is given as bytes has no external data")
+        return Content(locate(name, data_folders(self._model_path)), self._folder)
 
     def _mark_used(self) -> None:
         now = time.time_ns()  # The file system's own clock ticks too slowly to order uses.
@@ -112,8 +119,8 @@ class Entry:
 
     def watch(self, source: Source, started: int) -> bool:
         """Take note of the files that `source` was read from since `started`. Tells whether they stood still."""
-        with suppress(OSError):
-            self._externals = {name: Content(self._home / name, self._folder) for name in source.external_files}
+        with suppress(OSError, FuselineError):
+            self._externals = {name: self._external(name) for name in source.external_files}
             is_settled = all(content.was_settled(started) for content in self._externals.values())
             return is_settled and self._content.is_unchanged()
         return False
