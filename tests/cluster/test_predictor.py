@@ -30,6 +30,19 @@ def test_columns_are_matched_kept_and_added():
         predictor({"features": lists, "bias": bias})
 
 
+def test_an_output_never_overwrites_a_column():
+    x, bias = DENSE.inputs()
+    batch = {"x": x, "bias": bias, "y": np.arange(5)}
+    with pytest.raises(fuseline.FuselineError, match=r"'y' would overwrite column 'y'.*output_columns"):
+        Predictor(DENSE.data)(batch)
+    scored = Predictor(DENSE.data, output_columns={"y": "predicted"})(batch)
+    assert list(scored) == ["x", "bias", "y", "predicted"] and scored["y"] is batch["y"]
+    np.testing.assert_allclose(scored["predicted"], DENSE.expected(x, bias), atol=1e-5)
+    for renamed, problem in ({"y": "x"}, "overwrite column 'x'"), ({"z": "predicted"}, "names 'z'"):
+        with pytest.raises(fuseline.FuselineError, match=problem):
+            Predictor(DENSE.data, output_columns=renamed)(batch)
+
+
 class Scale(torch.nn.Module):
     def forward(self, x, shift: torch.Tensor | None = None, gain: float = 2.0):
         return x * gain if shift is None else x * gain + shift

@@ -25,7 +25,8 @@ class Predictor:
         dataset.map_batches(Predictor, fn_constructor_args=[model], num_cpus=2)
 
     `model` is a `Model`, a model's bytes, or a path that every worker can read. An input comes from the column of its
-    name, unless `columns` maps it to another. A batch keeps its columns, and gains one for each output.
+    name, unless `columns` maps it to another. A batch keeps its columns, and gains one for each output, which has
+    the output's name unless `output_columns` maps it to another. A column is never overwritten.
     """
 
     def __init__(
@@ -34,12 +35,14 @@ class Predictor:
         columns: Mapping[str, str] | None = None,
         bounds: Mapping[str, int] | None = None,
         strict: bool = False,
+        output_columns: Mapping[str, str] | None = None,
     ) -> None:
         if isinstance(model, Model):
             strict = strict or model._session.strict
             model = model._to_bytes()
         self.model = load(model, _granted_threads(), bounds, strict)
         self._columns = {port.name: port.name for port in self.model._inputs} | dict(columns or {})
+        self._output_columns = dict(output_columns or {})
 
     @cached_property
     def _optional(self) -> set[str]:
@@ -57,11 +60,22 @@ class Predictor:
                 )
         inputs = {name: _dense(batch[column], column) for name, column in self._columns.items() if column in batch}
         outputs, rows = self._named(self.model(**inputs)), len(batch[next(iter(batch))])
+        if unknown := self._output_columns.keys() - outputs.keys():
+            known = ", ".join(map(repr, outputs))
+            raise InputError(f"output_columns names '{min(unknown)}', but the model's outputs are {known}")
+        scored = dict(batch)
         for name, output in outputs.items():
             if not isinstance(output, np.ndarray) or output.shape[:1] != (rows,):
                 found = getattr(output, "shape", type(output).__name__)
                 raise InputError(f"output '{name}' is {found}, so it has no row for each of the batch's {rows}")
-        return {**batch, **outputs}
+            column = self._output_columns.get(name, name)
+            if column in scored:
+                raise InputError(
+                    f"output '{name}' would overwrite column '{column}'. "
+                    f"Give it a column of its own with output_columns={{'{name}': ...}}"
+                )
+            scored[column] = output
+        return scored
 
     def _named(self, result: Any) -> dict[str, Any]:
         if isinstance(result, dict):
