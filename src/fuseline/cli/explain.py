@@ -22,7 +22,6 @@ from fuseline.cli.report import page
 from fuseline.cli.report.findings import Findings, describe_port
 from fuseline.cli.support import outputs, trial
 from fuseline.cli.support.progress import progress
-from fuseline.errors import FuselineError
 from fuseline.inspect.inspection import Inspection, inspect
 from fuseline.prims.define import Array
 from fuseline.runtime.compiler import Version
@@ -60,10 +59,8 @@ def run(args: argparse.Namespace) -> None:
     )
     print("\n".join(findings.summary()))
     if args.output:
-        try:
-            args.output.write_bytes(page.render(findings))
-        except OSError as error:
-            raise FuselineError(f"cannot write '{args.output}': {error.strerror}") from None
+        with outputs.output_file(args.output) as file:
+            file.write(page.render(findings))
 
 
 def _watch(model: Model, inputs: dict[str, Any], args: argparse.Namespace) -> tuple[list[Inspection], dict[str, Array]]:

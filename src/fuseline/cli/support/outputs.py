@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
+from fuseline import files
 from fuseline.errors import FuselineError
 from fuseline.formats import Port
 from fuseline.prims.define import Array
@@ -50,16 +52,24 @@ def save(path: Path, outputs: Mapping[str, Array]) -> None:
     single = path.suffix == ".npy"
     if single and len(outputs) != 1:
         raise FuselineError(f"a .npy file holds one array, but the model gave {len(outputs)}. Write to a .npz file")
-    try:
+    with output_file(path) as file:
         if single:
-            np.save(path, portable(*outputs.values()))
+            np.save(file, portable(*outputs.values()))
             return
-        with zipfile.ZipFile(path, "w") as archive:  # `np.savez` would take an output called "file" for its own.
+        with zipfile.ZipFile(file, "w") as archive:  # `np.savez` would take an output called "file" for its own.
             for name, array in outputs.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.save(member, portable(array))
-    except OSError as error:
-        raise FuselineError(f"cannot write '{path}': {error.strerror or error}") from None
+
+
+@contextmanager
+def output_file(path: Path) -> Iterator[BinaryIO]:
+    """A file is replaced whole. A pipe or a device, such as /dev/stdout, is written to."""
+    with (
+        files.reporting_failure(path),
+        path.open("wb") if path.is_fifo() or path.is_char_device() else files.writing(path) as file,
+    ):
+        yield file
 
 
 def difference(actual: Array, expected: Array) -> float:
