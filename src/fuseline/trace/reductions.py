@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from fuseline.errors import OperandError
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
-from fuseline.ir.types import BOOL, FLOAT32, FLOATS
+from fuseline.ir.types import BOOL, FLOAT32, FLOATS, TensorType
+from fuseline.trace.context import current
 from fuseline.trace.elementwise import equal, is_nan, where
+from fuseline.trace.folding import is_small
 from fuseline.trace.movement import move_axis, positions, squeeze
 from fuseline.trace.sizes import bind_size, require
 from fuseline.trace.tensor import Tensor, cast, emit
@@ -16,7 +18,12 @@ from fuseline.trace.tensor import Tensor, cast, emit
 
 def widen(x: Tensor) -> Tensor:
     """float32 in place of a half-precision type, for a computation of several steps."""
-    return cast(x, FLOAT32) if x.dtype in FLOATS and x.dtype.itemsize < 4 else x
+    if x.dtype not in FLOATS or x.dtype.itemsize >= 4:
+        return x
+    if x.array is None or is_small(x.value):
+        return cast(x, FLOAT32)
+    # A weight's cast is left for the simplifier to fold, so that an export keeps the weight narrow.
+    return Tensor(current().insert("fsl::cast", [x.value], [TensorType(FLOAT32, x.shape)], {"dtype": FLOAT32}).output)
 
 
 def _axes(x: Tensor, axes: Sequence[int] | None) -> tuple[int, ...]:

@@ -16,7 +16,7 @@ microsoft("FastGelu")(lambda x, bias=None: gelu(plus(x, bias), approximate=True)
 
 @microsoft("QuickGelu")
 def quick_gelu(x: Tensor, *, alpha: float = 1.702) -> Tensor:
-    return t.cast(t.widen(x) * t.sigmoid(t.widen(x) * alpha), x.dtype)
+    return x * t.sigmoid(x * alpha)
 
 
 def _arranged(x: Tensor, transposed: int, batch_transposed: int) -> Tensor:

@@ -9,6 +9,7 @@ from fuseline.ops.composites.normalization import layer_norm
 from fuseline.ops.microsoft.define import microsoft, plus, rows_of
 from fuseline.ops.onnx.define import onnx
 from fuseline.ops.onnx.dtypes import dtype_of
+from fuseline.ops.onnx.halves import as_stored
 from fuseline.ops.onnx.layers import rms_normalization
 from fuseline.trace import Tensor
 
@@ -56,6 +57,7 @@ def skip_simplified_layer_norm(
 
 
 @microsoft("EmbedLayerNormalization")
+@as_stored
 def embed_layer_norm(
     ids: Tensor,
     segment_ids: Tensor | None,

@@ -12,6 +12,7 @@ from fuseline.ir.dims import Shape
 from fuseline.ir.types import BOOL, FLOAT32, FLOAT64, FLOATS, INT8, INT32, INT64, UINT8, DType
 from fuseline.ops.onnx.define import onnx, pick
 from fuseline.ops.onnx.dtypes import NARROW_FLOATS, NARROW_INTEGERS, bit_width, dtype_of, is_narrow, limits_of
+from fuseline.ops.onnx.halves import as_stored, unrounded
 from fuseline.prims.define import Array
 from fuseline.trace import Tensor
 
@@ -50,11 +51,11 @@ def decode(x: Tensor | Narrow) -> Tensor:
 
 
 def convert(x: Tensor | Narrow, dtype: DType, saturate: bool = True, round_mode: str = "up") -> Tensor | Narrow:
-    if x.dtype == dtype:
+    if x.dtype == dtype:  # As on onnxruntime, a cast from float16 to itself does not round.
         return x
     if dtype.kind == "O":
         raise UnsupportedError("tensors of strings are not supported")
-    x = decode(x)
+    x = unrounded(decode(x))
     if dtype in NARROW_INTEGERS:
         if x.dtype in FLOATS:  # The standard leaves a value out of range open, and its tests expect it to wrap.
             x = t.cast(x, INT64)
@@ -97,11 +98,13 @@ def _encode_exponent(x: Tensor, saturate: bool, round_mode: str) -> Tensor:
 
 
 @onnx("Cast")
+@as_stored
 def cast(x: Tensor | Narrow, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor | Narrow:
     return convert(x, dtype_of(to), bool(saturate), round_mode)
 
 
 @onnx("CastLike")
+@as_stored
 def cast_like(
     x: Tensor | Narrow, like: Tensor | Narrow, *, saturate: int = 1, round_mode: str = "up"
 ) -> Tensor | Narrow:
@@ -109,6 +112,7 @@ def cast_like(
 
 
 @onnx("BitCast")
+@as_stored
 def bit_cast(x: Tensor | Narrow, *, to: int) -> Tensor | Narrow:
     dtype, bits = dtype_of(to), x.bits if isinstance(x, Narrow) else x
     if dtype.itemsize != x.dtype.itemsize:

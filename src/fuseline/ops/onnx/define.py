@@ -9,6 +9,7 @@ from fuseline import trace as t
 from fuseline.errors import OperandError
 from fuseline.ir import registry
 from fuseline.ir.dims import Dim
+from fuseline.ops.onnx.halves import in_float32
 from fuseline.trace import Tensor
 
 NEWEST_OPSET = 29
@@ -23,9 +24,9 @@ def onnx(name: str, since: int = 0, effects: registry.Effects = registry.PURE) -
     """Register an operator from opset `since` on. Its keyword parameters are its attributes, under ONNX's names."""
 
     def declare(definition: Definition) -> Definition:
-        registry.register(
-            registry.Operator(name if "::" in name else f"onnx::{name}", since, effects, lower=definition)
-        )
+        kind = name if "::" in name else f"onnx::{name}"
+        lower = in_float32(definition) if effects == registry.PURE else definition  # A draw must be traced only once.
+        registry.register(registry.Operator(kind, since, effects, lower=lower))
         return definition
 
     return declare

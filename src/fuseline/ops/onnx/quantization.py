@@ -11,6 +11,7 @@ from fuseline.ops.onnx import windows
 from fuseline.ops.onnx.casts import Narrow, convert, decode
 from fuseline.ops.onnx.define import along, onnx, scalar
 from fuseline.ops.onnx.dtypes import NARROW_FLOATS, dtype_of, limits_of
+from fuseline.ops.onnx.halves import as_stored
 from fuseline.trace import Tensor
 
 
@@ -57,6 +58,7 @@ def quantize(
 
 
 @onnx("DequantizeLinear")
+@as_stored
 def dequantize(
     x: Tensor | Narrow,
     scale: Tensor | Narrow,

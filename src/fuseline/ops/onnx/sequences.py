@@ -11,6 +11,7 @@ from fuseline.errors import OperandError
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ops.onnx.define import onnx, scalar, size_of
+from fuseline.ops.onnx.halves import as_stored
 from fuseline.ops.onnx.movement import split_by
 from fuseline.prims.define import replace_axes
 from fuseline.trace import Tensor
@@ -125,6 +126,7 @@ def split(x: Tensor, sizes: Tensor | None = None, *, axis: int = 0, keepdims: in
 
 
 @onnx("SequenceMap")
+@as_stored
 def map_over(items: Sequence[Tensor], *others: Any, outputs: int, blocks: Sequence[Callable[..., Any]]) -> Any:
     columns = [[x] * len(items) if isinstance(x, Tensor) else list(x) for x in (items, *others)]
     if len({len(column) for column in columns}) > 1:
