@@ -23,8 +23,9 @@ from fuseline.formats.program import ModuleSource
 from fuseline.formats.source import Source
 from fuseline.integrations.saving import Assumptions, as_source, guard_text
 from fuseline.ir.types import TensorType
+from fuseline.ops.script.autocast import apply_region
 from fuseline.prims.define import Array
-from fuseline.runtime.inputs import from_torch
+from fuseline.runtime.inputs import from_torch, surrounding_autocast
 from fuseline.runtime.model import Model
 from fuseline.runtime.script.conversion import to_tensors
 from fuseline.runtime.script.model import Method, Program, ScriptModel
@@ -150,7 +151,7 @@ class CapturedModel(Model):
         converted = {id(x): from_torch(x) for x in given if isinstance(x, torch.Tensor)}
         leaves = [converted.get(id(x), x) for x in given]
         arrays = [x for x in leaves if isinstance(x, np.ndarray)]
-        form = (structure, *map(_form, leaves))
+        form = (structure, surrounding_autocast(), *map(_form, leaves))
         key = (form, *[(array.shape, array.strides) for array in arrays])
         try:
             chosen = self._chosen.get(key)
@@ -208,13 +209,17 @@ class CapturedModel(Model):
         converter = Converter(self._weight)
         _, results = converter.convert(exported.graph_module, constants)
         function = converter.builder.finish(results)
+        if autocast := surrounding_autocast():  # torch.export records only the regions that begin inside the function.
+            apply_region(function.graph.nodes, autocast)
         self._program.host.fallback.check(function.graph)
         name = f"capture{len(self._root.script_class.methods)}"
         self._root.script_class.methods[name] = function
         placeholders = exported.graph.find_nodes(op="placeholder")
         traced = [node.meta["val"] for place, node in enumerate(placeholders) if place not in constants]
         guard = guard_text(traced, examples)
-        self._assumptions.append(Assumptions(name, flat.structure, flat.types, guard, flat.result_structure()))
+        self._assumptions.append(
+            Assumptions(name, flat.structure, flat.types, guard, flat.result_structure(), autocast)
+        )
         reshapes = any(torch.Tag.inplace_view in getattr(node.target, "tags", ()) for node in exported.graph.nodes)
         method = self._program.method(self._root, name)
         return _Capture(method, _guards(traced, examples), flat.result_structure(), reshapes)

@@ -28,6 +28,7 @@ class Assumptions:
     leaves: Sequence[Any]
     guard: str
     result: Any
+    autocast: str | None
 
 
 def guard_text(traced: Sequence[Any], examples: Sequence[torch.Tensor]) -> str:
@@ -49,7 +50,7 @@ def as_source(root: ScriptObject, function: Callable[..., Any], captured: Sequen
         arguments = by_name(parameters, *_plain(one.structure.unflatten(one.leaves)))
         methods[f"{one.method}.guard"] = _guard(one)
         result = _plain(one.result.unflatten(range(one.result.num_leaves)))
-        captures.append(Capture(arguments, f"{one.method}.guard", one.method, result))
+        captures.append(Capture(arguments, f"{one.method}.guard", one.method, result, one.autocast))
     constants = {CAPTURES: tuple(map(tuple, captures)), PARAMETERS: parameters}
     source = ModuleSource.of(ScriptObject(replace(root.script_class, methods=methods, constants=constants)))
     inputs = tuple(

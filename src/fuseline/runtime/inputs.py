@@ -39,6 +39,14 @@ def is_torch_tensor(value: object) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
+def surrounding_autocast() -> str | None:
+    """The name of the dtype of the CPU autocast that the caller is in."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.is_autocast_enabled("cpu"):
+        return None
+    return str(torch.get_autocast_dtype("cpu")).removeprefix("torch.")
+
+
 def from_torch(tensor: Any) -> Array:
     torch, tensor = sys.modules["torch"], tensor.detach().cpu().resolve_conj().resolve_neg()
     array: Array = tensor.view(torch.int16).numpy().view(BFLOAT16) if tensor.dtype == torch.bfloat16 else tensor.numpy()

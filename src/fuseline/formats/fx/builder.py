@@ -8,9 +8,10 @@ from typing import Any
 
 from fuseline.errors import UnsupportedError
 from fuseline.ir.constants import CONSTANT, type_of_constant
-from fuseline.ir.graph import Block, Graph, Node, Origin, Value
+from fuseline.ir.graph import Block, Graph, Node, Origin, Value, nodes_between
 from fuseline.ir.types import BOOLEAN, INT, TENSOR, DictType, ListType, NamedType, TupleType, Type
 from fuseline.ops.aten.arguments import keyword_attrs
+from fuseline.ops.script import autocast
 from fuseline.ops.script.values import Device, Function, Item, ScriptClass, ScriptObject
 
 ANY = NamedType("Any")
@@ -94,8 +95,11 @@ class Builder:
         match name, args:
             case "wrap_with_set_grad_enabled", [_, Subgraph() as body, *operands]:
                 return body.inline(operands)
-            case "wrap_with_autocast", [device, _, on, _, Subgraph() as body, *operands] if not on or device != "cpu":
-                return body.inline(operands)
+            case "wrap_with_autocast", [device, dtype, enabled, _, Subgraph() as body, *operands]:
+                before, results = self.block.end.previous, body.inline(operands)
+                if region := autocast.region_of(device, dtype, enabled):
+                    autocast.apply_region(nodes_between(before, self.block.end), region)
+                return results
             case "cond", [condition, Subgraph() as if_true, Subgraph() as if_false, operands]:
                 node = self.node("prim::If", [self._truth(condition)], ())
                 for body in (if_true, if_false):

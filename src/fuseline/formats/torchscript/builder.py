@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from fuseline.errors import FormatError
+from fuseline.errors import FormatError, UnsupportedError
 from fuseline.formats.torchscript.code import ANY, ROOT, Code, NotLiteral, dotted
 from fuseline.formats.torchscript.result_types import result_type
 from fuseline.ir.constants import CONSTANT, type_of_constant
-from fuseline.ir.graph import Block, Graph, Node, Origin, Value
+from fuseline.ir.graph import Block, Graph, Node, Origin, Value, nodes_between
 from fuseline.ir.registry import VERSION
 from fuseline.ir.types import BOOLEAN, INT, TENSOR, DictType, ListType, NamedType, TensorType, TupleType, Type
 from fuseline.ops.aten.arguments import keyword_attrs
+from fuseline.ops.script import autocast
 from fuseline.ops.script.upgrades import is_outdated
 from fuseline.ops.script.values import Device, Function, Item, ScriptClass
 
@@ -28,6 +30,9 @@ _BUILTINS = {
     "unchecked_unwrap_optional": "prim::unchecked_unwrap_optional",
     **{name: f"aten::{name}" for name in ("str", "len", "sorted", "list", "dict")},
 }
+_AUTOCAST = re.compile(
+    r"__torch__\.torch\.(?:(cpu|cuda)\.)?(?:amp\.)?autocast_mode\.(?:___torch_mangle_\d+\.)?autocast"
+)
 _IMPLICIT = {"int": "aten::IntImplicit", "float": "aten::FloatImplicit", "number": "aten::ScalarImplicit"}
 _OPERATORS = {ast.Add: "aten::add", ast.Sub: "aten::sub", ast.Mult: "aten::mul", ast.Div: "aten::div"}
 
@@ -163,7 +168,10 @@ class _Builder:
         entered = self._call_method(manager, "__enter__", [])
         if target is not None:
             self._assign(target, entered)
+        before = self.block.end.previous
         self._statements(body)
+        if region := _autocast_region(manager):
+            autocast.apply_region(nodes_between(before, self.block.end), region)
         self._call_method(manager, "__exit__", [self._constant(None)] * 3)
 
     def _value(self, expression: ast.expr) -> Value:
@@ -282,6 +290,24 @@ class _Builder:
         if not isinstance(function, Function):
             raise self._refuse(call)
         return self._node("prim::CallFunction", [callee, *arguments], [function.returns or ANY]).output
+
+
+def _autocast_region(manager: Value) -> str | None:
+    """Read from the call of its `__init__`, or in a frozen module from the assignments that the call became."""
+    match = _AUTOCAST.fullmatch(getattr(manager.type, "name", ""))
+    if match is None:
+        return None
+    if manager.node is None or manager.node.kind != "prim::CreateObject":
+        raise UnsupportedError("torch.autocast must be constructed in the function whose `with` statement enters it")
+    settings: dict[str, Item] = {"device": match[1], "fast_dtype": None, "_enabled": True}
+    for user, _ in manager.uses:
+        given = [x.node.attrs.get("value") if x.node and x.node.kind == CONSTANT else x for x in user.inputs[1:]]
+        if user.kind == "prim::SetAttr":
+            settings[user.attrs["name"]] = given[0]
+        elif user.attrs.get("name") == "__init__":
+            names = ("_enabled", "fast_dtype") if match[1] else ("device", "fast_dtype", "_enabled")
+            settings.update(zip(names, given, strict=False))
+    return autocast.region_of(settings["device"], settings["fast_dtype"], settings["_enabled"])
 
 
 def _common(first: Type, second: Type) -> Type:

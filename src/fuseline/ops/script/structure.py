@@ -80,7 +80,7 @@ script("profiler::_record_function_enter profiler::_record_function_enter_new")(
 script("profiler::_record_function_exit")(lambda record: None)
 script("set_grad_enabled sym_constrain_range sym_constrain_range_for_size")(lambda *args, **kwargs: None)
 script(
-    "is_grad_enabled is_autocast_enabled is_autocast_cpu_enabled has_torch_function prim::requires_grad prim::is_cuda "
+    "is_grad_enabled is_autocast_enabled has_torch_function prim::requires_grad prim::is_cuda "
     "prim::is_xpu prim::is_mps prim::is_meta prim::is_sparse prim::is_sparse_csr prim::is_quantized "
     "prim::is_mkldnn prim::is_vulkan prim::is_xla prim::is_ipu prim::is_maia prim::is_mtia _get_tracing_state"
 )(lambda *of: False)

@@ -40,13 +40,17 @@ class EnumMember:
 
 @dataclass(eq=False, repr=False)
 class Function:
-    """A function or method. Its graph is built when first needed, and a method's takes the object first."""
+    """A function or method. Its graph is built when first needed, and a method's takes the object first.
+
+    `variants` are its forms under autocast, by the states that they were made for.
+    """
 
     name: str
     parameters: tuple[str, ...]
     build: Callable[[], Graph]
     defaults: dict[str, Item] = field(default_factory=dict)
     returns: Type | None = None
+    variants: dict[tuple[str, str], Function] = field(default_factory=dict, init=False)
 
     @functools.cached_property
     def graph(self) -> Graph:

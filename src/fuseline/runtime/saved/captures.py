@@ -13,7 +13,7 @@ from fuseline.formats.source import Source
 from fuseline.ir.types import TensorType
 from fuseline.ops.script.values import Item
 from fuseline.prims.define import Array
-from fuseline.runtime.inputs import from_torch, is_torch_tensor
+from fuseline.runtime.inputs import from_torch, is_torch_tensor, surrounding_autocast
 from fuseline.runtime.model import Model
 from fuseline.runtime.script.conversion import map_leaves, to_tensors
 from fuseline.runtime.script.model import Program
@@ -28,13 +28,14 @@ class Capture(NamedTuple):
     """`arguments` has each argument by name or position, with a type in place of each tensor.
 
     `method` takes those tensors in order, and `guard` the sizes and the strides of each. Each leaf of `result` is the
-    place of one of the method's results.
+    place of one of the method's results. `autocast` names the dtype of the autocast that it was captured in.
     """
 
     arguments: dict[str | int, Item]
     guard: str
     method: str
     result: Item
+    autocast: str | None = None
 
 
 class CapturesModel(Model):
@@ -46,10 +47,10 @@ class CapturesModel(Model):
         self._admitted: dict[Hashable, bool] = {}
 
     def __call__(self, /, *inputs: Any, **named_inputs: Any) -> Any:
-        arguments = by_name(self._parameters, inputs, named_inputs)
+        arguments, autocast = by_name(self._parameters, inputs, named_inputs), surrounding_autocast()
         for capture in self._captures:
             tensors: list[Any] = []
-            if not _matches(capture.arguments, arguments, tensors):
+            if capture.autocast != autocast or not _matches(capture.arguments, arguments, tensors):
                 continue
             converted = {id(x): from_torch(x) for x in tensors if is_torch_tensor(x)}
             arrays = [converted.get(id(x), x) for x in tensors]
@@ -58,8 +59,9 @@ class CapturesModel(Model):
                 flat = results if isinstance(results, tuple) else (results,)
                 return map_leaves(capture.result, (to_tensors(flat) if converted else flat).__getitem__)
         given = ", ".join(f"{name}={map_leaves(value, _describe)}" for name, value in arguments.items())
+        within = f" under {autocast} autocast" if autocast else ""
         raise InputError(
-            f"the call ({given}) fits none of the saved model's {len(self._captures)} captures. "
+            f"the call ({given}){within} fits none of the saved model's {len(self._captures)} captures. "
             "Make such a call on the model from fuseline.compile, and save it again"
         )
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fuseline.runtime.compiler import COMPILING, Version
-from fuseline.runtime.inputs import from_torch, is_torch_tensor, row_major, to_torch
+from fuseline.runtime.inputs import from_torch, is_torch_tensor, row_major, surrounding_autocast, to_torch
 from fuseline.runtime.model import Model
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class UnreadModel(Model):
 
     def _call(self, inputs: tuple[Any, ...], named_inputs: dict[str, Any]) -> Any:
         names = [port.name for port in self._inputs[len(inputs) :]]
-        if named_inputs.keys() == set(names):
+        if named_inputs.keys() == set(names) and not surrounding_autocast():
             given = [*inputs, *map(named_inputs.get, names)]
             arrays = [from_torch(value) if is_torch_tensor(value) else value for value in given]
             if all(type(array) is np.ndarray and array.flags.c_contiguous for array in arrays):

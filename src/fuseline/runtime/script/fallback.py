@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import importlib.util
 import warnings
@@ -17,6 +18,7 @@ from fuseline.lower.evaluator import STRUCTURAL
 from fuseline.lower.state import State
 from fuseline.ops import script
 from fuseline.ops.aten.arguments import split_keywords
+from fuseline.ops.script import autocast
 from fuseline.ops.script.values import Device, Item
 from fuseline.runtime.script.conversion import map_leaves, to_arrays, to_tensors
 from fuseline.runtime.session import Session
@@ -77,7 +79,7 @@ class Fallback:
         converted = map_leaves(to_tensors(args), lambda x: torch.device(x) if isinstance(x, Device) else x)
         positional, named = split_keywords(node, converted)
         try:
-            with torch.no_grad():
+            with torch.no_grad(), _autocast_of(node):
                 result = operator(*positional, **named)
         except (RuntimeError, TypeError, ValueError, IndexError) as error:
             raise RunError(f"{node.origin or node.kind} failed in PyTorch: {error}") from error
@@ -98,6 +100,14 @@ class Fallback:
                 self._state.will_write(x)
 
         map_leaves(args, note)
+
+
+def _autocast_of(node: Node) -> Any:
+    """An exported region also reaches the operators that PyTorch calls from within this one."""
+    torch, dtype = importlib.import_module("torch"), node.attrs.get(autocast.REGION)
+    if dtype is None or not autocast.is_exported(node):
+        return contextlib.nullcontext()
+    return torch.autocast("cpu", getattr(torch, dtype, None), enabled=dtype != autocast.OFF)
 
 
 def _torch_operator(node: Node) -> Any:

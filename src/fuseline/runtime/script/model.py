@@ -14,10 +14,11 @@ from fuseline.formats.source import Port, Source
 from fuseline.ir.graph import Graph, Value
 from fuseline.ir.types import NamedType
 from fuseline.lower.state import Slot
+from fuseline.ops.script.autocast import under_autocast
 from fuseline.ops.script.values import Function, Item, ScriptClass, ScriptObject
 from fuseline.passes.bounds_deduction import bounded_shape
 from fuseline.runtime.compiler import COMPILING, Version
-from fuseline.runtime.inputs import match_arguments
+from fuseline.runtime.inputs import match_arguments, surrounding_autocast
 from fuseline.runtime.model import Model
 from fuseline.runtime.script import reshapes
 from fuseline.runtime.script.conversion import Intake, map_leaves, to_tensors
@@ -66,18 +67,26 @@ class Method:
         program, intake = self._program, Intake()
         is_complete = len(inputs) == len(self._ports) and not named_inputs
         args = [self._owner, *self.arguments(inputs, named_inputs, intake)]
+        gives_tensors = intake.has_torch or (program.prefers_torch and not intake.has_arrays)
+        dtype = surrounding_autocast() if gives_tensors else None
+        function = self._under_autocast(dtype) if dtype else self.function
         try:
-            results, version = program.host.call(self.function.graph, args)
+            results, version = program.host.call(function.graph, args)
         finally:
             if changes := reshapes.CHANGES.get():
                 reshapes.CHANGES.set(())
                 intake.reshape_tensors(changes)
-        if version is not None and is_complete and (inputs or not program.prefers_torch):
+        if version is not None and is_complete and not dtype and (inputs or not program.prefers_torch):
             self.shortcut = version
             program.note_shortcut(self, version)
         result = results[0] if len(results) == 1 else tuple(results) or None
         result = result if version is not None else map_leaves(result, program.hand_out)
-        return to_tensors(result) if intake.has_torch or (program.prefers_torch and not intake.has_arrays) else result
+        return to_tensors(result) if gives_tensors else result
+
+    def _under_autocast(self, dtype: str) -> Function:
+        function, ports = under_autocast(self.function, dtype, dtype), self._program.ports
+        ports.update(zip(function.graph.inputs[1:], map(ports.__getitem__, self._inputs), strict=True))
+        return function
 
 
 class Program:
