@@ -51,6 +51,14 @@ class Conditions:
     def read(self, text: str) -> Item:
         return self._value(ast.parse(text, mode="eval").body)
 
+    def solve(self, symbol: str, linear: str, size: Item) -> None:
+        """Give `symbol` the value, never negative, at which the expression `linear` comes nearest to `size`."""
+        self.symbols[symbol] = 0
+        offset = self.read(linear)
+        self.symbols[symbol] = 1
+        slope = self.apply("sub", self.read(linear), offset)
+        self.symbols[symbol] = self.apply("sym_max", self.apply("floordiv", self.apply("sub", size, offset), slope), 0)
+
     def _fold(self, name: str, operands: list[ast.expr]) -> Item:
         return functools.reduce(functools.partial(self.apply, name), map(self._value, operands))
 

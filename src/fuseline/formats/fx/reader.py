@@ -166,10 +166,14 @@ class _Reader:
                 conditions.require(conditions.apply("eq", wanted, value), f"{label} is {wanted!r}")
         for text, actual, label in sorted(expressions, key=lambda entry: not _SYMBOL.fullmatch(entry[0])):
             match = _SYMBOL.fullmatch(text)
-            if match and match[1] not in conditions.symbols:
+            unknown = set(_SYMBOL.findall(text)) - conditions.symbols.keys()
+            if match and unknown:
                 conditions.symbols[match[1]] = actual
                 self._require_range(conditions, match[1], label)
-            elif set(_SYMBOL.findall(text)) <= conditions.symbols.keys():
+            elif len(unknown) <= 1:
+                for symbol in unknown:  # No axis has this size, only one that is derived from it, such as 2*n + 1.
+                    conditions.solve(symbol, text, actual)
+                    self._require_range(conditions, symbol, f"the size that {label} is derived from")
                 same = conditions.apply("eq", actual, conditions.read(text))
                 conditions.require(same, f"{label} agrees with the sizes that it was tied to")
         for guard in self._program.get("guards_code", ()):
