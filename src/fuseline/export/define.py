@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from fuseline import trace as t
 from fuseline.errors import UnsupportedError
 from fuseline.ir.dims import Dim
-from fuseline.ir.graph import Node
+from fuseline.ir.graph import Block, Node
 from fuseline.ir.types import DType, TensorType
 from fuseline.trace import Tensor
 
@@ -68,3 +68,7 @@ def reshaped(x: Tensor, shape: Sequence[Dim]) -> Tensor:
 
 def are_static(*sizes: Dim) -> bool:
     return all(isinstance(size, int) for size in sizes)
+
+
+def has_checks(block: Block) -> bool:
+    return any(node.kind == "fsl::check" for node in block.walk())

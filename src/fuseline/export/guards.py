@@ -1,6 +1,7 @@
 """What becomes of the assumptions that a graph was lowered under, in a file that cannot recompile.
 
-One that fixes a dynamic size is an error. Any other that sizes from 1 up could break is checked as the model runs.
+One that fixes a dynamic size is an error. Any other is checked as the model runs, but for an operator's assumption
+that its operands are not empty.
 """
 
 from __future__ import annotations
@@ -13,12 +14,16 @@ from fuseline.ir.dims import Dim, Symbol
 from fuseline.ir.graph import Graph, Node
 from fuseline.prims.control import GUARDS
 
+# The operators through which a model asks about its sizes.
+_QUESTIONS = ("::If", "aten::Bool", "aten::eq", "aten::ne", "aten::lt", "aten::le", "aten::gt", "aten::ge")
+
 
 def narrows_the_model(graph: Graph) -> bool:
     """Whether a guard fixes a size, or picked one side of a branch."""
     conditions = ((node, node.attrs["condition"]) for node in graph.nodes if node.kind == "fsl::guard")
     return any(
-        _fixed_symbols(condition) or (node.origin.operator.endswith("::If") and not _needs_only_data(condition))
+        _fixed_symbols(condition)
+        or node.origin.operator.endswith(_QUESTIONS if _needs_only_data(condition) else "::If")
         for node, condition in conditions
     )
 
@@ -43,7 +48,7 @@ def turn_into_checks(graph: Graph) -> None:
         if fixed := _fixed_symbols(condition):
             sizes = " and ".join(f"'{symbol}' at {symbol.hint}" for symbol in fixed)
             raise UnsupportedError(f"cannot export with these dynamic dimensions: {culprit} fixes {sizes}")
-        if not _needs_only_data(condition):
+        if node.origin.operator.endswith(_QUESTIONS) or not _needs_only_data(condition):
             attrs = {"condition": condition, "message": f"the model was exported for {condition}", "values": ()}
             Node("fsl::check", (), (), attrs, node.origin).insert_before(node)
         node.erase()

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from onnx import AttributeProto, GraphProto, NodeProto, ValueInfoProto, helper, numpy_helper
 
-from fuseline.export.define import OMITTED, are_static
+from fuseline.export.define import OMITTED, are_static, has_checks
 from fuseline.ir import dims
 from fuseline.ir.dims import Call, Dim, Symbol
 from fuseline.ir.graph import NOWHERE, Block, Graph, Node, Value
@@ -24,7 +24,11 @@ from fuseline.trace.folding import SMALL
 
 
 class GraphWriter:
-    """`weights` gains every constant by name. A dimension is written as an int64 vector of one element."""
+    """`weights` gains every constant by name. A dimension is written as an int64 vector of one element.
+
+    A check gives such a vector too, which holds 0. A block's checks are summed into one more result of its branch or
+    loop, and the graph's into an index that every output is read through. So no check is dead code.
+    """
 
     def __init__(self, opset: int) -> None:
         self.opset = opset
@@ -34,6 +38,7 @@ class GraphWriter:
         self._taken: set[str] = set()
         self._counter = itertools.count(1)
         self._nodes: list[NodeProto] = []
+        self._passed: list[str] = []  # The results of this block's checks.
         self._origin = NOWHERE
         self._computed: ChainMap[Hashable, str] = ChainMap()  # What this block or one around it has worked out.
         self._sources: ChainMap[Symbol, tuple[str, int, bool]] = ChainMap()  # A tensor, and its axis or element.
@@ -44,7 +49,10 @@ class GraphWriter:
         stems = ["output"] if len(graph.outputs) == 1 else [f"output{place}" for place in range(len(graph.outputs))]
         names = [self._fresh(name or stem) for stem, name in itertools.zip_longest(stems, output_names[: len(stems)])]
         self._bind_sizes(graph.inputs, [size for value in graph.inputs for size in value.shape])
-        self._write_block(graph, names)
+        if has_checks(graph):
+            self._write_checked(graph, names)
+        else:
+            self._write_block(graph, names)
         inputs = [_declare(self._names[value], value, named=True) for value in graph.inputs]
         outputs = [_declare(name, value, named=True) for name, value in zip(names, graph.outputs, strict=True)]
         return helper.make_graph(self._nodes, "main", inputs, outputs)
@@ -90,6 +98,21 @@ class GraphWriter:
             if self._names[value] != name:
                 self._add("Identity", [self._names[value]], [name])
 
+    def _write_checked(self, graph: Graph, output_names: Sequence[str]) -> None:
+        """Each output is `x[None][0]`. An optimiser that knows the shapes would see through a Reshape or an Expand."""
+        self._write_block(graph, results := [self._fresh("unchecked") for _ in output_names])
+        self._origin = NOWHERE
+        zero = self._pure("Reshape", self._sum_of_checks(), self._constant(np.zeros(0, INT64)))
+        for result, name in zip(results, output_names, strict=True):
+            if self.opset >= 13:
+                stacked = self._add("Unsqueeze", [result, self._dim(0)])
+            else:
+                stacked = self._add("Unsqueeze", [result], axes=[0])
+            self._add("Gather", [stacked, zero], [name])
+
+    def _sum_of_checks(self) -> str:
+        return functools.reduce(functools.partial(self._pure, "Add"), self._passed or [self._dim(0)])
+
     def _write_node(self, node: Node) -> None:
         inputs, attrs = [self._names[value] for value in node.inputs], dict(node.attrs)
         if node.kind == "fsl::constant":
@@ -117,36 +140,38 @@ class GraphWriter:
                 kind, attrs = "Loop", {"body": self._subgraph(node.blocks[0])}
             self._origin = node.origin
             outputs = [self._names[value] for value in node.outputs]
-            self._add(kind, inputs, outputs + [self._fresh("unused")] * self._needs_a_result(node), **attrs)
+            if any(map(has_checks, node.blocks)):  # Their sum is the first result, which a loop carries.
+                self._passed.append(self._fresh("passed"))
+                outputs.insert(0, self._passed[-1])
+                if node.kind == LOOP:
+                    inputs.insert(2, self._dim(0))
+            self._add(kind, inputs, outputs, **attrs)
             self._bind_sizes(node.outputs, symbols)
-
-    @staticmethod
-    def _needs_a_result(node: Node) -> bool:
-        """ONNX has no If or Loop without results, but one that only checks something has none."""
-        return not node.outputs
 
     @contextmanager
     def _inner_scope(self) -> Iterator[list[NodeProto]]:
-        saved = self._nodes, self._computed, self._sources
-        self._nodes, self._computed, self._sources = [], self._computed.new_child(), self._sources.new_child()
+        saved = self._nodes, self._passed, self._computed, self._sources
+        self._nodes, self._passed = [], []
+        self._computed, self._sources = self._computed.new_child(), self._sources.new_child()
         yield self._nodes
-        self._nodes, self._computed, self._sources = saved
+        self._nodes, self._passed, self._computed, self._sources = saved
 
     def _subgraph(self, block: Block) -> GraphProto:
         assert block.owner is not None
         self._names.update((value, self._fresh("carried")) for value in block.inputs)
         inputs = [_declare(self._names[value], value) for value in block.inputs]
-        if block.owner.kind == LOOP:
+        if is_loop := block.owner.kind == LOOP:
             inputs.insert(1, helper.make_tensor_value_info(self._fresh("proceed"), code_of(BOOL), []))
         names = [self._fresh("result") for _ in block.outputs]
         outputs = [_declare(name, value) for name, value in zip(names, block.outputs, strict=True)]
         with self._inner_scope() as nodes:
             self._bind_sizes(block.inputs, block.owner.attrs["symbols"])
             self._write_block(block, names)
-            if self._needs_a_result(block.owner):
-                outputs.append(
-                    helper.make_tensor_value_info(self._add("Identity", [self._dim(0)]), code_of(INT64), [1])
-                )
+            if any(map(has_checks, block.owner.blocks)):
+                if is_loop:
+                    self._passed.append(self._fresh("passed"))
+                    inputs.insert(2, _declare_dim(self._passed[-1]))
+                outputs.insert(is_loop, _declare_dim(self._add("Identity", [self._sum_of_checks()])))
         return helper.make_graph(nodes, self._fresh("block"), inputs, outputs)
 
     def _check(self, node: Node) -> None:
@@ -156,7 +181,7 @@ class GraphWriter:
         if owner is not None and isinstance(node.attrs["condition"], int):  # Or a runtime would fail as it folded it.
             varying = owner.inputs[0] if owner.kind == IF else owner.blocks[0].inputs[0]
             index = self._pure("Add", self._pure("Cast", self._names[varying], to=code_of(INT64)), index)
-        self._add("Gather", [self._dim(0), index])
+        self._passed.append(self._add("Gather", [self._dim(0), index]))
         self._nodes[-1].name = self._fresh(f"check: {node.attrs['message'].format(*node.attrs['values'])}")
 
     def _bind_sizes(self, values: Sequence[Value], symbols: Sequence[Dim]) -> None:
@@ -204,6 +229,10 @@ class GraphWriter:
         by_zero, negative = dims.equal(b, 0), dims.less(b, 0)
         a, b = a * (1 - by_zero) * (1 - 2 * negative), b * (1 - 2 * negative) + by_zero
         return self._pure("Div", self._dim(a - dims.less(a, 0) * (b - 1)), self._dim(b))
+
+
+def _declare_dim(name: str) -> ValueInfoProto:
+    return helper.make_tensor_value_info(name, code_of(INT64), [1])
 
 
 def _declare(name: str, value: Value, named: bool = False) -> ValueInfoProto:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from fuseline import trace as t
 from fuseline.errors import FuselineError
 from fuseline.export import arithmetic, layers, movement
-from fuseline.export.define import TRANSLATIONS, Site
+from fuseline.export.define import TRANSLATIONS, Site, has_checks
 from fuseline.ir import dims, registry
 from fuseline.ir.dims import Expr, Symbol
 from fuseline.ir.graph import Block, Graph, Node
@@ -45,8 +45,7 @@ def _translate_block(block: Block, opset: int, waiting: str, needed: set[Symbol]
 def _is_dead(node: Node, needed: set[Symbol]) -> bool:
     if any(value.use_count for value in node.outputs) or needed.intersection(node.attrs.get("symbols", ())):
         return False
-    inner = (other for block in node.blocks for other in block.walk())
-    return all(other.kind != "fsl::check" for other in (node, *inner))
+    return node.kind != "fsl::check" and not any(map(has_checks, node.blocks))
 
 
 def _replace(node: Node, opset: int) -> None:

@@ -63,6 +63,7 @@ class _Capture:
     admits: Callable[[Sequence[torch.Tensor]], bool]
     structure: Any
     reshapes: bool
+    guard: str
 
 
 class _Flat(torch.nn.Module):  # type: ignore[misc]
@@ -222,7 +223,7 @@ class CapturedModel(Model):
         )
         reshapes = any(torch.Tag.inplace_view in getattr(node.target, "tags", ()) for node in exported.graph.nodes)
         method = self._program.method(self._root, name)
-        return _Capture(method, _guards(traced, examples), flat.result_structure(), reshapes)
+        return _Capture(method, _guards(traced, examples), flat.result_structure(), reshapes, guard)
 
     def _weight(self, tensor: torch.Tensor) -> Array:
         """A copy, made once, so that every capture has the weights as they first were."""

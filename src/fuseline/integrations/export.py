@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,9 +11,10 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from fuseline.errors import UnsupportedError
+from fuseline.errors import InputError, UnsupportedError
 from fuseline.formats.source import Port
-from fuseline.integrations.export_capture import covers, general_capture
+from fuseline.integrations.export_capture import agree, general_capture
+from fuseline.integrations.export_checks import add_checks
 from fuseline.ir.graph import Graph
 from fuseline.ops.script.values import ScriptObject
 from fuseline.runtime.export import Dynamic, make_examples
@@ -40,18 +42,63 @@ def trace_captured(
             if isinstance(leaf, np.ndarray):
                 arrays[name if len(leaves) == 1 else f"{name}.{place}"] = leaf
     examples = make_examples([Port(name) for name in arrays], list(arrays.values()), dynamic, names)
-    axes = [{axis: torch.export.Dim.DYNAMIC for axis, label in enumerate(x.symbols) if label} or None for x in examples]
-    captured = capture(_samples(examples, {}), axes)
-    # What torch.export assumed is not in its graph, so a branch that Python took on a size would be baked in.
-    for label in sorted({label for x in examples for label in x.symbols if label}):
-        for size in _PROBED_SIZES:
-            if not covers(root, captured, capture, _samples(examples, {label: size}), may_differ=size == 1):
-                raise UnsupportedError(
-                    f"cannot export '{label}' as dynamic: the function, as captured, does not hold at size {size}. "
-                    "Script it with torch.jit.script, which keeps branches on sizes"
-                )
+    captured = capture(_samples(examples, {}), _axes(examples, {}, torch.export.Dim.DYNAMIC))
+    guard, alternatives = _probe(root, captured, capture, examples)
     by_name = {x.name: {axis: label for axis, label in enumerate(x.symbols) if label} for x in examples}
-    return trace_method(root, captured.method.function, list(arrays), [x.array for x in examples], by_name)
+    graph, outputs = trace_method(root, captured.method.function, list(arrays), [x.array for x in examples], by_name)
+    add_checks(graph, guard, alternatives)
+    return graph, outputs
+
+
+def _probe(
+    root: ScriptObject, captured: Any, capture: Callable[..., Any], examples: Sequence[Example]
+) -> tuple[str, list[str]]:
+    """The guard of `captured`, and those of the short cuts at a size of 0 or 1 that give the same results.
+
+    A function that takes another path at a small size is refused, since its file would fail for ordinary inputs.
+    """
+    found: list[Any] = []
+
+    def covers(sizes: Mapping[str, int]) -> bool:
+        samples = _samples(examples, sizes)
+        is_admitted = any(one.admits(samples) for one in (captured, *found))
+        if is_admitted and 0 not in sizes.values():  # torch.export takes a size to be positive, and keeps no guard.
+            return True
+        try:
+            other = capture(samples, _axes(examples, sizes, torch.export.Dim.AUTO))
+        except InputError:  # The function itself fails at these sizes.
+            return True
+        except UnsupportedError:
+            return False
+        is_alike = all(size <= 1 for size in sizes.values()) and agree(root, captured, other, samples)
+        if is_alike and not is_admitted:
+            found.append(other)
+        return is_alike
+
+    labels = sorted({label for x in examples for label in x.symbols if label})
+    for label, size in itertools.product(labels, _PROBED_SIZES):
+        if not covers({label: size}):
+            raise UnsupportedError(
+                f"cannot export '{label}' as dynamic: the function, as captured, does not hold at size {size}. "
+                "Script it with torch.jit.script, which keeps branches on sizes"
+            )
+    for several in (*itertools.combinations(labels, 2), labels):
+        covers(dict.fromkeys(several, 1))  # Where this is false, the file's checks fail.
+    never_empty = [label for label in labels if not covers({label: 0})]
+    clauses = [
+        f"L['t{place}'].size()[{axis}] > 0"
+        for place, x in enumerate(examples)
+        for axis, label in enumerate(x.symbols)
+        if label in never_empty
+    ]
+    guard, *alternatives = (" and ".join([one.guard, *clauses]) for one in (captured, *found))
+    return guard, alternatives
+
+
+def _axes(examples: Sequence[Example], fixed: Mapping[str, int], hint: Any) -> list[Any]:
+    return [
+        {axis: hint for axis, label in enumerate(x.symbols) if label and label not in fixed} or None for x in examples
+    ]
 
 
 def _argument_names(function: Any, count: int) -> list[str]:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from fuseline.errors import FuselineError, InputError
+from fuseline.errors import FuselineError
 from fuseline.ir import dims
 from fuseline.ir.types import FLOATS
 from fuseline.ops.script.values import Function, ScriptObject
@@ -39,26 +39,13 @@ def general_capture() -> Iterator[None]:
         yield
 
 
-def covers(
-    root: ScriptObject, captured: Any, capture: Callable[..., Any], samples: list[Any], may_differ: bool
-) -> bool:
-    """Whether a capture holds for `samples`, or need not, since the function itself fails at their sizes.
-
-    Libraries take short cuts at a size of 1, so with `may_differ` another path will do if it gives the same results.
-    """
-    if captured.admits(samples):
-        return True
+def agree(root: ScriptObject, captured: Any, other: Any, samples: list[Any]) -> bool:
+    """Whether two captures give the same results at the sizes of `samples`."""
     try:
-        exact = capture(samples, [None] * len(samples))
-    except InputError:
-        return True
-    if not may_differ:
-        return False
-    try:
-        ours, theirs = (_results(root, x.method.function, samples) for x in (captured, exact))
+        ours, theirs = (_results(root, x.method.function, samples) for x in (captured, other))
     except FuselineError:
         return False
-    return len(ours) == len(theirs) and all(map(_agree, ours, theirs))
+    return len(ours) == len(theirs) and all(map(_is_close, ours, theirs))
 
 
 def _results(root: ScriptObject, function: Function, samples: list[Any]) -> list[Array]:
@@ -72,7 +59,7 @@ def _results(root: ScriptObject, function: Function, samples: list[Any]) -> list
     return list(interpret(graph, arrays))
 
 
-def _agree(a: Array, b: Array) -> bool:
+def _is_close(a: Array, b: Array) -> bool:
     is_alike = (a.dtype, a.shape) == (b.dtype, b.shape)
     return is_alike and np.allclose(a.astype(float), b.astype(float), rtol=1e-3, atol=1e-4, equal_nan=True)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from fuseline import trace as t
 from fuseline.errors import OperandError
 from fuseline.ir import dims
-from fuseline.ir.types import FLOAT64, FLOATS, INT64, UINT64
+from fuseline.ir.types import FLOAT64, FLOATS, INT64, INTEGERS, UINT64
 from fuseline.ops.composites import arithmetic
 from fuseline.ops.onnx.define import along, onnx, pick, scalar, size_of
 from fuseline.trace import Tensor
@@ -17,9 +17,13 @@ _REDUCTIONS = {"none": "replace", "add": "add", "mul": "mul", "max": "max", "min
 def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     axis = x.axis(axis)
     known = t.known_dims(indices) if indices.size == 1 else None
-    if known is None:
+    if indices.size == 1 and x.shape[axis] == 1 and indices.dtype in INTEGERS:
+        t.wrap_position((known or t.bind(indices))[0], 1)  # There is one choice, so the index needs only its check.
+        picked = x
+    elif known is None:
         return t.gather(x, [indices], axis)
-    picked = t.strided_slice(x, {axis: (t.wrap_position(known[0], x.shape[axis]), 1, 1)})
+    else:
+        picked = t.strided_slice(x, {axis: (t.wrap_position(known[0], x.shape[axis]), 1, 1)})
     return t.reshape(picked, x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
 
 
