@@ -60,6 +60,14 @@ def require(condition: Dim, message: str, *values: Dim | Shape) -> None:
         raise OperandError(message.format(*(size if dims.hint(size) is None else dims.hint(size) for size in sizes)))
 
 
+def require_if_reached(condition: Dim, message: str) -> None:
+    """As `require`, but the error always waits until run time, since a loop's body may never run."""
+    if not (answer := holds(condition)):
+        current().emit(
+            "fsl::check", (), {"condition": condition if answer is None else 0, "message": message, "values": ()}
+        )
+
+
 def bind(x: Tensor, low: float = -(2**63), high: float = 2**63 - 1, stem: str = "n") -> Shape:
     """A fresh symbol for each element of a small integer tensor, which the caller knows to lie in these limits."""
     trace = current()

@@ -7,11 +7,12 @@ from collections.abc import Callable
 
 from fuseline import trace as t
 from fuseline.errors import OperandError
-from fuseline.ir.types import BOOL, FLOAT64, FLOATS
+from fuseline.ir.types import BOOL, FLOAT64, FLOATS, INT64
 from fuseline.ops.aten.arguments import Compared, Floating, Promoted, Scalar
 from fuseline.ops.aten.define import aten, pointwise
-from fuseline.ops.aten.dtypes import convert, float_limits, result_type, widened
+from fuseline.ops.aten.dtypes import convert, dtype_of, float_limits, result_type, widened
 from fuseline.ops.composites import arithmetic
+from fuseline.ops.composites.arithmetic import checked_divisor
 from fuseline.trace import Tensor
 
 Binary = Callable[[Tensor, Tensor], Tensor]
@@ -52,19 +53,13 @@ def div(x: Floating, other: Floating, rounding_mode: None = None) -> Tensor:
     return x / other
 
 
-def _divisor(x: Tensor) -> Tensor:
-    if x.dtype not in FLOATS:
-        t.require_all(~t.equal(x, 0), "integer division by zero")
-    return x
-
-
 @pointwise(*with_in_place("div divide"))
 def div_rounding(x: Promoted, other: Promoted, rounding_mode: str) -> Tensor:
     if rounding_mode not in ("floor", "trunc"):
         raise OperandError(f"rounding_mode must be None, 'trunc' or 'floor', not '{rounding_mode}'")
     if rounding_mode == "floor":
-        return arithmetic.floor_divide(x, _divisor(other))
-    return t.trunc(x / other) if x.dtype in FLOATS else x / _divisor(other)
+        return arithmetic.floor_divide(x, checked_divisor(x, other))
+    return t.trunc(x / other) if x.dtype in FLOATS else x / checked_divisor(x, other)
 
 
 def power(x: Tensor, exponent: Tensor) -> Tensor:
@@ -82,6 +77,17 @@ def power_of_number(x: Scalar, exponent: Tensor) -> Tensor:
     """Unlike other pointwise results, this one is contiguous whatever its operand."""
     dtype = result_type(x, exponent)
     return t.cast(pow_(convert(x, widened(dtype)), convert(exponent, widened(dtype))), dtype)
+
+
+@pointwise("pow", "pow_")
+def power_by_number(x: Tensor, exponent: Scalar) -> Tensor:
+    """A number's oddness counts. A tensor of exponents is rounded to the result's dtype first, as in PyTorch."""
+    dtype = result_type(x, exponent)
+    base, exact = convert(x, widened(dtype)), convert(exponent, FLOAT64 if dtype_of(exponent) in FLOATS else INT64)
+    is_rounded = dtype in FLOATS and not arithmetic.is_exact_in(exact, base.dtype)
+    if is_rounded and (exact.array is None or exact.array.item() % 2 == 1):
+        return t.cast(arithmetic.power(base, exact), dtype)
+    return t.cast(pow_(base, convert(exponent, base.dtype)), dtype)
 
 
 @pointwise("pow", "pow_")
@@ -119,9 +125,9 @@ def _times_logarithm(logarithm: Callable[[Tensor], Tensor]) -> Binary:
     return lambda a, b: t.where(t.equal(a, 0) & ~t.is_nan(b), 0, a * logarithm(b))
 
 
-_promoted("floor_divide", lambda a, b: arithmetic.floor_divide(a, _divisor(b)))
-_promoted("remainder", lambda a, b: arithmetic.remainder(a, _divisor(b)))
-_promoted("fmod", lambda a, b: t.fmod(a, _divisor(b)))
+_promoted("floor_divide", lambda a, b: arithmetic.floor_divide(a, checked_divisor(a, b)))
+_promoted("remainder", lambda a, b: arithmetic.remainder(a, checked_divisor(a, b)))
+_promoted("fmod", lambda a, b: t.fmod(a, checked_divisor(a, b)))
 _compared("maximum", t.maximum)
 _compared("minimum", t.minimum)
 _compared("fmax", _ignoring_nan(t.maximum))

@@ -17,6 +17,7 @@ from fuseline.ops.aten import dtypes, layouts
 from fuseline.ops.aten.arguments import Ignored, Ints, Nested, Numeric, Scalar, Sizes, Strided
 from fuseline.ops.aten.define import aten
 from fuseline.ops.aten.dtypes import convert
+from fuseline.ops.composites.ranges import range_length
 from fuseline.trace import Tensor, strides, views
 from fuseline.trace.sizes import require_sizes
 from fuseline.trace.views import TorchTensor
@@ -167,12 +168,9 @@ def _arange(start: Any, end: Any, step: Any, dtype: DType | None) -> Tensor:
     limits = (start, end, step)
     if all(dtypes.category(dtypes.dtype_of(limit)) < 2 for limit in limits):
         start, end, step = (t.to_dims(convert(n, INT64))[0] if isinstance(n, Tensor) else n for n in limits)
-        t.require(1 - dims.equal(step, 0), "a range's step cannot be zero")
-        direction = 1 - 2 * dims.less(step, 0)
-        t.require(
-            dims.at_most(0, (end - start) * direction), "a step of {} never leads from {} to {}", step, start, end
-        )
-        ramp = t.iota(dims.maximum(dims.ceil_divide((end - start) * direction, step * direction), 0))
+        leads_away = dims.less(0, step) * dims.less(end, start) + dims.less(step, 0) * dims.less(start, end)
+        t.require(1 - leads_away, "a step of {} never leads from {} to {}", step, start, end)
+        ramp = t.iota(range_length(start, end, step))
         return convert(ramp if (start, step) == (0, 1) else ramp * step + start, dtype or INT64)
     start, end, step = (convert(limit, FLOAT64) for limit in limits)
     count = t.ceil((end - start) / step)

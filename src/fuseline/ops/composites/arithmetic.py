@@ -10,7 +10,8 @@ from typing import Concatenate, ParamSpec
 import numpy as np
 
 from fuseline import trace as t
-from fuseline.ir.types import BOOL, FLOATS
+from fuseline.ir import dims
+from fuseline.ir.types import BOOL, FLOATS, DType
 from fuseline.trace import Operand, Tensor
 
 Rest = ParamSpec("Rest")
@@ -54,6 +55,37 @@ def is_inf(x: Tensor) -> Tensor:
 
 def is_finite(x: Tensor) -> Tensor:
     return abs(x) < math.inf if x.dtype in FLOATS else t.full(x.shape, True, BOOL)
+
+
+def checked_divisor(dividend: Tensor, divisor: Tensor) -> Tensor:
+    """`divisor`, after a check that no element of the quotient divides an integer by zero."""
+    stored = divisor.value
+    while stored.node is not None and stored.node.kind in ("fsl::broadcast", "fsl::reshape"):
+        stored = stored.node.inputs[0]
+    elements = Tensor(stored)
+    if divisor.dtype in FLOATS or (elements.array is not None and elements.array.all()):
+        return divisor
+    is_empty = dims.equal(dims.product(t.broadcast_shapes(dividend.shape, divisor.shape)), 0)
+    is_nonzero = t.bind_size(t.reduce(t.cast(elements, BOOL), "min"), "valid")
+    t.require_if_reached(dims.maximum(is_nonzero, is_empty), "integer division by zero")
+    return divisor
+
+
+def power(base: Tensor, exponent: Tensor) -> Tensor:
+    """A float to a power of any dtype. An odd one keeps the sign, though it may round to an even float."""
+    rounded = t.cast(exponent, base.dtype)
+    result = t.power(base, rounded)
+    if is_exact_in(exponent, base.dtype):
+        return result
+    return t.where(t.equal(abs(t.fmod(exponent, 2)), 1), copy_sign(result, base), result)
+
+
+def is_exact_in(x: Tensor, dtype: DType) -> bool:
+    """Whether a cast to the float type `dtype` is sure to change no element."""
+    if x.dtype == dtype or x.dtype.itemsize < dtype.itemsize:
+        return True
+    with np.errstate(all="ignore"):
+        return x.array is not None and np.array_equal(x.array.astype(dtype).astype(x.dtype), x.array)
 
 
 def _rounded_up(rest: Tensor, divisor: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from fuseline import trace as t
 from fuseline.errors import OperandError, UnsupportedError
 from fuseline.ir import dims
 from fuseline.ir.types import FLOAT32, FLOAT64, FLOATS, INT64
+from fuseline.ops.composites.ranges import range_length
 from fuseline.ops.onnx.casts import Narrow, from_array
 from fuseline.ops.onnx.define import Ints, onnx, scalar, size_of
 from fuseline.ops.onnx.dtypes import dtype_of
@@ -68,9 +69,7 @@ def arange(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) 
         t.require_all(steps < dims.LARGEST_SIZE, "the range is too large, or its step is zero")
         count = t.bind_size(t.cast(t.maximum(steps, 0), INT64), "count")
         return t.cast(t.iota(count, start.dtype) * delta + start, dtype)
-    span, step = size_of(limit) - size_of(start), size_of(delta)
-    t.require(1 - dims.equal(step, 0), "a range's step cannot be zero")
-    count = dims.maximum(-(-span // step) if step != 1 else span, 0)
-    ramp = t.iota(count, dtype)
+    step = size_of(delta)
+    ramp = t.iota(range_length(size_of(start), size_of(limit), step), dtype)
     ramp = ramp if step == 1 else ramp * scalar(delta)
     return ramp if size_of(start) == 0 else ramp + scalar(start)

@@ -7,13 +7,16 @@ import math
 import operator
 from collections.abc import Callable
 
+import numpy as np
+
 from fuseline import trace as t
 from fuseline.ir.graph import Node, Value
-from fuseline.ir.types import FLOAT64, FLOATS
+from fuseline.ir.types import FLOAT64, FLOATS, INT64
 from fuseline.ops.composites import activations, arithmetic, normalization
 from fuseline.ops.onnx.define import onnx, pick, scalar
 from fuseline.trace import Tensor
 
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Abs": abs,
     "Acos": arithmetic.acos,
@@ -55,7 +58,7 @@ _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "BitwiseAnd": operator.and_,
     "BitwiseOr": operator.or_,
     "BitwiseXor": operator.xor,
-    "Div": operator.truediv,
+    "Div": lambda a, b: a / arithmetic.checked_divisor(a, b),
     "Equal": t.equal,
     "Greater": operator.gt,
     "GreaterOrEqual": operator.ge,
@@ -116,6 +119,7 @@ def log(x: Tensor) -> Tensor:
 
 @onnx("Mod")
 def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
+    b = arithmetic.checked_divisor(a, b)
     if fmod:
         return t.fmod(a, b)
     rest = arithmetic.remainder(a, b)
@@ -124,10 +128,14 @@ def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
 
 @onnx("Pow")
 def power(base: Tensor, exponent: Tensor) -> Tensor:
-    if base.dtype in FLOATS or exponent.dtype not in FLOATS:
-        wide = base if base.dtype == exponent.dtype else t.widen(base)
-        return t.cast(t.power(wide, t.cast(exponent, wide.dtype)), base.dtype)
-    return t.cast(t.power(t.cast(base, FLOAT64), t.cast(exponent, FLOAT64)), base.dtype)
+    if base.dtype == exponent.dtype:
+        return t.power(base, exponent)
+    if base.dtype not in FLOATS and exponent.dtype not in FLOATS:
+        return t.cast(t.power(t.cast(base, INT64), t.cast(exponent, INT64)), base.dtype)
+    wide = t.widen(base)
+    if base.dtype not in FLOATS or (exponent.dtype in FLOATS and not arithmetic.is_exact_in(exponent, wide.dtype)):
+        wide = t.cast(base, FLOAT64)
+    return t.cast(arithmetic.power(wide, exponent), base.dtype)
 
 
 @onnx("BitShift")
@@ -143,7 +151,7 @@ def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> 
 
 
 @onnx("Clip")
-def clip_by_attributes(x: Tensor, *, min: float | None = None, max: float | None = None) -> Tensor:
+def clip_by_attributes(x: Tensor, *, min: float = -_LARGEST_FLOAT32, max: float = _LARGEST_FLOAT32) -> Tensor:
     return t.clamp(x, min, max)
 
 

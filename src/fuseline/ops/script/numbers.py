@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -75,7 +76,10 @@ def _ieee(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _nonzero(divisor: Dim) -> Dim:
-    t.require(1 - dims.equal(divisor, 0), "ZeroDivisionError: division by zero")
+    if isinstance(divisor, Expr):
+        t.require(1 - dims.equal(divisor, 0), "ZeroDivisionError: division by zero")
+    elif divisor == 0:
+        raise ZeroDivisionError("division by zero")
     return divisor
 
 
@@ -158,8 +162,8 @@ script("factorial", all_numbers)(lambda n: _wrapped(math.factorial(min(concrete(
 script("gamma", all_numbers)(lambda x: math.gamma(concrete(x)))
 script("modf", all_numbers)(lambda x: math.modf(concrete(x)))
 script("mathremainder", all_numbers)(lambda a, b: math.remainder(concrete(a), concrete(b)))
-script("divmod", all_numbers)(lambda a, b: (a // b, a % b))
-script("__round_to_zero_floordiv", all_numbers)(lambda a, b: int(concrete(a) / concrete(b)))
+script("divmod", all_numbers)(lambda a, b: (_wrapped(a // _nonzero(b)), a % b))
+script("__round_to_zero_floordiv", all_numbers)(lambda a, b: int(Fraction(concrete(a), concrete(b))))
 script("__derive_index")(lambda index, start, step: start + index * step)
 
 
