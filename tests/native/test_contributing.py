@@ -5,20 +5,24 @@ import re
 from pathlib import Path
 
 import numpy as np
+import torch
 from onnx import parser
 from support import native
 
 import fuseline
-from fuseline.cpu.kernels import table as kernels
+from fuseline.cpu import kernels
+from fuseline.ops.composites.normalization import softmax
 from fuseline.passes.rules import apply_rules
 
+PAGE = (Path(__file__).parents[2] / "docs" / "contributing.md").read_text()
+BLOCKS = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 X = np.linspace(-9, 9, 3 * 21, dtype=np.float32).reshape(3, 21)
 
 
 @functools.cache  # An operator can be registered only once in a process.
 def examples():
-    page, names = (Path(__file__).parents[2] / "docs" / "contributing.md").read_text(), {}
-    for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+    names = {}
+    for code in BLOCKS:
         exec(code, names)
     return names
 
@@ -36,7 +40,18 @@ def test_the_rule():
     assert [node.kind for node in graph.nodes] == ["fsl::abs"]
 
 
-def test_the_kernel(monkeypatch):
-    monkeypatch.setitem(kernels._GENERATORS, "fsl::neg", examples()["doubling_kernel"])
-    version, _ = native.compile_graph(native.trace(lambda x: [-x], [X]))
-    native.assert_close(version(X), X * 2)
+def test_the_kernel_is_one_file(monkeypatch, tmp_path):
+    def compiled(x):
+        graph = native.trace(lambda x: [softmax(x, axis=1)], [x], [("rows", None)])
+        native.optimize(optimized := graph.copy())
+        return native.compile_graph(graph)[0], "fsl::softmax" in str(optimized)
+
+    assert not compiled(X[:, :2])[1]
+    (tmp_path / "two_classes.py").write_text(next(code for code in BLOCKS if "KERNELS" in code))
+    monkeypatch.setattr(kernels, "__path__", [*kernels.__path__, str(tmp_path)])
+    for columns in 2, 3:
+        version, is_whole = compiled(X[:, :columns])
+        assert is_whole == (columns == 2)
+        for rows in 0, 1, 21, 8192, 9001:
+            x = np.resize(X, (rows, columns))
+            native.assert_close(version(x), torch.from_numpy(x).softmax(1).numpy())

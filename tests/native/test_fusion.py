@@ -6,7 +6,7 @@ from support.native import optimize
 from support.seeded import normal
 
 from fuseline import trace as t
-from fuseline.cpu.launch.program import generate
+from fuseline.cpu.backend import CpuBackend
 from fuseline.ops.composites.activations import gelu
 from fuseline.ops.composites.normalization import layer_norm
 from fuseline.passes.fuse import MOST_NODES
@@ -67,9 +67,8 @@ def test_a_long_chain_is_cut_into_groups_that_share_code():
             x = t.tanh(x)
         return [x]
 
-    graph = optimized(chain, normal(9))
-    program, launches = generate(graph, plan := plan_memory(graph), host_target(), threads=1)
-    assert (len(launches), program.kernels, len(plan.arena)) == (10, 1, 2)
+    compiled = CpuBackend(host_target(), threads=1).compile(native.trace(chain, [normal(9)]))
+    assert (len(compiled.launches), compiled.program.kernels, len(compiled.plan.arena)) == (10, 1, 2)
 
 
 @pytest.mark.parametrize(("trips", "hoisted"), [(6, True), (2, False)])

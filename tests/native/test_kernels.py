@@ -14,13 +14,15 @@ from support.native import optimize
 from support.seeded import RNG, normal
 
 from fuseline import trace as t
+from fuseline.cpu.backend import CpuBackend
 from fuseline.cpu.kernels.contraction import _Contraction
-from fuseline.cpu.kernels.table import anchor_of
 from fuseline.cpu.kernels.tile import choose_tile
 from fuseline.ir.types import FLOAT32, INT32
 from fuseline.ops.composites.attention import attention
+from fuseline.passes.groups import anchor_of
 from fuseline.runtime.compiler import Version
 from fuseline.runtime.session import Session
+from fuseline.target import host_target
 
 
 @pytest.fixture(params=native.targets().values(), ids=native.targets())
@@ -36,7 +38,7 @@ def run(function, arrays, target, symbols=None):
 def anchors(function, *arrays):
     graph = native.trace(function, arrays)
     optimize(graph)
-    return [anchor_of(node.subgraph) for node in graph.nodes if node.subgraph]
+    return [anchor_of(node.subgraph, CpuBackend(host_target(), 1).kernels) for node in graph.nodes if node.subgraph]
 
 
 @pytest.mark.parametrize("constant", [True, False], ids=["packed", "unpacked"])

@@ -3,19 +3,17 @@
 import numpy as np
 import pytest
 from support import exported, native
-from support.native import optimize
 
 from fuseline import trace as t
 from fuseline.codegen import linker
 from fuseline.codegen.builder import Code, Module
 from fuseline.codegen.object_files import undefined_symbols
+from fuseline.cpu.backend import CpuBackend
 from fuseline.cpu.launch.pool_code import pool_module
-from fuseline.cpu.launch.program import generate
 from fuseline.errors import UnsupportedError
 from fuseline.ir.types import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32
 from fuseline.ops.composites.attention import attention
 from fuseline.ops.composites.normalization import layer_norm
-from fuseline.passes.memory import plan_memory
 from fuseline.runtime.loading import model_of, read_source
 from fuseline.runtime.session import Session
 from fuseline.target import generic_target, host_target
@@ -52,7 +50,7 @@ def every_kind_of_kernel(image, ids):
 
 
 def assert_calls_only_cpython(graph, target):
-    program, _ = generate(graph, plan_memory(graph), target, threads=2)
+    program = CpuBackend(target, threads=2).compile(graph.copy()).program
     for image in program.image, linker.assemble(pool_module(target)):
         needed = undefined_symbols(image)
         assert needed
@@ -63,7 +61,6 @@ def assert_calls_only_cpython(graph, target):
 def test_every_kind_of_kernel_calls_only_cpython(level, triple):
     arrays = [np.zeros((1, 3, 64, 64), FLOAT16), np.zeros(1, np.int64)]
     graph = native.trace(every_kind_of_kernel, arrays, [("batch", None, None, None), (None,)])
-    optimize(graph)
     assert_calls_only_cpython(graph, generic_target(level, triple))
 
 
@@ -77,7 +74,6 @@ def test_real_models_call_only_cpython(file):
     session.on_version = lambda table, arrays, _: graphs.append(table.trace(arrays)[0])
     with np.load(f"{stem}.npz") as saved:
         model_of(read_source(f"{stem}.{suffix}"), session)(*(saved[key] for key in saved.files if key != "y"))
-    optimize(graphs[-1])
     for triple in "aarch64-unknown-linux-gnu", "arm64-apple-darwin", "x86_64-pc-windows-msvc":
         assert_calls_only_cpython(graphs[-1], generic_target("avx2", triple))
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from fuseline import trace as t
-from fuseline.cpu.passes.pipeline import pipeline
+from fuseline.cpu.backend import CpuBackend
 from fuseline.passes.pipeline import run_passes
 from fuseline.prims.interpreter import interpret
 from fuseline.runtime.compiler import Version
@@ -29,7 +29,7 @@ def trace(function, arrays, symbols=None):
 
 
 def optimize(graph, target=None, threads=2):
-    run_passes(graph, pipeline(target or host_target(), threads))
+    run_passes(graph, CpuBackend(target or host_target(), threads))
 
 
 def compile_graph(graph, target=None, threads=2):

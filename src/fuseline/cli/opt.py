@@ -90,13 +90,14 @@ def _find_pass(name: str) -> Callable[[Graph], object]:
         return eliminate_guards
     if name == _LOWER:
         return lambda graph: None
-    from fuseline.cpu.passes.pipeline import pipeline
+    from fuseline.cpu.backend import CpuBackend
     from fuseline.target import host_target
 
-    passes = {step.name: step.run for step in pipeline(host_target(), threads=1)}
+    backend = CpuBackend(host_target(), threads=1)
+    passes = {step.name: step.run for step in backend.passes}
     if name not in passes:
         raise FuselineError(f"there is no pass '{name}'; choose from {', '.join((_GUARDS, _LOWER, *passes))}")
-    return passes[name]
+    return lambda graph: passes[name](graph, backend)
 
 
 def _read_rules(path: Path) -> list[Rule]:

@@ -11,18 +11,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from fuseline.codegen import arithmetic, indices, math, memory, sums
+from fuseline.codegen import arithmetic, math, memory, sums
 from fuseline.codegen.builder import Variable
-from fuseline.codegen.frame import Frame, Site, likely
+from fuseline.codegen.frame import Frame, Site
 from fuseline.codegen.halves import register_dtype
-from fuseline.codegen.indices import Index
 from fuseline.codegen.registers import Register
 from fuseline.ir import dims
-from fuseline.ir.dims import Dim, Shape
+from fuseline.ir.dims import Dim, Shape, likely
 from fuseline.ir.graph import Node, Value
 from fuseline.ir.types import FLOAT32, FLOAT64, FLOATS, INT64, UINT64, DType
+from fuseline.prims import indices
 from fuseline.prims.define import replace_axes
 from fuseline.prims.indexing import OUT_OF_REACH
+from fuseline.prims.indices import Index
 from fuseline.prims.movement import VIEWS
 from fuseline.prims.reductions import identity_of
 

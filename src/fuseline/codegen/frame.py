@@ -12,14 +12,15 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import dataclass, replace
 from typing import Literal, Protocol, TypeAlias
 
-from fuseline.codegen import indices, memory
+from fuseline.codegen import memory
 from fuseline.codegen.builder import Code, Module
 from fuseline.codegen.registers import POINTER, Register
 from fuseline.codegen.sizes import Sizes
 from fuseline.ir import dims
-from fuseline.ir.dims import Dim, Symbol
+from fuseline.ir.dims import Dim, Symbol, likely
 from fuseline.ir.graph import Graph, Value
 from fuseline.ir.types import INT32, INT64, DType
+from fuseline.prims import indices
 from fuseline.prims.define import Array
 
 LINE = 64  # Bytes in a cache line.
@@ -71,11 +72,6 @@ class Site:
 
     def guarded(self, *conditions: Dim) -> Site:
         return replace(self, guards=self.guards + tuple(condition for condition in conditions if condition != 1))
-
-
-def likely(size: Dim) -> int:
-    """A size to tune for. A symbol is not taken to be small just because it is in the call being compiled."""
-    return size if isinstance(size, int) else max(dims.estimate(size), 32)
 
 
 class Frame:

@@ -5,14 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from fuseline.codegen import indices, memory
+from fuseline.codegen import memory
 from fuseline.codegen.builder import Code, Module
 from fuseline.codegen.elements import Elements
-from fuseline.codegen.frame import Frame, Site, likely
+from fuseline.codegen.frame import Frame, Site
 from fuseline.codegen.registers import POINTER, Register
 from fuseline.ir import dims
-from fuseline.ir.dims import Dim, Shape
+from fuseline.ir.dims import Dim, Shape, likely
 from fuseline.ir.types import FLOAT32, INT32, INT64
+from fuseline.prims import indices
 from fuseline.prims.define import Axes
 
 ITEM_BYTES = FLOAT32.itemsize  # Of the dtypes that this takes. Their bits are only moved.

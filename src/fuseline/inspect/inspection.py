@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from fuseline import ir
-from fuseline.cpu.passes.pipeline import pipeline
+from fuseline.cpu.backend import CpuBackend
 from fuseline.inspect.profile import KernelTime, profile, sources_of
 from fuseline.ir import dims
 from fuseline.ir.graph import Block, Graph, Node, Value
@@ -67,8 +67,9 @@ def inspect(table: VersionTable, arrays: Sequence[Array], guards: list[str], in_
     """Only `in_depth` are the kernels timed, and the text of the graph kept after each pass."""
     inspection, start = Inspection(guards), time.perf_counter()
     graph, _ = table.trace(arrays)
-    for step in (None, *pipeline(table.session.target, table.session.threads)):
-        run_passes(graph, [step] if step else [])
+    backend = CpuBackend(table.session.target, table.session.threads)
+    for step in (None, *backend.passes):
+        run_passes(graph, backend, [step] if step else [])
         if in_depth:
             seconds, nodes = time.perf_counter() - start, sum(1 for _ in graph.walk())
             inspection.stages.append(Stage(step.name if step else "lower", seconds, nodes, str(graph)))

@@ -11,15 +11,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from fuseline import ir
+from fuseline.cpu.backend import CpuBackend
 from fuseline.cpu.gauges import Gauges
-from fuseline.cpu.launch.executable import Executable
-from fuseline.cpu.launch.program import generate
-from fuseline.cpu.passes.pipeline import pipeline
 from fuseline.ir import dims
 from fuseline.ir.graph import Graph, Node
 from fuseline.ops.composites.winograd import TILE
-from fuseline.passes.memory import plan_memory
-from fuseline.passes.pipeline import run_passes
 from fuseline.prims.define import Array
 from fuseline.runtime.compiler import place_weights
 from fuseline.runtime.inputs import row_major
@@ -41,17 +37,16 @@ def profile(table: VersionTable, arrays: Sequence[Array], seconds: float = 1.0) 
     """The kernels in the order that they run, each with its median time over about `seconds` of calls."""
     session, arrays = table.session, [row_major(array) for array in arrays]
     graph, _ = table.trace(arrays)
-    run_passes(graph, pipeline(session.target, session.threads))
-    plan = plan_memory(graph)
-    program, launches = generate(graph, plan, session.target, session.threads, timed=True)
+    backend = CpuBackend(session.target, session.threads)
+    compilation = backend.compile(graph, timed=True)
+    program, plan, launches = compilation.program, compilation.plan, compilation.launches
     counters = np.zeros((len(launches), 2), np.int64)  # Ticks and runs.
-    executable = Executable(program, place_weights(program, plan, session), session.threads, counters)
+    executable = backend.load(program, place_weights(program, plan, session), counters)
     gauges, samples = Gauges(session.target), list[Array]()
     start, first_tick = time.perf_counter(), gauges.ticks()
     while len(samples) < 3 or time.perf_counter() < start + seconds:
         counters[:] = 0
-        if isinstance(report := executable.entry(*arrays), bytes):
-            executable.fail(report)
+        executable(*arrays)
         samples.append(counters.copy())
     tick = (time.perf_counter() - start) / (gauges.ticks() - first_tick)
     medians = np.median(samples, axis=0).tolist()

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from fuseline import trace as t
-from fuseline.cpu.passes.pipeline import pipeline
+from fuseline.cpu.backend import CpuBackend
 from fuseline.errors import FuselineError
 from fuseline.formats.source import Port, Source
 from fuseline.ir.constants import CONSTANT
@@ -56,7 +56,7 @@ def infer_bounds(source: Source, bounds: Mapping[str, int], stop_at: Collection[
     if len(largest.faults) > len(inference.faults):
         return Report(values, None, str(largest.faults[0]))
     try:
-        return Report(values, largest.arena_bytes(pipeline(host_target(), threads=1)))
+        return Report(values, largest.arena_bytes(CpuBackend(host_target(), threads=1)))
     except FuselineError as error:
         return Report(values, None, str(error))
 

@@ -379,6 +379,11 @@ def estimate(dim: Dim, unknown: int = 64) -> int:
     return evaluate(dim, {symbol: unknown if symbol.hint is None else symbol.hint for symbol in symbols_of(dim)})
 
 
+def likely(size: Dim) -> int:
+    """A size to tune for. A symbol is not taken to be small just because it is in the call being compiled."""
+    return size if isinstance(size, int) else max(estimate(size), 32)
+
+
 def coefficient(dim: Dim, symbol: Symbol) -> Dim | None:
     """How much `dim` grows when `symbol` grows by 1, or None where that depends on `symbol`."""
     slope: dict[Monomial, int] = {}

@@ -19,9 +19,10 @@ from fuseline.ir.dims import Expr, Shape
 from fuseline.ir.graph import Graph, Node, Value
 from fuseline.ir.types import DType, TensorType
 from fuseline.lower.onnx import Lowering
+from fuseline.passes.backend import Backend
 from fuseline.passes.bounds_limits import Limits
 from fuseline.passes.memory import plan_memory
-from fuseline.passes.pipeline import Pass, run_passes
+from fuseline.passes.pipeline import run_passes
 
 STOP_LIST = ("caffe2::Tile",)
 UNKNOWN = "unknown"
@@ -179,14 +180,14 @@ class Inference:
                 found[value] = Bound(UNKNOWN, value.type.dtype, reason="it is in a branch or loop that does not run")
         return found
 
-    def arena_bytes(self, passes: Sequence[Pass]) -> int:
+    def arena_bytes(self, backend: Backend[Any]) -> int:
         """The arena of the partition of all that is known. The walk must be `at_bounds`, and this uses it up."""
         graph, skipped = self.problem.graph, (node for node in self.problem.graph.nodes if self._is_skipped(node))
         needed = dict.fromkeys((*graph.outputs, *(value for node in skipped for value in _operands(node))))
         with t.Trace(self.lowered):
             results = [x for value in needed if value not in self.causes for x in _tensors(self.items.get(value))]
             self.lowered.outputs = list(dict.fromkeys(x.value for x in results))
-        run_passes(self.lowered, passes)
+        run_passes(self.lowered, backend)
         return plan_memory(self.lowered).arena_bytes
 
     def _is_skipped(self, node: Node) -> bool:

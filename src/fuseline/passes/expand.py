@@ -2,42 +2,27 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from fuseline import trace as t
 from fuseline.ir import registry
-from fuseline.ir.graph import Block, Graph, Node
-from fuseline.ir.types import FLOAT32, FLOAT64
+from fuseline.ir.graph import Block, Graph
+from fuseline.passes.backend import Backend, KernelSet
 from fuseline.trace.composite import as_list
 
 
-def expand_composites(graph: Graph) -> None:
+def expand_composites(graph: Graph, backend: Backend[Any]) -> None:
     with t.Trace(graph):
-        _expand_block(graph)
+        _expand_block(graph, backend.kernels)
 
 
-def _has_kernel(node: Node) -> bool:
-    if node.kind == "fsl::segment_sum":
-        return True
-    if node.kind == "fsl::gelu":
-        return not node.attrs["approximate"] and node.output.dtype != FLOAT64
-    if node.kind != "fsl::attention" or any(value.dtype != FLOAT32 or 0 in value.shape for value in node.inputs):
-        return False
-    # The kernel walks the result's leading axes and its queries, and needs the operands' sizes written alike.
-    (query, key, value, *bias), shape = node.inputs, node.output.shape
-    scores = (*shape[:-1], key.shape[-2])
-    broadcast = [(x.shape[:-2], shape[:-2]) for x in (query, key, value)] + [(x.shape, scores) for x in bias]
-    fits = all(
-        size in (1, whole) for part, full in broadcast for size, whole in zip(part[::-1], full[::-1], strict=False)
-    )
-    return fits and query.shape[-2:] == (shape[-2], key.shape[-1]) and value.shape[-2:] == (scores[-1], shape[-1])
-
-
-def _expand_block(block: Block) -> None:
+def _expand_block(block: Block, kernels: KernelSet) -> None:
     node = block.end.next
     while node is not block.end:
         operator = registry.operator_of(node)
-        if operator is None or operator.lower is None or _has_kernel(node):
+        if operator is None or operator.lower is None or kernels.accepts(node):
             for inner in node.blocks:
-                _expand_block(inner)
+                _expand_block(inner, kernels)
             node = node.next
             continue
         before = node.previous

@@ -1,21 +1,22 @@
 """Fusion: every computation ends up in a group, and each group becomes one kernel with one result.
 
-A contraction first claims the elementwise work that follows it. Then each group grows upwards from its result, and
-takes in a producer if that would not make it compute the producer more than once per element.
+A kernel that has an epilogue first claims the elementwise work that follows it. Then each group grows upwards from its
+result, and takes in a producer if that would not make it compute the producer more than once per element.
 """
 
 from __future__ import annotations
 
 import heapq
-from typing import NamedTuple
+import itertools
+from typing import Any, NamedTuple
 
 from fuseline import ir
-from fuseline.codegen import indices
-from fuseline.codegen.frame import likely
-from fuseline.cpu.kernels.nests import row_reduction_start
-from fuseline.cpu.kernels.table import ALONE, CONTRACTIONS, FUSED, POINTWISE, needs_memory, readable_views
 from fuseline.ir import dims
+from fuseline.ir.dims import likely
 from fuseline.ir.graph import Block, Graph, Node, Use, Value
+from fuseline.passes.backend import Absorbs, Backend, KernelSet
+from fuseline.passes.groups import FUSED, POINTWISE, row_reduction_start
+from fuseline.prims import indices
 from fuseline.prims.movement import VIEWS
 from fuseline.prims.sources import constant_of
 
@@ -23,11 +24,7 @@ MOST_NODES = 64  # In a group. Code generation is more than linear in a group's 
 _MOST_REDUCTIONS = 3
 _MOST_PATHS = 8
 _FREE = VIEWS | {"fsl::iota", "fsl::dims"}  # Only index arithmetic, so every user gets its own copy.
-_INLINED = POINTWISE | {"fsl::gather", "fsl::pad", "fsl::reduce"}
-_ROOTS = {"fsl::concat", "fsl::update", "fsl::scatter", "fsl::scan", "fsl::segment_sum"} | ALONE
-_COMPUTING = (_FREE | _INLINED | _ROOTS | CONTRACTIONS) - {
-    "fsl::reshape"
-}  # A reshape alone shares its operand's memory.
+_NO_KERNEL = (FUSED, "fsl::reshape")  # A reshape alone shares its operand's memory.
 _CHEAP = {f"fsl::{name}" for name in ("add", "sub", "mul", "neg", "abs", "max", "min", "select", "cast", "gather")}
 _CHEAP |= {f"fsl::{name}" for name in ("eq", "lt", "le", "not", "and", "or")}
 
@@ -41,29 +38,31 @@ class _Path(NamedTuple):
     per_row: bool = False  # It is one value for a whole row, computed before the loops over that row.
 
 
-def fuse(graph: Graph) -> None:
-    _fuse_block(graph)
+def fuse(graph: Graph, backend: Backend[Any]) -> None:
+    _fuse_block(graph, backend.kernels)
 
 
-def _fuse_block(block: Block) -> None:
+def _fuse_block(block: Block, kernels: KernelSet) -> None:
     order = {node: place for place, node in enumerate(block.nodes)}
     epilogues: dict[Node, list[Node]] = {}
     claimed: set[Node] = set()
     for node in block.nodes:
-        if node.kind in CONTRACTIONS:
-            chain = _epilogue(node, order, claimed)
+        if kernels.absorbs(node, Absorbs.EPILOGUE):
+            chain = _epilogue(node, order, claimed, kernels)
             epilogues[chain[-1]] = chain
             claimed.update(chain)
     for node in reversed(block.nodes):
         for inner in node.blocks:
-            _fuse_block(inner)
+            _fuse_block(inner, kernels)
         if node.kind in _FREE and not node.output.use_count:
             node.erase()
-        elif node.kind in _COMPUTING or node in epilogues:
-            _Group(epilogues.get(node, [node]), order, claimed).build()
+        elif node in epilogues:
+            _Group(epilogues[node], order, claimed, kernels).build()
+        elif node.kind not in _NO_KERNEL and kernels.find(node) is not None:
+            _Group([node], order, claimed, kernels).build()
 
 
-def _epilogue(anchor: Node, order: dict[Node, int], claimed: set[Node]) -> list[Node]:
+def _epilogue(anchor: Node, order: dict[Node, int], claimed: set[Node], kernels: KernelSet) -> list[Node]:
     """`anchor` and the longest run of its users that has one result and keeps one element for each of the anchor's."""
     moves: dict[Value, tuple[Node, ...]] = {anchor.output: ()}
     chain, length, open_uses = [anchor], 1, 0
@@ -78,7 +77,9 @@ def _epilogue(anchor: Node, order: dict[Node, int], claimed: set[Node]) -> list[
                 heapq.heappush(pending, (order[user], user))
         _, node = heapq.heappop(pending)
         inside = [value for value in node.inputs if value in moves]
-        if node in claimed or len({moves[value] for value in inside}) > 1 or not _follows(node, inside):
+        if node in claimed or not kernels.is_inlined(node):
+            break
+        if len({moves[value] for value in inside}) > 1 or not _follows(node, inside):
             break
         moves[node.output] = moves[inside[0]] + (node,) * (node.kind in VIEWS)
         chain.append(node)
@@ -96,9 +97,11 @@ def _follows(node: Node, operands: list[Value]) -> bool:
 
 
 class _Group:
-    def __init__(self, core: list[Node], order: dict[Node, int], claimed: set[Node]) -> None:
-        self.root, self.order, self.claimed = core[-1], order, claimed
-        self.has_contraction = core[0].kind in CONTRACTIONS
+    def __init__(self, core: list[Node], order: dict[Node, int], claimed: set[Node], kernels: KernelSet) -> None:
+        self.root, self.order, self.claimed, self.kernels = core[-1], order, claimed, kernels
+        self.anchor, spec = core[0], kernels.find(core[0])
+        assert spec is not None
+        self.spec, self.has_epilogue = spec, Absorbs.EPILOGUE in spec.absorbs
         self.members = dict.fromkeys(core)
         self.paths: dict[Value, set[_Path | None]] = {}  # None is a use that needs the value in memory.
         self.candidates: list[tuple[int, int, Value]] = []
@@ -114,9 +117,12 @@ class _Group:
                 self.reductions += producer.kind == "fsl::reduce"
                 self._visit(self._own(producer, [use for use in value.uses if use.node in self.members]), paths)
         members = sorted(self.members, key=self.order.__getitem__, reverse=True)
+        overwritten = self.anchor.inputs[0] if self.spec.is_in_place else None
         group = ir.wrap(members[0], FUSED)
         for node in members[1:]:
             ir.merge(node, group)
+        if overwritten is not None:
+            group.attrs = {"overwrites": group.inputs.index(overwritten)}
 
     def _own(self, node: Node, uses: list[Use]) -> Node:
         """Make `node` a member; or a copy of it, if it has users besides these."""
@@ -130,7 +136,7 @@ class _Group:
 
     def _visit(self, node: Node, paths: set[_Path]) -> None:
         for position, value in enumerate(node.inputs):
-            if needs_memory(node, position):
+            if node is self.anchor and self.spec.needs_memory(position):
                 self._note(self._read_through_views(node, position), {None})
             elif value.node not in self.members:
                 self._note(value, {self._extend(path, node, position) for path in paths})
@@ -145,8 +151,17 @@ class _Group:
     def _is_available(self, node: Node) -> bool:
         return node.block is self.root.block and node not in self.claimed
 
+    def _readable_views(self, value: Value) -> list[Node]:
+        """The views above an operand through which the kernel can still read its rows from memory."""
+        if Absorbs.VIEWS not in self.spec.absorbs:
+            return []
+        views = list(itertools.takewhile(self._is_available, indices.views_above(value)))
+        while views and value.shape[-1] != 1 and indices.stride_of(value, -1, views) != 1:
+            views.pop()
+        return views
+
     def _read_through_views(self, node: Node, position: int) -> Value:
-        for view in readable_views(node, position, self._is_available):
+        for view in self._readable_views(node.inputs[position]):
             node, position = self._own(view, [Use(node, position)]), 0
         value = node.inputs[position]
         if (array := constant_of(value)) is not None and array.size == 1:
@@ -166,7 +181,7 @@ class _Group:
         if path.per_row and row_reduction_start(node, shape) is not None:
             return _Path(sweep=node)
         repeats = path.repeats
-        if node.kind in CONTRACTIONS or (node.kind == "fsl::gather" and position == 0):
+        if (node is self.anchor and self.has_epilogue) or (node.kind == "fsl::gather" and position == 0):
             repeats *= 2  # Perhaps more, but all that matters is that it is more than once.
         elif node.kind in POINTWISE | VIEWS | {"fsl::gather"} and size != result_size and node.kind != "fsl::slice":
             repeats *= max(likely(result_size) / max(likely(size), 1), 2)
@@ -177,9 +192,9 @@ class _Group:
             return False
         if node.kind in _FREE:
             return not (_is_scattered(node) and min(path.repeats for path in paths) >= 8)
-        if node.kind not in _INLINED or any(use.node not in self.members for use in node.output.uses):
+        if not self.kernels.is_inlined(node) or any(use.node not in self.members for use in node.output.uses):
             return False
-        if all(path.per_row for path in paths) and not self.has_contraction:
+        if all(path.per_row for path in paths) and not self.has_epilogue:
             is_row_total = row_reduction_start(node, self.root.output.shape) is not None
             return node.kind in POINTWISE or (is_row_total and self.reductions < _MOST_REDUCTIONS)
         if node.kind != "fsl::reduce" and dims.product(node.output.shape) == 1:
@@ -189,7 +204,7 @@ class _Group:
         if any(path.repeats > 1 or path.per_row for path in paths) or len({path.moves for path in paths}) > 1:
             return False
         if node.kind == "fsl::reduce":
-            return not self.has_contraction and not self.reductions and len(paths) == 1
+            return not self.has_epilogue and not self.reductions and len(paths) == 1
         return len(paths) == 1 or node.kind in _CHEAP
 
 

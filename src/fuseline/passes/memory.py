@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from fuseline.cpu.kernels.table import overwritten_input
 from fuseline.ir import dims
 from fuseline.ir.graph import Block, Graph, Node, Value
 from fuseline.passes.buffers import Buffer, MemoryPlan, planned_bytes
+from fuseline.passes.groups import overwritten_input
 from fuseline.prims.control import IF, LOOP
 
 

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import os
 import threading
-import time
 from typing import TYPE_CHECKING, Any
 
-from fuseline import log
-from fuseline.cpu.launch.executable import Executable
+from fuseline.cpu.backend import CpuBackend
 from fuseline.cpu.launch.links import Program, Service, Weight
 from fuseline.cpu.launch.pool import shared_pool
 from fuseline.errors import InputError
@@ -47,15 +45,8 @@ def place_weights(program: Program, plan: MemoryPlan, session: Session) -> dict[
 
 
 def _compile(graph: Graph, session: Session, is_whole_call: bool, trace: str | None, symbols: Symbols) -> Compiled:
-    from fuseline.cpu.launch.program import generate
-    from fuseline.cpu.passes.pipeline import pipeline
-    from fuseline.passes.memory import plan_memory
-    from fuseline.passes.pipeline import run_passes
-
-    run_passes(graph, pipeline(session.target, session.threads))
-    start, plan = time.perf_counter(), plan_memory(graph, bool(session.target.guard_pages))
-    program, launches = generate(graph, plan, session.target, session.threads)
-    log.write("passes", f"code generation took {time.perf_counter() - start:.3f} s")
+    compilation = CpuBackend(session.target, session.threads).compile(graph)
+    program, plan, launches = compilation.program, compilation.plan, compilation.launches
     weights = place_weights(program, plan, session)
     borrowed = {link: array for link, array in weights.items() if trace and session.weights.is_borrowed(array)}
     checksums = {link: checksum(array) for link, array in borrowed.items()}
@@ -97,7 +88,7 @@ class Version:
 
     def _link(self, compiled: Compiled, session: Session, note: Any) -> None:
         self.note, self.label, self.premises = note, compiled.label, compiled.label.premises
-        self.executable = Executable(compiled.program, compiled.weights, session.threads)
+        self.executable = CpuBackend(session.target, session.threads).load(compiled.program, compiled.weights)
         self.entry = self.executable.entry
         stats = session.stats
         stats.guards, stats.kernels, stats.arena_bytes = len(self.premises), compiled.launches, compiled.arena_bytes

@@ -6,11 +6,9 @@ import math as scalar_math
 from collections.abc import Callable
 from dataclasses import replace
 
-from fuseline.codegen import arithmetic, indices, math, memory
-from fuseline.codegen.builder import Module
+from fuseline.codegen import arithmetic, math, memory
 from fuseline.codegen.elements import Elements, vector_width
-from fuseline.codegen.frame import Frame, Kernel, Site
-from fuseline.codegen.indices import Index
+from fuseline.codegen.frame import Frame, Site
 from fuseline.codegen.registers import Register
 from fuseline.codegen.sums import is_long, precise_sum
 from fuseline.cpu.kernels import epilogue
@@ -18,8 +16,12 @@ from fuseline.cpu.kernels.contraction import pack_panel, row_or_zeros
 from fuseline.cpu.kernels.tile import Operands, RowSplit, add_to_totals, choose_tile, multiply
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
-from fuseline.ir.graph import Graph, Node, Value
+from fuseline.ir.graph import Node, Value
 from fuseline.ir.types import BOOL, FLOAT32, FLOAT64, INT64, DType
+from fuseline.passes.backend import Absorbs, KernelSpec
+from fuseline.prims import indices
+from fuseline.prims.indices import Index
+from fuseline.target import Target
 
 _BLOCK_TILES = 16  # Of queries, in one unit of work.
 _UNPACKED_QUERIES = 2  # As in a decoder's step: packing the keys would cost more than using them.
@@ -226,10 +228,29 @@ class _Attention:
             epilogue.over_panel(frame, tile, panel, self.features, height, finish)
 
 
-def attention_kernel(module: Module, name: str, graph: Graph, node: Node) -> Kernel:
-    frame = Frame(module, graph)
+def _emit(frame: Frame, node: Node) -> tuple[Dim, Dim]:
     attention = _Attention(frame, node)
     attention.emit()
     scores = dims.product(node.output.shape[:-2]) * (node.output.shape[-2] + 4) * attention.keys  # 4 is the packing.
-    work = scores * (attention.depth + attention.features + 32) // (2 * module.target.lanes)
-    return frame.finish(name, dims.product(attention.grid), work)
+    work = scores * (attention.depth + attention.features + 32) // (2 * frame.target.lanes)
+    return dims.product(attention.grid), work
+
+
+def _accepts(node: Node, target: Target) -> bool:
+    if any(value.dtype != FLOAT32 or 0 in value.shape for value in node.inputs):
+        return False
+    # The kernel walks the result's leading axes and its queries, and needs the operands' sizes written alike.
+    (query, key, value, *bias), shape = node.inputs, node.output.shape
+    scores = (*shape[:-1], key.shape[-2])
+    broadcast = [(x.shape[:-2], shape[:-2]) for x in (query, key, value)] + [(x.shape, scores) for x in bias]
+    fits = all(
+        size in (1, whole) for part, full in broadcast for size, whole in zip(part[::-1], full[::-1], strict=False)
+    )
+    return fits and query.shape[-2:] == (shape[-2], key.shape[-1]) and value.shape[-2:] == (scores[-1], shape[-1])
+
+
+KERNELS = [
+    KernelSpec(
+        ["fsl::attention"], _emit, _accepts, absorbs=Absorbs.VIEWS | Absorbs.PRODUCERS | Absorbs.EPILOGUE, in_memory=[0]
+    )
+]

@@ -6,17 +6,21 @@ buffer of a few rows, which the stage before it fills on demand. Padding above a
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from fuseline.codegen import memory
-from fuseline.codegen.builder import Module
-from fuseline.codegen.frame import Frame, Input, Kernel
+from fuseline.codegen.frame import Input, Kernel
 from fuseline.codegen.registers import Register
+from fuseline.cpu.kernel_cache import KernelFrame
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim, Shape, Symbol
 from fuseline.ir.graph import Graph, Node, Value
-from fuseline.ir.types import INT64, UINT8, TensorType
+from fuseline.ir.types import INT64, UINT8, DType, TensorType
+from fuseline.passes.backend import KernelSpec
+from fuseline.passes.groups import FUSED
+from fuseline.prims.define import Array
+from fuseline.target import Target
 
 _SLIDES = 4  # Of a window, before its rows are moved back to the buffer's start.
 _NO_ROW = -(2**40)
@@ -83,14 +87,15 @@ class _Buffer:
 
 
 class _Chain:
-    def __init__(self, frame: Frame, kernel_for: Callable[[Graph, Value], Kernel]) -> None:
+    def __init__(self, frame: KernelFrame) -> None:
         self.frame, self.result, convs = frame, frame.graph.outputs[0], convolutions(frame.graph)
         self.expected = frame.memo()  # The unit after the last one that this thread did.
         self.stages: list[_Stage] = []
         self.buffers: dict[Node, _Buffer] = {}
-        for conv, result in zip(convs, [*(conv.inputs[0] for conv in convs[1:]), self.result], strict=True):
+        results = [*(conv.inputs[0] for conv in convs[1:]), self.result]
+        for conv, result, stored in zip(convs, results, frame.variant, strict=True):
             graph, sources = _row_graph(conv, result)
-            kernel = kernel_for(graph, conv.inputs[1])
+            kernel = frame.cache.nested(graph, stored)
             arguments, scratch = frame.scratch(len(kernel.arguments), INT64), frame.scratch(kernel.scratch, UINT8)
             self.stages.append(_Stage(conv, kernel, sources, arguments, scratch))
         for conv in convs[1:]:
@@ -166,10 +171,22 @@ class _Chain:
         return address(top)
 
 
-def chain_kernel(module: Module, name: str, graph: Graph, kernel_for: Callable[[Graph, Value], Kernel]) -> Kernel:
-    """`kernel_for(stage, weight)` gives the kernel of one stage."""
-    frame = Frame(module, graph)
-    chain = _Chain(frame, kernel_for)
+def _emit(frame: KernelFrame, group: Node) -> tuple[Dim, Dim]:
+    chain = _Chain(frame)
     chain.emit()
     work = sum(dims.product(stage.conv.output.shape[:2]) * stage.kernel.work for stage in chain.stages)
-    return frame.finish(name, dims.product(chain.result.shape[:2]), work)
+    return dims.product(chain.result.shape[:2]), work
+
+
+def _is_chain(group: Node, target: Target) -> bool:
+    return group.subgraph is not None and len(convolutions(group.subgraph)) > 1
+
+
+def _weight_storage(group: Node, constants: Mapping[Value, Array]) -> tuple[DType | None, ...]:
+    """Each stage's variant: the type that its weights are packed in, if they are constant."""
+    assert group.subgraph is not None
+    weights = (conv.inputs[1] for conv in convolutions(group.subgraph))
+    return tuple(weight.dtype if weight in constants else None for weight in weights)
+
+
+KERNELS = [KernelSpec([FUSED], _emit, _is_chain, variant=_weight_storage)]

@@ -7,22 +7,27 @@ the kernel, through a table of pointers; a tap that falls in the padding points 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from fuseline.codegen import indices, memory, transposing
-from fuseline.codegen.builder import Module
+import numpy as np
+
+from fuseline.codegen import memory, transposing
 from fuseline.codegen.elements import Elements
-from fuseline.codegen.frame import LINE, Frame, Kernel, Site, likely
-from fuseline.codegen.indices import Index
+from fuseline.codegen.frame import LINE, Frame, Site
 from fuseline.codegen.registers import Register
 from fuseline.codegen.sums import is_long
+from fuseline.cpu.kernel_cache import KernelFrame
 from fuseline.cpu.kernels import epilogue
 from fuseline.cpu.kernels.tile import Operands, RowSplit, Tile, add_to_totals, choose_tile, multiply
 from fuseline.ir import dims
-from fuseline.ir.dims import Dim, Shape
-from fuseline.ir.graph import Graph, Node, Value
-from fuseline.ir.types import FLOAT64, INT64, DType
+from fuseline.ir.dims import Dim, Shape, likely
+from fuseline.ir.graph import Node, Value
+from fuseline.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT64, DType
+from fuseline.passes.backend import Absorbs, KernelSpec
+from fuseline.prims import indices
+from fuseline.prims.define import Array
+from fuseline.prims.indices import Index
 
 _CHUNK_BYTES = 48 * 1024  # Of a panel, multiplied with every row of a block before the next.
 _BLOCK_SHARE_OF_L2 = 0.25
@@ -31,6 +36,7 @@ _LEAST_FOLDED_DEPTH = 48
 _FEW_PANELS = 4  # For each thread.
 _STRIP_BYTES = 4 * 1024 * 1024  # Of weights, which stay in the last cache while every block of rows passes them.
 _PREFETCH_FROM_BYTES = 64 * 1024
+_FEW_ROWS = 24  # With more, a product is bound by arithmetic, and widening weights in the tile only adds to that.
 _MOST_ALTERNATING = 4  # A thread's weights, as a multiple of its second cache.
 
 
@@ -347,14 +353,41 @@ class _Contraction:
         epilogue.over_panel(frame, tile, panel, self.problem.columns, height, finish)
 
 
-def contraction_kernel(
-    module: Module, name: str, graph: Graph, node: Node, stored: DType | None, threads: int
-) -> Kernel:
-    """`stored` is the type to pack a constant right operand in. Any other is packed as the kernel runs."""
-    frame = Frame(module, graph)
-    contraction = _Contraction(frame, node, stored, threads)
+def _emit(frame: KernelFrame, node: Node) -> tuple[Dim, Dim]:
+    contraction = _Contraction(frame, node, frame.variant, frame.threads)
     contraction.emit()
     problem, tile = contraction.problem, contraction.tile
     # A few rows take as long as four, since loading the weights is then what bounds them.
     steps = dims.product(problem.batch) * dims.maximum(contraction.split.total, 4) * contraction.panels * tile.vectors
-    return frame.finish(name, dims.product(contraction.grid), steps * (contraction.depth + 8) // 2)
+    return dims.product(contraction.grid), steps * (contraction.depth + 8) // 2
+
+
+def _weight_storage(node: Node, constants: Mapping[Value, Array]) -> DType | None:
+    """The type to pack a constant right operand in: a narrow one if that loses nothing and pays.
+
+    Any other right operand is packed as the kernel runs.
+    """
+    if (weight := constants.get(node.inputs[1])) is None:
+        return None
+    if weight.dtype == FLOAT32 and dims.estimate(dims.product(node.output.shape[:-1])) <= _FEW_ROWS:
+        return next((dtype for dtype in (BFLOAT16, FLOAT16) if _is_exact(weight, dtype)), FLOAT32)
+    return weight.dtype
+
+
+def _is_exact(weight: Array, dtype: DType) -> bool:
+    # In pieces, so that an ordinary weight is turned down at once and a large one is never copied whole.
+    with np.errstate(all="ignore"):
+        pieces = np.nditer(weight, ["external_loop", "buffered"], buffersize=1 << 16)
+        return all(np.array_equal(np.asarray(piece).astype(dtype).astype(FLOAT32), piece) for piece in pieces)
+
+
+KERNELS = [
+    KernelSpec(
+        ["fsl::matmul", "fsl::conv"],
+        _emit,
+        cost=lambda node, target: 1,
+        absorbs=Absorbs.VIEWS | Absorbs.PRODUCERS | Absorbs.EPILOGUE,
+        in_memory=[0],
+        variant=_weight_storage,
+    )
+]

@@ -11,19 +11,19 @@ import itertools
 import math
 
 from fuseline.codegen import memory
-from fuseline.codegen.builder import Module
 from fuseline.codegen.elements import Elements
-from fuseline.codegen.frame import Frame, Kernel, Site, likely
+from fuseline.codegen.frame import Frame, Site
 from fuseline.codegen.halves import register_dtype
-from fuseline.codegen.indices import Index
 from fuseline.codegen.registers import Register
 from fuseline.codegen.sums import is_long
 from fuseline.cpu.kernels import epilogue
 from fuseline.cpu.kernels.contraction import row_or_zeros, tap_source
 from fuseline.ir import dims
-from fuseline.ir.dims import Dim
-from fuseline.ir.graph import Graph, Node
+from fuseline.ir.dims import Dim, likely
+from fuseline.ir.graph import Node
 from fuseline.ir.types import FLOAT64
+from fuseline.passes.backend import Absorbs, KernelSpec
+from fuseline.prims.indices import Index
 from fuseline.target import Target
 
 MOST_UNROLLED = 64  # Multiplications for each pixel. Beyond that, all but the kernel's last axis are loops.
@@ -115,9 +115,19 @@ class _Depthwise:
                 )
 
 
-def depthwise_kernel(module: Module, name: str, graph: Graph, node: Node) -> Kernel:
-    frame = Frame(module, graph)
+def _emit(frame: Frame, node: Node) -> tuple[Dim, Dim]:
     depthwise = _Depthwise(frame, node)
     depthwise.emit()
     products = dims.product(node.output.shape) * dims.product(node.inputs[1].shape[:-1])
-    return frame.finish(name, dims.product(depthwise.grid), products // depthwise.lanes)
+    return dims.product(depthwise.grid), products // depthwise.lanes
+
+
+KERNELS = [
+    KernelSpec(
+        ["fsl::conv"],
+        _emit,
+        has_narrow_groups,
+        absorbs=Absorbs.VIEWS | Absorbs.PRODUCERS | Absorbs.EPILOGUE,
+        in_memory=[0],
+    )
+]

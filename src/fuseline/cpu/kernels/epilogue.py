@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from fuseline.codegen import indices
 from fuseline.codegen.elements import Elements
 from fuseline.codegen.frame import Frame, Site
-from fuseline.codegen.indices import Index
 from fuseline.codegen.registers import Register
 from fuseline.cpu.kernels.tile import Tile
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ir.graph import Node
+from fuseline.prims import indices
+from fuseline.prims.indices import Index
 
 
 def finish(frame: Frame, anchor: Node, index: Index, site: Site, result: Register) -> None:

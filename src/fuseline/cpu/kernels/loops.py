@@ -6,16 +6,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from fuseline.codegen import indices, transposing
+from fuseline.codegen import transposing
 from fuseline.codegen.builder import Module
 from fuseline.codegen.elements import Elements, vector_width
-from fuseline.codegen.frame import Frame, Kernel, Site, likely
+from fuseline.codegen.frame import Frame, Site
 from fuseline.cpu.kernels.nests import LONG_SHARE, Nest, nests_of
 from fuseline.ir import dims
-from fuseline.ir.dims import Dim
+from fuseline.ir.dims import Dim, likely
 from fuseline.ir.graph import Graph, Node, Value
+from fuseline.ir.types import FLOAT64
+from fuseline.passes.backend import Absorbs, KernelSpec
+from fuseline.prims import indices
 from fuseline.prims.define import Axes
 from fuseline.prims.elementwise import ELEMENTWISE
+from fuseline.prims.movement import VIEWS
+from fuseline.target import Target
 
 _TINY = 64  # Elements, for which no schedule saves what trying it costs.
 _INSTRUCTIONS_PER_CYCLE = 2
@@ -28,10 +33,8 @@ class Schedule:
     turned: bool = False  # The axes after `inner` are computed a block at a time, and the block is stored transposed.
 
 
-def loop_kernel(module: Module, name: str, graph: Graph) -> Kernel:
-    root = graph.outputs[0].node
-    assert root is not None
-    frame = Frame(module, graph)
+def _emit_loops(frame: Frame, root: Node) -> tuple[Dim, Dim]:
+    module, graph = frame.code.module, frame.graph
     code, sizes, serial = frame.code, frame.sizes, root.kind == "fsl::scatter"
     units: Dim = 0
     for nest in nests_of(root):
@@ -49,7 +52,7 @@ def loop_kernel(module: Module, name: str, graph: Graph) -> Kernel:
         units += count
     volume = max((dims.product(value.shape) for value in _iterated(graph, root)), key=likely)
     cycles_per_16 = max(round(16 * code.cost / _INSTRUCTIONS_PER_CYCLE / max(likely(volume), 1)), 1)
-    return frame.finish(name, 1 if serial else units, volume * cycles_per_16 // 16)
+    return 1 if serial else units, volume * cycles_per_16 // 16
 
 
 def _iterated(graph: Graph, root: Node) -> list[Value]:
@@ -154,3 +157,16 @@ def _emit(frame: Frame, nest: Nest, schedule: Schedule, unit: Dim) -> None:
     with frame.loop(_extent(nest, _middle(nest, schedule))) as middle:
         place(_middle(nest, schedule), middle)
         frame.vectors(extent, schedule.lanes, partial(visit, Elements(frame)), share)
+
+
+def _is_exact_gelu(node: Node, target: Target) -> bool:
+    return not node.attrs["approximate"] and node.output.dtype != FLOAT64
+
+
+_loops = partial(KernelSpec, emit=_emit_loops, absorbs=Absorbs.PRODUCERS)
+KERNELS = [
+    _loops(ELEMENTWISE | VIEWS | {"fsl::iota", "fsl::dims", "fsl::gather", "fsl::pad", "fsl::reduce"}, is_inlined=True),
+    _loops(["fsl::gelu"], accepts=_is_exact_gelu, is_inlined=True),
+    _loops(["fsl::concat", "fsl::scan", "fsl::segment_sum"]),
+    _loops(["fsl::update", "fsl::scatter"], in_memory=[0], is_in_place=True),
+]

@@ -5,18 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from fuseline.codegen import arithmetic, indices, memory, transposing
+from fuseline.codegen import arithmetic, memory, transposing
 from fuseline.codegen.elements import Elements
-from fuseline.codegen.frame import LINE, Site, likely
+from fuseline.codegen.frame import LINE, Site
 from fuseline.codegen.halves import register_dtype
-from fuseline.codegen.indices import Index
 from fuseline.codegen.registers import Register
 from fuseline.codegen.sums import precise_sum
 from fuseline.ir import dims
-from fuseline.ir.dims import Dim, Shape
+from fuseline.ir.dims import Dim, Shape, likely
 from fuseline.ir.graph import Node, Value
 from fuseline.ir.types import FLOAT32, FLOAT64, DType
+from fuseline.passes.groups import row_reduction_start
+from fuseline.prims import indices
 from fuseline.prims.define import Axes, replace_axes
+from fuseline.prims.indices import Index
 from fuseline.prims.reductions import identity_of
 
 LONG_SHARE = 4096
@@ -59,14 +61,6 @@ def _plain(root: Node) -> Iterator[Nest]:
     interleaves = any(node.kind in ("fsl::transpose", "fsl::broadcast") for node in root.block.nodes)
     may_turn = interleaves and not rows and root.output.dtype.itemsize == transposing.ITEM_BYTES
     yield Nest(shape, body, min(rows, default=None), may_turn=may_turn)
-
-
-def row_reduction_start(node: Node, shape: Shape) -> int | None:
-    """Where `node` reduces a tensor of `shape` over all of its last axes, the first of those."""
-    if node.kind != "fsl::reduce" or node.inputs[0].shape != shape:
-        return None
-    start = min(node.attrs["axes"])
-    return start if all(size == 1 for size in node.output.shape[start:]) else None
 
 
 def _placed(source: Value, starts: Shape, steps: Shape) -> Nest:

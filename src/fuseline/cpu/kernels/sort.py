@@ -11,12 +11,13 @@ from abc import ABC, abstractmethod
 
 from fuseline.codegen import arithmetic, memory
 from fuseline.codegen.builder import Code, Module
-from fuseline.codegen.frame import Frame, Kernel, Site, likely
+from fuseline.codegen.frame import Frame, Site
 from fuseline.codegen.registers import POINTER, Register
 from fuseline.ir import dims
-from fuseline.ir.dims import Dim
-from fuseline.ir.graph import Graph, Node
+from fuseline.ir.dims import Dim, likely
+from fuseline.ir.graph import Node
 from fuseline.ir.types import BOOL, FLOAT32, FLOATS, INT32, INT64, UINT64
+from fuseline.passes.backend import KernelSpec
 
 _KEY, _POSITION = range(2)
 _ENTRY_WORDS = 2
@@ -202,9 +203,9 @@ class _Merged(_Candidates):
         return self.code.call("sort", POINTER, self.entries, self.spare, self.wanted)
 
 
-def sort_kernel(module: Module, name: str, graph: Graph, node: Node) -> Kernel:
-    (x,), frame = node.inputs, Frame(module, graph)
-    code, sizes, lanes = frame.code, frame.sizes, module.target.lanes
+def _emit(frame: Frame, node: Node) -> tuple[Dim, Dim]:
+    (x,) = node.inputs
+    code, sizes, lanes = frame.code, frame.sizes, frame.target.lanes
     rows, length, wanted = dims.product(x.shape[:-1]), x.shape[-1], node.output.shape[-1]
     with frame.units([rows]) as (row,), frame.when(dims.less(0, wanted)):
         best = (_Inserted if dims.interval(wanted)[1] <= _MOST_INSERTED else _Merged)(frame, length, wanted)
@@ -226,4 +227,7 @@ def sort_kernel(module: Module, name: str, graph: Graph, node: Node) -> Kernel:
         with code.loop(0, sizes(wanted)) as place:
             memory.write_word(order, place, memory.read_word(_entry(ordered, place), _POSITION))
     merging = best.room * _CYCLES_PER_MERGED_ENTRY * math.ceil(math.log2(likely(length) + 1))
-    return frame.finish(name, rows, rows * (length + merging))
+    return rows, rows * (length + merging)
+
+
+KERNELS = [KernelSpec(["fsl::argsort"], _emit)]

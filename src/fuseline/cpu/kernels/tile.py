@@ -14,10 +14,10 @@ import numpy as np
 
 from fuseline.codegen import memory
 from fuseline.codegen.builder import Code, Module, Variable
-from fuseline.codegen.frame import LINE, likely
+from fuseline.codegen.frame import LINE
 from fuseline.codegen.registers import POINTER, Register
 from fuseline.ir import dims
-from fuseline.ir.dims import Dim
+from fuseline.ir.dims import Dim, likely
 from fuseline.ir.types import BOOL, FLOAT32, FLOAT64, FLOATS, INT16, INT32, INT64, DType
 from fuseline.prims.define import Array
 from fuseline.target import Target

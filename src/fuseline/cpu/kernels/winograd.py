@@ -8,21 +8,22 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from fuseline.codegen import indices, memory
-from fuseline.codegen.builder import Module
+from fuseline.codegen import memory
 from fuseline.codegen.elements import Elements
-from fuseline.codegen.frame import LINE, Frame, Kernel, Site
-from fuseline.codegen.indices import Index
+from fuseline.codegen.frame import LINE, Frame, Site
 from fuseline.codegen.registers import Register
 from fuseline.cpu.kernels import epilogue
 from fuseline.cpu.kernels.contraction import row_or_zeros
 from fuseline.cpu.kernels.tile import Operands, RowSplit, choose_tile, multiply
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
-from fuseline.ir.graph import Graph, Node, Value
+from fuseline.ir.graph import Node, Value
 from fuseline.ir.types import BOOL, FLOAT32, INT64
 from fuseline.ops.composites.winograd import INPUT_MATRIX, OUTPUT_MATRIX, PATCH, TILE, tile_counts
+from fuseline.passes.backend import Absorbs, KernelSpec
+from fuseline.prims import indices
 from fuseline.prims.define import Array
+from fuseline.prims.indices import Index
 
 _BLOCK_SHARE_OF_L2 = 0.3
 _MOST_BLOCK_TILES = 4
@@ -114,23 +115,23 @@ def _transform_output(frame: Frame, node: Node, tile: Index, product: Callable[[
     over_pixels(finish)
 
 
-def input_kernel(module: Module, name: str, graph: Graph, node: Node) -> Kernel:
-    frame, shape = Frame(module, graph), node.output.shape
+def _emit_input(frame: Frame, node: Node) -> tuple[Dim, Dim]:
+    shape = node.output.shape
     with frame.units(shape[1:-1]) as tile:
         output = frame.argument("output")
         _transform_input(
             frame, node, tile, output, lambda point, channel: indices.linearize((point, *tile, channel), shape)
         )
-    return frame.finish(name, dims.product(shape[1:-1]), dims.product(shape) // 2)
+    return dims.product(shape[1:-1]), dims.product(shape) // 2
 
 
-def output_kernel(module: Module, name: str, graph: Graph, node: Node) -> Kernel:
-    frame, products = Frame(module, graph), node.inputs[0]
+def _emit_output(frame: Frame, node: Node) -> tuple[Dim, Dim]:
+    products = node.inputs[0]
     with frame.units(products.shape[1:-1]) as tile:
         _transform_output(
             frame, node, tile, lambda point, at, site: Elements(frame)(products, (point, *tile, at), site)
         )
-    return frame.finish(name, dims.product(products.shape[1:-1]), dims.product(products.shape) // 2)
+    return dims.product(products.shape[1:-1]), dims.product(products.shape) // 2
 
 
 class _Convolution:
@@ -206,9 +207,15 @@ class _Convolution:
             multiply(self.split, sizes(self.split.height(first + number)), operands, lambda _: pace // LINE)
 
 
-def convolution_kernel(module: Module, name: str, graph: Graph, node: Node) -> Kernel:
-    frame = Frame(module, graph)
+def _emit_convolution(frame: Frame, node: Node) -> tuple[Dim, Dim]:
     convolution = _Convolution(frame, node)
     convolution.emit()
     products = convolution.split.total * dims.product(node.inputs[1].shape)
-    return frame.finish(name, convolution.blocks, products // module.target.lanes)
+    return convolution.blocks, products // frame.target.lanes
+
+
+KERNELS = [
+    KernelSpec(["fsl::winograd_input"], _emit_input),
+    KernelSpec(["fsl::winograd_output"], _emit_output, absorbs=Absorbs.VIEWS | Absorbs.EPILOGUE),
+    KernelSpec(["fsl::winograd_conv"], _emit_convolution, absorbs=Absorbs.VIEWS | Absorbs.EPILOGUE),
+]

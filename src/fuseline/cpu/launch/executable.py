@@ -106,6 +106,15 @@ class Executable:
         if Service.ENTROPY in program.links:
             _RANDOM.add(self)
 
+    def __call__(self, *arrays: Array) -> Any:
+        """For arrays that are row-major and pass the program's guards."""
+        result = self.entry(*arrays)
+        if result.__class__ is not bytes:
+            return result
+        if not result:
+            raise RunError("the call does not fit the program: an input fails a guard, or is not row-major")
+        self.fail(result)
+
     def fail(self, report: bytes) -> NoReturn:
         status, *details = struct.unpack(f"{len(report) // 8}q", report)
         message = self._messages[status]

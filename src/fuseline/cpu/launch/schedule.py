@@ -12,7 +12,7 @@ from fuseline.codegen.builder import Code, Module, Variable
 from fuseline.codegen.frame import LINE, Argument, Input
 from fuseline.codegen.registers import POINTER, Number, Register
 from fuseline.codegen.sizes import TOO_MANY_BYTES, Sizes
-from fuseline.cpu.kernels.table import FUSED, Kernels, overwritten_input
+from fuseline.cpu.kernel_cache import KernelCache
 from fuseline.cpu.launch import workspace
 from fuseline.cpu.launch.link_table import Links
 from fuseline.cpu.launch.links import GuardedReserve, Service, Weight
@@ -20,7 +20,9 @@ from fuseline.ir import dims
 from fuseline.ir.dims import Symbol
 from fuseline.ir.graph import Block, Graph, Node, Value
 from fuseline.ir.types import BOOL, INT32, INT64, UINT64
+from fuseline.passes.backend import KernelSet
 from fuseline.passes.buffers import Buffer, MemoryPlan
+from fuseline.passes.groups import FUSED, overwritten_input
 from fuseline.prims.control import BIND, IF, LOOP
 from fuseline.trace.context import is_prologue
 
@@ -31,9 +33,11 @@ _LOOP_CYCLES = 200
 
 
 class Schedule:
-    def __init__(self, module: Module, plan: MemoryPlan, links: Links, threads: int, timed: bool) -> None:
+    def __init__(
+        self, module: Module, kernels: KernelSet, plan: MemoryPlan, links: Links, threads: int, timed: bool
+    ) -> None:
         self.plan, self.links, self.threads, self.timed = plan, links, threads, timed
-        self.kernels = Kernels(module, threads)
+        self.kernels = KernelCache(module, kernels, threads)
         self.messages = ["", "cannot allocate {} bytes of memory: a tensor is too large", ""]
         self.launches: list[Node] = []
         self.slots = workspace.FIRST_HEAP_SLOT + plan.heap_slots

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from fuseline import ir
 from fuseline.cpu.kernels.chain import convolutions
-from fuseline.cpu.kernels.table import FUSED, POINTWISE
 from fuseline.ir import dims
 from fuseline.ir.graph import Graph, Node, Value
 from fuseline.ir.types import FLOAT32
+from fuseline.passes.backend import Backend
+from fuseline.passes.groups import FUSED, POINTWISE
 
 _LARGE_BYTES = 1 << 20
 _LEAST_WIDTH = 24  # Of a row, whose pixels are all that share a load of the weights.
@@ -15,7 +18,7 @@ _MOST_WEIGHT_BYTES = 192 << 10  # Every row reads them all.
 _MOST_STAGES = 6
 
 
-def chain_convolutions(graph: Graph) -> None:
+def chain_convolutions(graph: Graph, backend: Backend[Any]) -> None:
     chains: dict[Node, list[Node]] = {}  # By their last stage.
     for group in graph.walk():
         if (x := _image_of(group)) is None:

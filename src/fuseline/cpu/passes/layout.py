@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from fuseline import trace as t
-from fuseline.cpu.kernels.table import POINTWISE
 from fuseline.ir import dims
 from fuseline.ir.graph import Graph, Node, Value
+from fuseline.passes.groups import POINTWISE
 from fuseline.prims.define import Axes
 from fuseline.trace import Tensor
 

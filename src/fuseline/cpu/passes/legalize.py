@@ -11,13 +11,14 @@ from fuseline.cpu.passes.convolution_forms import CONVOLUTION_FORMS
 from fuseline.ir import dims
 from fuseline.ir.graph import Graph, Node
 from fuseline.ir.types import FLOAT32, FLOATS, INT8, INT16, INT32, UINT8
+from fuseline.passes.backend import Backend
 from fuseline.prims.movement import VIEWS
 from fuseline.trace import Tensor
 
 _FEW_ROWS = 2
 
 
-def legalize(graph: Graph) -> None:
+def legalize(graph: Graph, backend: Backend[Any]) -> None:
     with t.Trace(graph) as trace:
         for step, kinds in _STEPS:
             for node in graph.walk():

@@ -9,35 +9,37 @@ from fuseline.cpu.passes.legalize import legalize
 from fuseline.cpu.passes.separate_pools import separate_pools
 from fuseline.cpu.passes.split_reductions import split_reductions
 from fuseline.cpu.passes.winograd import use_winograd
+from fuseline.passes.backend import Pass
 from fuseline.passes.cse import merge_duplicates
 from fuseline.passes.dead_code import remove_dead_code
 from fuseline.passes.expand import expand_composites
 from fuseline.passes.fuse import fuse
 from fuseline.passes.hoist import hoist_products
-from fuseline.passes.pipeline import PORTABLE, Pass
+from fuseline.passes.recognize import recognize_composites
 from fuseline.passes.simplify import simplify
 from fuseline.passes.unify import unify_sizes
-from fuseline.target import Target
 
-
-def pipeline(target: Target, threads: int) -> tuple[Pass, ...]:
-    return (
-        *PORTABLE,
-        Pass("group-norm", split_group_norms),
-        Pass("expand", expand_composites),
-        Pass("unify", unify_sizes),  # Expansion restates the sizes that its guards equate.
-        Pass("layout", choose_layouts),
-        Pass("dead-code", remove_dead_code),
-        Pass("cse", merge_duplicates),
-        Pass("simplify", simplify),  # Cancels the transposes that layout brought together, and then folds batch norm.
-        Pass("hoist", hoist_products),
-        Pass("winograd", use_winograd),  # After simplify, which folds scales into the weights as they were.
-        Pass("legalize", legalize),  # After simplify, which would put padding back into convolutions.
-        Pass("separate-pools", separate_pools),
-        Pass("split-reductions", split_reductions),
-        Pass("cse", merge_duplicates),  # Products that share an operand have each converted it.
-        Pass("dead-code", remove_dead_code),  # Before fusion: a dead user would keep a value in memory.
-        Pass("fuse", fuse),
-        Pass("dead-code", remove_dead_code),
-        Pass("chain", chain_convolutions),
-    )
+PIPELINE = (
+    Pass.portable("dead-code", remove_dead_code),  # Lowering leaves much behind, and a dead user blocks a rewrite.
+    Pass.portable("unify", unify_sizes),
+    Pass.portable("cse", merge_duplicates),
+    Pass.portable("simplify", simplify),
+    Pass.portable("recognize", recognize_composites),  # After simplify, which leaves fewer spellings to know.
+    Pass.portable("group-norm", split_group_norms),
+    Pass("expand", expand_composites),
+    Pass.portable("unify", unify_sizes),  # Expansion restates the sizes that its guards equate.
+    Pass.portable("layout", choose_layouts),
+    Pass.portable("dead-code", remove_dead_code),
+    Pass.portable("cse", merge_duplicates),
+    Pass.portable("simplify", simplify),  # Cancels the transposes that layout brought together, then folds batch norm.
+    Pass.portable("hoist", hoist_products),
+    Pass("winograd", use_winograd),  # After simplify, which folds scales into the weights as they were.
+    Pass("legalize", legalize),  # After simplify, which would put padding back into convolutions.
+    Pass("separate-pools", separate_pools),
+    Pass.portable("split-reductions", split_reductions),
+    Pass.portable("cse", merge_duplicates),  # Products that share an operand have each converted it.
+    Pass.portable("dead-code", remove_dead_code),  # Before fusion: a dead user would keep a value in memory.
+    Pass("fuse", fuse),
+    Pass.portable("dead-code", remove_dead_code),
+    Pass("chain", chain_convolutions),  # After fusion, since a stage is a convolution with its epilogue.
+)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from fuseline import trace as t
 from fuseline.codegen.halves import HALVES
 from fuseline.ir import dims
 from fuseline.ir.graph import Graph, Node
+from fuseline.passes.backend import Backend
 from fuseline.passes.rules import operands, producer, rebuild
 from fuseline.passes.simplifications.views import reshaped
 from fuseline.trace import Tensor
@@ -15,7 +17,7 @@ from fuseline.trace import Tensor
 _WORTHWHILE = 0.5  # Of the taps. The rest pays for storing the image between two axes.
 
 
-def separate_pools(graph: Graph) -> None:
+def separate_pools(graph: Graph, backend: Backend[Any]) -> None:
     with t.Trace(graph) as trace:
         for node in graph.walk():
             if node.kind == "fsl::reduce" and (window := _window_of(node)) is not None and _pays(window):

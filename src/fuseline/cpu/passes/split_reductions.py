@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 
 from fuseline import trace as t
-from fuseline.codegen.frame import likely
 from fuseline.codegen.halves import HALVES
 from fuseline.ir import dims
+from fuseline.ir.dims import likely
 from fuseline.ir.graph import Graph, Node
 from fuseline.trace import Tensor
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from fuseline.ops.composites.winograd import (
     winograd_products,
     winograd_weights,
 )
+from fuseline.passes.backend import Backend
 from fuseline.trace import Tensor
 
 # A rough model of one core, in cycles. Transformed weights are up to four times larger, and come from memory.
@@ -29,7 +31,7 @@ _WORTHWHILE = 0.85
 _MOST_REREAD_WEIGHTS = 1 << 20
 
 
-def use_winograd(graph: Graph) -> None:
+def use_winograd(graph: Graph, backend: Backend[Any]) -> None:
     with t.Trace(graph) as trace:
         for node in graph.walk():
             if node.kind == "fsl::conv" and _pays(node):

@@ -1,0 +1,52 @@
+"""The CPU's back end. Its compiler is imported late, since a program that was stored needs only `load`."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from fuseline import log
+from fuseline.cpu.launch.executable import Executable
+from fuseline.cpu.launch.links import Program, Weight
+from fuseline.target import Target
+
+if TYPE_CHECKING:
+    from fuseline.ir.graph import Graph
+    from fuseline.passes.backend import Compilation, KernelSet, Pass
+    from fuseline.prims.define import Array
+
+
+class CpuBackend:
+    def __init__(self, target: Target, threads: int) -> None:
+        self.target, self.threads = target, threads
+
+    @property
+    def passes(self) -> Sequence[Pass]:
+        from fuseline.cpu.passes.pipeline import PIPELINE
+
+        return PIPELINE
+
+    @cached_property
+    def kernels(self) -> KernelSet:
+        from fuseline.cpu.kernels import kernel_specs
+        from fuseline.passes.backend import KernelSet
+
+        return KernelSet(kernel_specs(), self.target)
+
+    def compile(self, graph: Graph, timed: bool = False) -> Compilation[Program]:
+        """A `timed` program counts each launch's ticks and runs."""
+        from fuseline.cpu.launch.program import generate
+        from fuseline.passes.backend import Compilation
+        from fuseline.passes.memory import plan_memory
+        from fuseline.passes.pipeline import run_passes
+
+        run_passes(graph, self)
+        start, plan = time.perf_counter(), plan_memory(graph, bool(self.target.guard_pages))
+        program, launches = generate(graph, plan, self.target, self.kernels, self.threads, timed)
+        log.write("passes", f"code generation took {time.perf_counter() - start:.3f} s")
+        return Compilation(program, plan, launches)
+
+    def load(self, program: Program, weights: Mapping[Weight, Array], timings: Array | None = None) -> Executable:
+        return Executable(program, weights, self.threads, timings)

@@ -1,0 +1,111 @@
+"""What the passes and the runtime know of a back end."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Flag, auto
+from typing import Any, Generic, Protocol, TypeVar
+
+from fuseline.ir.dims import Dim
+from fuseline.ir.graph import Graph, Node, Value
+from fuseline.passes.buffers import MemoryPlan
+from fuseline.prims.define import Array
+from fuseline.target import Target
+
+ProgramT = TypeVar("ProgramT")
+
+
+class Absorbs(Flag):
+    """What fusion may put into a kernel's group besides the kernel's own node."""
+
+    NOTHING = 0
+    VIEWS = auto()  # Views of the operands that it reads from memory, if their last axis stays contiguous.
+    PRODUCERS = auto()  # What computes its other operands, an element at a time.
+    EPILOGUE = auto()  # Elementwise work on its result.
+
+
+@dataclass(frozen=True)
+class KernelSpec:
+    """A kernel generator, with all that expansion, fusion and memory planning need to know of it."""
+
+    kinds: Collection[str]
+    # `emit(frame, node)` writes the code. It gives the number of units of work, and roughly the cycles that all take.
+    emit: Callable[[Any, Node], tuple[Dim, Dim]]
+    accepts: Callable[[Node, Target], bool] = lambda node, target: True
+    cost: Callable[[Node, Target], float] = lambda node, target: 0  # In cycles. Of those that accept, the least wins.
+    absorbs: Absorbs = Absorbs.NOTHING
+    in_memory: Collection[int] = ()  # The operands that it reads through pointers, although it absorbs producers.
+    is_inlined: bool = False  # Any kernel that absorbs producers can compute this node on the way.
+    is_in_place: bool = False  # Its result starts as its first operand, of which it changes only some elements.
+    # What its code depends on besides the group's structure, given the group's constant inputs: `frame.variant`.
+    variant: Callable[[Node, Mapping[Value, Array]], Hashable] = lambda node, constants: None
+
+    def needs_memory(self, position: int) -> bool:
+        return Absorbs.PRODUCERS not in self.absorbs or position in self.in_memory
+
+
+class KernelSet:
+    """A back end's kernels, for one target."""
+
+    def __init__(self, specs: Iterable[KernelSpec], target: Target) -> None:
+        self._target = target
+        self._by_kind: dict[str, list[KernelSpec]] = defaultdict(list)
+        for spec in specs:
+            for kind in spec.kinds:
+                self._by_kind[kind].append(spec)
+
+    def accepts(self, node: Node) -> bool:
+        return any(spec.accepts(node, self._target) for spec in self._by_kind[node.kind])
+
+    def find(self, node: Node) -> KernelSpec | None:
+        """The cheapest kernel for `node`. A kind's only kernel is not asked again: expansion has removed the rest."""
+        specs = self._by_kind[node.kind]
+        if len(specs) < 2:
+            return specs[0] if specs else None
+        accepting = [spec for spec in specs if spec.accepts(node, self._target)]
+        return min(accepting or specs, key=lambda spec: spec.cost(node, self._target))
+
+    def absorbs(self, node: Node, what: Absorbs) -> bool:
+        return (spec := self.find(node)) is not None and what in spec.absorbs
+
+    def is_inlined(self, node: Node) -> bool:
+        return (spec := self.find(node)) is not None and spec.is_inlined
+
+
+@dataclass(frozen=True)
+class Pass:
+    name: str
+    run: Callable[[Graph, Backend[Any]], None]
+
+    @classmethod
+    def portable(cls, name: str, run: Callable[[Graph], None]) -> Pass:
+        """A pass that does the same for every back end."""
+        return cls(name, lambda graph, backend: run(graph))
+
+
+@dataclass(frozen=True)
+class Compilation(Generic[ProgramT]):
+    """A program, which can be stored, and what is known of it only while its graph is at hand."""
+
+    program: ProgramT
+    plan: MemoryPlan  # Its constants are the program's weights.
+    launches: Sequence[Node]  # The group that each kernel call runs.
+
+
+class Backend(Protocol[ProgramT]):
+    @property
+    def target(self) -> Target: ...
+
+    @property
+    def passes(self) -> Sequence[Pass]: ...
+
+    @property
+    def kernels(self) -> KernelSet: ...
+
+    def compile(self, graph: Graph) -> Compilation[ProgramT]:
+        """Run the passes over a primitive graph, in place, and generate its code. Passes may add guards."""
+
+    def load(self, program: ProgramT, weights: Mapping[Any, Array]) -> Callable[..., Any]:
+        """A function from the graph's inputs to its outputs."""
