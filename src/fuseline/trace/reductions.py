@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from fuseline.errors import OperandError
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
-from fuseline.ir.types import BOOL, FLOAT32, FLOATS, TensorType
+from fuseline.ir.types import BOOL, FLOAT32, FLOATS, INT64, TensorType
 from fuseline.trace.context import current
-from fuseline.trace.elementwise import equal, is_nan, where
+from fuseline.trace.elementwise import equal, fmod, is_nan, where
 from fuseline.trace.folding import is_small
 from fuseline.trace.movement import move_axis, positions, squeeze
 from fuseline.trace.sizes import bind_size, require
@@ -42,8 +42,17 @@ def reduce(x: Tensor, combine: str, axes: Sequence[int] | None = None, keepdims:
 
 
 def mean(x: Tensor, axes: Sequence[int] | None = None, keepdims: bool = False) -> Tensor:
+    """The mean of integers is exact, and rounds towards zero."""
     count = dims.product(x.shape[axis] for axis in _axes(x, axes))
-    return cast(reduce(widen(x), "add", axes, keepdims) / count, x.dtype)
+    if x.dtype in FLOATS:
+        return cast(reduce(widen(x), "add", axes, keepdims) / count, x.dtype)
+    count = dims.maximum(count, 1)
+    if x.dtype.itemsize < 8:
+        return cast(reduce(cast(x, INT64), "add", axes, keepdims) / count, x.dtype)
+    # No type holds the total, so it is kept as whole * count + rest.
+    whole, rest = (reduce(part, "add", axes, keepdims) for part in (x / count, fmod(x, count)))
+    whole, rest = whole + rest / count, fmod(rest, count)
+    return whole + cast((whole < 0) & (rest > 0), x.dtype) - cast((whole > 0) & (rest < 0), x.dtype)
 
 
 def arg_extreme(x: Tensor, combine: str, axis: int, keepdims: bool = False, last: bool = False) -> Tensor:

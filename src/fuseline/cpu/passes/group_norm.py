@@ -10,6 +10,7 @@ from fuseline import trace as t
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ir.graph import Graph, Node, Value
+from fuseline.ops.composites.normalization import precise_mean
 from fuseline.passes.rules import operands, producer
 from fuseline.passes.simplifications.views import reshaped, with_rank
 from fuseline.trace import Tensor
@@ -64,10 +65,10 @@ def _per_channel(by_group: Tensor, x: Tensor) -> Tensor:
 
 def _normalize(x: Tensor, groups: Dim, epsilon: float) -> Tensor:
     def over_group(by_channel: Tensor) -> Tensor:
-        return t.mean(reshaped(by_channel, (x.shape[0], groups, x.shape[1] // groups)), [2], keepdims=True)
+        return precise_mean(reshaped(by_channel, (x.shape[0], groups, x.shape[1] // groups)), [2])
 
     wide, pixels = t.widen(x), range(2, x.rank)
-    means = t.mean(wide, pixels, keepdims=True)
+    means = precise_mean(wide, pixels)
     deviations = wide - means
     group_means = _per_channel(over_group(means), x)
     # The variance within each channel, plus that between the channels of a group.

@@ -7,8 +7,7 @@ import math
 from fuseline import trace as t
 from fuseline.errors import OperandError
 from fuseline.ir import dims
-from fuseline.ir.dims import Dim
-from fuseline.ir.types import BOOL, DType
+from fuseline.ir.types import BOOL
 from fuseline.ops.aten import layouts
 from fuseline.ops.aten.activations import gelu, relu, safe_softmax, softmax
 from fuseline.ops.aten.define import aten
@@ -17,45 +16,32 @@ from fuseline.ops.aten.linear import linear
 from fuseline.ops.aten.normalization import layer_norm
 from fuseline.ops.aten.random import dropout
 from fuseline.ops.aten.reductions import logsumexp
-from fuseline.ops.composites.attention import attention
+from fuseline.ops.composites.attention import (
+    attention,
+    attention_scores,
+    causal_mask,
+    default_scale,
+    grouped_attention,
+    masked_bias,
+    merge_heads,
+    repeat_heads,
+    split_heads,
+)
 from fuseline.trace import Tensor, strides, views
-
-
-def _as_bias(allowed: Tensor, dtype: DType) -> Tensor:
-    return t.where(allowed, t.constant(0, dtype), -math.inf)
 
 
 def _bias(query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool) -> Tensor | None:
     if mask is not None and mask.dtype == BOOL:
-        mask = _as_bias(mask, query.dtype)
-    if not is_causal:
-        return mask
-    earlier = t.iota(key.shape[-2]) <= t.iota(query.shape[-2])[:, None]
-    return _as_bias(earlier, query.dtype) if mask is None else t.where(earlier, mask, -math.inf)
+        mask = masked_bias(mask, None, query.dtype)
+    return masked_bias(causal_mask(t.iota(query.shape[-2]), key.shape[-2]), mask, query.dtype) if is_causal else mask
 
 
-def _scale(query: Tensor, scale: float | None) -> float:
-    return 1 / math.sqrt(max(t.specialize(query.shape[-1]), 1)) if scale is None else scale
-
-
-def _scores(query: Tensor, key: Tensor, bias: Tensor | None, scale: float) -> Tensor:
-    scores = t.widen(query) @ t.swap_axes(t.widen(key), -1, -2) * scale
-    return scores if bias is None else scores + t.cast(bias, scores.dtype)
-
-
-def _share_heads(x: Tensor, heads: Dim) -> Tensor:
-    """Each head repeated, so that there are `heads`."""
-    *batch, count, length, width = x.shape
-    t.require(dims.equal(heads % count, 0), "{} key or value heads do not divide {} query heads", count, heads)
-    spread = t.broadcast_to(t.unsqueeze(x, -3), [*batch, count, heads // count, length, width])
-    return x if count == heads else t.reshape(spread, [*batch, heads, length, width])
-
-
-def _suits_flash_kernel(operands: list[views.TorchTensor], mask: Tensor | None) -> bool:
+def _suits_flash_kernel(operands: list[views.TorchTensor], mask: Tensor | None, shares_heads: bool) -> bool:
     """Whether PyTorch's CPU kernel takes these, whose result has the query's layout. Its other path's is contiguous."""
     if any(x.rank != 4 or x.strides[-1] != 1 for x in operands) or (mask is not None and mask.rank not in (2, 4)):
         return False
-    return len({tuple(dims.estimate(x.shape[axis]) for axis in (0, 1, 3)) for x in operands}) == 1
+    alike = (0, 3) if shares_heads else (0, 1, 3)
+    return len({tuple(dims.estimate(x.shape[axis]) for axis in alike) for x in operands}) == 1
 
 
 @aten("scaled_dot_product_attention", layout=layouts.own)
@@ -72,15 +58,16 @@ def scaled_dot_product_attention(
     require_float(query)
     if min(query.rank, key.rank, value.rank) < 2 + enable_gqa or not query.dtype == key.dtype == value.dtype:
         raise OperandError(f"cannot attend with query {query}, key {key} and value {value}")
-    if enable_gqa:
-        key, value = _share_heads(key, query.shape[-3]), _share_heads(value, query.shape[-3])
-    bias, scale = _bias(query, key, attn_mask, is_causal), _scale(query, scale)
+    bias, scale = _bias(query, key, attn_mask, is_causal), default_scale(query) if scale is None else scale
     if dropout_p:
-        weights = dropout(safe_softmax(_scores(query, key, bias, scale), -1), dropout_p, True)
+        key, value = (repeat_heads(x, query.shape[-3]) if enable_gqa else x for x in (key, value))
+        weights = dropout(safe_softmax(attention_scores(query, key, scale, bias), -1), dropout_p, True)
         return t.cast(weights @ t.widen(value), query.dtype)
-    y = attention(query, key, value, bias, scale=scale, zero_masked_rows=attn_mask is not None)
+    attend = grouped_attention if enable_gqa else attention
+    y = attend(query, key, value, bias, scale=scale, zero_masked_rows=attn_mask is not None)
     operands = [views.as_torch(x) for x in (query, key, value)]
-    return views.wrap(y, layouts.like_first(y.shape, operands) if _suits_flash_kernel(operands, attn_mask) else None)
+    is_flash = _suits_flash_kernel(operands, attn_mask, enable_gqa)
+    return views.wrap(y, layouts.like_first(y.shape, operands) if is_flash else None)
 
 
 @aten("_scaled_dot_product_flash_attention_for_cpu", layout=layouts.like_first)
@@ -95,9 +82,8 @@ def flash_attention(
 ) -> tuple[Tensor, Tensor]:
     """The second result is what the backward pass needs: each row's log-sum-exp, or 0 if all of it is masked."""
     y = scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, scale, True)
-    scores = _scores(
-        query, _share_heads(key, query.shape[-3]), _bias(query, key, attn_mask, is_causal), _scale(query, scale)
-    )
+    bias, scale = _bias(query, key, attn_mask, is_causal), default_scale(query) if scale is None else scale
+    scores = attention_scores(query, repeat_heads(key, query.shape[-3]), scale, bias)
     totals = logsumexp(scores, [-1])
     return y, views.wrap(t.where(t.equal(totals, -math.inf), 0, totals), strides.dense(totals.shape, (0, 2, 1)))
 
@@ -124,16 +110,15 @@ def multi_head_attention(
     heads = []
     for place, x in enumerate((query, key, value)):
         rows = slice(place * embed_dim, (place + 1) * embed_dim)
-        projected = linear(x, qkv_weight[rows], qkv_bias[rows])
-        heads.append(t.swap_axes(t.reshape(projected, [*x.shape[:2], num_head, embed_dim // num_head]), 1, 2))
-    bias = None if mask is None else _as_bias(~t.cast(mask, BOOL), query.dtype)
+        heads.append(split_heads(linear(x, qkv_weight[rows], qkv_bias[rows]), num_head))
+    bias = None if mask is None else masked_bias(~t.cast(mask, BOOL), None, query.dtype)
     bias = bias[:, None, None] if bias is not None and bias.rank == 2 and mask_type == 1 else bias
-    scale = _scale(heads[0], None)
+    scale = default_scale(heads[0])
     mixed = attention(heads[0], heads[1], heads[2], bias, scale=scale, zero_masked_rows=False)
-    y = linear(t.reshape(t.swap_axes(mixed, 1, 2), query.shape), proj_weight, proj_bias)
+    y = linear(merge_heads(mixed), proj_weight, proj_bias)
     if not need_weights:
         return y, None
-    weights = softmax(_scores(heads[0], heads[1], bias, scale), -1)
+    weights = softmax(attention_scores(heads[0], heads[1], scale, bias), -1)
     return y, t.cast(t.mean(weights, [1]) if average_attn_weights else weights, query.dtype)
 
 

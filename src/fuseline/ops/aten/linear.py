@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import string
+from collections.abc import Callable
 
 import numpy as np
 
@@ -73,8 +74,8 @@ def vecdot(x: Promoted, y: Promoted, dim: int = -1) -> Tensor:
 
 @aten("linear", stand_ins={"bias": None})
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    y = x @ t.transpose(weight, range(weight.rank)[::-1])
-    return y if bias is None else t.assume_shape(y + bias, y.shape)
+    weight = t.transpose(weight, range(weight.rank)[::-1])
+    return x @ weight if bias is None else _product_plus(bias, t.matmul, x, weight)
 
 
 @aten("bilinear")
@@ -83,35 +84,39 @@ def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None
     return y if bias is None else y + bias
 
 
-def _plus(x: Tensor, product: Tensor, beta: Scalar, alpha: Scalar) -> Tensor:
-    """With a `beta` of 0 even NaN in `x` is ignored."""
-    product = scaled(product, alpha)
-    return product if beta == 0 else t.assume_shape(add(product, x, beta), product.shape)
+def _product_plus(
+    x: Tensor, multiply: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor, beta: Scalar = 1, alpha: Scalar = 1
+) -> Tensor:
+    """`beta * x + alpha * multiply(a, b)`, rounded once. With a `beta` of 0 even NaN in `x` is ignored."""
+    if a.dtype != b.dtype or (beta != 0 and x.dtype != a.dtype):
+        raise OperandError(f"cannot add {x.dtype} to a product of {a.dtype} and {b.dtype}")
+    y = scaled(multiply(t.widen(a), t.widen(b)), alpha)
+    return t.cast(y if beta == 0 else t.assume_shape(add(y, t.widen(x), beta), y.shape), a.dtype)
 
 
 @aten("addmm", "addmm_")
 def addmm(x: Tensor, mat1: Tensor, mat2: Tensor, beta: Scalar = 1, alpha: Scalar = 1) -> Tensor:
-    return _plus(x, mm(mat1, mat2), beta, alpha)
+    return _product_plus(x, mm, mat1, mat2, beta, alpha)
 
 
 @aten("addmv", "addmv_")
 def addmv(x: Tensor, mat: Tensor, vec: Tensor, beta: Scalar = 1, alpha: Scalar = 1) -> Tensor:
-    return _plus(x, mv(mat, vec), beta, alpha)
+    return _product_plus(x, mv, mat, vec, beta, alpha)
 
 
 @aten("addr", "addr_", layout=layouts.unspecified)
 def addr(x: Promoted, vec1: Promoted, vec2: Promoted, beta: Scalar = 1, alpha: Scalar = 1) -> Tensor:
-    return _plus(x, outer(vec1, vec2), beta, alpha)
+    return _product_plus(x, outer, vec1, vec2, beta, alpha)
 
 
 @aten("baddbmm", "baddbmm_")
 def baddbmm(x: Tensor, batch1: Tensor, batch2: Tensor, beta: Scalar = 1, alpha: Scalar = 1) -> Tensor:
-    return _plus(x, bmm(batch1, batch2), beta, alpha)
+    return _product_plus(x, bmm, batch1, batch2, beta, alpha)
 
 
 @aten("addbmm", "addbmm_")
 def addbmm(x: Tensor, batch1: Tensor, batch2: Tensor, beta: Scalar = 1, alpha: Scalar = 1) -> Tensor:
-    return _plus(x, summation.einsum("bik,bkj->ij", [batch1, batch2]), beta, alpha)
+    return _product_plus(x, lambda a, b: summation.einsum("bik,bkj->ij", [a, b]), batch1, batch2, beta, alpha)
 
 
 @aten("tensordot")

@@ -10,8 +10,8 @@ from fuseline.ir.types import UINT8, DType
 from fuseline.ops.aten import layouts
 from fuseline.ops.aten.arguments import Floating, Ignored, Sizes
 from fuseline.ops.aten.define import aten
-from fuseline.ops.aten.dtypes import float_limits, require_float
-from fuseline.ops.aten.reductions import norm_over, variance_and_mean
+from fuseline.ops.aten.dtypes import float_limits, require_float, widened
+from fuseline.ops.aten.reductions import norm_over
 from fuseline.ops.composites import normalization
 from fuseline.trace import Tensor, views
 
@@ -48,10 +48,10 @@ def layer_norm(
 def native_layer_norm(
     x: Tensor, normalized_shape: Sizes, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> Three:
-    variance, mean = variance_and_mean(t.widen(x), range(x.rank - len(normalized_shape), x.rank), 0, True)
+    mean, inverse = normalization.layer_statistics(*_first_normalized(x, normalized_shape), eps)
     dtype = _statistic_dtype(x, weight, bias)
     mean = t.full(mean.shape, 0, dtype) if 0 in normalized_shape else t.cast(mean, dtype)
-    return layer_norm(x, normalized_shape, weight, bias, eps), mean, t.cast(1 / t.sqrt(variance + eps), dtype)
+    return layer_norm(x, normalized_shape, weight, bias, eps), mean, t.cast(inverse, dtype)
 
 
 @aten("_fused_rms_norm", layout=layouts.like_first)
@@ -59,41 +59,13 @@ def fused_rms_norm(
     x: Tensor, normalized_shape: Sizes, weight: Tensor | None = None, eps: float | None = None
 ) -> tuple[Tensor, Tensor]:
     x, axis = _first_normalized(x, normalized_shape)
-    wide = t.widen(x)
-    eps = float(float_limits(wide.dtype).eps) if eps is None else eps
-    scale = 1 / t.sqrt(t.mean(wide * wide, range(axis, x.rank), keepdims=True) + eps)
-    y = wide * scale
-    return t.cast(y if weight is None else y * t.cast(weight, y.dtype), x.dtype), scale
+    eps = float(float_limits(widened(x.dtype)).eps) if eps is None else eps
+    return t.cast(normalization.rms_norm(x, weight, axis, eps), x.dtype), normalization.inverse_rms(x, axis, eps)
 
 
 @aten("rms_norm", layout=layouts.like_first)
 def rms_norm(x: Tensor, normalized_shape: Sizes, weight: Tensor | None = None, eps: float | None = None) -> Tensor:
     return fused_rms_norm(x, normalized_shape, weight, eps)[0]
-
-
-def _per_channel(parameter: Tensor, x: Tensor) -> Tensor:
-    vector = t.assume_shape(t.cast(parameter, x.dtype), [x.shape[1]])
-    return t.reshape(vector, [x.shape[1], *[1] * (x.rank - 2)])
-
-
-def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    x = x if weight is None else x * _per_channel(weight, x)
-    return x if bias is None else x + _per_channel(bias, x)
-
-
-def _require_channels(x: Tensor) -> None:
-    require_float(x)
-    if x.rank < 2:
-        raise OperandError(f"expected (batch, channels, ...), but got shape {x.shape}")
-
-
-def _group_norm(x: Tensor, groups: Dim, weight: Tensor | None, bias: Tensor | None, eps: float) -> Three:
-    _require_channels(x)
-    t.require(dims.equal(x.shape[1] % groups, 0), "{} groups do not divide {} channels", groups, x.shape[1])
-    grouped = t.reshape(t.widen(x), [x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]])
-    y = t.reshape(normalization.layer_norm(grouped, axis=2, epsilon=eps), x.shape)
-    variance, mean = variance_and_mean(grouped, range(2, grouped.rank), 0, False)
-    return t.cast(_affine(y, weight, bias), x.dtype), mean, variance
 
 
 @aten("group_norm", layout=layouts.image)
@@ -105,35 +77,30 @@ def group_norm(
     eps: float = 1e-5,
     cudnn_enabled: Ignored = True,
 ) -> Tensor:
-    return _group_norm(x, num_groups, weight, bias, eps)[0]
+    require_float(x)
+    return normalization.group_norm(x, num_groups, weight, bias, eps)
 
 
 @aten("native_group_norm", layout=layouts.image)
 def native_group_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, N: Dim, C: Dim, HxW: Dim, group: int, eps: float
 ) -> Three:
-    y, mean, variance = _group_norm(x, group, weight, bias, eps)
-    dtype = _statistic_dtype(x, weight, bias)
-    return y, t.cast(mean, dtype), t.cast(1 / t.sqrt(variance + eps), dtype)
+    y, dtype = group_norm(x, group, weight, bias, eps), _statistic_dtype(x, weight, bias)
+    mean, inverse = normalization.layer_statistics(normalization.split_groups(t.widen(x), group), 2, eps)
+    return y, t.cast(t.reshape(mean, mean.shape[:2]), dtype), t.cast(t.reshape(inverse, mean.shape[:2]), dtype)
 
 
 def _track(running: Tensor | None, observed: Tensor, momentum: float) -> None:
     if running is not None:
-        blended = t.cast(running, observed.dtype) * (1 - momentum) + observed * momentum
-        views.as_torch(running).write(t.cast(blended, running.dtype))
+        views.as_torch(running).write(normalization.running_average(running, observed, momentum))
 
 
 def _stored_statistics(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor | None, variance: Tensor | None, eps: float
 ) -> Tensor:
-    """`x * scale + shift`, whose factors fold into a convolution before it."""
     if mean is None or variance is None:
         raise OperandError("normalising in evaluation mode needs a running mean and variance")
-    wide = t.widen(x)
-    scale = 1 / t.sqrt(t.cast(variance, wide.dtype) + eps)
-    scale = scale if weight is None else scale * t.cast(weight, wide.dtype)
-    shift = -t.cast(mean, wide.dtype) * scale
-    return t.cast(_affine(wide, scale, shift if bias is None else shift + t.cast(bias, wide.dtype)), x.dtype)
+    return normalization.batch_norm(x, weight, bias, mean, variance, eps)
 
 
 @aten("native_batch_norm", "_native_batch_norm_legit", layout=layouts.image, writes=(3, 4), only_if="training")
@@ -147,18 +114,16 @@ def native_batch_norm(
     momentum: float,
     eps: float,
 ) -> Three:
-    _require_channels(x)
+    require_float(x)
     dtype = _statistic_dtype(x, weight, bias, running_mean)
     if not training:
         nothing = t.full([0], 0, dtype)
         return _stored_statistics(x, weight, bias, running_mean, running_var, eps), nothing, nothing
-    wide, axes = t.widen(x), [0, *range(2, x.rank)]
-    variance, mean = variance_and_mean(wide, axes, 0, False)
-    scale, count = 1 / t.sqrt(variance + eps), dims.product(x.shape[axis] for axis in axes)
-    y = _affine(_affine(wide - _per_channel(mean, wide), scale, None), weight, bias)
+    y, mean, variance = normalization.batch_norm_in_training(x, weight, bias, eps)
+    count = x.shape[0] * dims.product(x.shape[2:])
     _track(running_mean, mean, momentum)
     _track(running_var, variance * count / (count - 1), momentum)
-    return t.cast(y, x.dtype), t.cast(mean, dtype), t.cast(scale, dtype)
+    return y, t.cast(mean, dtype), t.cast(1 / t.sqrt(variance + eps), dtype)
 
 
 @aten("_native_batch_norm_legit", layout=layouts.image)
@@ -238,13 +203,13 @@ def instance_norm(
     eps: float,
     cudnn_enabled: Ignored,
 ) -> Tensor:
-    _require_channels(x)
+    require_float(x)
     if not use_input_stats:
         return _stored_statistics(x, weight, bias, running_mean, running_var, eps)
-    y, mean, variance = _group_norm(x, x.shape[1], weight, bias, eps)
-    count = dims.product(x.shape[2:])
-    _track(running_mean, t.mean(mean, [0]), momentum)
-    _track(running_var, t.mean(variance, [0]) * count / (count - 1), momentum)
+    y, count = normalization.group_norm(x, x.shape[x.axis(1)], weight, bias, eps), dims.product(x.shape[2:])
+    mean, variance = (t.mean(t.reshape(each, x.shape[:2]), [0]) for each in normalization.moments(x, range(2, x.rank)))
+    _track(running_mean, mean, momentum)
+    _track(running_var, variance * count / (count - 1), momentum)
     return y
 
 

@@ -17,6 +17,7 @@ from fuseline.ops.aten.define import aten
 from fuseline.ops.aten.dtypes import require_float
 from fuseline.ops.aten.views import diagonal
 from fuseline.ops.composites import arithmetic
+from fuseline.ops.composites.normalization import log_sum_exp, moments
 from fuseline.trace import Tensor, views
 from fuseline.trace.views import TorchTensor
 
@@ -153,19 +154,14 @@ def aminmax(x: Tensor, dim: Ints | None = None, keepdim: bool = False) -> tuple[
     return _extreme(x, "min", dim, keepdim), _extreme(x, "max", dim, keepdim)
 
 
-def variance_and_mean(x: Tensor, axes: Sequence[int], correction: float, keepdim: bool) -> tuple[Tensor, Tensor]:
-    centre = t.mean(x, axes, keepdims=True)
-    deviations = x - centre
-    freedom = t.maximum(t.as_tensor(_count(x, axes), x.dtype) - correction, 0)
-    variance = t.reduce(deviations * deviations, "add", axes, keepdim) / freedom
-    return variance, t.reshape(centre, variance.shape)
-
-
 def _declare_spread(name: str) -> None:
     def spread(x: Tensor, dim: Ints | None, correction: float, keepdim: bool) -> Tensor | tuple[Tensor, Tensor]:
-        variance, centre = variance_and_mean(x, axes_of(x, dim), correction, keepdim)
-        result = t.sqrt(variance) if name.startswith("std") else variance
-        return (result, centre) if name.endswith("mean") else result
+        axes = axes_of(x, dim)
+        centre, variance = (each if keepdim else t.squeeze(each, *axes) for each in moments(x, axes))
+        count = t.as_tensor(_count(x, axes), variance.dtype)
+        variance = variance * (count / t.maximum(count - correction, 0))
+        result = t.cast(t.sqrt(variance) if name.startswith("std") else variance, x.dtype)
+        return (result, t.cast(centre, x.dtype)) if name.endswith("mean") else result
 
     @aten(name)
     def corrected(
@@ -191,9 +187,7 @@ for _name in ("var", "std", "var_mean", "std_mean"):
 @aten("logsumexp", "special_logsumexp")
 def logsumexp(x: Floating, dim: Ints, keepdim: bool = False) -> Tensor:
     axes = axes_of(x, dim)
-    peak = t.reduce(x, "max", axes, keepdims=True)
-    peak = t.where(arithmetic.is_inf(peak), 0, peak)
-    total = t.log(t.reduce(t.exp(x - peak), "add", axes, keepdims=True)) + peak
+    total = log_sum_exp(x, axes)
     return total if keepdim else t.squeeze(total, *axes)
 
 

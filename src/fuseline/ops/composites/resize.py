@@ -64,7 +64,7 @@ def cheapest_order(sizes: Sequence[Dim], lengths: Sequence[Dim]) -> list[int]:
     return shrinking + [place for place in reversed(places) if place not in shrinking]
 
 
-def repeat(x: Tensor, axis: int, factor: int) -> Tensor:
+def repeat(x: Tensor, axis: int, factor: Dim) -> Tensor:
     """Nearest-neighbour enlargement by a whole factor, which is only a view."""
     axis = x.axis(axis)
     spread = t.broadcast_to(t.unsqueeze(x, axis + 1), [*x.shape[: axis + 1], factor, *x.shape[axis + 1 :]])

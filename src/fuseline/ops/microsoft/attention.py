@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 
 from fuseline import trace as t
 from fuseline.errors import OperandError, UnsupportedError
@@ -11,8 +10,14 @@ from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ir.types import FLOAT32, INT64
 from fuseline.ops.composites.attention import attention as attend
+from fuseline.ops.composites.attention import (
+    causal_mask,
+    default_scale,
+    masked_bias,
+    merge_heads,
+    split_heads,
+)
 from fuseline.ops.microsoft.define import microsoft, plus
-from fuseline.ops.onnx.attention import merge_heads, split_heads
 from fuseline.ops.onnx.define import Ints, along
 from fuseline.trace import Tensor
 
@@ -43,17 +48,15 @@ def _attend(
     masked: float,
 ) -> Tensor:
     """`causal_from` is the first query's position among the keys, if each sees only those up to its own."""
-    batch, _, length, size = query.shape
+    batch, _, length, _ = query.shape
     bias = None if bias is None else t.widen(bias)
     if mask is not None:
         bias = plus(t.where(_kept(mask, batch, key.shape[2]), t.constant(0, FLOAT32), masked), bias)
     if causal_from is not None:
         # A lone query sees every key, however many are new.
-        last = t.iota(length)[:, None] + (causal_from + dims.equal(length, 1) * key.shape[2])
-        bias = t.where(t.iota(key.shape[2]) <= last, t.constant(0, FLOAT32) if bias is None else bias, -math.inf)
-    return merge_heads(
-        attend(query, key, value, bias, scale=scale or t.specialize(size) ** -0.5, zero_masked_rows=False)
-    )
+        positions = t.iota(length) + (causal_from + dims.equal(length, 1) * key.shape[2])
+        bias = masked_bias(causal_mask(positions, key.shape[2]), bias, FLOAT32)
+    return merge_heads(attend(query, key, value, bias, scale=scale or default_scale(query), zero_masked_rows=False))
 
 
 def _parts(x: Tensor, sizes: Ints) -> list[Tensor]:

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-import math
-
 from fuseline import trace as t
 from fuseline.errors import OperandError
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ir.types import INT64
+from fuseline.ops.composites.attention import (
+    causal_mask,
+    default_scale,
+    grouped_attention,
+    masked_bias,
+    merge_heads,
+    split_heads,
+)
 from fuseline.ops.microsoft.define import microsoft
 from fuseline.ops.microsoft.rotary import rotate
-from fuseline.ops.onnx.attention import attend_in_groups, merge_heads, split_heads
 from fuseline.ops.onnx.attention import attention as standard_attention
 from fuseline.ops.onnx.define import along, size_of
 from fuseline.trace import Tensor
@@ -84,7 +89,7 @@ def group_query_attention(
     else:
         query = split_heads(query, num_heads)
         key, value = split_heads(key, kv_num_heads), split_heads(value, kv_num_heads)
-    batch, _, length, size = query.shape
+    batch, _, length, _ = query.shape
     total, held = size_of(total_sequence_length), 0 if past_key is None else past_key.shape[2]
     capacity = dims.maximum(total, held)
 
@@ -104,13 +109,14 @@ def group_query_attention(
         query, key = (rotate(x, turns, cos_cache, sin_cache, rotary_interleaved) for x in (query, key))
     key, value = _extended(past_key, key, filled, capacity), _extended(past_value, value, filled, capacity)
 
-    rows, columns = positions[:, None, :, None], t.iota(total)
-    allowed = columns < along(ends, 0, 4)
-    allowed = allowed & (columns <= rows) if causal else allowed
-    allowed = allowed & (columns > rows - local_window_size) if local_window_size >= 0 else allowed
-    bias = t.where(allowed, t.constant(0, query.dtype) if attention_bias is None else attention_bias, -math.inf)
+    allowed = t.iota(total) < along(ends, 0, 4)
+    if causal:
+        allowed = allowed & causal_mask(positions[:, None], total)
+    if local_window_size >= 0:
+        allowed = allowed & ~causal_mask(positions[:, None] - local_window_size, total)
+    bias = masked_bias(allowed, attention_bias, query.dtype)
     operands = query, t.narrow(key, 2, 0, total), t.narrow(value, 2, 0, total), bias
-    scale = scale or t.specialize(size) ** -0.5
+    scale = scale or default_scale(query)
     if softcap > 0:
         return merge_heads(standard_attention(*operands, outputs=1, scale=scale, softcap=softcap)[0]), key, value
-    return merge_heads(attend_in_groups(*operands, scale, zero_masked_rows=local_window_size >= 0)), key, value
+    return merge_heads(grouped_attention(*operands, scale=scale, zero_masked_rows=local_window_size >= 0)), key, value

@@ -5,7 +5,7 @@ from __future__ import annotations
 from fuseline import trace as t
 from fuseline.errors import OperandError
 from fuseline.ir.types import INT32
-from fuseline.ops.composites.normalization import layer_norm
+from fuseline.ops.composites.normalization import inverse_rms, layer_norm, layer_statistics
 from fuseline.ops.microsoft.define import microsoft, plus, rows_of
 from fuseline.ops.onnx.define import onnx
 from fuseline.ops.onnx.dtypes import dtype_of
@@ -16,16 +16,12 @@ from fuseline.trace import Tensor
 _EPSILON = 1e-12
 
 
-def _inverse_deviation(centred: Tensor, axis: int, epsilon: float) -> Tensor:
-    return 1 / t.sqrt(t.mean(centred * centred, range(centred.axis(axis), centred.rank), keepdims=True) + epsilon)
-
-
 @onnx("SimplifiedLayerNormalization")  # onnxruntime puts it in the standard domain.
 def simplified_layer_norm(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> tuple[Tensor, Tensor]:
     y = rms_normalization(x, scale, axis=axis, epsilon=epsilon)
-    return y, t.cast(_inverse_deviation(t.widen(x), axis, epsilon), dtype_of(stash_type))
+    return y, t.cast(inverse_rms(x, x.axis(axis), epsilon), dtype_of(stash_type))
 
 
 @microsoft("SkipLayerNormalization")
@@ -43,8 +39,7 @@ def skip_layer_norm(
     y = layer_norm(total, gamma, beta, axis=total.rank - 1, epsilon=epsilon)
     if outputs == 1:
         return (y,)
-    mean = t.mean(t.widen(total), [-1], keepdims=True)
-    return y, mean, _inverse_deviation(t.widen(total) - mean, -1, epsilon), total
+    return y, *layer_statistics(total, total.rank - 1, epsilon), total
 
 
 @microsoft("SkipSimplifiedLayerNormalization")

@@ -5,8 +5,8 @@ from __future__ import annotations
 from fuseline import trace as t
 from fuseline.errors import OperandError
 from fuseline.ir import dims
+from fuseline.ops.composites.attention import merge_heads, split_heads
 from fuseline.ops.microsoft.define import microsoft, rows_of
-from fuseline.ops.onnx.attention import merge_heads, split_heads
 from fuseline.trace import Tensor
 
 

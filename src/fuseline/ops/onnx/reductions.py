@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 
 from fuseline import trace as t
 from fuseline.ir.types import FLOAT64, FLOATS
-from fuseline.ops.composites import selection
+from fuseline.ops.composites import normalization, selection
 from fuseline.ops.onnx.define import Ints, ints, onnx, size_of
 from fuseline.trace import Tensor
 
@@ -18,17 +17,7 @@ def _total(x: Tensor, axes: Ints) -> Tensor:
     return t.reduce(x, "add", axes, keepdims=True)
 
 
-def _real(x: Tensor) -> Tensor:
-    return t.widen(x) if x.dtype in FLOATS else t.cast(x, FLOAT64)
-
-
-def _log_sum_exp(x: Tensor, axes: Ints) -> Tensor:
-    peak = t.reduce(x, "max", axes, keepdims=True)
-    peak = t.where(abs(peak) < math.inf, peak, 0)
-    return t.log(_total(t.exp(x - peak), axes)) + peak
-
-
-def _define_reduction(name: str, reduction: Reduction, prepare: Callable[[Tensor], Tensor] = t.widen) -> None:
+def _define_reduction(name: str, reduction: Reduction, in_floats: bool = False) -> None:
     @onnx(name)
     def reduce(
         x: Tensor,
@@ -40,7 +29,7 @@ def _define_reduction(name: str, reduction: Reduction, prepare: Callable[[Tensor
     ) -> Tensor:
         axes = ints(axes if given is None else given) or (() if noop_with_empty_axes else range(x.rank))
         axes = sorted(set(map(x.axis, axes)))
-        result = t.cast(reduction(prepare(x), axes), x.dtype)
+        result = t.cast(reduction(t.cast(x, FLOAT64) if in_floats and x.dtype not in FLOATS else x, axes), x.dtype)
         return result if keepdims else t.squeeze(result, *axes)
 
 
@@ -51,9 +40,9 @@ _define_reduction("ReduceMax", lambda x, axes: t.reduce(x, "max", axes, keepdims
 _define_reduction("ReduceMin", lambda x, axes: t.reduce(x, "min", axes, keepdims=True))
 _define_reduction("ReduceSumSquare", lambda x, axes: _total(x * x, axes))
 _define_reduction("ReduceL1", lambda x, axes: _total(abs(x), axes))
-_define_reduction("ReduceL2", lambda x, axes: t.sqrt(_total(x * x, axes)), _real)
-_define_reduction("ReduceLogSum", lambda x, axes: t.log(_total(x, axes)), _real)
-_define_reduction("ReduceLogSumExp", _log_sum_exp, _real)
+_define_reduction("ReduceL2", lambda x, axes: t.sqrt(_total(x * x, axes)), in_floats=True)
+_define_reduction("ReduceLogSum", lambda x, axes: t.log(_total(x, axes)), in_floats=True)
+_define_reduction("ReduceLogSumExp", normalization.log_sum_exp, in_floats=True)
 
 
 @onnx("ArgMax")
