@@ -1,15 +1,41 @@
-"""Transposed convolution."""
+"""Transposed convolution.
+
+Output position `block * stride + phase` sums `x[block - j] * weight[j * stride + phase]` over `j`. So each phase is an
+ordinary convolution, phases with equally many taps are one with that many times the channels, and neither the input
+nor the weights are stuffed with zeros, which would turn an infinity into NaN outside its window.
+"""
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
+import operator
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from fuseline import trace as t
 from fuseline.errors import OperandError
+from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.trace import Tensor
+
+
+@dataclass(frozen=True)
+class _Phases:
+    """Along one axis, `count` neighbouring phases that have `taps` kernel elements each."""
+
+    start: int  # The kernel element that is the first phase's first tap.
+    count: int
+    taps: int
+    period: int  # Kernel elements from one of a phase's taps to the next.
+    spacing: int  # Input elements between the same two.
+
+    @property
+    def reach(self) -> int:
+        return (self.taps - 1) * self.spacing
 
 
 def conv_transpose(
@@ -25,9 +51,6 @@ def conv_transpose(
 
     `before` and `after` are cropped from the full result. Output padding is an amount taken off `after`, which may
     then be negative.
-
-    Output position `q * stride + phase` sums `x[q - j] * weight[j * stride + phase]` over `j`. So each phase is an
-    ordinary convolution, all phases are one with that many times the channels, and no input is stuffed with zeros.
     """
     rank = x.rank - 2
     if rank < 1 or {weight.rank - 2, len(strides), len(dilations), len(before), len(after)} != {rank}:
@@ -36,43 +59,64 @@ def conv_transpose(
     if min(*strides, *dilations, *kernel, groups) < 1 or inputs % groups:
         raise OperandError(f"strides, dilations and kernel must be positive, and {groups} groups must divide {inputs}")
     weight = t.assume_shape(weight, shape)
-    spans = [(size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations, strict=True)]
-    for axis, (stride, dilation) in enumerate(zip(strides, dilations, strict=True), 2):
-        weight = _split_phases(weight, axis, stride, dilation if stride > 1 else 1)
-    taps = [t.specialize(size) // stride for size, stride in zip(weight.shape[2:], strides, strict=True)]
-    weight = t.reshape(weight, [groups, inputs // groups, outputs, *itertools.chain(*zip(taps, strides, strict=True))])
-    tap_axes, phase_axes = range(3, 3 + 2 * rank, 2), range(4, 3 + 2 * rank, 2)
-    weight = t.transpose(t.flip(weight, *tap_axes), [0, *phase_axes, 2, 1, *tap_axes])
-    weight = t.reshape(weight, [groups * math.prod(strides) * outputs, inputs // groups, *taps])
-
-    spacing = [dilation if stride == 1 else 1 for stride, dilation in zip(strides, dilations, strict=True)]
-    reach = [(count - 1) * step for count, step in zip(taps, spacing, strict=True)]
-    lows, highs, regions = [], [], {}
+    firsts, blocks, regions = [], [], {}  # Of the blocks that the crop keeps.
     for axis, (size, stride) in enumerate(zip(x.shape[2:], strides, strict=True)):
-        length = (size - 1) * stride + spans[axis] - before[axis] - after[axis]
-        first, last = before[axis] // stride, (before[axis] + length - 1) // stride  # The blocks that the crop keeps.
-        lows.append(reach[axis] - first)
-        highs.append(last + 1 - size)
-        regions[axis + 2] = before[axis] - first * stride, 1, length
-    y = t.conv(x, weight, [1] * rank, spacing, lows, highs, groups)
+        length = (size - 1) * stride + (kernel[axis] - 1) * dilations[axis] + 1 - before[axis] - after[axis]
+        t.require(dims.less(0, length), "the padding leaves nothing of the result for shape {}", x.shape)
+        firsts.append(before[axis] // stride)
+        blocks.append((before[axis] + length - 1) // stride + 1 - firsts[axis])
+        regions[axis + 2] = before[axis] - firsts[axis] * stride, 1, length
 
-    batch, blocks = y.shape[0], y.shape[2:]
-    y = t.reshape(y, [batch, groups, *strides, outputs, *blocks])
-    interleaved = itertools.chain(*((3 + rank + axis, 2 + axis) for axis in range(rank)))
-    y = t.transpose(y, [0, *interleaved, 1, 2 + rank])
-    y = t.reshape(
-        y, [batch, *(count * stride for count, stride in zip(blocks, strides, strict=True)), groups * outputs]
-    )
+    # An infinite weight must not meet the zeros around the input, and a convolution with one tap needs none.
+    is_finite = weight.array is None or bool(np.isfinite(weight.array).all())
+    kinds = list(itertools.product(*map(_group_phases, kernel, strides, dilations, [not is_finite] * rank)))
+    crops_input = is_finite and len(kinds) == 1
+    parts = []
+    for kind in kinds:
+        lows, highs, ahead, behind = list[Dim](), list[Dim](), list[Dim](), list[Dim]()
+        for axis, phases in enumerate(kind):
+            block, phase = divmod(phases.start * dilations[axis], strides[axis])
+            lead = block - firsts[axis]
+            trail = blocks[axis] - lead - x.shape[axis + 2] - phases.reach
+            lows.append(phases.reach + lead * crops_input)
+            highs.append(phases.reach + trail * crops_input)
+            ahead += [0 if crops_input else lead, phase]
+            behind += [0 if crops_input else trail, strides[axis] - phase - phases.count]
+        parts.append(t.pad(_convolve(x, weight, kind, lows, highs, groups), [0, *ahead, 0, 0], [0, *behind, 0, 0]))
+    y = functools.reduce(operator.add, parts)
+    y = t.reshape(y, [y.shape[0], *map(operator.mul, y.shape[1:-2:2], strides), groups * outputs])
     return t.strided_slice(t.move_axis(y, -1, 1), regions)
 
 
-def _split_phases(weight: Tensor, axis: int, stride: int, dilation: int) -> Tensor:
-    """`weight` with its dilation written out along `axis`, and padded to a whole number of strides."""
-    size = t.specialize(weight.shape[axis])
-    if dilation > 1:
-        spread = t.unsqueeze(weight, axis + 1)
-        spread = t.pad(spread, [0] * spread.rank, [(dilation - 1) * (n == axis + 1) for n in range(spread.rank)])
-        weight = t.reshape(spread, [*weight.shape[:axis], size * dilation, *weight.shape[axis + 1 :]])
-    span = (size - 1) * dilation + 1
-    growth = span + -span % stride - size * dilation
-    return t.pad(weight, [0] * weight.rank, [growth * (other == axis) for other in range(weight.rank)])
+def _group_phases(size: int, stride: int, dilation: int, tap_by_tap: bool) -> list[_Phases]:
+    """Every element of a kernel of `size` is a tap of exactly one of these."""
+    common = math.gcd(stride, dilation)
+    period, spacing = stride // common, dilation // common
+    found: list[_Phases] = []
+    for start in range(min(period, size)):
+        taps = len(range(start, size, period))
+        if found and dilation == 1 and found[-1].taps == taps:
+            found[-1] = replace(found[-1], count=found[-1].count + 1)
+        else:
+            found.append(_Phases(start, 1, taps, period, spacing))
+    if tap_by_tap:
+        return [replace(each, start=each.start + tap * period, taps=1) for each in found for tap in range(each.taps)]
+    return found
+
+
+def _convolve(
+    x: Tensor, weight: Tensor, kind: Sequence[_Phases], lows: Sequence[Dim], highs: Sequence[Dim], groups: int
+) -> Tensor:
+    """These phases of the result, as (batch, block, phase, block, phase, ..., groups, out / groups)."""
+    (inputs, outputs, *_), rank = weight.shape, len(kind)
+    counts, taps = [phases.count for phases in kind], [phases.taps for phases in kind]
+    spans = {axis: (p.start, 1, (p.taps - 1) * p.period + p.count) for axis, p in enumerate(kind, 2)}
+    weight = t.windows(t.strided_slice(weight, spans), list(spans), counts, [p.period for p in kind], [1] * rank)
+    weight = t.reshape(weight, [groups, inputs // groups, outputs, *taps, *counts])
+    tap_axes, phase_axes = range(3, 3 + rank), range(3 + rank, 3 + 2 * rank)
+    weight = t.transpose(t.flip(weight, *tap_axes), [0, *phase_axes, 2, 1, *tap_axes])
+    weight = t.reshape(weight, [groups * math.prod(counts) * outputs, inputs // groups, *taps])
+    y = t.conv(x, weight, [1] * rank, [phases.spacing for phases in kind], lows, highs, groups)
+    y = t.reshape(y, [y.shape[0], groups, *counts, outputs, *y.shape[2:]])
+    interleaved = itertools.chain(*((3 + rank + axis, 2 + axis) for axis in range(rank)))
+    return t.transpose(y, [0, *interleaved, 1, 2 + rank])
