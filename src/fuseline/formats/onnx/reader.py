@@ -24,6 +24,10 @@ from fuseline.prims.define import Array
 
 DEEPEST_NESTING = 32  # Of subgraphs and function calls together.
 _FIRST_IR_WITH_DEFAULTS = 4  # Before it, every weight had to be listed as an input.
+# Before this opset, these meant something else with the same attributes: a slope went along the channels, training was
+# the default, and recurrent weights were not transposed. Other operators' old forms have attributes that are refused.
+_FIRST_MODERN_OPSET = 7
+_REDEFINED = {f"onnx::{name}" for name in ("PRelu", "BatchNormalization", "Dropout", "RNN", "GRU", "LSTM")}
 _UNNAMED_SIZES = ("", "?", "-1", "None")
 
 
@@ -194,6 +198,11 @@ class GraphReader:
             return self.inline(function, inputs, attrs, replace(scope, prefix=f"{origin.scope}/"))
         if domain not in scope.opsets:
             raise FormatError(f"{origin} is from a domain for which the model imports no opset")
+        if origin.operator in _REDEFINED and scope.opsets[domain] < _FIRST_MODERN_OPSET:
+            raise UnsupportedError(
+                f"{origin} is from opset {scope.opsets[domain]}, in which it had another meaning. "
+                f"Export the model again for opset {_FIRST_MODERN_OPSET} or later"
+            )
         graphs = {name: attrs.pop(name) for name, value in list(attrs.items()) if isinstance(value, GraphProto)}
         node = Node(origin.operator, inputs, [TENSOR] * output_count, attrs | {VERSION: scope.opsets[domain]}, origin)
         names = sorted(graphs, key=lambda name: name != "then_branch")

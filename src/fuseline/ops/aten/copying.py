@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from fuseline import trace as t
 from fuseline.errors import UnsupportedError
+from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ir.types import DType
 from fuseline.ops.aten import layouts
@@ -151,7 +152,10 @@ def fill_diagonal(x: TorchTensor, fill_value: Numeric, wrap: bool = False) -> Te
 
 def _with_view_replaced(x: TorchTensor, pick: Callable[[TorchTensor], TorchTensor], src: Tensor) -> Tensor:
     result = views.copy(x, strides.preserved(x.shape, x.strides))
-    pick(result).write(convert(src, x.dtype))
+    view = pick(result)
+    for fits in (int(src.rank == view.rank), *map(dims.equal, src.shape, view.shape)):
+        t.require(fits, "cannot put shape {} in place of {}", src.shape, view.shape)
+    view.write(convert(src, x.dtype))
     return views.copy(result, result.strides)
 
 

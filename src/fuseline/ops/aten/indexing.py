@@ -140,10 +140,15 @@ def _reduce_into(
     return y / divisor if x.dtype in FLOATS else arithmetic.floor_divide(y, divisor)
 
 
+def _slices(source: Tensor, x: Tensor, dim: int, index: Tensor) -> Tensor:
+    """`source`, which must have a slice of `x` for each element of `index`. It does not broadcast."""
+    return t.assume_shape(with_an_axis(source), replace_axes(with_an_axis(x).shape, {axis_of(x, dim): index.size}))
+
+
 @aten("index_reduce", "index_reduce_")
 def index_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool = True) -> Tensor:
-    indices = [not_negative(_vector(index))]
-    return t.reshape(_reduce_into(with_an_axis(x), indices, with_an_axis(source), dim, reduce, include_self), x.shape)
+    indices, source = [not_negative(_vector(index))], _slices(source, x, dim, index)
+    return t.reshape(_reduce_into(with_an_axis(x), indices, source, dim, reduce, include_self), x.shape)
 
 
 @aten("index_add", "index_add_")
@@ -153,12 +158,17 @@ def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Scalar 
 
 @aten("index_copy", "index_copy_", linear=True)
 def index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    source = _slices(source, x, dim, index)
     return t.reshape(t.scatter(with_an_axis(x), [not_negative(_vector(index))], source, dim), x.shape)
+
+
+def _fill(value: Scalar | Tensor, x: Tensor) -> Tensor:
+    return t.assume_shape(convert(value, x.dtype), ())
 
 
 @aten("index_fill", "index_fill_", layout=layouts.like_first)
 def index_fill(x: Tensor, dim: int, index: Tensor, value: Scalar | Tensor) -> Tensor:
-    return t.reshape(t.scatter(with_an_axis(x), [_vector(index)], convert(value, x.dtype), dim), x.shape)
+    return t.reshape(t.scatter(with_an_axis(x), [_vector(index)], _fill(value, x), dim), x.shape)
 
 
 def _is_empty(index: Tensor) -> bool:
@@ -232,7 +242,7 @@ def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> T
 
 @aten("masked_fill", "masked_fill_")
 def masked_fill(x: Tensor, mask: Tensor, value: Scalar | Tensor) -> Tensor:
-    return t.where(t.cast(mask, BOOL), convert(value, x.dtype), x)
+    return t.where(t.cast(mask, BOOL), _fill(value, x), x)
 
 
 @aten("masked_select", linear=True)
@@ -263,8 +273,8 @@ def bincount(x: Tensor, weights: Tensor | None = None, minlength: Dim = 0) -> Te
     bins = t.bind_size(t.maximum(t.reduce(t.cast(x, INT64), "max") + 1, minlength), "bins")
     if weights is None:
         weights = t.constant(1, INT64)
-    elif weights.dtype != FLOAT32:
-        weights = t.cast(weights, FLOAT64)
+    else:
+        weights = t.cast(t.assume_shape(weights, x.shape), FLOAT32 if weights.dtype == FLOAT32 else FLOAT64)
     return t.scatter(t.full([bins], 0, weights.dtype), [not_negative(x)], weights, combine="add")
 
 

@@ -140,6 +140,6 @@ def max_unpool(
 ) -> Tensor:
     leading = x.shape[: -len(output_size)]
     planes = [dims.product(leading), dims.product(x.shape[len(leading) :])]
-    places = t.indices_along(not_negative(t.reshape(indices, planes)), 1)
+    places = t.indices_along(not_negative(t.reshape(t.assume_shape(indices, x.shape), planes)), 1)
     y = t.scatter(t.full([planes[0], dims.product(output_size)], 0, x.dtype), places, t.reshape(x, planes))
     return t.reshape(y, [*leading, *output_size])

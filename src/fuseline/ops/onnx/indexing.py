@@ -7,7 +7,8 @@ from fuseline.errors import OperandError
 from fuseline.ir import dims
 from fuseline.ir.types import FLOAT64, FLOATS, INT64, INTEGERS, UINT64
 from fuseline.ops.composites import arithmetic
-from fuseline.ops.onnx.define import along, onnx, pick, scalar, size_of
+from fuseline.ops.onnx.define import along, onnx, pick, size_of
+from fuseline.prims.define import replace_axes
 from fuseline.trace import Tensor
 
 _REDUCTIONS = {"none": "replace", "add": "add", "mul": "mul", "max": "max", "min": "min", "mean": "mean"}
@@ -39,6 +40,8 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 
 
 def _scatter(x: Tensor, indices: list[Tensor], updates: Tensor, reduction: str) -> Tensor:
+    picked = t.broadcast_shapes(*(index.shape for index in indices))
+    updates = t.assume_shape(updates, picked + x.shape[len(indices) :])
     if reduction != "mean":
         return t.scatter(x, indices, updates, 0, pick("reduction", reduction, _REDUCTIONS))
     wide = FLOAT64 if x.dtype in FLOATS else UINT64 if x.dtype == UINT64 else INT64
@@ -59,6 +62,7 @@ def _coordinates(indices: Tensor) -> list[Tensor]:
 
 @onnx("GatherND")
 def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    indices = t.assume_shape(indices, x.shape[:batch_dims] + indices.shape[batch_dims:])
     batches = [t.positions(indices.shape[:-1], axis) for axis in range(batch_dims)]
     return t.gather(x, batches + _coordinates(indices))
 
@@ -82,6 +86,7 @@ def non_zero(x: Tensor) -> Tensor:
 
 @onnx("Compress")
 def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
+    condition = t.assume_shape(condition, [condition.size])
     return t.gather(t.reshape(x, [x.size]) if axis is None else x, [t.true_positions(condition)], axis or 0)
 
 
@@ -91,11 +96,13 @@ def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -
     t.require(dims.at_most(0, count), "the depth, {}, is negative", count)
     indices = t.unsqueeze(t.cast(indices, INT64), axis)
     hot = t.equal(t.where(indices < 0, indices + count, indices), along(t.iota(count), axis, indices.rank))
-    return t.where(hot, scalar(values[1]), scalar(values[0]))
+    off, on = (t.reshape(values, [2])[place] for place in range(2))
+    return t.where(hot, on, off)
 
 
 @onnx("ReverseSequence")
 def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0) -> Tensor:
+    lengths = t.assume_shape(lengths, [x.shape[batch_axis]])
     steps, lengths = t.positions(x.shape[:2], time_axis), along(lengths, batch_axis, 2)
     t.require_all(lengths >= 0, "a sequence's length is negative")
     return t.gather(x, t.indices_along(t.where(steps < lengths, lengths - 1 - steps, steps), time_axis))
@@ -106,8 +113,10 @@ def tensor_scatter(
     cache: Tensor, update: Tensor, starts: Tensor | None = None, *, axis: int = -2, mode: str = "linear"
 ) -> Tensor:
     axis = cache.axis(axis)
+    update = t.assume_shape(update, replace_axes(cache.shape, {axis: update.shape[axis]}))
     leading = update.shape[: axis + 1]
-    slots = t.positions(leading, axis) + (0 if starts is None else along(starts, 0, axis + 1))
+    first = 0 if starts is None else along(t.assume_shape(starts, leading[:1]), 0, axis + 1)
+    slots = t.positions(leading, axis) + first
     if pick("mode", mode, {"linear": False, "circular": True}):
         slots = t.fmod(slots, cache.shape[axis])
     return t.scatter(cache, [*(t.positions(leading, other) for other in range(axis)), slots], update)

@@ -49,8 +49,8 @@ def window_of(
     return Window(kernel_shape, strides, dilations, before, after, auto_pad == "VALID" and bool(ceil_mode))
 
 
-def _with_bias(y: Tensor, bias: Tensor | None) -> Tensor:
-    return y if bias is None else y + along(bias, 1, y.rank)
+def with_bias(y: Tensor, bias: Tensor | None) -> Tensor:
+    return y if bias is None else y + along(t.assume_shape(t.reshape(bias, [bias.size]), y.shape[1:2]), 1, y.rank)
 
 
 @onnx("Conv")
@@ -58,7 +58,7 @@ def conv(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, *, group: int = 1, kernel_shape: Ints = (), **spacing: Any
 ) -> Tensor:
     window = window_of(x.shape[2:], kernel_shape=weight.shape[2:], **spacing)
-    return _with_bias(t.conv(x, weight, window.strides, window.dilations, window.before, window.after, group), bias)
+    return with_bias(t.conv(x, weight, window.strides, window.dilations, window.before, window.after, group), bias)
 
 
 @onnx("ConvTranspose")
@@ -89,7 +89,7 @@ def conv_transpose(
         after = [total - first for total, first in zip(totals, before, strict=True)]
     after = [amount - kept for amount, kept in zip(after, extra, strict=True)]
     y = convolution.conv_transpose(x, weight, window.strides, window.dilations, before, after, group)
-    return _with_bias(y, bias)
+    return with_bias(y, bias)
 
 
 @onnx("MaxPool")
@@ -142,7 +142,7 @@ def max_unpool(x: Tensor, indices: Tensor, output_shape: Tensor | None = None, *
     geometry = zip(x.shape[2:], window.strides, window.spans, window.before, window.after, strict=True)
     shape = [*x.shape[:2], *((n - 1) * stride + span - low - high for n, stride, span, low, high in geometry)]
     shape = shape if output_shape is None else list(t.to_dims(output_shape))
-    return t.reshape(t.scatter(t.full([dims.product(shape)], 0, x.dtype), [indices], x), shape)
+    return t.reshape(t.scatter(t.full([dims.product(shape)], 0, x.dtype), [t.assume_shape(indices, x.shape)], x), shape)
 
 
 @onnx("Col2Im")
