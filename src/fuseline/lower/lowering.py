@@ -23,7 +23,7 @@ from fuseline.ops.script.values import Item, ScriptObject, like
 from fuseline.trace import views
 
 _GROWS = ("aten::append", "aten::extend", "aten::add_")
-_SEE_STRIDES = ("stride", "contiguous", "storage_offset", "Guard")
+_SEE_STRIDES = ("stride", "contiguous", "storage_offset", "Guard", "upsample_nearest")
 
 
 class Lowering(Evaluator):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from fractions import Fraction
@@ -10,16 +11,17 @@ from fuseline import trace as t
 from fuseline.errors import OperandError, UnsupportedError
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
-from fuseline.ir.types import FLOAT32, FLOAT64, FLOATS, INT64
+from fuseline.ir.types import FLOAT32, FLOAT64, FLOATS, INT64, DType
 from fuseline.ops.aten import layouts
 from fuseline.ops.aten.arguments import Floats, Sizes, per_axis
 from fuseline.ops.aten.define import aten
 from fuseline.ops.aten.pooling import adaptive_average
 from fuseline.ops.composites import nms, resize, sampling
-from fuseline.trace import Tensor
+from fuseline.trace import Tensor, strides, views
 
 _SAMPLING_MODES = ("linear", "nearest", "cubic")
 _PADDING_MODES = ("zeros", "border", "reflection")
+_SMALL_IMAGE = 128  # Height plus width.
 
 
 def _scaled_size(size: Dim, factor: float) -> Dim:
@@ -44,24 +46,38 @@ def _targets(
     return list(zip(sizes, scales, strict=True))
 
 
-def _step(x: Tensor, size: Dim, length: Dim, factor: float, align_corners: bool) -> Tensor:
+def _step(dtype: DType, size: Dim, length: Dim, factor: float, align_corners: bool) -> Tensor:
     """How far apart the samples are, rounded as PyTorch rounds it."""
-    dtype = FLOAT64 if x.dtype == FLOAT64 else FLOAT32
     if align_corners:
         return t.as_tensor((size - 1) * dims.less(1, length), dtype) / dims.maximum(length - 1, 1)
     return t.constant(1 / factor, dtype) if factor else t.as_tensor(size, dtype) / length
 
 
+def _goes_by_pixels(x: Tensor, lengths: Sequence[Dim]) -> Dim:
+    """Whether PyTorch would use the nearest kernel that copies whole pixels, rather than its generic one."""
+    steps = views.observed_strides(views.as_torch(x))
+    is_channels_last = x.rank > 3 and dims.product(strides.agreement(x.shape, steps, strides.channels_last(x.shape)))
+    is_small = x.rank == 4 and dims.at_most(sum(lengths), _SMALL_IMAGE)
+    return dims.maximum(is_channels_last * dims.less(3, x.shape[1]), is_small * 1)
+
+
 def _nearest(x: Tensor, targets: list[tuple[Dim, float]], exact: bool) -> Tensor:
+    """PyTorch's two kernels round differently, which decides the pixel where a sample lies on a border."""
+    by_pixels = functools.cache(functools.partial(_goes_by_pixels, x, [length for length, _ in targets]))
+    y, dtype, shift = x, FLOAT64 if x.dtype == FLOAT64 else FLOAT32, 0.5 * exact
     for axis, (length, factor) in enumerate(targets, 2):
         size = x.shape[axis]
         whole = dims.estimate(length) // max(dims.estimate(size), 1)
-        if length == size * whole and (factor in (0, whole) or (whole <= 2 and not exact and x.rank == 4)):
-            x = resize.repeat(x, axis, whole)
-        else:
-            step = _step(x, size, length, factor, False)
-            x = resize.nearest(x, axis, (t.iota(length, step.dtype) + 0.5 * exact) * step)
-    return x
+        if length == size * whole and (factor in (0, whole) or (whole <= 2 and not exact and t.holds(by_pixels()))):
+            y = resize.repeat(y, axis, whole)
+            continue
+        places = (t.iota(length, FLOAT32) + shift) * _step(FLOAT32, size, length, factor, False)
+        if exact or dtype == FLOAT64:
+            step = t.cast(_step(dtype, size, length, factor, False), FLOAT64)
+            centres = t.cast((t.iota(length, FLOAT64) + shift) * step - shift, dtype)  # One rounding, as it is fused.
+            places = t.where(t.from_dims(by_pixels()) > 0, places, t.cast(centres + shift, FLOAT32))
+        y = resize.nearest(y, axis, places)
+    return y
 
 
 def _filtered(x: Tensor, targets: list[tuple[Dim, float]], cubic: bool, antialias: bool, align_corners: bool) -> Tensor:
@@ -72,7 +88,7 @@ def _filtered(x: Tensor, targets: list[tuple[Dim, float]], cubic: bool, antialia
         axis, (length, factor) = place + 2, targets[place]
         if (antialias or not cubic or not factor) and t.holds(dims.equal(length, x.shape[axis])):
             continue
-        step = _step(x, x.shape[axis], length, factor, align_corners)
+        step = _step(y.dtype, x.shape[axis], length, factor, align_corners)
         places = t.iota(length, step.dtype)
         places = places * step if align_corners and not antialias else (places + 0.5) * step - 0.5
         stretch = max(float(t.to_array(step)), 1.0) if antialias else 1.0

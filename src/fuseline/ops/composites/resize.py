@@ -12,15 +12,17 @@ from fuseline import trace as t
 from fuseline.errors import OperandError
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
-from fuseline.ir.types import FLOAT32, FLOATS, INT64, DType
+from fuseline.ir.types import FLOATS, INT64
 from fuseline.prims.define import replace_axes
-from fuseline.trace import Operand, Tensor
+from fuseline.trace import Tensor
+
+_TIE_WIDTH = 1e-6  # A position this close to halfway is a tie that rounding has moved, as on onnxruntime.
 
 ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "floor": t.floor,
     "ceil": t.ceil,
-    "round_prefer_floor": lambda x: t.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: t.floor(x + 0.5),
+    "round_prefer_floor": lambda x: t.floor(x) + t.cast(x - t.floor(x) > 0.5 + _TIE_WIDTH, x.dtype),
+    "round_prefer_ceil": lambda x: t.floor(x) + t.cast(x - t.floor(x) >= 0.5 - _TIE_WIDTH, x.dtype),
 }
 
 
@@ -45,9 +47,9 @@ def cubic(a: float = -0.75) -> Filter:
     return Filter(2, weight)
 
 
-def source_positions(size: Dim, length: Dim, scale: Operand, mode: str, dtype: DType = FLOAT32) -> Tensor:
+def source_positions(size: Dim, length: Dim, scale: Tensor, mode: str) -> Tensor:
     """Where each of `length` results lies among `size` elements. `scale` is about `length / size`."""
-    steps = t.iota(length, dtype)
+    steps = t.iota(length, scale.dtype)
     if mode == "asymmetric":
         return steps / scale
     if mode == "half_pixel":
@@ -96,7 +98,13 @@ def interpolate(
         total = t.reduce(weights, "add", [1], keepdims=True)
         weights = weights / t.where(t.equal(total, 0), 1, total)
     weights = t.reshape(t.cast(weights, x.dtype), [*weights.shape, *[1] * (x.rank - 1 - axis)])
+
+    def term(places: Tensor, factors: Tensor) -> Tensor:
+        product = _take(x, axis, places) * factors
+        # These have taps to spare, outside the window, where an infinity must not be seen.
+        return t.where(t.equal(factors, 0), 0, product) if exclude_outside or stretch != 1 else product
+
     if stretch != 1:
-        return t.reduce(_take(x, axis, taps) * weights, "add", [axis + 1])
-    terms = (_take(x, axis, taps[:, tap]) * weights[:, tap] for tap in range(2 * reach))
+        return t.reduce(term(taps, weights), "add", [axis + 1])
+    terms = (term(taps[:, tap], weights[:, tap]) for tap in range(2 * reach))
     return functools.reduce(operator.add, terms)

@@ -13,10 +13,10 @@ from fuseline import trace as t
 from fuseline.errors import OperandError
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
-from fuseline.ir.types import FLOAT32, FLOAT64, FLOATS, INT64
+from fuseline.ir.types import FLOAT32, FLOAT64, FLOATS, INT64, DType
 from fuseline.ops.composites import nms, resize, sampling
 from fuseline.ops.onnx.define import Ints, along, onnx, pick, scalar
-from fuseline.ops.onnx.windows import window_of
+from fuseline.ops.onnx.windows import window_of, with_bias
 from fuseline.trace import Tensor
 
 # With a whole scale, these pairs of a coordinate transformation and a rounding only repeat each element.
@@ -27,29 +27,34 @@ _REPEATS = {("asymmetric", "floor")} | {
 }
 
 
+def _is_exact(scale: float) -> bool:
+    """Whether `scale` is a plain fraction such as 1.5, and not a rounded one such as 0.6."""
+    return scale.as_integer_ratio()[1] <= 256
+
+
 def _scaled_size(size: Dim, scale: float) -> Dim:
     if not 0 < scale < math.inf:
         raise OperandError(f"a scale must be positive, not {scale}")
-    numerator, denominator = scale.as_integer_ratio()
-    if denominator <= 256:
+    if _is_exact(scale):
+        numerator, denominator = scale.as_integer_ratio()
         return size * numerator // denominator
     return t.bind_size(t.cast(t.as_tensor(size, FLOAT32) * scale, INT64), "size")
 
 
-def _ratio(length: Dim, size: Dim) -> Tensor:
+def _ratio(length: Dim, size: Dim, dtype: DType) -> Tensor:
     whole = length // size
-    return t.as_tensor(whole, FLOAT32) if whole * size == length else t.as_tensor(length, FLOAT32) / size
+    return t.as_tensor(whole, dtype) if whole * size == length else t.as_tensor(length, dtype) / size
 
 
 def _positions(transformation: str, size: Dim, length: Dim, scale: Tensor, box: list[Tensor]) -> Tensor:
-    steps = t.iota(length, FLOAT32)
+    steps = t.iota(length, scale.dtype)
     match transformation:
         case "pytorch_half_pixel":
             return t.where(t.from_dims(length) > 1, resize.source_positions(size, length, scale, "half_pixel"), 0)
         case "half_pixel_symmetric":
-            return (
-                resize.source_positions(size, length, scale, "half_pixel") + (1 - length / (scale * size)) * size * 0.5
-            )
+            offset = t.cast((1 - length / (scale * size)) * size * 0.5, FLOAT64)  # The dtypes are onnxruntime's.
+            centres = resize.source_positions(size, length, t.cast(scale, FLOAT64), "half_pixel")
+            return t.cast(offset + centres, scale.dtype)
         case "tf_half_pixel_for_nn":
             return (steps + 0.5) / scale
         case "tf_crop_and_resize":
@@ -89,13 +94,16 @@ def resize_axes(
         else t.cast(x, FLOAT64 if x.dtype.itemsize > 2 else FLOAT32)
     )
     before = [x.shape[axis] for axis in axes]
-    plans = _plan(before, scales, sizes, keep_aspect_ratio_policy)
+    # In float32, 7 columns shrunk to 2 put a sample just short of 3.5. Where ties do not matter, onnxruntime's float32
+    # positions are kept, and with them its choice of pixels.
+    precision = FLOAT64 if kernel is None and nearest_mode.startswith("round") else FLOAT32
+    plans = _plan(before, scales, sizes, keep_aspect_ratio_policy, precision)
     order = range(len(axes)) if kernel is None else resize.cheapest_order(before, [length for length, _ in plans])
     outside = []
     for place in order:
         axis, (length, scale) = axes[place], plans[place]
         size, factor = x.shape[axis], math.nan if scale.array is None else float(scale.array)
-        box = [t.cast(roi[place + side * len(axes)], FLOAT32) for side in (0, 1) if crops]
+        box = [t.cast(roi[place + side * len(axes)], scale.dtype) for side in (0, 1) if crops]
         if factor == 1 and all(end.array == side for side, end in enumerate(box)):
             continue
         if kernel is None and factor.is_integer() and (transformation, nearest_mode) in _REPEATS:
@@ -115,26 +123,30 @@ def resize_axes(
     return t.cast(y, x.dtype)
 
 
-def _plan(before: Sequence[Dim], scales: Tensor | None, sizes: Tensor | None, policy: str) -> list[tuple[Dim, Tensor]]:
-    """Each axis's new length and its scale."""
+def _plan(
+    before: Sequence[Dim], scales: Tensor | None, sizes: Tensor | None, policy: str, precision: DType
+) -> list[tuple[Dim, Tensor]]:
+    """Each axis's new length and its scale, which is in `precision` unless it came rounded to float32."""
     by_scales, by_sizes = (given is not None and given.size != 0 for given in (scales, sizes))
     given = scales if by_scales else sizes
     if given is None or by_scales == by_sizes or given.size != len(before):
         raise OperandError(f"either scales or sizes must be given, with an element for each of {len(before)} axes")
     if by_scales:
         values = [float(value) for value in t.to_array(given).flat]
-        lengths, ratios = list(map(_scaled_size, before, values)), [t.constant(value) for value in values]
+        lengths = list(map(_scaled_size, before, values))
+        ratios = [t.constant(value, precision if _is_exact(value) else FLOAT32) for value in values]
     else:
         lengths = list(t.to_dims(given))
         # A batch or channel count is often written out, or read from another tensor's shape.
         lengths[:2] = [
             old if t.holds(dims.equal(old, new)) else new for old, new in zip(before, lengths[:2], strict=False)
         ]
-        ratios = list(map(_ratio, lengths, before))
+        ratios = [_ratio(length, size, precision) for length, size in zip(lengths, before, strict=True)]
         policies = {"stretch": None, "not_larger": t.minimum, "not_smaller": t.maximum}
         if extreme := pick("keep_aspect_ratio_policy", policy, policies):
             ratios = [functools.reduce(extreme, ratios)] * len(before)
-            lengths = [t.bind_size(t.cast(t.maximum(ratios[0], 0) * size + 0.5, INT64), "size") for size in before]
+            common = t.cast(t.maximum(ratios[0], 0), FLOAT32)
+            lengths = [t.bind_size(t.cast(common * size + 0.5, INT64), "size") for size in before]
     return list(zip(lengths, ratios, strict=True))
 
 
@@ -232,7 +244,7 @@ def deformable_conv(
     y = t.reshape(
         rows @ t.reshape(columns, [batch, group, depth, dims.product(counts)]), [batch, weight.shape[0], *counts]
     )
-    return y if bias is None else y + along(bias, 1, y.rank)
+    return with_bias(y, bias)
 
 
 @onnx("NonMaxSuppression")
