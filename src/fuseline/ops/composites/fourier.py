@@ -30,6 +30,11 @@ def _roots(rows: Dim, columns: Dim, length: Dim, inverse: bool, dtype: DType) ->
     return t.cast(t.cos(angle), dtype), t.cast(t.where(t.equal(steps * 2, length), 0, t.sin(angle)), dtype)
 
 
+def is_own_mirror(count: Dim, length: Dim) -> Tensor:
+    """Which of the first `count` coefficients are real for every real signal: the DC and Nyquist bins."""
+    return t.equal(t.fmod(t.iota(count) * 2, length), 0)
+
+
 def multiply(a: Parts, b: Parts) -> Parts:
     return a[0] * b[0] - a[1] * b[1], a[0] * b[1] + a[1] * b[0]
 
@@ -53,6 +58,8 @@ def _transform(real: Tensor, imaginary: Tensor | None, inverse: bool, count: Dim
         y = _in_two_stages(real, imaginary, inverse, factor, length // factor)
     else:
         y = _by_convolution(real, imaginary, inverse, length)
+    if imaginary is None:
+        y = y[0], t.where(is_own_mirror(length, length), 0, y[1])
     return t.narrow(y[0], -1, 0, count), t.narrow(y[1], -1, 0, count)
 
 
@@ -116,7 +123,7 @@ def real_dft(real: Tensor, imaginary: Tensor, axis: int, length: Dim, inverse: b
     """The unscaled real signal of `length` whose spectrum is Hermitian and starts with these coefficients."""
     t.require(dims.less(0, length), "a Fourier transform cannot have length {}", length)
     count = length // 2 + 1
-    alone = t.equal(t.fmod(t.iota(count) * 2, length), 0)  # These have no mirror image.
+    alone = is_own_mirror(count, length)
     a, b = (resize(t.move_axis(t.widen(x), axis, -1), -1, count) for x in (real, imaginary))
     a, b = t.where(alone, a, a * 2), t.where(alone, 0, b * 2)
     if dims.estimate(length) <= _LONGEST_PRODUCT:

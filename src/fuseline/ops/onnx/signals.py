@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from fuseline import trace as t
 from fuseline.errors import OperandError
+from fuseline.ir.dims import Dim
 from fuseline.ir.types import FLOAT64
 from fuseline.ops.composites import fourier
-from fuseline.ops.onnx.define import onnx, scalar, size_of
+from fuseline.ops.onnx.define import along, onnx, scalar, size_of
 from fuseline.ops.onnx.dtypes import dtype_of
 from fuseline.trace import Tensor
 
@@ -18,6 +19,21 @@ def _parts(x: Tensor) -> tuple[Tensor, Tensor | None]:
     return x[..., 0], x[..., 1] if count == 2 else None
 
 
+def _above_branch_cut(spectrum: fourier.Parts, axis: int, length: Dim) -> fourier.Parts:
+    """A real signal's spectrum, in which a negative DC or Nyquist coefficient has a phase of +pi however it is taken.
+
+    ONNX has no atan2, and PyTorch exports one that tests `imaginary > 0`, so an exact zero gives -pi where the model
+    was trained on +pi. Such models work on onnxruntime because its rounding error in these bins is mostly positive.
+    The error that is put here always is, and is far below the real part's last digit. onnxruntime's DC bin is exact
+    where the length is a power of two, and so is this one.
+    """
+    real, imaginary = spectrum
+    count, size = real.shape[axis], t.from_dims(length)
+    inexact = fourier.is_own_mirror(count, length) & ((t.iota(count) > 0) | ((size & (size - 1)) > 0))
+    error = real * -(2.0 ** -(60 if real.dtype == FLOAT64 else 30))
+    return real, t.where(along(inexact, axis, real.rank) & (real < 0), error, imaginary)
+
+
 @onnx("DFT", since=17)
 def dft(x: Tensor, given: Tensor | None = None, *, axis: int = 1, inverse: int = 0, onesided: int = 0) -> Tensor:
     axis, (real, imaginary) = x.axis(axis), _parts(t.widen(x))
@@ -27,7 +43,8 @@ def dft(x: Tensor, given: Tensor | None = None, *, axis: int = 1, inverse: int =
         y = fourier.real_dft(real, imaginary, axis, length)[..., None]
     else:
         length = x.shape[axis] if given is None else size_of(given)
-        y = t.stack(fourier.dft(real, imaginary, axis, length, bool(inverse), bool(onesided)), -1)
+        spectrum = fourier.dft(real, imaginary, axis, length, bool(inverse), bool(onesided))
+        y = t.stack(_above_branch_cut(spectrum, axis, length) if imaginary is None and not inverse else spectrum, -1)
     return t.cast(y / length if inverse else y, x.dtype)
 
 
@@ -44,7 +61,10 @@ def stft(
 ) -> Tensor:
     real, imaginary = (x, None) if x.rank == 2 else _parts(x)
     length = window.shape[0] if window is not None else real.shape[-1] if given is None else size_of(given)
-    return t.stack(fourier.stft(real, imaginary, window, length, t.to_ints(step)[0], bool(onesided)), -1)
+    if window is not None and given is not None:
+        window = t.assume_shape(window, [size_of(given)])
+    spectrum = fourier.stft(real, imaginary, window, length, t.to_ints(step)[0], bool(onesided))
+    return t.stack(_above_branch_cut(spectrum, -1, length) if imaginary is None else spectrum, -1)
 
 
 @onnx("MelWeightMatrix")

@@ -1,0 +1,81 @@
+"""The phase of a real signal's DC and Nyquist bins, taken with the atan2 that PyTorch exports."""
+
+import numpy as np
+import pytest
+import torch
+from support.onnx_models import declare, floats, make_model, node, run_oracle, session
+
+import fuseline
+
+ATAN2 = [
+    node("Gather", ["z", "first"], ["real"], axis=-1),
+    node("Gather", ["z", "second"], ["imaginary"], axis=-1),
+    node("Div", ["imaginary", "real"], ["slope"]),
+    node("Atan", ["slope"], ["angle"]),
+    node("Add", ["angle", "pi"], ["above"]),
+    node("Sub", ["angle", "pi"], ["below"]),
+    node("Greater", ["imaginary", "zero"], ["is_above"]),
+    node("Where", ["is_above", "above", "below"], ["left"]),
+    node("Less", ["real", "zero"], ["is_left"]),
+    node("Where", ["is_left", "left", "angle"], ["y"]),
+]
+CONSTANTS = {"first": np.int64(0), "second": np.int64(1), "pi": np.float32(np.pi), "zero": np.float32(0)}
+
+
+def phase(source, x, **weights):
+    """Ours and onnxruntime's."""
+    model = make_model([source, *ATAN2], [declare("x", "float32", x.shape)], ["y"], **CONSTANTS, **weights)
+    return fuseline.load(model.SerializeToString(), strict=True)(x), run_oracle(session(model), [x])[0]
+
+
+def stft_phase(frames):
+    operator = node("STFT", ["x", "length", "", "length"], ["z"])
+    return [y[0] for y in phase(operator, frames.reshape(1, -1), length=np.int64(frames.shape[1]))]
+
+
+@pytest.mark.parametrize("length", [15, 20, 521, 1200])
+def test_negative_real_bins_have_a_phase_of_plus_pi(length):
+    frames = floats(12, length)
+    np.testing.assert_allclose(stft_phase(frames)[0], np.angle(np.fft.rfft(frames)), atol=1e-3)
+
+
+def test_dft_has_the_same_phase():
+    frames = floats(12, 20)
+    ours, _ = phase(node("DFT", ["x"], ["z"], onesided=1), frames[..., None])
+    np.testing.assert_allclose(ours, np.angle(np.fft.rfft(frames)), atol=1e-3)
+
+
+def test_dc_bin_follows_onnxruntime_where_that_is_exact():
+    ours, theirs = stft_phase(floats(12, 16))
+    np.testing.assert_allclose(ours[:, :-1], theirs[:, :-1], atol=1e-3)
+
+
+def test_silence_keeps_its_phase():
+    np.testing.assert_array_equal(*stft_phase(np.zeros((2, 20), np.float32)))
+
+
+def test_other_exact_zeros_keep_their_phase():
+    points = np.float32([[-1, 0], [-1, -0.0], [1, 0], [0, 0], [-1, 1e-20]])
+    np.testing.assert_allclose(*phase(node("Identity", ["x"], ["z"]), points), atol=1e-6)
+
+
+@pytest.mark.parametrize("length", [521, 1042])
+def test_pytorchs_real_bins_are_exactly_real(length):
+    def angle(x):
+        return torch.fft.rfft(x).angle()
+
+    x = torch.randn(12, length)
+    expected = np.angle(np.fft.rfft(x.double().numpy()))
+    np.testing.assert_allclose(fuseline.compile(angle, (x,))(x), expected, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_kokoro_is_as_loud_as_on_onnxruntime():
+    path = pytest.importorskip("huggingface_hub").hf_hub_download(
+        "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"
+    )
+    call = np.random.default_rng(0).integers(1, 150, (1, 12)), np.zeros((1, 256), np.float32), np.float32([1])
+    ours, (theirs,) = fuseline.load(path, strict=True)(*call), run_oracle(session(path), call)
+    # The signs of onnxruntime's rounding errors reach the sound, so only its level can be compared.
+    assert ours.shape == theirs.shape
+    assert 1 / 1.5 < ours.std() / theirs.std() < 1.5
