@@ -79,9 +79,7 @@ def _resolving(key):
 
 def _states_strides(kind, result):
     is_fixed = all(isinstance(size, int) for size in result.shape)
-    return is_fixed and all(
-        overload.layout is not layouts.unspecified for overload in registry.find(kind).lower.overloads
-    )
+    return is_fixed and all(layouts.is_certain(overload.layout) for overload in registry.find(kind).lower.overloads)
 
 
 def check_call(operator, args, kwargs, *, symbolic=False, positional=False, strides=False, run=interpret):

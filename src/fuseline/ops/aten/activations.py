@@ -22,7 +22,6 @@ floating("mish", arithmetic.mish)
 floating("selu", arithmetic.selu)
 floating("hardsigmoid", arithmetic.hard_sigmoid)
 floating("hardswish", arithmetic.hard_swish)
-floating("log_sigmoid", lambda x: -arithmetic.softplus(-x))
 
 
 @pointwise("relu", "relu_")
@@ -50,7 +49,7 @@ def leaky_relu(x: Floating, negative_slope: float = 0.01) -> Tensor:
     return arithmetic.leaky_relu(x, negative_slope)
 
 
-@pointwise("rrelu", "rrelu_")
+@aten("rrelu", "rrelu_")
 def rrelu(
     x: Floating, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, generator: None = None
 ) -> Tensor:
@@ -95,9 +94,14 @@ def softplus(x: Floating, beta: float = 1, threshold: float = 20) -> Tensor:
     return t.where(x * beta > threshold, x, arithmetic.softplus(x * beta) / beta)
 
 
-@pointwise("log_sigmoid_forward")
+@aten("log_sigmoid")
+def log_sigmoid(x: Floating) -> Tensor:
+    return -arithmetic.softplus(-x)
+
+
+@aten("log_sigmoid_forward")
 def log_sigmoid_forward(x: Floating) -> tuple[Tensor, Tensor]:
-    return -arithmetic.softplus(-x), t.exp(-abs(x))
+    return log_sigmoid(x), t.exp(-abs(x))
 
 
 @pointwise("hardshrink")
@@ -110,7 +114,7 @@ def softshrink(x: Floating, lambd: float = 0.5) -> Tensor:
     return x - t.clamp(x, -lambd, lambd)
 
 
-@aten("glu")
+@aten("glu", layout=layouts.ordered_like_first)
 def glu(x: Floating, dim: int = -1) -> Tensor:
     size = x.shape[x.axis(dim)]
     t.require(dims.equal(size % 2, 0), "glu halves an axis, but its size is {}", size)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from fuseline import trace as t
 from fuseline.errors import OperandError
 from fuseline.ir.types import BOOL, FLOAT64, FLOATS, INT64
+from fuseline.ops.aten import layouts
 from fuseline.ops.aten.arguments import Compared, Floating, Promoted, Scalar
 from fuseline.ops.aten.define import aten, pointwise
 from fuseline.ops.aten.dtypes import convert, dtype_of, float_limits, result_type, widened
@@ -38,7 +39,7 @@ def sub(x: Promoted, other: Promoted, alpha: Scalar = 1) -> Tensor:
     return x - scaled(other, alpha)
 
 
-@pointwise("rsub")
+@aten("rsub", layout=layouts.led_by_second)
 def rsub(x: Promoted, other: Promoted, alpha: Scalar = 1) -> Tensor:
     return other - scaled(x, alpha)
 

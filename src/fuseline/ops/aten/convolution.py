@@ -81,7 +81,7 @@ def conv_transposed(
     )
 
 
-@aten("pad", layout=layouts.image, linear=True)
+@aten("pad", layout=layouts.padded, linear=True)
 def pad_(x: Tensor, pad: Sizes, mode: str = "constant", value: Scalar | None = None) -> Tensor:
     """`pad` has two amounts for each of the last axes, the innermost first."""
     if len(pad) % 2 or len(pad) > 2 * x.rank or mode not in _PADDING_MODES:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from fuseline import trace as t
 from fuseline.errors import OperandError, UnsupportedError
 from fuseline.ir import dims, registry
+from fuseline.ir.dims import Shape
 from fuseline.ir.graph import Node
 from fuseline.ir.types import TensorType
 from fuseline.ops.aten import dtypes, layouts
@@ -39,7 +40,7 @@ class Overload:
     """
 
     function: Callable[..., Any]
-    layout: layouts.Layout = layouts.contiguous
+    layout: layouts.Layout | layouts.ByArguments = layouts.contiguous
     view: bool = False
     writes: tuple[int, ...] = ()
     ordered: bool = False
@@ -72,17 +73,25 @@ class Overload:
         operands = tensors_in(list(bound.values()))
         if self.linear and not self.signature.accepts(bound):
             real, imaginary = (self.signature.call(self.function, _parts(bound, part)) for part in (0, 1))
-            return views.from_parts(real, imaginary)
+            return views.copy(views.from_parts(real, imaginary), self._strides(real.shape, operands, bound))
         if self.layout is layouts.elementwise and isinstance(bound.get("other"), (int, float, Number)):
             operands.append(views.wrap(t.constant(0)))  # PyTorch broadcasts it, which moves axes of size 1.
         shared = set() if self.view or self.writes else {x.base for x in operands}
 
         def own(y: Tensor) -> TorchTensor:
-            if isinstance(y, TorchTensor) and y.base not in shared:
+            # A complex result is a `TorchTensor` whether or not the function chose its strides.
+            is_placed = not (is_complex(y) and self.layout in (layouts.elementwise, layouts.led_by_second))
+            if isinstance(y, TorchTensor) and y.base not in shared and is_placed:
                 return y
-            return views.copy(y, self.layout(y.shape, operands))
+            return views.copy(y, self._strides(y.shape, operands, bound))
 
         return map_tensors(self.signature.call(self.function, bound), own)
+
+    def _strides(self, shape: Shape, operands: Sequence[TorchTensor], bound: Mapping[str, Any]) -> Shape:
+        layout = self.layout
+        return (
+            layout.rule(shape, operands, bound) if isinstance(layout, layouts.ByArguments) else layout(shape, operands)
+        )
 
 
 def _parts(bound: dict[str, Any], part: int) -> dict[str, Any]:

@@ -19,13 +19,13 @@ def _solve(a: Tensor, b: Tensor) -> Tensor:
     return t.cast(solution, a.dtype)
 
 
-@aten("linalg_inv", "inverse", layout=layouts.unspecified)
+@aten("linalg_inv", "inverse", layout=layouts.matrices)
 def inverse(x: Tensor) -> Tensor:
     size = as_square(x).shape[-1]
     return _solve(x, eye_of(size, size, FLOAT64))
 
 
-@aten("linalg_solve", layout=layouts.unspecified)
+@aten("linalg_solve", layout=layouts.matrices)
 def solve(A: Tensor, B: Tensor, left: bool = True) -> Tensor:
     if not left:
         return t.swap_axes(_solve(t.swap_axes(A, -1, -2), t.swap_axes(B, -1, -2)), -1, -2)

@@ -93,9 +93,7 @@ class _Scratch:
         overload = call.overload
         plain = overload.layout is layouts.contiguous and not (overload.view or written)
         strides = (
-            self._stated(result.strides)
-            if plain or (self.exact and overload.layout is not layouts.unspecified)
-            else (None,)
+            self._stated(result.strides) if plain or (self.exact and layouts.is_certain(overload.layout)) else (None,)
         )
         sources = self.types
         if overload.view:  # The other tensor of `view_as` or `type_as` passes no gradient on.

@@ -14,7 +14,7 @@ from fuseline.ir import dims
 from fuseline.ops.aten import layouts
 from fuseline.ops.aten.arguments import Floating, Ints, Promoted, Scalar, Tensors
 from fuseline.ops.aten.arithmetic import add, mul, scaled
-from fuseline.ops.aten.define import aten
+from fuseline.ops.aten.define import aten, pointwise
 from fuseline.ops.aten.elimination import inverse
 from fuseline.ops.aten.reductions import axes_of, norm_over
 from fuseline.ops.composites import einsum as summation
@@ -104,7 +104,7 @@ def addmv(x: Tensor, mat: Tensor, vec: Tensor, beta: Scalar = 1, alpha: Scalar =
     return _product_plus(x, mv, mat, vec, beta, alpha)
 
 
-@aten("addr", "addr_", layout=layouts.unspecified)
+@pointwise("addr", "addr_")
 def addr(x: Promoted, vec1: Promoted, vec2: Promoted, beta: Scalar = 1, alpha: Scalar = 1) -> Tensor:
     return _product_plus(x, outer, vec1, vec2, beta, alpha)
 

@@ -7,9 +7,10 @@ import math
 from fuseline import trace as t
 from fuseline.errors import OperandError
 from fuseline.ir.types import FLOATS
+from fuseline.ops.aten import layouts
 from fuseline.ops.aten.activations import log_softmax
 from fuseline.ops.aten.arguments import Floating
-from fuseline.ops.aten.define import aten
+from fuseline.ops.aten.define import aten, pointwise
 from fuseline.ops.aten.indexing import gather, not_negative
 from fuseline.ops.aten.linear import pairwise_distance
 from fuseline.ops.composites import arithmetic
@@ -26,24 +27,24 @@ def _weighted(losses: Tensor, weight: Tensor | None) -> Tensor:
     return losses if weight is None else losses * t.cast(weight, losses.dtype)
 
 
-@aten("mse_loss")
+@pointwise("mse_loss")
 def mse_loss(x: Floating, target: Floating, reduction: int = _MEAN) -> Tensor:
     gap = x - target
     return _reduced(gap * gap, reduction)
 
 
-@aten("l1_loss")
+@pointwise("l1_loss")
 def l1_loss(x: Floating, target: Floating, reduction: int = _MEAN) -> Tensor:
     return _reduced(abs(x - target), reduction)
 
 
-@aten("smooth_l1_loss")
+@pointwise("smooth_l1_loss")
 def smooth_l1_loss(x: Floating, target: Floating, reduction: int = _MEAN, beta: float = 1.0) -> Tensor:
     gap = abs(x - target)
     return _reduced(t.where(gap < beta, gap * gap * 0.5 / beta, gap - 0.5 * beta), reduction)
 
 
-@aten("huber_loss")
+@pointwise("huber_loss")
 def huber_loss(x: Floating, target: Floating, reduction: int = _MEAN, delta: float = 1.0) -> Tensor:
     return smooth_l1_loss(x, target, reduction, delta) * delta
 
@@ -53,14 +54,14 @@ def soft_margin_loss(x: Floating, target: Floating, reduction: int = _MEAN) -> T
     return _reduced(arithmetic.softplus(-x * target), reduction)
 
 
-@aten("binary_cross_entropy")
+@aten("binary_cross_entropy", layout=layouts.like_first)
 def binary_cross_entropy(x: Floating, target: Floating, weight: Tensor | None = None, reduction: int = _MEAN) -> Tensor:
     t.require_all((x >= 0) & (x <= 1), "a probability is not between 0 and 1")
     losses = (target - 1) * t.maximum(t.log1p(-x), -100) - target * t.maximum(t.log(x), -100)
     return _reduced(_weighted(losses, weight), reduction)
 
 
-@aten("binary_cross_entropy_with_logits")
+@aten("binary_cross_entropy_with_logits", layout=layouts.led_by_second)
 def binary_cross_entropy_with_logits(
     x: Floating,
     target: Floating,
@@ -74,14 +75,14 @@ def binary_cross_entropy_with_logits(
     return _reduced(_weighted((1 - target) * x + surprise, weight), reduction)
 
 
-@aten("kl_div")
+@aten("kl_div", layout=layouts.led_by_second)
 def kl_div(x: Floating, target: Floating, reduction: int = _MEAN, log_target: bool = False) -> Tensor:
     if log_target:
         return _reduced(t.exp(target) * (target - x), reduction)
     return _reduced(t.where(t.equal(target, 0), 0, target * t.log(target)) - target * x, reduction)
 
 
-@aten("poisson_nll_loss")
+@pointwise("poisson_nll_loss")
 def poisson_nll_loss(x: Floating, target: Floating, log_input: bool, full: bool, eps: float, reduction: int) -> Tensor:
     losses = t.exp(x) - target * x if log_input else x - target * t.log(x + eps)
     if full:
@@ -90,13 +91,13 @@ def poisson_nll_loss(x: Floating, target: Floating, log_input: bool, full: bool,
     return _reduced(losses, reduction)
 
 
-@aten("hinge_embedding_loss")
+@pointwise("hinge_embedding_loss")
 def hinge_embedding_loss(x: Floating, target: Floating, margin: float = 1.0, reduction: int = _MEAN) -> Tensor:
     apart = t.where(t.equal(target, 1), 0, t.maximum(margin - x, 0))
     return _reduced(apart + t.where(t.equal(target, -1), 0, x), reduction)
 
 
-@aten("margin_ranking_loss")
+@pointwise("margin_ranking_loss")
 def margin_ranking_loss(
     input1: Floating, input2: Floating, target: Floating, margin: float = 0.0, reduction: int = _MEAN
 ) -> Tensor:

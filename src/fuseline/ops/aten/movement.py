@@ -53,22 +53,22 @@ def _raised(tensors: Tensors, rank: int) -> Tensors:
     return [at_least(views.as_torch(x), rank) for x in tensors]
 
 
-@aten("hstack", linear=True)
+@aten("hstack", layout=layouts.joined, linear=True)
 def hstack(tensors: Tensors) -> Tensor:
     return cat(_raised(tensors, 1), int(any(x.rank > 1 for x in tensors[:1])))
 
 
-@aten("vstack", "row_stack", linear=True)
+@aten("vstack", "row_stack", layout=layouts.joined, linear=True)
 def vstack(tensors: Tensors) -> Tensor:
     return cat(_raised(tensors, 2), 0)
 
 
-@aten("dstack", linear=True)
+@aten("dstack", layout=layouts.joined, linear=True)
 def dstack(tensors: Tensors) -> Tensor:
     return cat(_raised(tensors, 3), 2)
 
 
-@aten("column_stack", linear=True)
+@aten("column_stack", layout=layouts.joined, linear=True)
 def column_stack(tensors: Tensors) -> Tensor:
     return cat([x if x.rank > 1 else t.reshape(x, [x.size, 1]) for x in tensors], 1)
 
@@ -147,7 +147,7 @@ def rot90(x: TorchTensor, k: int = 1, dims: Ints | None = None) -> Tensor:
     return transpose(y, first, second) if k % 2 else y
 
 
-@aten("roll", linear=True)
+@aten("roll", layout=layouts.rolled, linear=True)
 def roll(x: Tensor, shifts: Sizes, dims: Ints | None = None) -> Tensor:
     if not dims:
         return t.reshape(roll(t.reshape(x, [x.size]), shifts, [0]), x.shape)
@@ -184,7 +184,7 @@ _declare_triangle_indices("tril_indices", np.tril_indices)
 _declare_triangle_indices("triu_indices", np.triu_indices)
 
 
-@aten("diff", linear=True)
+@aten("diff", layout=layouts.ordered_like_first, linear=True)
 def diff(x: Tensor, n: int = 1, dim: int = -1, prepend: Tensor | None = None, append: Tensor | None = None) -> Tensor:
     if n:
         x = cat([part for part in (prepend, x, append) if part is not None], dim)

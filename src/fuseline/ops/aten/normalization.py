@@ -63,7 +63,7 @@ def fused_rms_norm(
     return t.cast(normalization.rms_norm(x, weight, axis, eps), x.dtype), normalization.inverse_rms(x, axis, eps)
 
 
-@aten("rms_norm", layout=layouts.like_first)
+@aten("rms_norm", layout=layouts.image)
 def rms_norm(x: Tensor, normalized_shape: Sizes, weight: Tensor | None = None, eps: float | None = None) -> Tensor:
     return fused_rms_norm(x, normalized_shape, weight, eps)[0]
 

@@ -79,9 +79,10 @@ def _adaptive_max(x: Tensor, counts: Sizes) -> tuple[Tensor, Tensor]:
 
 
 def _declare(rank: int) -> None:
-    layout = layouts.volume if rank == 3 else layouts.image
+    largest = (layouts.signal, layouts.image, layouts.volume)[rank - 1]
+    layout = layouts.contiguous if rank == 3 else largest
 
-    @aten(f"max_pool{rank}d", layout=layout)
+    @aten(f"max_pool{rank}d", layout=layouts.contiguous if rank == 1 else largest)
     def max_pool(
         x: Tensor,
         kernel_size: Sizes,
@@ -92,7 +93,7 @@ def _declare(rank: int) -> None:
     ) -> Tensor:
         return pooling.max_pool(x, _window(x, rank, kernel_size, stride, padding, dilation, ceil_mode))
 
-    @aten(f"max_pool{rank}d_with_indices", layout=layout)
+    @aten(f"max_pool{rank}d_with_indices", layout=largest)
     def max_pool_with_indices(
         x: Tensor,
         kernel_size: Sizes,
@@ -134,7 +135,8 @@ for _rank in (1, 2, 3):
     _declare(_rank)
 
 
-@aten("max_unpool2d", "max_unpool3d", layout=layouts.image)
+@aten("max_unpool2d", layout=layouts.image)
+@aten("max_unpool3d")
 def max_unpool(
     x: Tensor, indices: Tensor, output_size: Sizes, stride: Ints | None = None, padding: Ints | None = None
 ) -> Tensor:

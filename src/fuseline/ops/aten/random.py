@@ -110,7 +110,7 @@ def exponential(x: Tensor, lambd: float = 1, generator: None = None) -> Tensor:
     return random.exponential(x.shape, _real(x.dtype)) / lambd
 
 
-@aten("bernoulli", **_DRAWS)
+@aten("bernoulli", ordered=True, differentiable=False)
 def bernoulli(x: Tensor, generator: None = None) -> Tensor:
     return bernoulli_like(x, x)
 

@@ -10,7 +10,6 @@ from fuseline.errors import OperandError, UnsupportedError
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ir.types import BOOL, FLOATS, INT64, UINT8, DType
-from fuseline.ops.aten import layouts
 from fuseline.ops.aten.arguments import Floating, Ints, Sizes, axis_of, with_an_axis
 from fuseline.ops.aten.arithmetic import power
 from fuseline.ops.aten.define import aten
@@ -261,7 +260,7 @@ def dist(x: Floating, other: Floating, p: float = 2) -> Tensor:
     return norm_over(gap, p, range(gap.rank))
 
 
-@aten("renorm", "renorm_", layout=layouts.like_first)
+@aten("renorm", "renorm_")
 def renorm(x: Floating, p: float, dim: int, maxnorm: float) -> Tensor:
     norms = norm_over(x, p, [axis for axis in range(x.rank) if axis != x.axis(dim)], keepdim=True)
     return x * t.where(norms > maxnorm, maxnorm / (norms + 1e-7), 1)

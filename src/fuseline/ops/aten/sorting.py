@@ -94,7 +94,7 @@ _declare_median("nanmedian")
 
 
 def _declare_quantile(name: str) -> None:
-    @aten(name, layout=layouts.unspecified)
+    @aten(name, layout=layouts.quantiles)
     def quantile(
         x: Floating, q: Tensor | Scalar, dim: int | None = None, keepdim: bool = False, interpolation: str = "linear"
     ) -> Tensor:

@@ -9,7 +9,7 @@ from fuseline import trace as t
 from fuseline.ir.dims import Dim
 from fuseline.ir.types import FLOAT64, DType
 from fuseline.ops.aten.arguments import Floating, Ignored, Strided
-from fuseline.ops.aten.define import aten, pointwise
+from fuseline.ops.aten.define import aten
 from fuseline.ops.aten.factories import sample_window
 from fuseline.ops.aten.unary import Unary, floating
 from fuseline.ops.composites import arithmetic
@@ -103,7 +103,7 @@ floating("special_ndtri", _in_float64(_ndtri))
 floating("erfinv special_erfinv", _in_float64(lambda x: arithmetic.copy_sign(_inverse_erf(abs(x), 1 - abs(x)), x)))
 
 
-@pointwise("mvlgamma", "mvlgamma_", "special_multigammaln")
+@aten("mvlgamma", "mvlgamma_", "special_multigammaln")
 def mvlgamma(x: Floating, p: int) -> Tensor:
     terms = _lgamma(t.cast(x, FLOAT64)[..., None] - t.iota(p, FLOAT64) * 0.5)
     return t.cast(t.reduce(terms, "add", [-1]) + p * (p - 1) / 4 * math.log(math.pi), x.dtype)

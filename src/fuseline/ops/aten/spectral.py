@@ -15,7 +15,7 @@ from fuseline.ops.aten.convolution import pad_
 from fuseline.ops.aten.define import aten
 from fuseline.ops.aten.movement import roll
 from fuseline.ops.composites import fourier, pooling
-from fuseline.trace import Tensor, views
+from fuseline.trace import Tensor, strides, views
 from fuseline.trace.views import TorchTensor
 
 _UNSCALED, _BY_ROOT, _BY_LENGTH = range(3)  # As the `_fft_*` operators number them.
@@ -40,8 +40,22 @@ def _transform(x: TorchTensor, kind: str, axes: Ints, lengths: Sizes, inverse: b
         real, imaginary = fourier.dft(real, imaginary, axis, length, inverse, onesided=kind == "r2c" and not place)
     imaginary = t.full(real.shape, 0, real.dtype) if imaginary is None else imaginary
     if kind == "c2r":
-        return _normalize(fourier.real_dft(real, imaginary, *steps[-1], inverse), lengths, normalization)
-    return views.from_parts(_normalize(real, lengths, normalization), _normalize(imaginary, lengths, normalization))
+        y = _normalize(fourier.real_dft(real, imaginary, *steps[-1], inverse), lengths, normalization)
+    else:
+        y = views.from_parts(_normalize(real, lengths, normalization), _normalize(imaginary, lengths, normalization))
+    return views.copy(y, strides.dense(y.shape, _memory_order(x, kind, list(map(x.axis, axes)), lengths, inverse)))
+
+
+def _memory_order(x: TorchTensor, kind: str, axes: Ints, lengths: Sizes, inverse: bool) -> list[int]:
+    """As PyTorch leaves it with MKL, where each pass moves the axes that it transforms inside the others."""
+    read = [*lengths[:-1], lengths[-1] // 2 + 1] if kind == "c2r" else lengths
+    is_padded = any(dims.estimate(n) > dims.estimate(x.shape[axis]) for axis, n in zip(axes, read, strict=True))
+    order = strides.memory_order(layouts.image(x.shape, [x]) if is_padded else x.strides)
+    others, last = axes[:-1], axes[-1:]
+    passes = [axes] if kind == "c2c" else [last, others] if kind == "r2c" and inverse else [others, last]
+    for moved in passes:
+        order = sorted(order, key=moved.__contains__)
+    return order
 
 
 def _declare(name: str, kind: str, inverse: bool) -> None:
@@ -91,13 +105,13 @@ def fft_c2r(x: TorchTensor, dim: Ints, normalization: int, last_dim_size: Dim) -
     return _transform(x, "c2r", dim, [*(x.shape[axis] for axis in dim[:-1]), last_dim_size], True, normalization)
 
 
-@aten("fft_fftshift", linear=True)
+@aten("fft_fftshift", layout=layouts.half_rolled, linear=True)
 def fftshift(x: Tensor, dim: Ints | None = None) -> Tensor:
     axes = dim or list(range(x.rank))
     return roll(x, [x.shape[x.axis(axis)] // 2 for axis in axes], axes) if axes else x
 
 
-@aten("fft_ifftshift", linear=True)
+@aten("fft_ifftshift", layout=layouts.half_rolled, linear=True)
 def ifftshift(x: Tensor, dim: Ints | None = None) -> Tensor:
     axes = dim or list(range(x.rank))
     return roll(x, [-(x.shape[x.axis(axis)] // 2) for axis in axes], axes) if axes else x
@@ -139,7 +153,8 @@ def stft(
     taper, onesided = _taper(window, win_length, n_fft, real.dtype), not x.is_complex if onesided is None else onesided
     spectra = fourier.stft(real, imaginary, taper, n_fft, n_fft // 4 if hop_length is None else hop_length, onesided)
     y = views.from_parts(*(_normalize(t.swap_axes(part, -1, -2), [n_fft], int(normalized)) for part in spectra))
-    return y if (x.is_complex if return_complex is None else return_complex) else y.content
+    y = views.copy(y, strides.dense(y.shape, [*range(y.rank - 2), y.rank - 1, y.rank - 2]))  # Frame after frame.
+    return y if (x.is_complex if return_complex is None else return_complex) else views.reinterpret(y, False)
 
 
 @aten("stft", layout=layouts.unspecified)
