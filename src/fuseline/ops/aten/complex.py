@@ -51,12 +51,12 @@ def _conjugate_pairs(pairs: Tensor) -> Tensor:
     return t.where(t.constant([False, True]), -pairs, pairs)
 
 
-@view("conj", "_conj", copies="_conj_copy _conj_physical")
+@view("conj", "_conj", copies="_conj_copy")
 def conj(x: TorchTensor) -> TorchTensor:
     return x.view(Step(_conjugate_pairs, lambda _, new: _conjugate_pairs(new)), x.strides) if x.is_complex else x
 
 
-@aten("conj_physical", view=True)
+@aten("conj_physical", "_conj_physical", view=True)
 def conj_physical(x: TorchTensor) -> Tensor:
     return views.copy(conj(x), layouts.like_first(x.shape, [x])) if x.is_complex else x
 
@@ -194,7 +194,7 @@ def matmul(x: Complex, other: Complex) -> Tensor:
     return _product(t.matmul, x, other)
 
 
-@aten("einsum", layout=layouts.unspecified)
+@aten("einsum", layout=layouts.einsum)
 def einsum(equation: str, tensors: list[TorchTensor], path: Ints | None = None) -> Tensor:
     if not any(x.is_complex for x in tensors):
         return summation.einsum(equation, tensors)

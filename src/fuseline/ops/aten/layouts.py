@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -9,27 +10,29 @@ from typing import Any, TypeAlias
 from fuseline.errors import OperandError
 from fuseline.ir import dims
 from fuseline.ir.dims import Shape
+from fuseline.ops.composites.einsum import parse
 from fuseline.trace import strides
 from fuseline.trace.views import TorchTensor
 
 Layout: TypeAlias = Callable[[Shape, Sequence[TorchTensor]], Shape]
 
 CONTIGUOUS_FORMAT, PRESERVE_FORMAT, CHANNELS_LAST, CHANNELS_LAST_3D = range(4)
+_SMALL_CONVOLUTION = 20480
 
 
 @dataclass(frozen=True)
 class ByArguments:
     """A layout that also reads the call's other arguments, which it gets by name.
 
-    One that is not `portable` is right for PyTorch's x86 builds, and type inference leaves its strides unknown.
+    One that is not `certain` is right for the usual cases only, and type inference leaves its strides unknown.
     """
 
     rule: Callable[[Shape, Sequence[TorchTensor], Mapping[str, Any]], Shape]
-    portable: bool = True
+    certain: bool = True
 
 
 def is_certain(layout: Layout | ByArguments) -> bool:
-    return layout.portable if isinstance(layout, ByArguments) else layout is not unspecified
+    return layout.certain if isinstance(layout, ByArguments) else layout is not unspecified
 
 
 def contiguous(shape: Shape, operands: Sequence[TorchTensor]) -> Shape:
@@ -45,6 +48,10 @@ def led_by_second(shape: Shape, operands: Sequence[TorchTensor]) -> Shape:
     return elementwise(shape, [*operands[1:2], operands[0], *operands[2:]])
 
 
+def led_by_last(shape: Shape, operands: Sequence[TorchTensor]) -> Shape:
+    return elementwise(shape, [operands[-1], *operands[:-1]])
+
+
 def ordered_like_first(shape: Shape, operands: Sequence[TorchTensor]) -> Shape:
     """For elementwise work on slices of the first operand."""
     return strides.elementwise(shape, [(shape, operands[0].strides)])
@@ -53,6 +60,10 @@ def ordered_like_first(shape: Shape, operands: Sequence[TorchTensor]) -> Shape:
 def like_first(shape: Shape, operands: Sequence[TorchTensor]) -> Shape:
     first = operands[0]
     return strides.preserved(shape, first.strides) if first.shape == shape else strides.contiguous(shape)
+
+
+def like_second(shape: Shape, operands: Sequence[TorchTensor]) -> Shape:
+    return like_first(shape, operands[1:])
 
 
 def _channels(shape: Shape, votes: list[bool]) -> Shape:
@@ -87,10 +98,19 @@ def signal(shape: Shape, operands: Sequence[TorchTensor]) -> Shape:
     return strides.channels_last(shape) if is_last else strides.contiguous(shape)
 
 
-def convolution(shape: Shape, operands: Sequence[TorchTensor]) -> Shape:
-    """Channels last where the input or the weight is."""
+def _suits_onednn(x: TorchTensor, weight: TorchTensor) -> bool:
+    """PyTorch leaves a small convolution of one sample to a kernel of its own, which for volumes is row-major."""
+    sizes, kernel = [1, *map(dims.estimate, x.shape)][-weight.rank :], list(map(dims.estimate, weight.shape))
+    return sizes[0] > 1 or min(kernel[-2:]) > 3 or math.prod(sizes[:4]) > _SMALL_CONVOLUTION
+
+
+@ByArguments
+def convolution(shape: Shape, operands: Sequence[TorchTensor], given: Mapping[str, Any]) -> Shape:
+    """Channels last where the input or the weight is. An input with one spatial axis is made row-major first."""
     rank = operands[1].rank
-    if not any(strides.looks_channels_last(*_as_image(x.shape, x.strides, rank)) for x in operands[:2]):
+    if not any(strides.looks_channels_last(*_as_image(x.shape, x.strides, rank)) for x in operands[rank == 3 : 2]):
+        return strides.contiguous(shape)
+    if rank == 5 and given.get("groups", 1) == 1 and not _suits_onednn(operands[0], operands[1]):
         return strides.contiguous(shape)
     return strides.channels_last((1,) * (rank - len(shape)) + shape)[-len(shape) :]
 
@@ -105,6 +125,12 @@ def padded(shape: Shape, operands: Sequence[TorchTensor], given: Mapping[str, An
     mode = given.get("mode", "constant")
     is_batch = mode == "constant" or (mode != "circular" and len(given["pad"]) == 2 * (len(shape) - 2))
     return image(shape, operands) if is_batch else strides.contiguous(shape)
+
+
+@ByArguments
+def differences(shape: Shape, operands: Sequence[TorchTensor], given: Mapping[str, Any]) -> Shape:
+    is_joined = len(operands) > 1 and given.get("n") != 0
+    return joined(shape, operands) if is_joined else ordered_like_first(shape, operands)
 
 
 def _rolled(shape: Shape, x: TorchTensor, shifts: Mapping[int, Any]) -> Shape:
@@ -149,9 +175,38 @@ def column_major(shape: Shape, operands: Sequence[TorchTensor]) -> Shape:
 
 
 def matrices(shape: Shape, operands: Sequence[TorchTensor]) -> Shape:
-    """A batch of column-major matrices, as LAPACK leaves them. A result of lower rank than its matrix has vectors."""
+    """A batch of column-major matrices, as LAPACK leaves them."""
     order = list(range(len(shape)))
-    return strides.dense(shape, order if len(shape) < operands[0].rank else order[:-2] + order[:-3:-1])
+    return strides.dense(shape, order[:-2] + order[:-3:-1])
+
+
+@ByArguments
+def matrix_power(shape: Shape, operands: Sequence[TorchTensor], given: Mapping[str, Any]) -> Shape:
+    return matrices(shape, operands) if given["n"] == -1 else strides.contiguous(shape)
+
+
+def inner(shape: Shape, operands: Sequence[TorchTensor]) -> Shape:
+    return strides.contiguous(shape) if all(x.rank for x in operands) else elementwise(shape, operands)
+
+
+def _einsum(shape: Shape, operands: Sequence[TorchTensor], given: Mapping[str, Any]) -> Shape:
+    """A matrix product has the shared axes outermost, then those of each operand. With no sum it is elementwise."""
+    terms, wanted = parse(given["equation"], operands)
+    steps = [
+        {label: step for label, size, step in zip(labels, x.shape, x.strides, strict=True) if size != 1}
+        for labels, x in zip(terms, operands, strict=True)
+    ]
+    if all(set(wanted) >= labelled.keys() for labelled in steps):
+        return strides.elementwise(shape, [(shape, tuple(one.get(label, 0) for label in wanted)) for one in steps])
+    if len(steps) != 2 or set(wanted) >= steps[0].keys() & steps[1].keys():
+        return strides.contiguous(shape)
+    left, right = ([axis for axis, label in enumerate(wanted) if label not in other] for other in steps[::-1])
+    right = [axis for axis in right if axis not in left]
+    shared = [axis for axis in range(len(shape)) if axis not in left + right]
+    return strides.dense(shape, shared + (right + left if left and right and right[-1] < left[0] else left + right))
+
+
+einsum = ByArguments(_einsum, certain=False)
 
 
 def quantiles(shape: Shape, operands: Sequence[TorchTensor]) -> Shape:
@@ -166,5 +221,5 @@ def own(shape: Shape, operands: Sequence[TorchTensor]) -> Shape:
 
 
 def unspecified(shape: Shape, operands: Sequence[TorchTensor]) -> Shape:
-    """Contiguous here, where PyTorch's choice depends on its kernels. Type inference leaves such strides unknown."""
+    """Where PyTorch's choice depends on its build. Type inference leaves such strides unknown."""
     return strides.contiguous(shape)

@@ -62,7 +62,7 @@ def outer(x: Promoted, vec2: Promoted) -> Tensor:
     return mul(x[:, None], vec2)
 
 
-@aten("inner")
+@aten("inner", layout=layouts.inner)
 def inner(x: Tensor, other: Tensor) -> Tensor:
     return tensordot(x, other, [-1], [-1]) if x.rank and other.rank else x * other
 
@@ -135,7 +135,7 @@ def multi_dot(tensors: Tensors) -> Tensor:
     return functools.reduce(t.matmul, tensors)
 
 
-@aten("linalg_matrix_power", "matrix_power", layout=layouts.unspecified)
+@aten("linalg_matrix_power", "matrix_power", layout=layouts.matrix_power)
 def matrix_power(x: Tensor, n: int) -> Tensor:
     if n < 0:
         return matrix_power(inverse(x), -n)

@@ -49,7 +49,7 @@ def huber_loss(x: Floating, target: Floating, reduction: int = _MEAN, delta: flo
     return smooth_l1_loss(x, target, reduction, delta) * delta
 
 
-@aten("soft_margin_loss")
+@pointwise("soft_margin_loss")
 def soft_margin_loss(x: Floating, target: Floating, reduction: int = _MEAN) -> Tensor:
     return _reduced(arithmetic.softplus(-x * target), reduction)
 
@@ -91,13 +91,13 @@ def poisson_nll_loss(x: Floating, target: Floating, log_input: bool, full: bool,
     return _reduced(losses, reduction)
 
 
-@pointwise("hinge_embedding_loss")
+@aten("hinge_embedding_loss", layout=layouts.led_by_last)
 def hinge_embedding_loss(x: Floating, target: Floating, margin: float = 1.0, reduction: int = _MEAN) -> Tensor:
     apart = t.where(t.equal(target, 1), 0, t.maximum(margin - x, 0))
     return _reduced(apart + t.where(t.equal(target, -1), 0, x), reduction)
 
 
-@pointwise("margin_ranking_loss")
+@aten("margin_ranking_loss", layout=layouts.led_by_last)
 def margin_ranking_loss(
     input1: Floating, input2: Floating, target: Floating, margin: float = 0.0, reduction: int = _MEAN
 ) -> Tensor:

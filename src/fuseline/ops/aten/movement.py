@@ -143,7 +143,7 @@ def rot90(x: TorchTensor, k: int = 1, dims: Ints | None = None) -> Tensor:
     first, second = dims or (0, 1)
     flipped = ([], [second], [first, second], [first])[k % 4]
     regions = {x.axis(axis): (x.shape[axis] - 1, -1, x.shape[axis]) for axis in flipped}
-    y = views.copy(views.strided_slice(x, regions), layouts.like_first(x.shape, [x]))
+    y = views.copy(views.strided_slice(x, regions), layouts.like_first(x.shape, [x]) if flipped else None)
     return transpose(y, first, second) if k % 2 else y
 
 
@@ -184,7 +184,7 @@ _declare_triangle_indices("tril_indices", np.tril_indices)
 _declare_triangle_indices("triu_indices", np.triu_indices)
 
 
-@aten("diff", layout=layouts.ordered_like_first, linear=True)
+@aten("diff", layout=layouts.differences, linear=True)
 def diff(x: Tensor, n: int = 1, dim: int = -1, prepend: Tensor | None = None, append: Tensor | None = None) -> Tensor:
     if n:
         x = cat([part for part in (prepend, x, append) if part is not None], dim)

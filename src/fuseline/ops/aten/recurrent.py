@@ -166,7 +166,7 @@ def lstm_cell(
     return t.sigmoid(emit) * t.tanh(memory), memory
 
 
-@aten("gru_cell")
+@aten("gru_cell", layout=layouts.like_second)
 def gru_cell(
     x: Tensor, hx: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Tensor | None = None, b_hh: Tensor | None = None
 ) -> Tensor:

@@ -29,26 +29,33 @@ def _labels(term: str, unnamed: int) -> list[str]:
     return [*match[1], *(map(str, range(unnamed, 0, -1)) if match[2] else ()), *match[3]]
 
 
-def einsum(equation: str, operands: Sequence[Tensor]) -> Tensor:
-    """NumPy's `einsum`, for operands of one dtype. They are multiplied from left to right."""
+def parse(equation: str, operands: Sequence[Tensor]) -> tuple[list[list[str]], list[str]]:
+    """The labels of each operand's axes, and of the result's."""
     left, arrow, right = equation.replace(" ", "").partition("->")
     terms = left.split(",")
     if len(terms) != len(operands):
         raise OperandError(f"'{equation}' has {len(terms)} terms, but there are {len(operands)} operands")
-    factors = []
+    given = []
     for term, x in zip(terms, operands, strict=True):
-        labels = _labels(term, x.rank - len(term.replace("...", "")))
-        if len(labels) != x.rank:
+        given.append(_labels(term, x.rank - len(term.replace("...", ""))))
+        if len(given[-1]) != x.rank:
             raise OperandError(f"the term '{term}' does not fit a tensor of rank {x.rank}")
-        factors.append(_take_diagonals(x, labels))
+    every = set[str]().union(*given)
+    once = sorted(label for label, count in Counter(left).items() if count == 1 and label.isalpha())
+    wanted = _labels(right if arrow else "..." + "".join(once), sum(map(str.isdigit, every)))
+    if len(set(wanted)) < len(wanted) or not every >= set(wanted):
+        raise OperandError(f"the result of '{equation}' repeats a label, or has one that no operand has")
+    return given, wanted
+
+
+def einsum(equation: str, operands: Sequence[Tensor]) -> Tensor:
+    """NumPy's `einsum`, for operands of one dtype. They are multiplied from left to right."""
+    given, wanted = parse(equation, operands)
+    factors = list(map(_take_diagonals, operands, given))
     sizes: dict[str, Dim] = {}
     for x, labels in factors:
         for label, size in zip(labels, x.shape, strict=True):
             (sizes[label],) = t.broadcast_shapes((sizes.get(label, 1),), (size,))
-    once = sorted(label for label, count in Counter(left).items() if count == 1 and label.isalpha())
-    wanted = _labels(right if arrow else "..." + "".join(once), sum(map(str.isdigit, sizes)))
-    if len(set(wanted)) < len(wanted) or not sizes.keys() >= set(wanted):
-        raise OperandError(f"the result of '{equation}' repeats a label, or has one that no operand has")
     factors = [_Labelled(t.broadcast_to(x, [sizes[label] for label in labels]), labels) for x, labels in factors]
     result, *rest = factors
     while rest:

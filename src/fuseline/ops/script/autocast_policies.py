@@ -15,6 +15,7 @@ from fuseline.ir import dims
 from fuseline.ir.types import BFLOAT16, FLOAT16, FLOAT32, DType
 from fuseline.ops.aten.arguments import tensors_in
 from fuseline.ops.aten.dtypes import promote_types
+from fuseline.ops.composites.einsum import parse
 from fuseline.ops.script.values import Item
 from fuseline.trace import Tensor
 
@@ -119,10 +120,8 @@ def matrix_power(low: DType, x: Tensor, n: Item) -> DType | None:
 @_rule("einsum")
 def einsum(low: DType, equation: str, tensors: Sequence[Tensor], path: Sequence[int] | None = None) -> DType | None:
     """Operands are joined in pairs, and only a pair that sums over an axis of both is a matrix product."""
-    left, _, kept = equation.replace(" ", "").partition("->")
-    kept = kept if "->" in equation else "."
-    kept += "".join(label for label in left if left.count(label) == 1 and "->" not in equation)
-    factors = [(_long_axes(term, x), x.dtype) for term, x in zip(left.split(","), tensors, strict=True)]
+    given, kept = parse(equation, tensors)
+    factors = [(_long_axes(labels, x), x.dtype) for labels, x in zip(given, tensors, strict=True)]
     for step in range(len(factors) - 1):
         first, second = sorted(path[2 * step : 2 * step + 2]) if path else (0, 1)
         (b, b_dtype), (a, a_dtype) = factors.pop(second), factors.pop(first)
@@ -133,9 +132,7 @@ def einsum(low: DType, equation: str, tensors: Sequence[Tensor], path: Sequence[
     return factors[0][1] if factors[0][1] in ELIGIBLE else None
 
 
-def _long_axes(term: str, x: Tensor) -> set[str]:
-    """The labels of the axes whose size is not 1, with a dot for those under the ellipsis."""
-    labels = term.replace("...", "." * (x.rank - len(term) + 3))
+def _long_axes(labels: Sequence[str], x: Tensor) -> set[str]:
     return {label for label, size in zip(labels, x.shape, strict=True) if not t.holds(dims.equal(size, 1))}
 
 
