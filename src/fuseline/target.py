@@ -1,4 +1,7 @@
-"""The description of a CPU, from which kernels compute their vector widths and tiles."""
+"""The description of a CPU, from which kernels compute their vector widths and tiles, and the cost model its cycles.
+
+Every field is part of the key under which generated code is stored.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,13 @@ class Target:
     vector_bytes: int
     registers: int
     converts_half: bool  # It has instructions between float16 and float32.
-    l2_bytes: int = 512 * 1024
+    fma_rate: int = 2  # Vector multiply-adds that a core starts in a cycle.
+    l2_bytes: int = 512 << 10
+    l3_bytes: int = 4 << 20  # What one core can count on in the shared cache, however large that is.
+    # Bytes that one core moves in a cycle. No system reports these, so they are those of recent servers.
+    l2_speed: float = 24
+    l3_speed: float = 12
+    memory_speed: float = 3.6
     guard_pages: str = ""  # For debugging: "before" or "after" puts every buffer right beside a page that faults.
 
     @property
@@ -47,7 +56,8 @@ def generic_target(level: str, triple: str) -> Target:
     if not triple.startswith("x86_64"):
         return Target("baseline", triple, "generic", "", vector_bytes=16, registers=32, converts_half=True)
     rank = LEVELS.index(level)
-    return Target(level, triple, f"x86-64-v{rank + 2}", "", 16 << rank, 32 if level == "avx512" else 16, rank > 0)
+    registers, fma_rate = 32 if level == "avx512" else 16, 1 if level == "baseline" else 2
+    return Target(level, triple, f"x86-64-v{rank + 2}", "", 16 << rank, registers, rank > 0, fma_rate)
 
 
 def host_levels() -> list[str]:
@@ -71,7 +81,8 @@ def host_target() -> Target:
 def _host_target(cap: str) -> Target:
     levels = host_levels()
     target = generic_target(cap if cap in levels else levels[-1], llvm.get_process_triple())
-    target = replace(target, l2_bytes=system.cache_bytes(2) or target.l2_bytes)
+    l3_bytes = min(system.cache_bytes(3) or target.l3_bytes, target.l3_bytes)
+    target = replace(target, l2_bytes=system.cache_bytes(2) or target.l2_bytes, l3_bytes=l3_bytes)
     if target.level != levels[-1] or target.level == "baseline":
         return target
     return replace(target, cpu=llvm.get_host_cpu_name(), features=llvm.get_host_cpu_features().flatten())

@@ -60,7 +60,7 @@ class Program:
                 result = action(self, x)
             except OperandError:
                 continue
-            if dims.estimate(result.size) <= MOST_ELEMENTS and result.rank <= 5:
+            if dims.traced_value(result.size) <= MOST_ELEMENTS and result.rank <= 5:
                 self.pool.append(result)
                 if x in self.inexact or action in ROUNDING:
                     self.inexact.add(result)

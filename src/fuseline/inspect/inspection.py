@@ -85,11 +85,11 @@ def inspect(table: VersionTable, arrays: Sequence[Array], guards: list[str], in_
 
 
 def _size(value: Value) -> int:
-    return dims.estimate(dims.product(value.shape)) * value.dtype.itemsize
+    return dims.traced_value(dims.product(value.shape)) * value.dtype.itemsize
 
 
 def _type(value: Value) -> str:
-    return f"{value.dtype}[{', '.join(str(dims.estimate(size)) for size in value.shape)}]"
+    return f"{value.dtype}[{', '.join(str(dims.traced_value(size)) for size in value.shape)}]"
 
 
 class _Tour:

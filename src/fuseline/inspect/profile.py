@@ -55,7 +55,7 @@ def profile(table: VersionTable, arrays: Sequence[Array], seconds: float = 1.0) 
 
 def _describe(group: Node, seconds: float, runs: float) -> KernelTime:
     assert group.subgraph is not None
-    shape, flops = tuple(map(dims.estimate, group.output.shape)), runs * sum(map(_flops, group.subgraph.nodes))
+    shape, flops = tuple(map(dims.traced_value, group.output.shape)), runs * sum(map(_flops, group.subgraph.nodes))
     return KernelTime(ir.group_name(group), sources_of(group.subgraph), shape, seconds, flops)
 
 
@@ -68,7 +68,7 @@ def sources_of(body: Graph) -> tuple[str, ...]:
 
 
 def _flops(node: Node) -> float:
-    result, *operands = (tuple(map(dims.estimate, value.shape)) for value in (node.output, *node.inputs))
+    result, *operands = (tuple(map(dims.traced_value, value.shape)) for value in (node.output, *node.inputs))
     if node.kind == "fsl::attention":
         return 2 * math.prod(result[:-1]) * operands[1][-2] * (operands[1][-1] + result[-1])
     if node.kind == "fsl::winograd_conv":

@@ -54,7 +54,7 @@ def _results(root: ScriptObject, function: Function, samples: list[Any]) -> list
     graph, _ = trace_method(root, function, names, list(map(from_torch, samples)), {})
     random, arrays = np.random.default_rng(0), []
     for value in graph.inputs:
-        shape = list(map(dims.estimate, value.shape))
+        shape = list(map(dims.traced_value, value.shape))
         arrays.append(np.asarray(random.normal(size=shape) if value.dtype in FLOATS else np.ones(shape), value.dtype))
     return list(interpret(graph, arrays))
 

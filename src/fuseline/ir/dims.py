@@ -116,7 +116,8 @@ class Symbol(Atom):
     """An integer that is known only at run time. Symbols of one name are the same symbol.
 
     `hint` is its value in the call being compiled; a symbol that comes from computed data has none. `below` is an
-    exclusive upper limit that may itself be symbolic, as a loop's extent is for its counter.
+    exclusive upper limit that may itself be symbolic, as a loop's extent is for its counter. `nominal` is the size
+    that code is tuned for: an input's bound, or else a fixed number, so that speed never depends on the first call.
     """
 
     def __init__(
@@ -126,6 +127,14 @@ class Symbol(Atom):
         self.name = name
         self.hint = hint
         self.below = below
+        self.nominal = int(high) if hint is not None and high < LARGEST_SIZE else 64
+        self.is_batch = False
+
+    def as_input_axis(self, axis: int) -> Symbol:
+        """Tune for the sizes that are usual on that axis of an input, unless there is a bound."""
+        if self.interval[1] == LARGEST_SIZE:
+            self.nominal, self.is_batch = (1024, True) if axis == 0 else (256, False)
+        return self
 
     @property
     def symbols(self) -> frozenset[Symbol]:
@@ -374,14 +383,26 @@ def hint(dim: Dim) -> int | None:
     return evaluate(dim, values) if len(values) == len(symbols_of(dim)) else None
 
 
-def estimate(dim: Dim, unknown: int = 64) -> int:
-    """A likely value of `dim`, for choices that affect speed alone."""
-    return evaluate(dim, {symbol: unknown if symbol.hint is None else symbol.hint for symbol in symbols_of(dim)})
+def traced_value(dim: Dim) -> int:
+    """`hint`, with a stand-in for each symbol that has none. It serves reports and PyTorch's strides, never tuning."""
+    return evaluate(dim, {symbol: symbol.nominal if symbol.hint is None else symbol.hint for symbol in symbols_of(dim)})
 
 
-def likely(size: Dim) -> int:
-    """A size to tune for. A symbol is not taken to be small just because it is in the call being compiled."""
-    return size if isinstance(size, int) else max(estimate(size), 32)
+def nominal(dim: Dim, values: Mapping[Symbol, int] | None = None) -> int:
+    """`dim` with `values` for some symbols, and the others at their nominal sizes, which no call affects."""
+    if isinstance(dim, int):
+        return dim
+    return max(evaluate(dim, {symbol: symbol.nominal for symbol in dim.symbols} | dict(values or {})), 1)
+
+
+def for_one_sample(dim: Dim) -> int:
+    """`nominal`, at a batch of 1: the case in which threads find the least work to share."""
+    return nominal(dim, {symbol: 1 for symbol in symbols_of(dim) if symbol.is_batch})
+
+
+def likely(dim: Dim) -> int:
+    """A size to tune a loop for. A symbolic one is never taken to be small, since a short loop costs little anyway."""
+    return dim if isinstance(dim, int) else max(nominal(dim), 32)
 
 
 def coefficient(dim: Dim, symbol: Symbol) -> Dim | None:

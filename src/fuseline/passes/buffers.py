@@ -22,7 +22,7 @@ def planned_bytes(value: Value) -> int:
     count = dims.product(value.shape)
     bounded = (symbol for symbol in dims.symbols_of(count) if symbol.hint is not None)
     bounds = {symbol: int(symbol.interval[1]) for symbol in bounded if symbol.interval[1] < dims.LARGEST_SIZE}
-    return max(dims.estimate(count), dims.estimate(dims.substitute(count, bounds))) * value.dtype.itemsize
+    return max(dims.traced_value(count), dims.traced_value(dims.substitute(count, bounds))) * value.dtype.itemsize
 
 
 @dataclass

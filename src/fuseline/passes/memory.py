@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from fuseline.ir import dims
 from fuseline.ir.graph import Block, Graph, Node, Value
-from fuseline.passes.buffers import Buffer, MemoryPlan, planned_bytes
+from fuseline.passes.buffers import Buffer, MemoryPlan
 from fuseline.passes.groups import overwritten_input
 from fuseline.prims.control import IF, LOOP
 
@@ -47,7 +47,8 @@ class _Planner:
     def allocate(self, value: Value, on_heap: bool = False) -> Buffer:
         """The smallest free slot that is large enough, else the largest; among equals, the one likeliest in cache."""
         on_heap = on_heap or self.all_on_heap or not is_sized_at_entry(value)
-        place, needed = "heap" if on_heap else "arena", planned_bytes(value)
+        place = "heap" if on_heap else "arena"
+        needed = dims.for_one_sample(dims.product(value.shape)) * value.dtype.itemsize
         if free := self.free[place]:
             buffer = min(
                 reversed(free), key=lambda slot: (self.slot_bytes[slot] < needed, abs(self.slot_bytes[slot] - needed))

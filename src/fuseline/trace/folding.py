@@ -67,7 +67,7 @@ def _constant(node: Node, array: Array) -> Node:
 
 def _would_inflate(node: Node, arrays: list[Array]) -> bool:
     """A broadcast or a ramp is cheaper to compute than to store. Padding a weight to whole tiles is allowed."""
-    stored, size = sum(array.size for array in arrays), dims.estimate(dims.product(node.output.shape))
+    stored, size = sum(array.size for array in arrays), dims.nominal(dims.product(node.output.shape))
     return size > stored if node.kind == "fsl::broadcast" else size > max(SMALL, stored * 16)
 
 

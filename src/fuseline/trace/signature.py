@@ -44,7 +44,8 @@ def trace_function(function: TensorFunction, examples: Sequence[Example], hinted
         shape: list[Dim] = []
         for name, size, bound in zip_longest(example.symbols, example.array.shape, example.bounds):
             if name is not None and (name, size) not in symbols:
-                symbols[name, size] = trace.symbol(name, high=bound or LARGEST_SIZE, hint=size if hinted else None)
+                symbol = trace.symbol(name, high=bound or LARGEST_SIZE, hint=size if hinted else None)
+                symbols[name, size] = symbol.as_input_axis(len(shape))
             shape.append(size if name is None else symbols[name, size])
         arrays[graph.add_input(TensorType(example.array.dtype, tuple(shape)), example.name)] = example.array
     with trace:

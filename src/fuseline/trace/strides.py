@@ -52,7 +52,7 @@ def agreement(shape: Shape, first: Shape, second: Shape) -> list[Dim]:
 
 def memory_order(strides: Shape) -> list[int]:
     """The axes from the slowest to the fastest."""
-    return sorted(range(len(strides)), key=lambda axis: -dims.estimate(strides[axis]))
+    return sorted(range(len(strides)), key=lambda axis: -dims.traced_value(strides[axis]))
 
 
 def is_dense(shape: Shape, strides: Shape) -> bool:
@@ -64,7 +64,7 @@ def looks_channels_last(shape: Shape, strides: Shape) -> bool:
     """Whether a convolution or pooling of this tensor gives a channels-last result."""
     if len(shape) not in (4, 5) or strides[1] == 0 or 0 in shape:
         return False
-    sizes, steps = [dims.estimate(size) for size in shape], [dims.estimate(stride) for stride in strides]
+    sizes, steps = [dims.traced_value(size) for size in shape], [dims.traced_value(stride) for stride in strides]
     least = steps[1]
     for axis in (1, *range(len(shape) - 1, 1, -1), 0):
         if steps[axis] < least or (axis == 0 and least == steps[1]):  # A tie means that both formats fit.
@@ -98,14 +98,14 @@ def preserved(shape: Shape, strides: Shape) -> Shape:
 
 
 def _ordered_like(shape: Shape, operands: Sequence[Shape]) -> Shape:
-    steps = [[dims.estimate(stride) for stride in strides] for strides in operands]
+    steps = [[dims.traced_value(stride) for stride in strides] for strides in operands]
 
     def is_slower(a: int, b: int) -> bool | None:
         for strides in steps:
             if strides[a] and strides[b]:
                 if strides[a] != strides[b]:
                     return strides[a] > strides[b]
-                if dims.estimate(shape[a]) > dims.estimate(shape[b]):
+                if dims.traced_value(shape[a]) > dims.traced_value(shape[b]):
                     return True
         return None
 

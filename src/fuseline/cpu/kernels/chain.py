@@ -32,7 +32,7 @@ def convolutions(graph: Graph) -> list[Node]:
 
 def _span(conv: Node) -> int:
     """How many rows of its input one row of the result reads."""
-    return int((dims.estimate(conv.inputs[1].shape[0]) - 1) * conv.attrs["dilations"][0] + 1)
+    return int((dims.nominal(conv.inputs[1].shape[0]) - 1) * conv.attrs["dilations"][0] + 1)
 
 
 def _one_row(shape: Shape) -> Shape:

@@ -8,15 +8,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from fuseline.codegen import memory, transposing
 from fuseline.codegen.elements import Elements
 from fuseline.codegen.frame import LINE, Frame, Site
+from fuseline.codegen.halves import HALVES
 from fuseline.codegen.registers import Register
 from fuseline.codegen.sums import is_long
+from fuseline.cpu import cost
 from fuseline.cpu.kernel_cache import KernelFrame
 from fuseline.cpu.kernels import epilogue
 from fuseline.cpu.kernels.tile import Operands, RowSplit, Tile, add_to_totals, choose_tile, multiply
@@ -28,13 +30,12 @@ from fuseline.passes.backend import Absorbs, KernelSpec
 from fuseline.prims import indices
 from fuseline.prims.define import Array
 from fuseline.prims.indices import Index
+from fuseline.target import Target
 
 _CHUNK_BYTES = 48 * 1024  # Of a panel, multiplied with every row of a block before the next.
 _BLOCK_SHARE_OF_L2 = 0.25
-_MOST_BLOCK_TILES = 36
-_LEAST_FOLDED_DEPTH = 48
+_LEAST_BLOCK_TILES, _MOST_BLOCK_TILES = 4, 36
 _FEW_PANELS = 4  # For each thread.
-_STRIP_BYTES = 4 * 1024 * 1024  # Of weights, which stay in the last cache while every block of rows passes them.
 _PREFETCH_FROM_BYTES = 64 * 1024
 _FEW_ROWS = 24  # With more, a product is bound by arithmetic, and widening weights in the tile only adds to that.
 _MOST_ALTERNATING = 4  # A thread's weights, as a multiple of its second cache.
@@ -109,7 +110,7 @@ def row_or_zeros(frame: Frame, x: Value, index: Index, inside: Sequence[Dim], le
 
 def _conv_problem(node: Node) -> Problem:
     (x, weight), attrs, groups = node.inputs, node.attrs, node.attrs["groups"]
-    *kernel, depth, channels = map(dims.estimate, weight.shape)
+    *kernel, depth, channels = map(dims.nominal, weight.shape)
     # Without padding between them, the taps of one kernel row are one contiguous run.
     unbroken = attrs["before"][-1] == attrs["after"][-1] == 0 and attrs["dilations"][-1] == groups == 1
     joined = kernel[-1] if unbroken and indices.stride_of(x, -2) == depth else 1
@@ -192,66 +193,77 @@ class _Contraction:
         self.problem = problem = _conv_problem(node) if node.kind == "fsl::conv" else _matmul_problem(node)
         self.taps = math.prod(problem.taps)
         self.depth = self.taps * problem.run
-        may_fold = self.is_packed and problem.run % 2 == 0 and dims.estimate(self.depth) >= _LEAST_FOLDED_DEPTH
+        may_fold = self.is_packed and problem.run % 2 == 0 and likely(self.depth) >= cost.LEAST_FOLDED_DEPTH
         self.tile = tile = choose_tile(frame.target, problem.columns, node.output.dtype, stored, may_fold)
         self.split = RowSplit(dims.product(problem.rows), tile)
         self.panels = dims.ceil_divide(problem.columns, tile.width)
 
-        chunk = _CHUNK_BYTES // tile.row_bytes
+        # Narrow weights are widened in the tile for a few rows, and for more once for a whole block, into scratch.
+        self.is_widened = dims.less(_FEW_ROWS, self.split.total) if tile.stored in HALVES else 0
+        self.wide_split = RowSplit(self.split.total, replace(tile, stored=tile.dtype), least=_FEW_ROWS + 1)
+
+        chunk = _CHUNK_BYTES // (tile if self.is_widened == 0 else self.wide_split.tile).row_bytes
         self.run_step = _even_step(problem.run, chunk, tile.unroll)
         self.tap_step = _even_step(self.taps, max(chunk // self.run_step, 1))
-        row_bytes = likely(problem.row_footprint) * tile.dtype.itemsize
-        self.weight_bytes = likely(self.panels) * likely(self.depth) * tile.row_bytes
-        keeps_rows = self._keeps_rows(row_bytes, threads)
-        fitting = int(frame.target.l2_bytes * _BLOCK_SHARE_OF_L2) // (row_bytes * tile.rows)
-        self.most_tiles = _even_step(self.split.tiles, min(max(fitting, 4), _MOST_BLOCK_TILES))
-        self.blocks = dims.ceil_divide(self.split.tiles, self.most_tiles)
-        self.block_tiles: Dim = self.most_tiles
-        across = likely(dims.product(problem.batch) * self.panels)
-        is_uneven = across % threads and across < _FEW_PANELS * threads
-        if keeps_rows or is_uneven:  # Each thread gets as many blocks as the others.
-            self.blocks = dims.minimum(dims.ceil_divide(self.blocks, threads) * threads, self.split.tiles)
-            self.block_tiles = dims.ceil_divide(self.split.tiles, dims.maximum(self.blocks, 1))
-            self.blocks = dims.ceil_divide(self.split.tiles, dims.maximum(self.block_tiles, 1))
-
-        # Threads take consecutive units. They divide whichever operand is larger, and each reads all of the other.
-        outweighs = self.weight_bytes > likely(self.split.total) * row_bytes
-        by_columns = outweighs and not keeps_rows and isinstance(self.panels, int)
-        strips = threads * math.ceil(self.weight_bytes / threads / _STRIP_BYTES) if by_columns else 1
-        self.strip_panels = dims.ceil_divide(self.panels, strips)
-        self.grid = (*problem.batch, strips, self.blocks, self.strip_panels)
-
-        # In a loop, weights that just overflow the cache would all be evicted before their next use. Every other
-        # iteration therefore takes the panels last first, and starts with those that are still there.
-        self.backwards: Dim = 0
-        fullness = self.weight_bytes / threads / frame.target.l2_bytes
-        if self.is_packed and by_columns and 0.5 < fullness <= _MOST_ALTERNATING:
-            self.backwards = frame.symbol(frame.argument("iteration", INT64) & 1, 2)
+        self.weight_bytes = self.panels * self.depth * tile.row_bytes
+        self._divide_among(threads)
 
         self.table = frame.scratch(self.most_tiles * self.taps * tile.rows, INT64)
         self.sums = frame.scratch(self.most_tiles * tile.rows * tile.width, tile.dtype)
         self.is_long = is_long(self.depth, tile.dtype)  # Each chunk is then summed afresh, and added to `totals`.
         if self.is_long != 0:
             self.totals = frame.scratch(self.most_tiles * tile.rows * tile.width, FLOAT64)
-        if not self.is_packed:
+        if not self.is_packed or self.is_widened != 0:
             self.packed = frame.scratch(self.tap_step * self.run_step * tile.width, tile.dtype)
 
-    def _keeps_rows(self, row_bytes: int, threads: int) -> bool:
+    def _divide_among(self, threads: int) -> None:
+        """Lay out the units. Every choice is a condition on the sizes, so symbolic ones are settled at each call."""
+        problem, target, tiles = self.problem, self.frame.target, self.split.tiles
+        row_bytes = problem.row_footprint * self.tile.dtype.itemsize
+        fitting = int(target.l2_bytes * _BLOCK_SHARE_OF_L2) // (likely(row_bytes) * self.tile.rows)
+        fewest = _LEAST_BLOCK_TILES * (1 if self.is_widened == 0 else 2)  # A block's tiles share the cost of widening.
+        self.most_tiles = _even_step(tiles, min(max(fitting, fewest), _MOST_BLOCK_TILES))
+
+        keeps_rows, across = self._keeps_rows(row_bytes, threads), dims.product(problem.batch) * self.panels
+        is_uneven = dims.less(0, across % threads) * dims.less(across, _FEW_PANELS * threads)
+        is_balanced = dims.maximum(keeps_rows, is_uneven)  # Each thread then gets as many blocks as the others.
+        blocks = dims.minimum(dims.ceil_divide(dims.ceil_divide(tiles, self.most_tiles), threads) * threads, tiles)
+        self.block_tiles = dims.choose(is_balanced, dims.ceil_divide(tiles, dims.maximum(blocks, 1)), self.most_tiles)
+        self.blocks = dims.ceil_divide(tiles, dims.maximum(self.block_tiles, 1))
+
+        # Threads take consecutive units. They divide whichever operand is larger, and each reads all of the other.
+        # A strip of the weights stays in the last cache while every block of rows passes it.
+        outweighs = dims.less(self.split.total * row_bytes, self.weight_bytes) if isinstance(self.panels, int) else 0
+        by_columns, share = outweighs * (1 - keeps_rows), likely(self.weight_bytes) / threads
+        self.strips = dims.maximum(by_columns * threads * math.ceil(share / target.l3_bytes), 1)
+        self.strip_panels = dims.ceil_divide(self.panels, self.strips)
+        self.units = dims.product(problem.batch) * self.strips * self.blocks * self.strip_panels
+
+        # In a loop, weights that just overflow the cache would all be evicted before their next use. Every other
+        # iteration therefore takes the panels last first, and starts with those that are still there.
+        self.backwards: Dim = 0
+        if self.is_packed and by_columns != 0 and 0.5 < share / target.l2_bytes <= _MOST_ALTERNATING:
+            is_odd = self.frame.symbol(self.frame.argument("iteration", INT64) & 1, 2)
+            self.backwards = self.frame.named(is_odd * by_columns, 2)
+
+    def _keeps_rows(self, row_bytes: Dim, threads: int) -> Dim:
         """Whether every thread had better read all the weights, so that its rows stay with it for the next kernel."""
-        if not self.is_packed or threads == 1 or likely(self.split.tiles) < 2 * threads:
-            return False
+        if not self.is_packed or threads == 1 or likely(self.weight_bytes) > self.frame.target.l2_bytes:
+            return 0
         # Divided by columns, a thread reads every row, and its share of the result goes to another core and back.
-        moved = row_bytes + 2 * likely(self.problem.columns) * self.tile.dtype.itemsize // threads
-        return self.weight_bytes <= min(likely(self.split.total) * moved, self.frame.target.l2_bytes)
+        moved = row_bytes + 2 * self.problem.columns * self.tile.dtype.itemsize // threads
+        return dims.at_most(2 * threads, self.split.tiles) * dims.at_most(self.weight_bytes, self.split.total * moved)
 
     def emit(self) -> None:
-        frame = self.frame
-        with frame.units(self.grid) as (*batch, strip, block, place):
-            first = block * self.block_tiles
-            tiles = frame.named(dims.minimum(self.split.tiles - first, self.block_tiles), self.most_tiles + 1)
-            with frame.on_change(indices.linearize((*batch, block), (*self.problem.batch, self.blocks))):
+        frame, problem = self.frame, self.problem
+        strips, blocks, strip_panels = map(frame.named, (self.strips, self.blocks, self.strip_panels))
+        block_tiles = frame.named(self.block_tiles)
+        with frame.units((*problem.batch, strips, blocks, strip_panels)) as (*batch, strip, block, place):
+            first = block * block_tiles
+            tiles = frame.named(dims.minimum(self.split.tiles - first, block_tiles), self.most_tiles + 1)
+            with frame.on_change(indices.linearize((*batch, block), (*problem.batch, blocks))):
                 self._fill_table(tuple(batch), first, tiles)
-            panel = strip * self.strip_panels + place + self.backwards * (self.strip_panels - 1 - 2 * place)
+            panel = strip * strip_panels + place + self.backwards * (strip_panels - 1 - 2 * place)
             with frame.when(dims.less(panel, self.panels)):
                 self._sweep(tuple(batch), first, tiles, frame.named(panel, self.panels))
 
@@ -286,6 +298,9 @@ class _Contraction:
             tap, skip = tap_chunk * self.tap_step, run_chunk * self.run_step
             taps, run = dims.minimum(self.taps - tap, self.tap_step), dims.minimum(problem.run - skip, self.run_step)
             weights = self._chunk(batch, panel, tap * problem.run + skip, taps * run)
+            if self.is_widened != 0:
+                with frame.when(self.is_widened):
+                    self._widen(weights, taps * run)
             # While this chunk is multiplied, each tile prefetches its share of the next one.
             pace = frame.named(dims.ceil_divide(tile.unroll * tile.row_bytes, tiles))
             is_last = dims.equal(tap_chunk + run_chunk + 2, sum(chunks))
@@ -305,7 +320,11 @@ class _Contraction:
                     ahead=memory.offset(weights, sizes(following + number * pace * taps * (run // tile.unroll))),
                     pace=sizes(pace),
                 )
-                multiply(self.split, sizes(height), operands, self._prefetches)
+                with frame.when(1 - self.is_widened):
+                    multiply(self.split, sizes(height), operands, self._prefetches)
+                if self.is_widened != 0:
+                    with frame.when(self.is_widened):
+                        multiply(self.wide_split, sizes(height), replace(operands, panel=self.packed), self._prefetches)
                 if self.is_long != 0:
                     with frame.when(self.is_long, likelihood=0):
                         totals = sizes.address(self.totals, place, FLOAT64)
@@ -327,17 +346,21 @@ class _Contraction:
         pack_panel(frame, tile, self.packed, panel, frame.named(depth), problem.columns, right, element, turned)
         return self.packed
 
+    def _widen(self, weights: Register, depth: Dim) -> None:
+        frame, tile, lanes = self.frame, self.tile, self.tile.lanes * self.tile.fold
+        with frame.code.loop(0, frame.sizes(depth * tile.width), tile.vectors * lanes) as first:
+            narrow, wide = memory.offset(weights, first, tile.stored), memory.offset(self.packed, first, tile.dtype)
+            for place in range(0, tile.vectors * lanes, lanes):
+                vector = memory.load(memory.offset(narrow, place, tile.stored), tile.stored, lanes)
+                memory.store(memory.offset(wide, place, tile.dtype), vector)
+
     def _prefetches(self, height: int) -> int:
         # With a row or two there is no arithmetic to hide behind, and the CPU's own prefetcher streams faster.
-        if not self.is_packed or self.weight_bytes < _PREFETCH_FROM_BYTES or height <= 2:
+        if not self.is_packed or likely(self.weight_bytes) < _PREFETCH_FROM_BYTES or height <= 2:
             return 0
-        tiles = (
-            self.block_tiles
-            if isinstance(self.block_tiles, int) and isinstance(self.blocks, int)
-            else 1
-            if 2 * height <= self.tile.rows
-            else 3
-        )
+        tiles = 1 if 2 * height <= self.tile.rows else 3  # A guess: a short tile is usually alone in its block.
+        if isinstance(self.block_tiles, int) and isinstance(self.blocks, int):
+            tiles = self.block_tiles
         return math.ceil(self.tile.unroll * self.tile.row_bytes / LINE / tiles)
 
     def _finish(self, batch: Index, start: Dim, height: Dim, panel: Dim, sums: Register) -> None:
@@ -359,17 +382,27 @@ def _emit(frame: KernelFrame, node: Node) -> tuple[Dim, Dim]:
     problem, tile = contraction.problem, contraction.tile
     # A few rows take as long as four, since loading the weights is then what bounds them.
     steps = dims.product(problem.batch) * dims.maximum(contraction.split.total, 4) * contraction.panels * tile.vectors
-    return dims.product(contraction.grid), steps * (contraction.depth + 8) // 2
+    return contraction.units, steps * (contraction.depth + 8) // 2
+
+
+def _cycles(node: Node, target: Target) -> float:
+    if node.kind == "fsl::conv":
+        return cost.tiled(target, cost.Convolution.of(node))
+    *rows, columns = map(dims.for_one_sample, node.output.shape)
+    lanes = target.vector_bytes // node.output.dtype.itemsize
+    return cost.product(target, math.prod(rows), dims.for_one_sample(node.inputs[0].shape[-1]), columns, lanes)
 
 
 def _weight_storage(node: Node, constants: Mapping[Value, Array]) -> DType | None:
-    """The type to pack a constant right operand in: a narrow one if that loses nothing and pays.
+    """The type to pack a constant right operand in: a narrow one if that loses nothing and rows may be few.
 
     Any other right operand is packed as the kernel runs.
     """
     if (weight := constants.get(node.inputs[1])) is None:
         return None
-    if weight.dtype == FLOAT32 and dims.estimate(dims.product(node.output.shape[:-1])) <= _FEW_ROWS:
+    rows = dims.product(node.output.shape[:-1])  # A sequence may be one token long, but an image is rarely one pixel.
+    fewest = dims.interval(rows)[0] if node.kind == "fsl::matmul" else dims.for_one_sample(rows)
+    if weight.dtype == FLOAT32 and fewest <= _FEW_ROWS:
         return next((dtype for dtype in (BFLOAT16, FLOAT16) if _is_exact(weight, dtype)), FLOAT32)
     return weight.dtype
 
@@ -385,7 +418,7 @@ KERNELS = [
     KernelSpec(
         ["fsl::matmul", "fsl::conv"],
         _emit,
-        cost=lambda node, target: 1,
+        cost=_cycles,
         absorbs=Absorbs.VIEWS | Absorbs.PRODUCERS | Absorbs.EPILOGUE,
         in_memory=[0],
         variant=_weight_storage,

@@ -16,6 +16,7 @@ from fuseline.codegen.frame import Frame, Site
 from fuseline.codegen.halves import register_dtype
 from fuseline.codegen.registers import Register
 from fuseline.codegen.sums import is_long
+from fuseline.cpu import cost
 from fuseline.cpu.kernels import epilogue
 from fuseline.cpu.kernels.contraction import row_or_zeros, tap_source
 from fuseline.ir import dims
@@ -29,21 +30,11 @@ from fuseline.target import Target
 MOST_UNROLLED = 64  # Multiplications for each pixel. Beyond that, all but the kernel's last axis are loops.
 
 
-def is_depthwise(node: Node) -> bool:
-    return node.kind == "fsl::conv" and node.inputs[1].shape[-2:] == (1, node.attrs["groups"]) != (1, 1)
-
-
-def fills_vectors(depth: int, outputs: int, lanes: int) -> bool:
-    """Whether several groups of `depth` inputs and so many `outputs` make up one vector, which holds their inputs."""
-    return depth <= outputs < lanes and lanes % outputs == 0
-
-
-def has_narrow_groups(node: Node, target: Target) -> bool:
-    if node.kind != "fsl::conv" or node.attrs["groups"] == 1:
-        return False
-    *kernel, depth, channels = map(dims.estimate, node.inputs[1].shape)
-    lanes, outputs = target.vector_bytes // register_dtype(node.output.dtype).itemsize, channels // node.attrs["groups"]
-    return fills_vectors(depth, outputs, lanes) and kernel[-1] * depth <= MOST_UNROLLED
+def has_narrow_groups(target: Target, conv: cost.Convolution) -> bool:
+    """Whether the outputs of several whole groups make up one vector, which can hold their inputs too."""
+    lanes = conv.lanes(target)
+    fills_vectors = conv.depth <= conv.outputs < lanes and lanes % conv.outputs == 0
+    return conv.groups > 1 and fills_vectors and conv.kernel[-1] * conv.depth <= MOST_UNROLLED
 
 
 class _Depthwise:
@@ -53,7 +44,7 @@ class _Depthwise:
         self.frame, self.node, self.elements = frame, node, Elements(frame)
         self.x, self.weight = node.inputs
         *lines, self.length, self.channels = node.output.shape
-        *self.kernel, self.depth, channels = map(dims.estimate, self.weight.shape)
+        *self.kernel, self.depth, channels = map(dims.nominal, self.weight.shape)
         self.dtype, self.outputs = register_dtype(self.x.dtype), channels // node.attrs["groups"]
         self.lanes = frame.target.vector_bytes // self.dtype.itemsize
         self.looped = 0 if math.prod(self.kernel) * self.depth <= MOST_UNROLLED else len(self.kernel) - 1
@@ -126,7 +117,8 @@ KERNELS = [
     KernelSpec(
         ["fsl::conv"],
         _emit,
-        has_narrow_groups,
+        accepts=lambda node, target: has_narrow_groups(target, cost.Convolution.of(node)),
+        cost=lambda node, target: cost.across_channels(target, cost.Convolution.of(node)),
         absorbs=Absorbs.VIEWS | Absorbs.PRODUCERS | Absorbs.EPILOGUE,
         in_memory=[0],
     )

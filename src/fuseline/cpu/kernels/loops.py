@@ -87,7 +87,7 @@ def _choose(module: Module, graph: Graph, nest: Nest) -> Schedule:
     costs: dict[Schedule, float] = {}
     for schedule in _schedules(nest, module.target.lanes):
         trial, extent = _try(module, graph, nest, schedule), _extent(nest, schedule.inner)
-        # Sizes that are symbols are guessed anew for each product of them, so costs are compared per element.
+        # `likely` of a product need not be the product of its factors' `likely`, so costs are compared per element.
         costs[schedule] = trial.code.cost / likely(_unit_count(nest, schedule)) / _unit_size(nest, schedule)
         is_regular = schedule.lanes > 1 and not schedule.turned and not trial.irregular_accesses
         if is_regular and likely(extent) >= 4 * schedule.lanes:
@@ -113,8 +113,10 @@ def _is_shared(nest: Nest, schedule: Schedule) -> bool:
     """Whether the innermost loop is cut into several units."""
     if nest.whole_from is not None:
         return False
-    rows = dims.estimate(_extent(nest, _outer(nest, schedule)))
-    return rows < 32 and dims.interval(_extent(nest, schedule.inner))[1] > nest.share
+    rows, extent = _extent(nest, _outer(nest, schedule)), _extent(nest, schedule.inner)
+    if not isinstance(rows, int) and dims.interval(extent)[0] > LONG_SHARE:  # As in a decoder's step, of one row.
+        return True
+    return dims.for_one_sample(rows) < 32 and dims.interval(extent)[1] > nest.share
 
 
 def _unit_size(nest: Nest, schedule: Schedule) -> int:

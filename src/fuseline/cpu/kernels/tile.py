@@ -16,15 +16,13 @@ from fuseline.codegen import memory
 from fuseline.codegen.builder import Code, Module, Variable
 from fuseline.codegen.frame import LINE
 from fuseline.codegen.registers import POINTER, Register
+from fuseline.cpu import cost
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim, likely
 from fuseline.ir.types import BOOL, FLOAT32, FLOAT64, FLOATS, INT16, INT32, INT64, DType
 from fuseline.prims.define import Array
 from fuseline.target import Target
 
-_MOST_ROWS = 8  # Each row's pointer takes a general register.
-_BUSY_SUMS = 8  # Two multiply-add units, four cycles each: fewer independent sums leave them idle.
-_FOLDING_COST = 1.2  # Its results are finished in half-vectors.
 _PAIR_INSTRUCTIONS = {
     16: ("baseline", "llvm.x86.sse2.pmadd.wd"),
     32: ("avx2", "llvm.x86.avx2.pmadd.wd"),
@@ -71,25 +69,15 @@ class Tile:
 def choose_tile(
     target: Target, columns: Dim, dtype: DType, stored: DType | None = None, may_fold: bool = False
 ) -> Tile:
-    """The tile that fits the registers and wastes the least on padding columns and on loads.
+    """The cheapest tile for so many columns.
 
     Few columns leave lanes idle, and cost a load for every product. Folding the depth in two mends both.
     `may_fold` promises that the panels are packed by `Tile.packing`, and that every call's skip and depth are even.
     """
     lanes = target.vector_bytes // dtype.itemsize
-
-    def cycles(tile: Tile) -> float:
-        sums = tile.rows * tile.vectors
-        step = max(sums, tile.rows + tile.vectors + 2, _BUSY_SUMS + 1) + 0.2 * tile.rows + 0.5 * tile.vectors
-        step += 0.1 * abs(tile.rows - 6)  # Between shapes with as many sums, six rows have measured best.
-        step *= 1 if tile.fold == 1 else _FOLDING_COST / tile.fold
-        return math.ceil(likely(columns) / tile.width) * step / tile.rows
-
     spare = 2 if stored == INT16 else 1  # For a row's element, and for a product that is not added in place.
-    shapes = [(min((target.registers - vectors - spare) // vectors, _MOST_ROWS), vectors) for vectors in range(1, 5)]
-    folds = (1, 2) if may_fold and dtype == FLOAT32 else (1,)
-    tiles = (Tile(*shape, lanes // fold, dtype, stored or dtype, fold) for fold in folds for shape in shapes)
-    return min(tiles, key=cycles)
+    _, rows, vectors, fold = cost.cheapest_tile(target, likely(columns), lanes, may_fold and dtype == FLOAT32, spare)
+    return Tile(rows, vectors, lanes // fold, dtype, stored or dtype, fold)
 
 
 @dataclass(frozen=True)
@@ -120,6 +108,7 @@ class RowSplit:
 
     total: Dim
     tile: Tile
+    least: int = 1  # What `total` is known to reach.
 
     @property
     def tiles(self) -> Dim:
@@ -138,7 +127,9 @@ class RowSplit:
         """Every height that a tile can have."""
         if isinstance(self.total, int) and isinstance(self.tiles, int):
             return sorted({self.total // self.tiles, -(-self.total // self.tiles)})
-        return list(range(1, self.tile.rows + 1))
+        rows = self.tile.rows
+        lowest = min(total // math.ceil(total / rows) for total in range(self.least, self.least + rows + 1))
+        return list(range(lowest, rows + 1))
 
 
 @dataclass(frozen=True)
@@ -183,7 +174,7 @@ def _tile_function(module: Module, tile: Tile, rows: int, prefetches: int) -> st
     code = Code(module, [POINTER, INT64, INT64, INT64, POINTER, POINTER, BOOL, POINTER, INT64])
     given, dtype = Operands(*code.parameters), tile.dtype
     cells = [(row, column) for row in range(rows) for column in range(tile.vectors)]
-    chains = 1 if len(cells) >= _BUSY_SUMS - 2 else min(2 if len(cells) >= 3 else 4, tile.unroll)
+    chains = 1 if len(cells) >= cost.BUSY_SUMS - 2 else min(2 if len(cells) >= 3 else 4, tile.unroll)
     sums = [{cell: code.variable(0, dtype, tile.lanes * tile.fold) for cell in cells} for _ in range(chains)]
 
     def result(row: int, column: int) -> Register:

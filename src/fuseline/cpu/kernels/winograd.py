@@ -139,7 +139,7 @@ class _Convolution:
 
     def __init__(self, frame: Frame, node: Node) -> None:
         self.frame, self.node = frame, node
-        self.points, self.depth, self.columns = map(dims.estimate, node.inputs[1].shape)
+        self.points, self.depth, self.columns = map(dims.nominal, node.inputs[1].shape)
         self.tile = tile = choose_tile(frame.target, self.columns, FLOAT32)
         self.panels = math.ceil(self.columns / tile.width)
         batch, *extent, _ = node.output.shape

@@ -5,29 +5,34 @@ from __future__ import annotations
 from typing import Any
 
 from fuseline import ir
+from fuseline import trace as t
+from fuseline.cpu import cost
 from fuseline.cpu.kernels.chain import convolutions
-from fuseline.ir import dims
+from fuseline.cpu.size_classes import SizeClasses
 from fuseline.ir.graph import Graph, Node, Value
 from fuseline.ir.types import FLOAT32
 from fuseline.passes.backend import Backend
 from fuseline.passes.groups import FUSED, POINTWISE
+from fuseline.target import Target
 
-_LARGE_BYTES = 1 << 20
-_LEAST_WIDTH = 24  # Of a row, whose pixels are all that share a load of the weights.
-_MOST_WEIGHT_BYTES = 192 << 10  # Every row reads them all.
-_MOST_STAGES = 6
+_MOST_STAGES = 6  # Each one adds to the rows that are made again where a thread starts.
 
 
 def chain_convolutions(graph: Graph, backend: Backend[Any]) -> None:
     chains: dict[Node, list[Node]] = {}  # By their last stage.
-    for group in graph.walk():
-        if (x := _image_of(group)) is None:
-            continue
-        earlier = chains.get(x.node, []) if x.node and x.node.block is group.block and x.use_count == 1 else []
-        if earlier and _pays(x, [*earlier, group]):
-            chains[group] = [*chains.pop(earlier[-1]), group]
-        elif _conv_of(group).attrs["before"][0] == _conv_of(group).attrs["after"][0] == 0:
-            chains[group] = [group]
+    classes = SizeClasses(graph)
+    with t.Trace(graph) as trace:
+        for group in graph.walk():
+            if (x := _image_of(group)) is None:
+                continue
+            conv = _conv_of(group)
+            earlier = chains.get(x.node, []) if x.node and x.node.block is group.block and x.use_count == 1 else []
+            with trace.at(group, conv.origin):
+                joins = 0 < len(earlier) < _MOST_STAGES and _pays(backend.target, classes, [*earlier, group])
+            if joins:
+                chains[group] = [*chains.pop(earlier[-1]), group]
+            elif conv.attrs["before"][0] == conv.attrs["after"][0] == 0:
+                chains[group] = [group]
     for *stages, last in chains.values():
         for stage in reversed(stages):
             ir.merge(stage, last)
@@ -52,9 +57,9 @@ def _image_of(group: Node) -> Value | None:
     return group.inputs[group.subgraph.inputs.index(conv.inputs[0])]
 
 
-def _pays(between: Value, stages: list[Node]) -> bool:
-    convs = list(map(_conv_of, stages))
-    weights = sum(dims.estimate(dims.product(conv.inputs[1].shape)) for conv in convs) * FLOAT32.itemsize
-    is_large = dims.estimate(dims.product(between.shape)) * FLOAT32.itemsize >= _LARGE_BYTES
-    is_wide = dims.estimate(convs[-1].output.shape[2]) >= _LEAST_WIDTH
-    return is_large and is_wide and weights <= _MOST_WEIGHT_BYTES and len(stages) <= _MOST_STAGES
+def _pays(target: Target, classes: SizeClasses, stages: list[Node]) -> bool:
+    def cycles(measure: cost.Measure) -> dict[bool, float]:
+        convs = [cost.Convolution.of(_conv_of(stage), measure) for stage in stages]
+        return {is_chained: cost.last_link(target, convs, is_chained) for is_chained in (False, True)}
+
+    return classes.choose(cycles)

@@ -1,31 +1,52 @@
 """Other forms for the convolutions that would leave most of a tile, or of a vector, idle.
 
-Each gives the result in its form, or None if that does not suit the convolution.
+The cost model picks one. No guard depends on the choice, since an image's size hardly changes it.
 """
 
 from __future__ import annotations
 
-import math
+from collections.abc import Callable
 from typing import Any
 
 from fuseline import trace as t
-from fuseline.cpu.kernels.depthwise import MOST_UNROLLED, fills_vectors, is_depthwise
+from fuseline.cpu import cost
+from fuseline.cpu.kernels.depthwise import MOST_UNROLLED, has_narrow_groups
+from fuseline.cpu.size_classes import without_class
 from fuseline.ir import dims
 from fuseline.ir.graph import Node
 from fuseline.passes.simplifications.views import reshaped
+from fuseline.target import Target
 from fuseline.trace import Tensor
 
-_FEW_CHANNELS = 8
-_NARROW_CHANNELS = 32
-_MANY_TAPS = 7
-_FILTER_CHANNELS = 3
-_MOST_FILTER_STRIDE = 2  # Pixels further apart cost more to bring together than the idle lanes do.
-_FEW_GROUP_OUTPUTS = 8
-_COPIES_PER_TAP = 4  # What a tile spends on a tap of one group, in elements that could be copied instead.
-_MOST_HEAD_OUTPUTS = 4
-_LEAST_HEAD_INPUTS = 16
-_LEAST_HEAD_WIDTH = 16
-_MOST_PLANES_PER_INPUT = 2  # A head's planes go through memory.
+_MOST_PLANES_PER_INPUT = 2  # It limits the memory that tap planes take.
+
+Form = Callable[[Node, Tensor, Tensor], Tensor]
+
+
+def form_cycles(target: Target, conv: cost.Convolution) -> dict[Form | None, float]:
+    """The cost of each form that `conv` can take. None leaves it as it is."""
+    is_narrow = has_narrow_groups(target, conv)
+    cycles: dict[Form | None, float] = {None: (cost.across_channels if is_narrow else cost.tiled)(target, conv)}
+    cycles[_filter] = cost.across_pixels(target, conv)
+    if conv.groups == 1 and conv.is_padded:
+        cycles[_padded_copy] = cost.padded_copy(target, conv)
+    if conv.groups == 1 and set(conv.strides) == {1} and conv.outputs < conv.lanes(target):
+        room = _MOST_PLANES_PER_INPUT * conv.depth
+        if conv.taps * conv.channels <= room:
+            cycles[_planes_of_every_tap] = cost.tap_planes(target, conv, of_every_tap=True)
+        elif conv.kernel[-1] * conv.channels <= room and conv.kernel[-1] > 1:
+            cycles[_planes_of_a_row_of_taps] = cost.tap_planes(target, conv, of_every_tap=False)
+    if conv.groups > 1 and conv.depth == conv.outputs == 1 and conv.kernel[-1] > MOST_UNROLLED:
+        cycles[_long_depthwise] = cost.across_channels(target, conv)
+    elif conv.groups > 1 and not is_narrow and conv.outputs < conv.lanes(target):
+        cycles[_copied_groups] = cost.copied_groups(target, conv)
+    return cycles
+
+
+def in_cheapest_form(node: Node, target: Target) -> Tensor | None:
+    cycles = form_cycles(target, cost.Convolution.of(node, without_class))
+    form = min(cycles, key=cycles.__getitem__)
+    return None if form is None else form(node, *map(Tensor, node.inputs))
 
 
 def _again(node: Node, x: Tensor, weight: Tensor, **changes: Any) -> Tensor:
@@ -50,19 +71,13 @@ def _windows(node: Node, planes: Tensor, rank: int) -> Tensor:
     )
 
 
-def _uneven_groups(node: Node, x: Tensor, weight: Tensor) -> Tensor | None:
+def _copied_groups(node: Node, x: Tensor, weight: Tensor) -> Tensor:
     """Small groups that no vector holds a whole number of would each take a tile, and leave most of it idle.
 
     With each output channel's inputs copied into planes, it is a depthwise convolution with an axis across those.
     """
-    if (groups := node.attrs["groups"]) == 1:
-        return None
-    attrs, (*kernel, depth, channels) = node.attrs, map(dims.estimate, weight.shape)
+    attrs, groups, (depth, channels) = node.attrs, node.attrs["groups"], weight.shape[-2:]
     outputs, pixels = channels // groups, x.shape[:-1]
-    if outputs >= _FEW_GROUP_OUTPUTS or fills_vectors(depth, outputs, _FEW_GROUP_OUTPUTS):
-        return None
-    if depth * outputs > _COPIES_PER_TAP * (math.prod(kernel) + 2):
-        return None
     copies = t.emit("broadcast", reshaped(x, (*pixels, groups, 1, depth)), shape=(*pixels, groups, outputs, depth))
     planes = t.move_axis(reshaped(copies, (*pixels, channels, depth)), -1, 1)
     across = {name: (1, *attrs[name]) for name in ("strides", "dilations")}
@@ -71,10 +86,9 @@ def _uneven_groups(node: Node, x: Tensor, weight: Tensor) -> Tensor | None:
     return reshaped(_again(node, planes, factors, groups=channels, **across), node.output.shape)
 
 
-def _long_depthwise(node: Node, x: Tensor, weight: Tensor) -> Tensor | None:
+def _long_depthwise(node: Node, x: Tensor, weight: Tensor) -> Tensor:
+    """The depthwise kernel unrolls the last axis of taps. One that is too long becomes a sum over windows."""
     kernel = weight.shape[:-2]
-    if not is_depthwise(node) or dims.estimate(kernel[-1]) <= MOST_UNROLLED:
-        return None
     windows = t.windows(_padded(node, x), range(1, x.rank - 1), kernel, node.attrs["strides"], node.attrs["dilations"])
     total = t.reduce(
         t.move_axis(windows, x.rank - 1, -1) * t.squeeze(weight, -2), "add", range(x.rank - 1, windows.rank - 1)
@@ -82,12 +96,8 @@ def _long_depthwise(node: Node, x: Tensor, weight: Tensor) -> Tensor | None:
     return t.assume_shape(total, node.output.shape)
 
 
-def _filter(node: Node, x: Tensor, weight: Tensor) -> Tensor | None:
-    """So few channels would leave most lanes idle, as in filtering an image or a sound. Pixels fill them instead."""
-    if max(map(dims.estimate, (x.shape[-1], weight.shape[-1]))) > _FILTER_CHANNELS:
-        return None
-    if node.attrs["strides"][-1] > _MOST_FILTER_STRIDE:
-        return None
+def _filter(node: Node, x: Tensor, weight: Tensor) -> Tensor:
+    """A few channels would leave most lanes idle, as in filtering an image or a sound. Pixels fill them instead."""
     (*kernel, depth, channels), pixels = weight.shape, node.output.shape[1:-1]
     groups, rank = node.attrs["groups"], len(kernel)
     windows = _windows(node, t.move_axis(x, -1, 1), rank)
@@ -98,32 +108,25 @@ def _filter(node: Node, x: Tensor, weight: Tensor) -> Tensor | None:
     return t.move_axis(t.emit("reshape", total, shape=(x.shape[0], channels, *pixels)), 1, -1)
 
 
-def _head(node: Node, x: Tensor, weight: Tensor) -> Tensor | None:
-    """Many channels go into a few, as in the last layer of a model that makes an image or a sound.
-
-    Each tap of each output gets a plane of its own, which fills the lanes. The planes are then shifted and added.
-    """
-    (*kernel, depth, channels), (batch, *pixels, _) = map(dims.estimate, weight.shape), node.output.shape
-    if node.attrs["groups"] > 1 or set(node.attrs["strides"]) != {1} or dims.estimate(pixels[-1]) < _LEAST_HEAD_WIDTH:
-        return None
-    if channels > _MOST_HEAD_OUTPUTS or depth < max(_LEAST_HEAD_INPUTS, kernel[-1] * channels / _MOST_PLANES_PER_INPUT):
-        return None
-    if math.prod(kernel) * channels <= _MOST_PLANES_PER_INPUT * depth:
-        windows = _windows(node, _planes_of_every_tap(x, weight), len(kernel))
-    else:
-        windows = _windows(node, _planes_of_a_row_of_taps(node, x, weight), 1)
+def _add_planes(node: Node, windows: Tensor) -> Tensor:
+    """The result, from windows over planes of shape (batch, output, tap, *pixel)."""
+    (batch, *pixels, channels), rank = node.output.shape, len(node.output.shape)
     taps = windows.shape[2]
-    pairs = t.emit("reshape", t.move_axis(windows, 2, x.rank), shape=(batch, channels, *pixels, taps * taps))
+    pairs = t.emit("reshape", t.move_axis(windows, 2, rank), shape=(batch, channels, *pixels, taps * taps))
     own = t.strided_slice(pairs, {pairs.rank - 1: (0, taps + 1, taps)})  # Each plane at its own tap's place.
     return t.move_axis(t.reduce(own, "add", [-1]), 1, -1)
 
 
-def _planes_of_every_tap(x: Tensor, weight: Tensor) -> Tensor:
-    """As (batch, output, tap, *pixel), from one product with pixels across the lanes."""
+def _planes_of_every_tap(node: Node, x: Tensor, weight: Tensor) -> Tensor:
+    """For many channels that go into a few, as in the last layer of a model that makes an image or a sound.
+
+    One product, with pixels across the lanes, makes a plane for each tap of each output.
+    """
     (*kernel, depth, channels), (batch, *image, _) = weight.shape, x.shape
     factors = reshaped(t.move_axis(weight, -1, 0), (1, channels * dims.product(kernel), depth))
     columns = t.move_axis(reshaped(x, (batch, dims.product(image), depth)), -1, 1)
-    return reshaped(t.emit("matmul", factors, columns), (batch, channels, dims.product(kernel), *image))
+    planes = reshaped(t.emit("matmul", factors, columns), (batch, channels, dims.product(kernel), *image))
+    return _add_planes(node, _windows(node, planes, len(kernel)))
 
 
 def _planes_of_a_row_of_taps(node: Node, x: Tensor, weight: Tensor) -> Tensor:
@@ -131,24 +134,11 @@ def _planes_of_a_row_of_taps(node: Node, x: Tensor, weight: Tensor) -> Tensor:
     *others, taps, depth, channels = weight.shape
     factors = reshaped(t.move_axis(weight, -3, -1), (*others, 1, depth, channels * taps))
     sums = _again(node, x, factors, **{side: (*node.attrs[side][:-1], 0) for side in ("before", "after")})
-    return reshaped(t.move_axis(sums, -1, 1), (x.shape[0], channels, taps, *sums.shape[1:-1]))
+    planes = reshaped(t.move_axis(sums, -1, 1), (x.shape[0], channels, taps, *sums.shape[1:-1]))
+    return _add_planes(node, _windows(node, planes, 1))
 
 
-def _pad_thin_input(node: Node, x: Tensor, weight: Tensor) -> Tensor | None:
-    """With real zeros around it, a whole row of taps over an image's few channels is one run of memory.
-
-    With few outputs as well, finding each tap's source would take about as long as multiplying it.
-    """
-    attrs, (*kernel, depth, channels) = node.attrs, map(dims.estimate, weight.shape)
-    is_narrow = max(depth, channels) <= _NARROW_CHANNELS and math.prod(kernel) >= _MANY_TAPS
-    is_dense = set(attrs["strides"]) == {attrs["dilations"][-1]} == {1}
-    if attrs["groups"] > 1 or not (depth <= _FEW_CHANNELS or (is_narrow and is_dense)):
-        return None
+def _padded_copy(node: Node, x: Tensor, weight: Tensor) -> Tensor:
+    """With real zeros around the image, a whole row of taps is one run of memory, and needs one pointer."""
     none = (0,) * (x.rank - 2)
-    if attrs["before"] == attrs["after"] == none:
-        return None
     return _again(node, _padded(node, x), weight, before=none, after=none)
-
-
-# The most particular first. `_head` and `_uneven_groups` leave convolutions, which the forms after them may take.
-CONVOLUTION_FORMS = (_filter, _head, _uneven_groups, _long_depthwise, _pad_thin_input)

@@ -7,12 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 from fuseline import trace as t
-from fuseline.cpu.passes.convolution_forms import CONVOLUTION_FORMS
+from fuseline.cpu.passes.convolution_forms import in_cheapest_form
 from fuseline.ir import dims
 from fuseline.ir.graph import Graph, Node
 from fuseline.ir.types import FLOAT32, FLOATS, INT8, INT16, INT32, UINT8
 from fuseline.passes.backend import Backend
 from fuseline.prims.movement import VIEWS
+from fuseline.target import Target
 from fuseline.trace import Tensor
 
 _FEW_ROWS = 2
@@ -20,7 +21,7 @@ _FEW_ROWS = 2
 
 def legalize(graph: Graph, backend: Backend[Any]) -> None:
     with t.Trace(graph) as trace:
-        for step, kinds in _STEPS:
+        for step, kinds in _steps(backend.target):
             for node in graph.walk():
                 if node.kind in kinds:
                     with trace.at(node, node.origin):
@@ -80,10 +81,15 @@ def _thin_product(node: Node, left: Tensor, right: Tensor) -> Tensor | None:
     return t.reduce(t.unsqueeze(left, -1) * t.unsqueeze(right, -3), "add", [-2])
 
 
-_STEPS: tuple[tuple[Callable[[Node, Tensor, Tensor], Tensor | None], tuple[str, ...]], ...] = (
-    (_nothing_to_sum, ("fsl::matmul", "fsl::conv")),
-    (_widen, ("fsl::matmul", "fsl::conv")),
-    *((form, ("fsl::conv",)) for form in CONVOLUTION_FORMS),  # Before the products, since one of them makes a product.
-    (_quantized_product, ("fsl::matmul",)),
-    (_thin_product, ("fsl::matmul",)),
-)
+def _steps(target: Target) -> list[tuple[Callable[[Node, Tensor, Tensor], Tensor | None], tuple[str, ...]]]:
+    def choose_form(node: Node, x: Tensor, weight: Tensor) -> Tensor | None:
+        return in_cheapest_form(node, target)
+
+    return [
+        (_nothing_to_sum, ("fsl::matmul", "fsl::conv")),
+        (_widen, ("fsl::matmul", "fsl::conv")),
+        (choose_form, ("fsl::conv",)),  # Before the products, since one form makes a product.
+        (choose_form, ("fsl::conv",)),  # Some forms leave a convolution, which may take another.
+        (_quantized_product, ("fsl::matmul",)),
+        (_thin_product, ("fsl::matmul",)),
+    ]

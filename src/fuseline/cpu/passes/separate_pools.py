@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 from fuseline import trace as t
 from fuseline.codegen.halves import HALVES
-from fuseline.ir import dims
+from fuseline.cpu import cost
+from fuseline.cpu.size_classes import SizeClasses
 from fuseline.ir.graph import Graph, Node
 from fuseline.passes.backend import Backend
 from fuseline.passes.rules import operands, producer, rebuild
 from fuseline.passes.simplifications.views import reshaped
+from fuseline.target import Target
 from fuseline.trace import Tensor
-
-_WORTHWHILE = 0.5  # Of the taps. The rest pays for storing the image between two axes.
 
 
 def separate_pools(graph: Graph, backend: Backend[Any]) -> None:
+    classes = SizeClasses(graph)
     with t.Trace(graph) as trace:
         for node in graph.walk():
-            if node.kind == "fsl::reduce" and (window := _window_of(node)) is not None and _pays(window):
+            if node.kind == "fsl::reduce" and (window := _window_of(node)) is not None:
                 with trace.at(node, node.origin):
+                    if not classes.choose(partial(_cycles, backend.target, window)):
+                        continue
                     node.output.replace_uses(_pool_by_axis(node, window).value)
                 node.erase()
 
@@ -35,12 +39,12 @@ def _window_of(pool: Node) -> Node | None:
     return None if is_rounded else window
 
 
-def _pays(window: Node) -> bool:
+def _cycles(target: Target, window: Node, measure: cost.Measure) -> dict[bool, float]:
     source, attrs = window.inputs[0].shape, window.attrs
-    lengths = [dims.estimate(source[axis]) for axis in attrs["axes"]]
-    counts, sizes = ([dims.estimate(size) for size in attrs[name]] for name in ("counts", "sizes"))
-    by_axis = sum(math.prod(counts[: done + 1] + lengths[done + 1 :]) * size for done, size in enumerate(sizes))
-    return by_axis < _WORTHWHILE * math.prod(counts + sizes)
+    channels = math.prod(measure(size) for axis, size in enumerate(source) if axis not in attrs["axes"])
+    lengths = [measure(source[axis]) for axis in attrs["axes"]]
+    counts, sizes = ([measure(size) for size in attrs[name]] for name in ("counts", "sizes"))
+    return {by_axis: channels * cost.pool(target, lengths, counts, sizes, by_axis) for by_axis in (False, True)}
 
 
 def _pool_by_axis(pool: Node, window: Node) -> Tensor:

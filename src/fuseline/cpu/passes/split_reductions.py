@@ -7,45 +7,56 @@ import math
 from fuseline import trace as t
 from fuseline.codegen.halves import HALVES
 from fuseline.ir import dims
-from fuseline.ir.dims import likely
+from fuseline.ir.dims import Dim, likely
 from fuseline.ir.graph import Graph, Node
 from fuseline.trace import Tensor
 
-_LARGE = 1 << 15
-_FEW = 4
+_LARGE = 1 << 15  # Elements.
+_FEW = 4  # Results. With more, threads have enough to share as it is.
+_ENDLESS = 1 << 20
 _SHORT_ROW, _BLOCK = 128, 4096
 
 
 def split_reductions(graph: Graph) -> None:
     with t.Trace(graph) as trace:
         for node in graph.walk():
-            if node.kind == "fsl::reduce" and _is_large(node):
+            if node.kind == "fsl::reduce" and node.output.dtype not in HALVES:  # Partial totals would be rounded.
                 with trace.at(node, node.origin):
-                    partial = _first_stage(Tensor(node.inputs[0]), node.attrs["combine"], node.attrs["axes"])
+                    partial = _first_stage(node)
                 if partial is not None:
                     node.set_input(0, partial.value)
 
 
-def _is_large(node: Node) -> bool:
-    if node.output.dtype in HALVES:  # Its partial totals would be rounded.
-        return False
-    size = dims.product(map(likely, node.inputs[0].shape))
-    return dims.estimate(size) >= _LARGE
+def _is_broadcast_back(reduction: Node) -> bool:
+    """Whether the result meets its operand's shape again, as in a softmax or a norm, which fuse into one kernel."""
+    value = reduction.output
+    while value.uses and value.shape == reduction.output.shape and len(value.uses[0].node.outputs) == 1:
+        value = value.uses[0].node.output
+    return value.shape == reduction.inputs[0].shape
 
 
-def _first_stage(x: Tensor, combine: str, axes: tuple[int, ...]) -> Tensor | None:
+def _first_stage(node: Node) -> Tensor | None:
+    x, combine, axes = Tensor(node.inputs[0]), node.attrs["combine"], node.attrs["axes"]
     axis, length = axes[-1], x.shape[axes[-1]]
-    kept = [1 if place in axes else dims.estimate(size) for place, size in enumerate(x.shape)]
+    kept = [dims.for_one_sample(size) for size in node.output.shape]
     if math.prod(kept[:axis]) >= _FEW:
         return None
+    # A second kernel costs a small call next to nothing, so a total over sizes that have no bound is always split.
+    is_total = math.prod(kept) < _FEW and not _is_broadcast_back(node)
+
+    def measure(size: Dim) -> int:
+        return int(min(dims.interval(size)[1], _ENDLESS)) if is_total else dims.for_one_sample(size)
+
+    count = math.prod(measure(x.shape[place]) for place in axes) * math.prod(kept)
+    if count < _LARGE:
+        return None
     if math.prod(kept) >= _FEW:  # A total for each channel of an image. Threads take rows, which they have just made.
-        is_worthwhile = len(axes) > 1 and dims.estimate(x.size) >= 4 * _LARGE
-        return t.reduce(x, combine, axes[1:], keepdims=True) if is_worthwhile else None
+        return t.reduce(x, combine, axes[1:], keepdims=True) if len(axes) > 1 and count >= 4 * _LARGE else None
     if len(axes) > 1 and likely(length) >= _SHORT_ROW:
         return t.reduce(x, combine, [axis], keepdims=True)
     if len(axes) > 1:
         return t.reduce(x, combine, axes[-2:], keepdims=True) if len(axes) > 2 else None
-    if likely(length) < 32 * _BLOCK:  # A single row of this length is most likely a softmax's, and fuses as it is.
+    if measure(length) < 32 * _BLOCK:  # A single row of this length is most likely a softmax's, and fuses as it is.
         return None
     blocks = length // _BLOCK
     whole = t.strided_slice(x, {axis: (0, 1, blocks * _BLOCK)})

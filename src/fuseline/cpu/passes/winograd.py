@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from fuseline import trace as t
+from fuseline.cpu import cost
+from fuseline.cpu.passes.convolution_forms import form_cycles
+from fuseline.cpu.size_classes import SizeClasses
 from fuseline.ir import dims
 from fuseline.ir.graph import Graph, Node
 from fuseline.ir.types import FLOAT32, TensorType
@@ -21,56 +25,49 @@ from fuseline.ops.composites.winograd import (
     winograd_weights,
 )
 from fuseline.passes.backend import Backend
+from fuseline.target import Target
 from fuseline.trace import Tensor
-
-# A rough model of one core, in cycles. Transformed weights are up to four times larger, and come from memory.
-_MULTIPLIES_PER_CYCLE = 24
-_WEIGHTS_PER_CYCLE = 0.9
-_CYCLES_PER_TRANSFORMED_ELEMENT = 0.6
-_WORTHWHILE = 0.85
-_MOST_REREAD_WEIGHTS = 1 << 20
 
 
 def use_winograd(graph: Graph, backend: Backend[Any]) -> None:
+    classes = SizeClasses(graph)
     with t.Trace(graph) as trace:
         for node in graph.walk():
-            if node.kind == "fsl::conv" and _pays(node):
+            if node.kind != "fsl::conv" or not _is_eligible(node):
+                continue
+            with trace.at(node, node.origin):
+                if (form := classes.choose(partial(_cycles, backend.target, node))) == "direct":
+                    continue
                 transformed = winograd_weights(t.to_array(Tensor(node.inputs[1])))
-                if np.isfinite(transformed).all():
-                    with trace.at(node, node.origin):
-                        node.output.replace_uses(_convolve(node, t.constant(transformed)).value)
-                    node.erase()
+                if not np.isfinite(transformed).all():  # The transform would spread one such weight over other taps.
+                    continue
+                node.output.replace_uses(_convolve(node, t.constant(transformed), form == "one kernel").value)
+            node.erase()
 
 
-def _pays(node: Node) -> bool:
+def _is_eligible(node: Node) -> bool:
     weight, attrs = Tensor(node.inputs[1]).array, node.attrs
     if weight is None or weight.dtype != FLOAT32 or weight.shape[:-2] != (3, 3) or attrs["groups"] != 1:
         return False
-    if attrs["strides"] + attrs["dilations"] != (1,) * 4 or min(weight.shape[2:]) < 16:
-        return False
-    (batch, height, width, outputs), inputs = map(dims.estimate, node.output.shape), weight.shape[2]
-
-    def cycles(rows: int, products: int) -> float:
-        arithmetic, reading = rows / _MULTIPLIES_PER_CYCLE, 1 / _WEIGHTS_PER_CYCLE
-        return float(products * inputs * outputs * (max(arithmetic, reading) + 0.3 * min(arithmetic, reading)))
-
-    tiles = batch * -(-height // 2) * -(-width // 2)
-    tiled = cycles(tiles, POINTS) + tiles * POINTS * (inputs + outputs) * _CYCLES_PER_TRANSFORMED_ELEMENT
-    return batch > 0 and tiled < _WORTHWHILE * cycles(batch * height * width, 9)
+    return attrs["strides"] + attrs["dilations"] == (1,) * 4 and 0 not in node.inputs[0].shape + node.output.shape
 
 
-def _convolve(node: Node, transformed: Tensor) -> Tensor:
+def _cycles(target: Target, node: Node, measure: cost.Measure) -> dict[str, float]:
+    conv = cost.Convolution.of(node, measure)
+    return {
+        "direct": min(form_cycles(target, conv).values()),
+        "one kernel": cost.winograd(target, conv, as_one_kernel=True),
+        "three kernels": cost.winograd(target, conv, as_one_kernel=False),
+    }
+
+
+def _convolve(node: Node, transformed: Tensor, as_one_kernel: bool) -> Tensor:
     (x, weight), shape = map(Tensor, node.inputs), node.output.shape
-    attrs, tiles = {"before": node.attrs["before"], "extent": shape[1:3]}, tile_counts(shape[1:3])
-    if _is_one_kernel(dims.estimate(x.shape[0] * dims.product(tiles)), *map(dims.estimate, transformed.shape)):
+    attrs = {"before": node.attrs["before"], "extent": shape[1:3]}
+    if as_one_kernel:
         return _insert(winograd_conv, [x, transformed, weight], shape, **attrs)
-    patches = _insert(winograd_input, [x], (POINTS, x.shape[0], *tiles, x.shape[3]), **attrs)
+    patches = _insert(winograd_input, [x], (POINTS, x.shape[0], *tile_counts(shape[1:3]), x.shape[3]), **attrs)
     return _insert(winograd_output, [winograd_products(patches, transformed), x, weight], shape, **attrs)
-
-
-def _is_one_kernel(tiles: int, points: int, inputs: int, outputs: int) -> bool:
-    """One kernel reads the weights again for each block of tiles. Three pass the transformed image through memory."""
-    return points * inputs * outputs <= _MOST_REREAD_WEIGHTS and tiles * (inputs + outputs) >= 2 * inputs * outputs
 
 
 def _insert(step: Callable[..., Tensor], operands: list[Tensor], shape: dims.Shape, **attrs: object) -> Tensor:

@@ -41,7 +41,7 @@ def _suits_flash_kernel(operands: list[views.TorchTensor], mask: Tensor | None, 
     if any(x.rank != 4 or x.strides[-1] != 1 for x in operands) or (mask is not None and mask.rank not in (2, 4)):
         return False
     alike = (0, 3) if shares_heads else (0, 1, 3)
-    return len({tuple(dims.estimate(x.shape[axis]) for axis in alike) for x in operands}) == 1
+    return len({tuple(dims.traced_value(x.shape[axis]) for axis in alike) for x in operands}) == 1
 
 
 @aten("scaled_dot_product_attention", layout=layouts.own)

@@ -67,7 +67,7 @@ def _nearest(x: Tensor, targets: list[tuple[Dim, float]], exact: bool) -> Tensor
     y, dtype, shift = x, FLOAT64 if x.dtype == FLOAT64 else FLOAT32, 0.5 * exact
     for axis, (length, factor) in enumerate(targets, 2):
         size = x.shape[axis]
-        whole = dims.estimate(length) // max(dims.estimate(size), 1)
+        whole = dims.nominal(length) // max(dims.nominal(size), 1)
         if length == size * whole and (factor in (0, whole) or (whole <= 2 and not exact and t.holds(by_pixels()))):
             y = resize.repeat(y, axis, whole)
             continue

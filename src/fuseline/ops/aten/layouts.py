@@ -100,7 +100,7 @@ def signal(shape: Shape, operands: Sequence[TorchTensor]) -> Shape:
 
 def _suits_onednn(x: TorchTensor, weight: TorchTensor) -> bool:
     """PyTorch leaves a small convolution of one sample to a kernel of its own, which for volumes is row-major."""
-    sizes, kernel = [1, *map(dims.estimate, x.shape)][-weight.rank :], list(map(dims.estimate, weight.shape))
+    sizes, kernel = [1, *map(dims.traced_value, x.shape)][-weight.rank :], list(map(dims.traced_value, weight.shape))
     return sizes[0] > 1 or min(kernel[-2:]) > 3 or math.prod(sizes[:4]) > _SMALL_CONVOLUTION
 
 
@@ -135,9 +135,9 @@ def differences(shape: Shape, operands: Sequence[TorchTensor], given: Mapping[st
 
 def _rolled(shape: Shape, x: TorchTensor, shifts: Mapping[int, Any]) -> Shape:
     """PyTorch cuts each axis in two and joins the parts, as `cat` does."""
-    sizes, steps = tuple(map(dims.estimate, shape)), x.strides
+    sizes, steps = tuple(map(dims.traced_value, shape)), x.strides
     for axis, shift in shifts.items():
-        cut = dims.estimate(shift) % max(sizes[axis], 1)
+        cut = dims.traced_value(shift) % max(sizes[axis], 1)
         parts = [(*sizes[:axis], size, *sizes[axis + 1 :]) for size in (cut, sizes[axis] - cut)]
         steps = _channels(shape, [all(strides.looks_channels_last(part, steps) for part in parts)])
     return steps if shifts else strides.contiguous(shape)
@@ -149,13 +149,13 @@ def _listed(value: Any) -> list[Any]:
 
 @ByArguments
 def rolled(shape: Shape, operands: Sequence[TorchTensor], given: Mapping[str, Any]) -> Shape:
-    axes = (dims.estimate(axis) % len(shape) for axis in _listed(given.get("dims")))
+    axes = (dims.traced_value(axis) % len(shape) for axis in _listed(given.get("dims")))
     return _rolled(shape, operands[0], dict(zip(axes, _listed(given["shifts"]), strict=False)))
 
 
 @ByArguments
 def half_rolled(shape: Shape, operands: Sequence[TorchTensor], given: Mapping[str, Any]) -> Shape:
-    axes = [dims.estimate(axis) % len(shape) for axis in _listed(given.get("dim"))] or range(len(shape))
+    axes = [dims.traced_value(axis) % len(shape) for axis in _listed(given.get("dim"))] or range(len(shape))
     return _rolled(shape, operands[0], {axis: shape[axis] // 2 for axis in axes})
 
 

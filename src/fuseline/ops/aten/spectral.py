@@ -49,7 +49,7 @@ def _transform(x: TorchTensor, kind: str, axes: Ints, lengths: Sizes, inverse: b
 def _memory_order(x: TorchTensor, kind: str, axes: Ints, lengths: Sizes, inverse: bool) -> list[int]:
     """As PyTorch leaves it with MKL, where each pass moves the axes that it transforms inside the others."""
     read = [*lengths[:-1], lengths[-1] // 2 + 1] if kind == "c2r" else lengths
-    is_padded = any(dims.estimate(n) > dims.estimate(x.shape[axis]) for axis, n in zip(axes, read, strict=True))
+    is_padded = any(dims.traced_value(n) > dims.traced_value(x.shape[axis]) for axis, n in zip(axes, read, strict=True))
     order = strides.memory_order(layouts.image(x.shape, [x]) if is_padded else x.strides)
     others, last = axes[:-1], axes[-1:]
     passes = [axes] if kind == "c2c" else [last, others] if kind == "r2c" and inverse else [others, last]

@@ -42,8 +42,8 @@ def multiply(a: Parts, b: Parts) -> Parts:
 def _transform(real: Tensor, imaginary: Tensor | None, inverse: bool, count: Dim) -> Parts:
     """The first `count` unscaled coefficients along the last axis."""
     length = real.shape[-1]
-    if dims.estimate(length) > _LONGEST_PRODUCT:
-        length = t.specialize(length) if dims.hint(length) is not None else length
+    if t.holds(dims.less(_LONGEST_PRODUCT, length)):
+        length = t.specialize(length)
     # A lone factor of two is split off first, as NumPy's FFT does: half the products, and rounding closer to its own.
     if imaginary is not None and isinstance(length, int) and 2 < length <= _LONGEST_PRODUCT and length % 4 == 2:
         y = _in_two_stages(real, imaginary, inverse, 2, length // 2)
@@ -126,7 +126,7 @@ def real_dft(real: Tensor, imaginary: Tensor, axis: int, length: Dim, inverse: b
     alone = is_own_mirror(count, length)
     a, b = (resize(t.move_axis(t.widen(x), axis, -1), -1, count) for x in (real, imaginary))
     a, b = t.where(alone, a, a * 2), t.where(alone, 0, b * 2)
-    if dims.estimate(length) <= _LONGEST_PRODUCT:
+    if not t.holds(dims.less(_LONGEST_PRODUCT, length)):
         cosine, sine = _roots(count, length, length, inverse, a.dtype)
         y = a @ cosine - b @ sine
     else:

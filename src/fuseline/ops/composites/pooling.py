@@ -69,7 +69,7 @@ def _pool(x: Tensor, window: Window, combine: str) -> Tensor:
     reached = {}
     for axis in range(-window.rank, 0):
         taps = dims.ceil_divide(x.shape[axis] + window.before[axis], window.dilations[axis])
-        if 2 * dims.estimate(taps) < dims.estimate(window.kernel[axis]):
+        if 2 * dims.nominal(taps) < dims.nominal(window.kernel[axis]):
             reached[every.rank + axis] = 0, 1, dims.minimum(taps, window.kernel[axis])
     return t.reduce(t.strided_slice(every, reached), combine, range(-window.rank, 0))
 

@@ -62,7 +62,7 @@ def source_positions(size: Dim, length: Dim, scale: Tensor, mode: str) -> Tensor
 def cheapest_order(sizes: Sequence[Dim], lengths: Sequence[Dim]) -> list[int]:
     """The order to resize axes in. The last is slowest, as its samples are scattered, so it gets the smallest image."""
     places = range(len(sizes))
-    shrinking = [place for place in places if dims.estimate(lengths[place]) < dims.estimate(sizes[place])]
+    shrinking = [place for place in places if dims.nominal(lengths[place]) < dims.nominal(sizes[place])]
     return shrinking + [place for place in reversed(places) if place not in shrinking]
 
 

@@ -85,7 +85,7 @@ def search_sorted(table: Tensor, values: Tensor, right: bool = False) -> Tensor:
     if t.holds(dims.equal(size, 0)):
         return position
     # Equal bit lengths share one compilation.
-    halvings = 48 if dims.hint(size) is None else dims.estimate(size).bit_length()
+    halvings = 48 if (length := dims.hint(size)) is None else length.bit_length()
     t.holds(dims.less(size, 2**halvings))
     for bit in reversed(range(halvings)):
         probe = position + 2**bit

@@ -126,7 +126,9 @@ class _Call:
                 None if isinstance(size, int) else size.name if isinstance(size, Symbol) else f"{name}_{axis}"
                 for axis, size in enumerate(leaf.shape)
             )
-            return t.Example(name, np.zeros([dims.estimate(size) for size in leaf.shape], leaf.dtype), tuple(labels))
+            return t.Example(
+                name, np.zeros([dims.traced_value(size) for size in leaf.shape], leaf.dtype), tuple(labels)
+            )
 
         return map_leaves(value, describe)
 
