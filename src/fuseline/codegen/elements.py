@@ -13,7 +13,7 @@ from functools import partial
 
 from fuseline.codegen import arithmetic, math, memory, sums
 from fuseline.codegen.builder import Variable
-from fuseline.codegen.frame import Frame, Site
+from fuseline.codegen.frame import Frame, VectorSite
 from fuseline.codegen.halves import register_dtype
 from fuseline.codegen.registers import Register
 from fuseline.ir import dims
@@ -39,14 +39,14 @@ class Elements:
         self.frame, self.code = frame, frame.code
         self.given: dict[Value, Register] = {}
 
-    def __call__(self, value: Value, index: Index, site: Site) -> Register:
+    def __call__(self, value: Value, index: Index, site: VectorSite) -> Register:
         if value in self.given:
             return self.given[value]
         key = value, index, site.guards, *(register.text for register in self.given.values())
         known = self.code.recall(key)
         return self.code.remember(key, self._compute(value, index, site)) if known is None else known
 
-    def _compute(self, value: Value, index: Index, site: Site) -> Register:
+    def _compute(self, value: Value, index: Index, site: VectorSite) -> Register:
         node, frame = value.node, self.frame
         if 0 in value.shape:  # It is reached only under a guard that never holds.
             return self.code.constant(0, register_dtype(value.dtype))
@@ -57,10 +57,10 @@ class Elements:
         special = _SPECIAL.get(node.kind)
         return special(self, node, index, site) if special else self._pointwise(node, index, site)
 
-    def _operands(self, node: Node, index: Index, site: Site) -> list[Register]:
+    def _operands(self, node: Node, index: Index, site: VectorSite) -> list[Register]:
         return [self(value, indices.broadcast_index(index, value.shape), site) for value in node.inputs]
 
-    def _pointwise(self, node: Node, index: Index, site: Site) -> Register:
+    def _pointwise(self, node: Node, index: Index, site: VectorSite) -> Register:
         name, dtype = node.kind.removeprefix("fsl::"), node.output.dtype
         if name == "add" and dtype in FLOATS:
             # Only a product with no other use is fused, so that every use of a value sees the same rounding.
@@ -73,21 +73,21 @@ class Elements:
             return (arithmetic.cast if name == "cast" else arithmetic.bitcast)(operands[0], node.inputs[0].dtype, dtype)
         return math.gelu(operands[0]) if name == "gelu" else arithmetic.apply(name, operands)
 
-    def _constant(self, node: Node, index: Index, site: Site) -> Register:
+    def _constant(self, node: Node, index: Index, site: VectorSite) -> Register:
         dtype = register_dtype(node.output.dtype)
         return self.code.constant(node.attrs["value"].astype(dtype).item(), dtype)
 
-    def _iota(self, node: Node, index: Index, site: Site) -> Register:
+    def _iota(self, node: Node, index: Index, site: VectorSite) -> Register:
         return self.frame.sizes(site.expand(index[0]))
 
-    def _dims(self, node: Node, index: Index, site: Site) -> Register:
+    def _dims(self, node: Node, index: Index, site: VectorSite) -> Register:
         sizes, wanted = self.frame.sizes, site.expand(indices.linearize(index, node.output.shape))
         result = sizes(node.attrs["values"][0])
         for place, size in enumerate(node.attrs["values"][1:], 1):
             result = self.code.select(sizes.condition(dims.equal(wanted, place)), sizes(size), result)
         return result
 
-    def _pad(self, node: Node, index: Index, site: Site) -> Register:
+    def _pad(self, node: Node, index: Index, site: VectorSite) -> Register:
         (x, fill), conditions = node.inputs, list[Dim]()
         source = tuple(position - before for position, before in zip(index, node.attrs["before"], strict=True))
         for position, size, before, after in zip(
@@ -102,11 +102,13 @@ class Elements:
             mask = self.frame.mask(inside, 1)
         return element if mask is None else self.code.select(mask, element, self(fill, (), site))
 
-    def _gather(self, node: Node, index: Index, site: Site) -> Register:
+    def _gather(self, node: Node, index: Index, site: VectorSite) -> Register:
         x = node.inputs[0]
         return self(x, *self.picked(x.shape, node.inputs[1:], node.attrs["axis"], index, site))
 
-    def picked(self, shape: Shape, keys: Sequence[Value], axis: int, index: Index, site: Site) -> tuple[Index, Site]:
+    def picked(
+        self, shape: Shape, keys: Sequence[Value], axis: int, index: Index, site: VectorSite
+    ) -> tuple[Index, VectorSite]:
         """The index into a tensor of `shape` that a gather's or scatter's `keys` pick for `index`."""
         end = len(index) - (len(shape) - axis - len(keys))
         positions = []
@@ -115,7 +117,7 @@ class Elements:
         nonempty = (dims.less(0, size) for size in shape[axis : axis + len(keys)])
         return (*index[:axis], *positions, *index[end:]), site.guarded(*nonempty)
 
-    def _position(self, key: Value, index: Index, size: Dim, site: Site) -> Dim:
+    def _position(self, key: Value, index: Index, size: Dim, site: VectorSite) -> Dim:
         source, position = indices.locate(key, index)
         if source.node is not None and source.node.kind == "fsl::iota" and dims.at_most(source.shape[0], size) == 1:
             return position
@@ -134,12 +136,12 @@ class Elements:
                     memory.write_word(frame.argument("fault"), field, word)
         return frame.symbol(code.select(valid, wrapped, 0), size)
 
-    def _reduce(self, node: Node, index: Index, site: Site) -> Register:
+    def _reduce(self, node: Node, index: Index, site: VectorSite) -> Register:
         frame, (x,), axes, combine = self.frame, node.inputs, node.attrs["axes"], node.attrs["combine"]
         extents = [x.shape[axis] for axis in axes]
         count, dtype = dims.product(extents), register_dtype(x.dtype)
 
-        def term(positions: Sequence[Dim], at: Site) -> Register:
+        def term(positions: Sequence[Dim], at: VectorSite) -> Register:
             return self(x, replace_axes(index, dict(zip(axes, positions, strict=True))), at)
 
         if isinstance(count, int) and count <= _UNROLLED_REDUCTION:
@@ -152,7 +154,7 @@ class Elements:
         if frame.varies(site, *index, *site.guards):
             return self.code.convert(fold(site, 0), dtype)
         with self.code.outside(frame.sizes.depth(*index, *site.guards)):
-            uniform = Site(guards=tuple(map(site.expand, site.guards)))
+            uniform = VectorSite(guards=tuple(map(site.expand, site.guards)))
             index = tuple(map(site.expand, index))
             options = sorted({1, len(axes)})
             flattened = min(options, key=lambda n: self.code.cost_of(partial(fold, uniform, n))) if options[1:] else 1
@@ -160,11 +162,11 @@ class Elements:
 
     def _fold(
         self,
-        term: Callable[[Sequence[Dim], Site], Register],
+        term: Callable[[Sequence[Dim], VectorSite], Register],
         extents: Sequence[Dim],
         combine: str,
         dtype: DType,
-        site: Site,
+        site: VectorSite,
         flattened: int,
     ) -> Register:
         """Combine every `term`. The last `flattened` axes fill the lanes; with none, each lane keeps a total."""
@@ -175,7 +177,7 @@ class Elements:
         total = code.variable(identity_of(combine, dtype), FLOAT64 if is_long else dtype, lanes)
         with frame.nest(extents[:split]) as outer:
 
-            def accumulate(into: Variable, position: Dim, at: Site) -> None:
+            def accumulate(into: Variable, position: Dim, at: VectorSite) -> None:
                 element = term([*outer, *indices.delinearize(position, extents[split:])], at.guarded(*site.guards))
                 so_far = into.get()
                 combined = arithmetic.apply(combine, [so_far, code.convert(element, so_far.dtype)])
@@ -200,7 +202,7 @@ def vector_width(extent: Dim, lanes: int, most: int) -> int:
     return lanes * most
 
 
-_SPECIAL: dict[str, Callable[[Elements, Node, Index, Site], Register]] = {
+_SPECIAL: dict[str, Callable[[Elements, Node, Index, VectorSite], Register]] = {
     "fsl::constant": Elements._constant,
     "fsl::iota": Elements._iota,
     "fsl::dims": Elements._dims,

@@ -50,11 +50,11 @@ class Kernel:
     units: Dim
     work: Dim  # Roughly the cycles that all the units take.
     scratch: Dim
-    has_memo: bool  # The first word of each thread's scratch must be zero when a launch starts.
+    has_thread_word: bool  # The first word of each thread's scratch must be zero when a launch starts.
 
 
 @dataclass(frozen=True)
-class Site:
+class VectorSite:
     """Where an element is wanted: in which lanes, and under which conditions its index is within its tensor."""
 
     lanes: int = 1
@@ -70,7 +70,7 @@ class Site:
             return dim
         return dims.substitute(dim, {self.position: self.block * self.lanes + self.lane})
 
-    def guarded(self, *conditions: Dim) -> Site:
+    def guarded(self, *conditions: Dim) -> VectorSite:
         return replace(self, guards=self.guards + tuple(condition for condition in conditions if condition != 1))
 
 
@@ -85,12 +85,14 @@ class Frame:
         self.irregular_accesses = 0
         self._arguments: dict[Argument, int] = {}
         self._scratch_bytes: Dim = 0
-        self._has_memo = False
+        self._has_thread_word = False
         self._numbers = itertools.count()
         self._names: dict[tuple[Dim, Dim | None, str], Symbol] = {}
 
     def finish(self, name: str, units: Dim, work: Dim) -> Kernel:
-        return Kernel(self.code.define(name), tuple(self._arguments), units, work, self._scratch_bytes, self._has_memo)
+        return Kernel(
+            self.code.define(name), tuple(self._arguments), units, work, self._scratch_bytes, self._has_thread_word
+        )
 
     def argument(self, argument: Argument, dtype: DType = POINTER) -> Register:
         field = self._arguments.setdefault(argument, len(self._arguments))
@@ -107,10 +109,10 @@ class Frame:
         self._scratch_bytes += dims.ceil_divide(count * dtype.itemsize, LINE) * LINE
         return pointer
 
-    def memo(self) -> Register:
-        """A word that starts a launch as zero, and that a thread keeps from one share of the units to its next."""
+    def thread_word(self) -> Register:
+        """The address of a word of scratch that is zero when a launch starts, and lasts through a thread's calls."""
         assert self._scratch_bytes == 0
-        self._has_memo = True
+        self._has_thread_word = True
         return self.scratch(1, INT64)
 
     def symbol(self, value: Register, below: Dim | None = None) -> Symbol:
@@ -160,20 +162,20 @@ class Frame:
             previous.set(self.sizes(key))
             yield
 
-    def site(self, block: Register, lanes: int, extent: Dim, partial: bool = False) -> tuple[Dim, Site]:
+    def site(self, block: Register, lanes: int, extent: Dim, partial: bool = False) -> tuple[Dim, VectorSite]:
         """The index and site of vector number `block` along an axis. A `partial` one may reach past `extent`."""
         if lanes == 1:
-            return self.symbol(block, extent), Site()
+            return self.symbol(block, extent), VectorSite()
         lane = self.symbol(self.code.vector(range(lanes), INT32), lanes)
         position, number = self.symbol(block, extent), self.symbol(block, dims.ceil_divide(extent, lanes))
         if not partial:
-            return position, Site(lanes, position, number, lane)
+            return position, VectorSite(lanes, position, number, lane)
         left = self.code.intrinsic("smin", self.sizes(extent) - block * lanes, lanes)
         mask = self.sizes.compact(lane) < self.code.convert(left, INT32)
-        return position, Site(lanes, position, number, lane, mask, self.symbol(left, lanes + 1))
+        return position, VectorSite(lanes, position, number, lane, mask, self.symbol(left, lanes + 1))
 
     def vectors(
-        self, extent: Dim, lanes: int, body: Callable[[Dim, Site], None], share: tuple[Dim, int] | None = None
+        self, extent: Dim, lanes: int, body: Callable[[Dim, VectorSite], None], share: tuple[Dim, int] | None = None
     ) -> None:
         """Run `body` over an axis, a vector at a time. `share` limits it to a first vector and a count of them."""
         code, sizes, whole = self.code, self.sizes, extent // lanes
@@ -189,10 +191,10 @@ class Frame:
             with self.when(has_tail):
                 body(*self.site(sizes(whole), lanes, extent, partial=True))
 
-    def varies(self, site: Site, *index: Dim) -> bool:
+    def varies(self, site: VectorSite, *index: Dim) -> bool:
         return any(self.sizes.is_vector(site.expand(position)) for position in index)
 
-    def mask(self, site: Site, lanes: int) -> Register | None:
+    def mask(self, site: VectorSite, lanes: int) -> Register | None:
         """Which of `lanes` may touch memory: a scalar where they all agree, and None where all may."""
         tests = [self.sizes.condition(site.expand(guard)) for guard in site.guards]
         tests += [site.mask] if site.mask is not None and lanes > 1 else []
@@ -201,14 +203,14 @@ class Frame:
             mask = test if mask is None else mask & test
         return self.code.any(mask) if mask is not None and lanes == 1 else mask
 
-    def _stride(self, offset: Dim, site: Site) -> tuple[Dim, Dim | None]:
+    def _stride(self, offset: Dim, site: VectorSite) -> tuple[Dim, Dim | None]:
         """The first lane's offset and the distance between lanes, which is None where they are not evenly spaced."""
         assert site.lane is not None
         stride = dims.coefficient(offset, site.lane)
         first = offset if stride is None else offset - stride * site.lane
         return first, None if stride is None or self.sizes.is_vector(first) or self.sizes.is_vector(stride) else stride
 
-    def read(self, pointer: Register, offset: Dim, dtype: DType, site: Site, constant: bool = True) -> Register:
+    def read(self, pointer: Register, offset: Dim, dtype: DType, site: VectorSite, constant: bool = True) -> Register:
         """Elements at `offset`: a scalar if every lane wants the same one. Lanes that are masked off get junk."""
         code, sizes, offset = self.code, self.sizes, site.expand(offset)
         if not sizes.is_vector(offset):
@@ -227,7 +229,7 @@ class Frame:
             pointer, offsets = code.select(code.any(mask), pointer, memory.zeros(code)), code.select(mask, offsets, 0)
         return memory.load(memory.offset(pointer, offsets, dtype), dtype, constant=constant)
 
-    def write(self, pointer: Register, offset: Dim, x: Register, dtype: DType, site: Site) -> None:
+    def write(self, pointer: Register, offset: Dim, x: Register, dtype: DType, site: VectorSite) -> None:
         code, sizes, offset = self.code, self.sizes, site.expand(offset)
         x = code.spread(x, x.dtype, site.lanes)
         first, stride = (offset, 1) if site.lanes == 1 else self._stride(offset, site)

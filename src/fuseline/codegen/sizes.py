@@ -8,7 +8,7 @@ from fuseline.codegen import memory
 from fuseline.codegen.builder import Code
 from fuseline.codegen.registers import Register
 from fuseline.ir import dims
-from fuseline.ir.dims import Atom, Call, Dim, Shape, Symbol
+from fuseline.ir.dims import Application, Atom, Dim, Shape, Symbol
 from fuseline.ir.types import FLOAT64, INT32, INT64, UINT32, UINT64, DType
 
 TOO_MANY_BYTES = 2**60
@@ -57,7 +57,7 @@ class Sizes:
         return self._polynomial(dim, INT32 if self.is_vector(dim) and _fits_int32(dim) else INT64)
 
     def condition(self, dim: Dim) -> Register:
-        if isinstance(dim, Call) and dim.function in ("<", "=="):
+        if isinstance(dim, Application) and dim.function in ("<", "=="):
             left, right = self._operands(dim)
             return left < right if dim.function == "<" else left.eq(right)
         return self.compact(dim).ne(0)
@@ -105,14 +105,14 @@ class Sizes:
     def _order(self, *atoms: Atom) -> tuple[bool, int]:
         return any(map(self.is_vector, atoms)), self.depth(*atoms)
 
-    def _operands(self, call: Call) -> list[Register]:
+    def _operands(self, call: Application) -> list[Register]:
         narrow = self.is_vector(call) and _fits_int32(call.left) and _fits_int32(call.right)
         return [self._polynomial(operand, INT32 if narrow else INT64) for operand in (call.left, call.right)]
 
     def _atom(self, atom: Atom) -> Register:
         if isinstance(atom, Symbol):
             return self._register(atom)
-        assert isinstance(atom, Call)
+        assert isinstance(atom, Application)
         code, key = self.code, (atom, self._rebindings)
         if (known := code.recall(key)) is not None:
             return known
@@ -124,7 +124,7 @@ class Sizes:
             result = code.intrinsic(f"s{atom.function}", *self._operands(atom))
         return code.remember(key, result)
 
-    def _floor_divide(self, call: Call) -> Register:
+    def _floor_divide(self, call: Application) -> Register:
         code, (a, b) = self.code, self._operands(call)
         if isinstance(call.right, int) and call.right.bit_count() == 1:
             return a >> (call.right.bit_length() - 1)

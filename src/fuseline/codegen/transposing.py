@@ -1,4 +1,4 @@
-"""Storing a block whose columns, not its rows, can be computed a vector at a time. It is turned in registers."""
+"""Storing a block whose columns, not its rows, can be computed a vector at a time. It is transposed in registers."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Callable
 from fuseline.codegen import memory
 from fuseline.codegen.builder import Code, Module
 from fuseline.codegen.elements import Elements
-from fuseline.codegen.frame import Frame, Site
+from fuseline.codegen.frame import Frame, VectorSite
 from fuseline.codegen.registers import POINTER, Register
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim, Shape, likely
@@ -39,7 +39,7 @@ class Matrices:
         down, across = map(frame.named, corner[::order], self._squares)
         matrix, vectors = frame.named(matrix, self._count), _SQUARE // lanes
 
-        def store_rows(row: Dim, site: Site) -> None:
+        def store_rows(row: Dim, site: VectorSite) -> None:
             assert site.block is not None
             leading = indices.delinearize(matrix, self._parts[0]) + indices.delinearize(row, self._parts[1])
             blocks = dims.minimum(dims.ceil_divide(columns, lanes) - across * vectors, vectors)
@@ -58,7 +58,7 @@ class Matrices:
 
 
 def store_columns(
-    frame: Frame, into: Register, pitch: Dim, columns: Dim, site: Site, column: Callable[[Dim], Register]
+    frame: Frame, into: Register, pitch: Dim, columns: Dim, site: VectorSite, column: Callable[[Dim], Register]
 ) -> None:
     """Store up to a vector's worth of `columns`. Lane `i` of each goes to the row `i * pitch` elements past `into`."""
     code, lanes = frame.code, site.lanes
@@ -73,7 +73,7 @@ def store_columns(
     with frame.loop(columns, trips=min(likely(pitch), lanes)) as place:
         memory.store(frame.sizes.address(block, place * lanes, FLOAT32), bits(place))
     rows = frame.sizes(lanes if site.live is None else site.live)
-    code.call(_turn(code.module), None, block, into, frame.sizes(pitch), rows, frame.sizes(columns))
+    code.call(_transpose_function(code.module), None, block, into, frame.sizes(pitch), rows, frame.sizes(columns))
     code.count(lanes * (lanes.bit_length() + 1))
 
 
@@ -88,10 +88,10 @@ def _store_interleaved(into: Register, columns: list[Register], mask: Register |
         memory.store(memory.offset(into, start, FLOAT32), mixed, mask=live)
 
 
-def _turn(module: Module) -> str:
-    """`turn(block, into, pitch, rows, columns)` stores that corner of a square block's transpose."""
-    if "turn" in module.functions:
-        return "turn"
+def _transpose_function(module: Module) -> str:
+    """`transpose(block, into, pitch, rows, columns)` stores that corner of a square block's transpose."""
+    if "transpose" in module.functions:
+        return "transpose"
     code, lanes = Code(module, [POINTER, POINTER, INT64, INT64, INT64]), module.target.lanes
     block, into, pitch, rows, columns = code.parameters
     vectors = [memory.load(memory.offset(block, row * lanes, FLOAT32), FLOAT32, lanes) for row in range(lanes)]
@@ -112,4 +112,4 @@ def _turn(module: Module) -> str:
     with code.loop(0, rows) as number:
         vector = memory.load(memory.offset(block, number * lanes, FLOAT32), FLOAT32, lanes)
         memory.store(memory.offset(into, pitch * number, FLOAT32), vector, mask=live)
-    return code.define("turn")
+    return code.define("transpose")

@@ -14,7 +14,7 @@ from onnx import AttributeProto, GraphProto, NodeProto, ValueInfoProto, helper, 
 
 from fuseline.export.define import OMITTED, are_static, has_checks
 from fuseline.ir import dims
-from fuseline.ir.dims import Call, Dim, Symbol
+from fuseline.ir.dims import Application, Dim, Symbol
 from fuseline.ir.graph import NOWHERE, Block, Graph, Node, Value
 from fuseline.ir.types import BOOL, INT64
 from fuseline.ops.onnx.dtypes import code_of
@@ -203,7 +203,7 @@ class GraphWriter:
             tensor, place, is_axis = self._sources[dim]
             vector = self._pure("Shape", tensor) if is_axis else self._pure("Reshape", tensor, self._dim(-1))
             return self._pure("Gather", vector, self._dim(place))
-        if isinstance(dim, Call):
+        if isinstance(dim, Application):
             return self._call(dim)
         terms = []
         for monomial, coefficient in dim.terms.items():
@@ -211,7 +211,7 @@ class GraphWriter:
             terms.append(functools.reduce(functools.partial(self._pure, "Mul"), map(self._dim, factors)))
         return functools.reduce(functools.partial(self._pure, "Add"), terms)
 
-    def _call(self, call: Call) -> str:
+    def _call(self, call: Application) -> str:
         if call.function == "//":
             return self._floor_divide(call.left, call.right)
         left, right = self._dim(call.left), self._dim(call.right)

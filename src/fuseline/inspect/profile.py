@@ -12,7 +12,7 @@ import numpy as np
 
 from fuseline import ir
 from fuseline.cpu.backend import CpuBackend
-from fuseline.cpu.gauges import Gauges
+from fuseline.cpu.probes import CpuProbes
 from fuseline.ir import dims
 from fuseline.ir.graph import Graph, Node
 from fuseline.ops.composites.winograd import TILE
@@ -42,13 +42,13 @@ def profile(table: VersionTable, arrays: Sequence[Array], seconds: float = 1.0) 
     program, plan, launches = compilation.program, compilation.plan, compilation.launches
     counters = np.zeros((len(launches), 2), np.int64)  # Ticks and runs.
     executable = backend.load(program, place_weights(program, plan, session), counters)
-    gauges, samples = Gauges(session.target), list[Array]()
-    start, first_tick = time.perf_counter(), gauges.ticks()
+    probes, samples = CpuProbes(session.target), list[Array]()
+    start, first_tick = time.perf_counter(), probes.ticks()
     while len(samples) < 3 or time.perf_counter() < start + seconds:
         counters[:] = 0
         executable(*arrays)
         samples.append(counters.copy())
-    tick = (time.perf_counter() - start) / (gauges.ticks() - first_tick)
+    tick = (time.perf_counter() - start) / (probes.ticks() - first_tick)
     medians = np.median(samples, axis=0).tolist()
     return [_describe(node, ticks * tick, runs) for node, (ticks, runs) in zip(launches, medians, strict=True)]
 

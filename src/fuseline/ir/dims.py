@@ -141,7 +141,7 @@ class Symbol(Atom):
         return frozenset((self,))
 
 
-class Call(Atom):
+class Application(Atom):
     """One of `FUNCTIONS` applied to two dimensions."""
 
     def __init__(self, function: str, left: Dim, right: Dim, interval: Interval) -> None:
@@ -237,7 +237,7 @@ def never_negative(dim: Dim, effort: int = 3) -> bool:
 def _limits(atom: Atom, upper: bool) -> list[Dim]:
     if isinstance(atom, Symbol):
         return [atom.below - 1] if upper and isinstance(atom.below, Expr) else []
-    assert isinstance(atom, Call)
+    assert isinstance(atom, Application)
     return [atom.left, atom.right] if atom.function == ("min" if upper else "max") else []
 
 
@@ -255,7 +255,7 @@ def floor_divide(a: Dim, b: Dim) -> Dim:
         return quotient
     low, high = interval(rest)
     largest = max(-low, high)
-    return quotient + Call("//", rest, b, (0 if low >= 0 and b.interval[0] >= 0 else -largest, largest))
+    return quotient + Application("//", rest, b, (0 if low >= 0 and b.interval[0] >= 0 else -largest, largest))
 
 
 def _long_division(a: Dim, b: Expr) -> tuple[Dim, Dim]:
@@ -290,9 +290,9 @@ def _divide_by_constant(a: Dim, b: int) -> Dim:
             return quotient + floor_divide(coarse, b // factor)
     offset = terms_of(rest).get((), 0)
     inner = rest - offset
-    if isinstance(inner, Call) and inner.function == "//" and isinstance(inner.right, int):
+    if isinstance(inner, Application) and inner.function == "//" and isinstance(inner.right, int):
         return quotient + floor_divide(inner.left + offset * inner.right, inner.right * b)
-    return quotient + Call("//", rest, b, (low, high))
+    return quotient + Application("//", rest, b, (low, high))
 
 
 def ceil_divide(a: Dim, b: Dim) -> Dim:
@@ -306,7 +306,7 @@ def minimum(a: Dim, b: Dim) -> Dim:
     if never_negative(a - b):
         return b
     (a_low, a_high), (b_low, b_high) = interval(a), interval(b)
-    return Call("min", *_ordered(a, b), (min(a_low, b_low), min(a_high, b_high)))
+    return Application("min", *_ordered(a, b), (min(a_low, b_low), min(a_high, b_high)))
 
 
 def maximum(a: Dim, b: Dim) -> Dim:
@@ -315,7 +315,7 @@ def maximum(a: Dim, b: Dim) -> Dim:
     if never_negative(b - a):
         return b
     (a_low, a_high), (b_low, b_high) = interval(a), interval(b)
-    return Call("max", *_ordered(a, b), (max(a_low, b_low), max(a_high, b_high)))
+    return Application("max", *_ordered(a, b), (max(a_low, b_low), max(a_high, b_high)))
 
 
 def _ordered(a: Dim, b: Dim) -> tuple[Dim, Dim]:
@@ -326,7 +326,7 @@ def less(a: Dim, b: Dim) -> Dim:
     """1 where `a < b`, else 0. Conditions combine by arithmetic: `*` is and, `1 - c` is not."""
     if never_negative(b - a - 1):
         return 1
-    return 0 if never_negative(a - b) else Call("<", a, b, (0, 1))
+    return 0 if never_negative(a - b) else Application("<", a, b, (0, 1))
 
 
 def at_most(a: Dim, b: Dim) -> Dim:
@@ -339,7 +339,7 @@ def equal(a: Dim, b: Dim) -> Dim:
         return 1
     if never_negative(a - b - 1) or never_negative(b - a - 1):
         return 0
-    return Call("==", *_ordered(a, b), (0, 1))
+    return Application("==", *_ordered(a, b), (0, 1))
 
 
 def choose(condition: Dim, if_true: Dim, if_false: Dim) -> Dim:
@@ -360,7 +360,7 @@ def substitute(dim: Dim, values: Mapping[Any, Dim]) -> Dim:
     if not isinstance(dim, Expr):
         return dim
     if isinstance(dim, Atom):
-        if dim in values or not isinstance(dim, Call):
+        if dim in values or not isinstance(dim, Application):
             return values.get(dim, dim)
         left, right = substitute(dim.left, values), substitute(dim.right, values)
         return dim if (left, right) == (dim.left, dim.right) else FUNCTIONS[dim.function](left, right)

@@ -165,7 +165,7 @@ class _Group:
             node, position = self._own(view, [Use(node, position)]), 0
         value = node.inputs[position]
         if (array := constant_of(value)) is not None and array.size == 1:
-            # A group takes in a lone number as a literal, which has no address. A reshape keeps it outside.
+            # Merging would make a one-element constant a literal, which has no address. A reshape prevents that.
             keeper = Node("fsl::reshape", [value], [value.type], {"shape": value.shape}).insert_before(node)
             node.set_input(position, keeper.output)
         return node.inputs[position]
@@ -182,7 +182,7 @@ class _Group:
             return _Path(sweep=node)
         repeats = path.repeats
         if (node is self.anchor and self.has_epilogue) or (node.kind == "fsl::gather" and position == 0):
-            repeats *= 2  # Perhaps more, but all that matters is that it is more than once.
+            repeats *= 2  # The true count may be higher, but any repeat rules out computing the operand here.
         elif node.kind in POINTWISE | VIEWS | {"fsl::gather"} and size != result_size and node.kind != "fsl::slice":
             repeats *= max(likely(result_size) / max(likely(size), 1), 2)
         return _Path((*path.moves, (node, position)), path.sweep, repeats)

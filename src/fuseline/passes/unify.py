@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fuseline.ir import dims
-from fuseline.ir.dims import Atom, Call, Dim, Expr, Symbol
+from fuseline.ir.dims import Application, Atom, Dim, Expr, Symbol
 from fuseline.ir.graph import Graph, Value
 from fuseline.ir.types import TensorType
 
@@ -31,13 +31,15 @@ def unify_sizes(graph: Graph) -> None:
         if condition in kept:
             guard.erase()
         kept.add(condition)
-        calls.update((old, new) for old, new in _equations(condition) if isinstance(old, Call) and _is_plain(new))
+        calls.update(
+            (old, new) for old, new in _equations(condition) if isinstance(old, Application) and _is_plain(new)
+        )
     if symbols or calls:
         _rewrite_sizes(graph, symbols, calls)
 
 
 def _equations(condition: Dim) -> list[tuple[Atom, Dim]]:
-    if not isinstance(condition, Call) or condition.function != "==":
+    if not isinstance(condition, Application) or condition.function != "==":
         return []
     sides = (condition.right, condition.left), (condition.left, condition.right)
     return [(old, new) for old, new in sides if isinstance(old, Atom)]

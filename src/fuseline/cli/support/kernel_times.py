@@ -15,7 +15,7 @@ from fuseline.runtime.session import Session
 
 
 def report(args: argparse.Namespace, inputs: Mapping[str, Any]) -> None:
-    from fuseline.cpu.gauges import Gauges
+    from fuseline.cpu.probes import CpuProbes
     from fuseline.inspect.profile import profile
 
     with progress("profiling"):
@@ -24,7 +24,7 @@ def report(args: argparse.Namespace, inputs: Mapping[str, Any]) -> None:
         parts, _ = trial.watch_call(
             model, inputs, args.inputs, lambda table, arrays, _: profile(table, arrays, args.seconds / 2)
         )
-        peak = Gauges(session.target).peak_flops(session.threads)
+        peak = CpuProbes(session.target).peak_flops(session.threads)
     alike = defaultdict(list)
     for kernel in (kernel for part in parts for kernel in part):
         alike[kernel.sources, kernel.shape, kernel.flops].append(kernel.seconds)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from fuseline.codegen import arithmetic, math, memory
 from fuseline.codegen.elements import Elements, vector_width
-from fuseline.codegen.frame import Frame, Site
+from fuseline.codegen.frame import Frame, VectorSite
 from fuseline.codegen.registers import Register
 from fuseline.codegen.sums import is_long, precise_sum
 from fuseline.cpu.kernels import epilogue
@@ -23,7 +23,7 @@ from fuseline.prims import indices
 from fuseline.prims.indices import Index
 from fuseline.target import Target
 
-_BLOCK_TILES = 16  # Of queries, in one unit of work.
+_BLOCK_TILES = 16  # Tiles of queries in one unit of work.
 _UNPACKED_QUERIES = 2  # As in a decoder's step: packing the keys would cost more than using them.
 _CHUNK = 1024  # Terms of a long sum that a tile adds in float32.
 _Stage = Callable[[Dim, Dim], None]
@@ -93,13 +93,13 @@ class _Attention:
     def _pack(self) -> None:
         frame, key, value = self.frame, self.key, self.value
         with frame.loop(self.key_panels) as panel:
-            into, turned = self._key_panel(panel), indices.stride_of(key, -2) != 1
+            into, transposed = self._key_panel(panel), indices.stride_of(key, -2) != 1
             sizes = panel, self.depth, self.keys
-            pack_panel(frame, self.scoring, into, *sizes, key, lambda k, n: self._at(key, n, k), turned)
+            pack_panel(frame, self.scoring, into, *sizes, key, lambda k, n: self._at(key, n, k), transposed)
         with frame.loop(self.value_panels) as panel:
-            into, turned = self._value_panel(panel), indices.stride_of(value, -2) == 1
+            into, transposed = self._value_panel(panel), indices.stride_of(value, -2) == 1
             sizes = panel, self.keys, self.features
-            pack_panel(frame, self.mixing, into, *sizes, value, lambda k, n: self._at(value, k, n), turned)
+            pack_panel(frame, self.mixing, into, *sizes, value, lambda k, n: self._at(value, k, n), transposed)
 
     def _multiply(
         self, split: RowSplit, height: Dim, table: Register, depth: Dim, panel: Register, sums: Register
@@ -133,7 +133,7 @@ class _Attention:
             def dot(dtype: DType) -> Register:
                 total = code.variable(0, dtype, lanes)
 
-                def accumulate(k: Dim, site: Site) -> None:
+                def accumulate(k: Dim, site: VectorSite) -> None:
                     left = code.convert(elements(self.query, self._at(self.query, start + row, k), site), dtype)
                     right = code.convert(elements(self.key, self._at(self.key, key, k), site), dtype)
                     summed = code.fma(left, right, total.get())
@@ -143,21 +143,21 @@ class _Attention:
                 return arithmetic.fold_lanes("add", total.get())
 
             score = precise_sum(frame, self.depth, FLOAT32, 1, dot)
-            frame.write(self.scores, self._score_place(row, key), score, FLOAT32, Site())
+            frame.write(self.scores, self._score_place(row, key), score, FLOAT32, VectorSite())
 
     def _normalize(self, start: Dim, height: Dim) -> None:
-        """Softmax, but for the division. Each pass covers all rows, so that one row's latency hides behind the next."""
+        """Softmax without its division. Each pass covers all rows, so that one row's latency hides behind the next."""
         frame, code, lanes = self.frame, self.frame.code, self.scoring.lanes
         elements, lowest = Elements(frame), -scalar_math.inf
 
-        def weights_at(row: Dim, site: Site) -> Register:
+        def weights_at(row: Dim, site: VectorSite) -> Register:
             assert site.block is not None
             return frame.sizes.address(self.weights, row * self.pitch + site.block * lanes, FLOAT32)
 
         with frame.loop(height) as row:
             peak = code.variable(lowest, FLOAT32, lanes)
 
-            def bias(column: Dim, site: Site) -> None:
+            def bias(column: Dim, site: VectorSite) -> None:
                 place = self._score_place(row, column)
                 score = frame.read(self.scores, place, FLOAT32, site, constant=False) * self.node.attrs["scale"]
                 for operand in self.bias:
@@ -182,7 +182,7 @@ class _Attention:
             def exponentiate_row(dtype: DType) -> Register:
                 total = code.variable(0, dtype, lanes)
 
-                def exponentiate(column: Dim, site: Site) -> None:
+                def exponentiate(column: Dim, site: VectorSite) -> None:
                     weight = math.exp_of_negative(memory.load(weights_at(row, site), FLOAT32, lanes) - highest)
                     memory.store(weights_at(row, site), weight)
                     total.set(total.get() + code.convert(weight, dtype))
@@ -193,7 +193,7 @@ class _Attention:
             weight_sum = precise_sum(frame, self.keys, FLOAT32, 1, exponentiate_row)
             memory.store(row_value, code.select(weight_sum.eq(0), 0, 1 / weight_sum))
 
-    def _finish(self, start: Dim, row: Dim, column: Dim, site: Site, mixed: Register) -> None:
+    def _finish(self, start: Dim, row: Dim, column: Dim, site: VectorSite, mixed: Register) -> None:
         result = mixed * memory.load(self.frame.sizes.address(self.row_values, row, FLOAT32), FLOAT32)
         index = *self.batch, self.frame.named(start + row, self.split.total), column
         epilogue.finish(self.frame, self.node, index, site, result)
@@ -202,7 +202,7 @@ class _Attention:
         frame, code = self.frame, self.frame.code
         with frame.loop(height) as row:
 
-            def mix(column: Dim, site: Site) -> None:
+            def mix(column: Dim, site: VectorSite) -> None:
                 def add_up(dtype: DType) -> Register:
                     total = code.variable(0, dtype, site.lanes)
                     with frame.loop(self.keys) as key:
@@ -218,7 +218,7 @@ class _Attention:
     def _mix(self, start: Dim, height: Dim) -> None:
         frame, sizes, tile = self.frame, self.frame.sizes, self.mixing
 
-        def finish(row: Dim, place: Dim, column: Dim, site: Site) -> None:
+        def finish(row: Dim, place: Dim, column: Dim, site: VectorSite) -> None:
             mixed = memory.load(sizes.address(self.mixed, row * tile.width + place, FLOAT32), FLOAT32, tile.lanes)
             self._finish(start, row, column, site, mixed)
 

@@ -22,7 +22,7 @@ from fuseline.passes.groups import FUSED
 from fuseline.prims.define import Array
 from fuseline.target import Target
 
-_SLIDES = 4  # Of a window, before its rows are moved back to the buffer's start.
+_SLIDES = 4  # A window moves down its buffer this often before its rows are copied back to the top.
 _NO_ROW = -(2**40)
 
 
@@ -79,7 +79,7 @@ class _Stage:
 
 @dataclass
 class _Buffer:
-    """Rows of a stage's input. Its words are the number of the row at its start, and of the next row to be made."""
+    """Rows of a stage's input. `words` holds two row numbers: the buffer's first, and the next to be computed."""
 
     rows: Register
     capacity: int
@@ -89,7 +89,7 @@ class _Buffer:
 class _Chain:
     def __init__(self, frame: KernelFrame) -> None:
         self.frame, self.result, convs = frame, frame.graph.outputs[0], convolutions(frame.graph)
-        self.expected = frame.memo()  # The unit after the last one that this thread did.
+        self.expected = frame.thread_word()  # The unit that this thread's buffers are ready for.
         self.stages: list[_Stage] = []
         self.buffers: dict[Node, _Buffer] = {}
         results = [*(conv.inputs[0] for conv in convs[1:]), self.result]

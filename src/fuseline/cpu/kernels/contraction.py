@@ -14,7 +14,7 @@ import numpy as np
 
 from fuseline.codegen import memory, transposing
 from fuseline.codegen.elements import Elements
-from fuseline.codegen.frame import LINE, Frame, Site
+from fuseline.codegen.frame import LINE, Frame, VectorSite
 from fuseline.codegen.halves import HALVES
 from fuseline.codegen.registers import Register
 from fuseline.codegen.sums import is_long
@@ -32,17 +32,17 @@ from fuseline.prims.define import Array
 from fuseline.prims.indices import Index
 from fuseline.target import Target
 
-_CHUNK_BYTES = 48 * 1024  # Of a panel, multiplied with every row of a block before the next.
+_CHUNK_BYTES = 48 * 1024  # This much of a panel is multiplied with all of a block's rows before more is read.
 _BLOCK_SHARE_OF_L2 = 0.25
 _LEAST_BLOCK_TILES, _MOST_BLOCK_TILES = 4, 36
-_FEW_PANELS = 4  # For each thread.
+_FEW_PANELS = 4  # With fewer panels than this for each thread, one panel more or less unbalances the threads.
 _PREFETCH_FROM_BYTES = 64 * 1024
 _FEW_ROWS = 24  # With more, a product is bound by arithmetic, and widening weights in the tile only adds to that.
-_MOST_ALTERNATING = 4  # A thread's weights, as a multiple of its second cache.
+_MOST_ALTERNATING = 4  # Alternating sweeps help until a thread's weights are this many times its L2 cache.
 
 
 @dataclass(frozen=True)
-class Problem:
+class Product:
     """`result[batch, row, n]` sums `left[batch, row, tap][k] * right[batch, tap * run + k, n]` over tap and k."""
 
     batch: Shape
@@ -50,7 +50,7 @@ class Problem:
     columns: Dim
     taps: tuple[int, ...]
     run: Dim
-    left: Callable[[Index, Index, Index], tuple[Index, list[Dim]]]  # Where a run starts, and if it is not padding.
+    left: Callable[[Index, Index, Index], tuple[Index, list[Dim]]]  # A run's start, and when it is not padding.
     right: Callable[[Index, Dim, Dim], Index]
     result: Callable[[Index, Index, Dim], Index]
     matrix: Callable[[Index], Dim]  # Which of a packed right operand's matrices a batch uses.
@@ -59,7 +59,7 @@ class Problem:
     groups: int = 1
 
 
-def _matmul_problem(node: Node) -> Problem:
+def _matmul_product(node: Node) -> Product:
     (a, b), shape = node.inputs, node.output.shape
     run = a.shape[-1] * a.dtype.itemsize // node.output.dtype.itemsize  # A pair of int16 goes as one int32.
     # Trailing batch axes along which the right operand repeats are just more rows.
@@ -69,7 +69,7 @@ def _matmul_problem(node: Node) -> Problem:
     def right_matrix(batch: Index) -> Index:
         return indices.broadcast_index((*batch, *[0] * (len(right_batch) - split)), b.shape[:-2])
 
-    return Problem(
+    return Product(
         batch=shape[:split],
         rows=shape[split:-1],
         columns=shape[-1],
@@ -102,13 +102,13 @@ def row_or_zeros(frame: Frame, x: Value, index: Index, inside: Sequence[Dim], le
     """The address of the element of `x` at `index` if the conditions `inside` hold, and else of `length` zeros."""
     source, offset = indices.locate(x, index)
     pointer = frame.sizes.address(frame.pointer(source), offset, x.dtype)
-    mask = frame.mask(Site().guarded(*dict.fromkeys(inside)), 1)
+    mask = frame.mask(VectorSite().guarded(*dict.fromkeys(inside)), 1)
     if mask is None:
         return pointer
     return frame.code.select(mask, pointer, memory.zeros(frame.code, likely(length) * x.dtype.itemsize))
 
 
-def _conv_problem(node: Node) -> Problem:
+def _conv_product(node: Node) -> Product:
     (x, weight), attrs, groups = node.inputs, node.attrs, node.attrs["groups"]
     *kernel, depth, channels = map(dims.nominal, weight.shape)
     # Without padding between them, the taps of one kernel row are one contiguous run.
@@ -119,7 +119,7 @@ def _conv_problem(node: Node) -> Problem:
         position, inside = tap_source(node, row[1:], tap)
         return (row[0], *position, batch[0] * depth), inside
 
-    return Problem(
+    return Product(
         batch=(groups,),
         rows=node.output.shape[:-1],
         columns=channels // groups,
@@ -143,20 +143,20 @@ def pack_panel(
     columns: Dim,
     source: Value,
     at: Callable[..., Index],
-    turned: bool,
+    transposed: bool,
 ) -> None:
     """Copy `depth` rows of one panel out of `source`, whose element for a row and column is `at(row, column)`.
 
-    It is `turned` if a column's elements are neighbours in memory.
+    `transposed` says that the elements of a column, not those of a row, are neighbours in memory.
     """
     code, elements = frame.code, Elements(frame)
 
-    def copy(row: Dim, place: Dim, column: Dim, site: Site) -> None:
+    def copy(row: Dim, place: Dim, column: Dim, site: VectorSite) -> None:
         x = code.spread(elements(source, at(row, column), site), tile.dtype, tile.lanes)
         x = x if site.mask is None else code.select(site.mask, x, 0)
         memory.store(frame.sizes.address(into, row * tile.width + place, tile.dtype), x)
 
-    def copy_turned(row: Dim, site: Site) -> None:
+    def copy_transposed(row: Dim, site: VectorSite) -> None:
         assert site.block is not None
         left = dims.minimum(columns - panel * tile.width, tile.width)
         with frame.loop(dims.ceil_divide(left, tile.lanes)) as vector:
@@ -168,12 +168,12 @@ def pack_panel(
             corner = frame.sizes.address(into, site.block * tile.lanes * tile.width + first, tile.dtype)
             transposing.store_columns(frame, corner, tile.width, dims.minimum(left - first, tile.lanes), site, column)
 
-    if columns % tile.width != 0:  # Leftovers could be subnormal, which some CPUs multiply very slowly.
+    if columns % tile.width != 0:  # Zero the spare columns: stale data could be subnormal, which is slow to multiply.
         with frame.when(dims.at_most(columns // tile.width, panel)), frame.loop(depth * tile.vectors) as vector:
             zero = code.constant(0, tile.dtype, tile.lanes)
             memory.store(frame.sizes.address(into, vector * tile.lanes, tile.dtype), zero)
-    if turned and tile.dtype.itemsize == transposing.ITEM_BYTES:
-        frame.vectors(depth, tile.lanes, copy_turned)
+    if transposed and tile.dtype.itemsize == transposing.ITEM_BYTES:
+        frame.vectors(depth, tile.lanes, copy_transposed)
     else:
         epilogue.over_panel(frame, tile, panel, columns, depth, copy)
 
@@ -190,20 +190,20 @@ class _Contraction:
 
     def __init__(self, frame: Frame, node: Node, stored: DType | None, threads: int) -> None:
         self.frame, self.node, self.is_packed = frame, node, stored is not None
-        self.problem = problem = _conv_problem(node) if node.kind == "fsl::conv" else _matmul_problem(node)
-        self.taps = math.prod(problem.taps)
-        self.depth = self.taps * problem.run
-        may_fold = self.is_packed and problem.run % 2 == 0 and likely(self.depth) >= cost.LEAST_FOLDED_DEPTH
-        self.tile = tile = choose_tile(frame.target, problem.columns, node.output.dtype, stored, may_fold)
-        self.split = RowSplit(dims.product(problem.rows), tile)
-        self.panels = dims.ceil_divide(problem.columns, tile.width)
+        self.product = product = _conv_product(node) if node.kind == "fsl::conv" else _matmul_product(node)
+        self.taps = math.prod(product.taps)
+        self.depth = self.taps * product.run
+        may_fold = self.is_packed and product.run % 2 == 0 and likely(self.depth) >= cost.LEAST_FOLDED_DEPTH
+        self.tile = tile = choose_tile(frame.target, product.columns, node.output.dtype, stored, may_fold)
+        self.split = RowSplit(dims.product(product.rows), tile)
+        self.panels = dims.ceil_divide(product.columns, tile.width)
 
         # Narrow weights are widened in the tile for a few rows, and for more once for a whole block, into scratch.
         self.is_widened = dims.less(_FEW_ROWS, self.split.total) if tile.stored in HALVES else 0
         self.wide_split = RowSplit(self.split.total, replace(tile, stored=tile.dtype), least=_FEW_ROWS + 1)
 
         chunk = _CHUNK_BYTES // (tile if self.is_widened == 0 else self.wide_split.tile).row_bytes
-        self.run_step = _even_step(problem.run, chunk, tile.unroll)
+        self.run_step = _even_step(product.run, chunk, tile.unroll)
         self.tap_step = _even_step(self.taps, max(chunk // self.run_step, 1))
         self.weight_bytes = self.panels * self.depth * tile.row_bytes
         self._divide_among(threads)
@@ -218,13 +218,13 @@ class _Contraction:
 
     def _divide_among(self, threads: int) -> None:
         """Lay out the units. Every choice is a condition on the sizes, so symbolic ones are settled at each call."""
-        problem, target, tiles = self.problem, self.frame.target, self.split.tiles
-        row_bytes = problem.row_footprint * self.tile.dtype.itemsize
+        product, target, tiles = self.product, self.frame.target, self.split.tiles
+        row_bytes = product.row_footprint * self.tile.dtype.itemsize
         fitting = int(target.l2_bytes * _BLOCK_SHARE_OF_L2) // (likely(row_bytes) * self.tile.rows)
         fewest = _LEAST_BLOCK_TILES * (1 if self.is_widened == 0 else 2)  # A block's tiles share the cost of widening.
         self.most_tiles = _even_step(tiles, min(max(fitting, fewest), _MOST_BLOCK_TILES))
 
-        keeps_rows, across = self._keeps_rows(row_bytes, threads), dims.product(problem.batch) * self.panels
+        keeps_rows, across = self._keeps_rows(row_bytes, threads), dims.product(product.batch) * self.panels
         is_uneven = dims.less(0, across % threads) * dims.less(across, _FEW_PANELS * threads)
         is_balanced = dims.maximum(keeps_rows, is_uneven)  # Each thread then gets as many blocks as the others.
         blocks = dims.minimum(dims.ceil_divide(dims.ceil_divide(tiles, self.most_tiles), threads) * threads, tiles)
@@ -237,7 +237,7 @@ class _Contraction:
         by_columns, share = outweighs * (1 - keeps_rows), likely(self.weight_bytes) / threads
         self.strips = dims.maximum(by_columns * threads * math.ceil(share / target.l3_bytes), 1)
         self.strip_panels = dims.ceil_divide(self.panels, self.strips)
-        self.units = dims.product(problem.batch) * self.strips * self.blocks * self.strip_panels
+        self.units = dims.product(product.batch) * self.strips * self.blocks * self.strip_panels
 
         # In a loop, weights that just overflow the cache would all be evicted before their next use. Every other
         # iteration therefore takes the panels last first, and starts with those that are still there.
@@ -247,62 +247,62 @@ class _Contraction:
             self.backwards = self.frame.named(is_odd * by_columns, 2)
 
     def _keeps_rows(self, row_bytes: Dim, threads: int) -> Dim:
-        """Whether every thread had better read all the weights, so that its rows stay with it for the next kernel."""
+        """The condition for dividing by rows: each thread reads all the weights, and keeps its rows in its cache."""
         if not self.is_packed or threads == 1 or likely(self.weight_bytes) > self.frame.target.l2_bytes:
             return 0
         # Divided by columns, a thread reads every row, and its share of the result goes to another core and back.
-        moved = row_bytes + 2 * self.problem.columns * self.tile.dtype.itemsize // threads
+        moved = row_bytes + 2 * self.product.columns * self.tile.dtype.itemsize // threads
         return dims.at_most(2 * threads, self.split.tiles) * dims.at_most(self.weight_bytes, self.split.total * moved)
 
     def emit(self) -> None:
-        frame, problem = self.frame, self.problem
+        frame, product = self.frame, self.product
         strips, blocks, strip_panels = map(frame.named, (self.strips, self.blocks, self.strip_panels))
         block_tiles = frame.named(self.block_tiles)
-        with frame.units((*problem.batch, strips, blocks, strip_panels)) as (*batch, strip, block, place):
+        with frame.units((*product.batch, strips, blocks, strip_panels)) as (*batch, strip, block, place):
             first = block * block_tiles
             tiles = frame.named(dims.minimum(self.split.tiles - first, block_tiles), self.most_tiles + 1)
-            with frame.on_change(indices.linearize((*batch, block), (*problem.batch, blocks))):
+            with frame.on_change(indices.linearize((*batch, block), (*product.batch, blocks))):
                 self._fill_table(tuple(batch), first, tiles)
             panel = strip * strip_panels + place + self.backwards * (strip_panels - 1 - 2 * place)
             with frame.when(dims.less(panel, self.panels)):
-                self._sweep(tuple(batch), first, tiles, frame.named(panel, self.panels))
+                self._multiply_panel(tuple(batch), first, tiles, frame.named(panel, self.panels))
 
     def _tile_rows(self, number: Dim) -> tuple[Dim, Dim]:
         split = self.split
         return self.frame.named(split.start(number), split.total), self.frame.named(split.height(number))
 
     def _row_index(self, row: Dim) -> Index:
-        return indices.delinearize(self.frame.named(row, self.split.total), self.problem.rows)
+        return indices.delinearize(self.frame.named(row, self.split.total), self.product.rows)
 
     def _fill_table(self, batch: Index, first: Dim, tiles: Dim) -> None:
-        frame, problem, tile = self.frame, self.problem, self.tile
+        frame, product, tile = self.frame, self.product, self.tile
         with frame.loop(tiles) as number:
             start, height = self._tile_rows(first + number)
             with frame.loop(height) as row:
                 row_index = self._row_index(start + row)
-                with frame.nest(problem.taps) as tap:
+                with frame.nest(product.taps) as tap:
                     pointer = row_or_zeros(
-                        frame, self.node.inputs[0], *problem.left(batch, row_index, tap), problem.run
+                        frame, self.node.inputs[0], *product.left(batch, row_index, tap), product.run
                     )
-                    entry = (number * self.taps + indices.linearize(tap, problem.taps)) * tile.rows + row
+                    entry = (number * self.taps + indices.linearize(tap, product.taps)) * tile.rows + row
                     memory.store(frame.sizes.address(self.table, entry, INT64), pointer)
 
-    def _sweep(self, batch: Index, first: Dim, tiles: Dim, panel: Dim) -> None:
+    def _multiply_panel(self, batch: Index, first: Dim, tiles: Dim, panel: Dim) -> None:
         """Multiply a block by a panel, a chunk of the depth at a time, and finish each tile after its last chunk."""
-        frame, sizes, problem, tile = self.frame, self.frame.sizes, self.problem, self.tile
+        frame, sizes, product, tile = self.frame, self.frame.sizes, self.product, self.tile
         chunks = (
             dims.ceil_divide(self.taps, self.tap_step),
-            dims.maximum(dims.ceil_divide(problem.run, self.run_step), 1),
+            dims.maximum(dims.ceil_divide(product.run, self.run_step), 1),
         )
         with frame.nest(chunks) as (tap_chunk, run_chunk):
             tap, skip = tap_chunk * self.tap_step, run_chunk * self.run_step
-            taps, run = dims.minimum(self.taps - tap, self.tap_step), dims.minimum(problem.run - skip, self.run_step)
-            weights = self._chunk(batch, panel, tap * problem.run + skip, taps * run)
+            taps, run = dims.minimum(self.taps - tap, self.tap_step), dims.minimum(product.run - skip, self.run_step)
+            weights = self._chunk(batch, panel, tap * product.run + skip, taps * run)
             if self.is_widened != 0:
                 with frame.when(self.is_widened):
                     self._widen(weights, taps * run)
             # While this chunk is multiplied, each tile prefetches its share of the next one.
-            pace = frame.named(dims.ceil_divide(tile.unroll * tile.row_bytes, tiles))
+            stride = frame.named(dims.ceil_divide(tile.unroll * tile.row_bytes, tiles))
             is_last = dims.equal(tap_chunk + run_chunk + 2, sum(chunks))
             following = (taps * run - self.backwards * is_last * 2 * self.depth) * tile.row_bytes
             with frame.loop(tiles) as number:
@@ -317,8 +317,10 @@ class _Contraction:
                     panel=weights,
                     sums=sums,
                     resume=sizes.condition(is_later * (1 - self.is_long)),
-                    ahead=memory.offset(weights, sizes(following + number * pace * taps * (run // tile.unroll))),
-                    pace=sizes(pace),
+                    prefetch_start=memory.offset(
+                        weights, sizes(following + number * stride * taps * (run // tile.unroll))
+                    ),
+                    prefetch_stride=sizes(stride),
                 )
                 with frame.when(1 - self.is_widened):
                     multiply(self.split, sizes(height), operands, self._prefetches)
@@ -333,17 +335,17 @@ class _Contraction:
                     self._finish(batch, start, height, panel, sums)
 
     def _chunk(self, batch: Index, panel: Dim, start: Dim, depth: Dim) -> Register:
-        frame, problem, tile, right = self.frame, self.problem, self.tile, self.node.inputs[1]
+        frame, product, tile, right = self.frame, self.product, self.tile, self.node.inputs[1]
         if self.is_packed:
-            packed = frame.pointer(right, tile.packing(problem.batch_rank, problem.groups))
-            row = (problem.matrix(batch) * self.panels + panel) * self.depth + start
+            packed = frame.pointer(right, tile.packing(product.batch_rank, product.groups))
+            row = (product.matrix(batch) * self.panels + panel) * self.depth + start
             return frame.sizes.address(packed, row * tile.width, tile.loaded)
 
         def element(row: Dim, column: Dim) -> Index:
-            return problem.right(batch, start + row if turned else frame.named(start + row, self.depth), column)
+            return product.right(batch, start + row if transposed else frame.named(start + row, self.depth), column)
 
-        turned = self.node.kind == "fsl::matmul" and indices.stride_of(right, -2) == 1
-        pack_panel(frame, tile, self.packed, panel, frame.named(depth), problem.columns, right, element, turned)
+        transposed = self.node.kind == "fsl::matmul" and indices.stride_of(right, -2) == 1
+        pack_panel(frame, tile, self.packed, panel, frame.named(depth), product.columns, right, element, transposed)
         return self.packed
 
     def _widen(self, weights: Register, depth: Dim) -> None:
@@ -366,22 +368,22 @@ class _Contraction:
     def _finish(self, batch: Index, start: Dim, height: Dim, panel: Dim, sums: Register) -> None:
         frame, tile = self.frame, self.tile
 
-        def finish(row: Dim, place: Dim, column: Dim, site: Site) -> None:
+        def finish(row: Dim, place: Dim, column: Dim, site: VectorSite) -> None:
             result = memory.load(
                 frame.sizes.address(sums, row * tile.width + place, tile.dtype), tile.dtype, tile.lanes
             )
-            index = self.problem.result(batch, self._row_index(start + row), column)
+            index = self.product.result(batch, self._row_index(start + row), column)
             epilogue.finish(frame, self.node, index, site, result)
 
-        epilogue.over_panel(frame, tile, panel, self.problem.columns, height, finish)
+        epilogue.over_panel(frame, tile, panel, self.product.columns, height, finish)
 
 
 def _emit(frame: KernelFrame, node: Node) -> tuple[Dim, Dim]:
     contraction = _Contraction(frame, node, frame.variant, frame.threads)
     contraction.emit()
-    problem, tile = contraction.problem, contraction.tile
+    product, tile = contraction.product, contraction.tile
     # A few rows take as long as four, since loading the weights is then what bounds them.
-    steps = dims.product(problem.batch) * dims.maximum(contraction.split.total, 4) * contraction.panels * tile.vectors
+    steps = dims.product(product.batch) * dims.maximum(contraction.split.total, 4) * contraction.panels * tile.vectors
     return contraction.units, steps * (contraction.depth + 8) // 2
 
 
@@ -408,7 +410,7 @@ def _weight_storage(node: Node, constants: Mapping[Value, Array]) -> DType | Non
 
 
 def _is_exact(weight: Array, dtype: DType) -> bool:
-    # In pieces, so that an ordinary weight is turned down at once and a large one is never copied whole.
+    # In pieces, so that an ordinary weight is transposed down at once and a large one is never copied whole.
     with np.errstate(all="ignore"):
         pieces = np.nditer(weight, ["external_loop", "buffered"], buffersize=1 << 16)
         return all(np.array_equal(np.asarray(piece).astype(dtype).astype(FLOAT32), piece) for piece in pieces)

@@ -12,7 +12,7 @@ import math
 
 from fuseline.codegen import memory
 from fuseline.codegen.elements import Elements
-from fuseline.codegen.frame import Frame, Site
+from fuseline.codegen.frame import Frame, VectorSite
 from fuseline.codegen.halves import register_dtype
 from fuseline.codegen.registers import Register
 from fuseline.codegen.sums import is_long
@@ -74,7 +74,7 @@ class _Depthwise:
         inside += [dims.less(position[-1], self.x.shape[-2])] * self.overhangs  # It then reads past even the padding.
         return row_or_zeros(self.frame, self.x, (first[0], *position, 0), inside, self.x.shape[-1])
 
-    def _read(self, pointer: Register, channel: Dim, member: int, site: Site) -> Register:
+    def _read(self, pointer: Register, channel: Dim, member: int, site: VectorSite) -> Register:
         """For each lane, input number `member` of its group."""
         frame, code, dtype, depth, outputs = self.frame, self.frame.code, self.x.dtype, self.depth, self.outputs
         if outputs == 1:
@@ -85,7 +85,7 @@ class _Depthwise:
         inputs = memory.load(frame.sizes.address(pointer, site.block * span, dtype), dtype, span, mask, constant=True)
         return code.shuffle(inputs, inputs, [lane // outputs * depth + member for lane in range(self.lanes)])
 
-    def _convolve(self, first: Index, channel: Dim, site: Site) -> None:
+    def _convolve(self, first: Index, channel: Dim, site: VectorSite) -> None:
         frame, code, kernel = self.frame, self.frame.code, self.kernel
         dtype = FLOAT64 if is_long(math.prod(kernel) * self.depth, self.dtype) == 1 else self.dtype
         totals = [code.variable(0, dtype, self.lanes) for _ in range(self.pixels)]

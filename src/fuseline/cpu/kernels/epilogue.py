@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from fuseline.codegen.elements import Elements
-from fuseline.codegen.frame import Frame, Site
+from fuseline.codegen.frame import Frame, VectorSite
 from fuseline.codegen.registers import Register
 from fuseline.cpu.kernels.tile import Tile
 from fuseline.ir import dims
@@ -15,7 +15,7 @@ from fuseline.prims import indices
 from fuseline.prims.indices import Index
 
 
-def finish(frame: Frame, anchor: Node, index: Index, site: Site, result: Register) -> None:
+def finish(frame: Frame, anchor: Node, index: Index, site: VectorSite, result: Register) -> None:
     """Compute and store the group's element that follows from `result`, the element of `anchor` at `index`."""
     value, root = anchor.output, frame.graph.outputs[0]
     while value is not root:  # Fusion has seen to it that every path to the root moves elements alike.
@@ -33,7 +33,7 @@ def finish(frame: Frame, anchor: Node, index: Index, site: Site, result: Registe
 
 
 def over_panel(
-    frame: Frame, tile: Tile, panel: Dim, columns: Dim, height: Dim, body: Callable[[Dim, Dim, Dim, Site], None]
+    frame: Frame, tile: Tile, panel: Dim, columns: Dim, height: Dim, body: Callable[[Dim, Dim, Dim, VectorSite], None]
 ) -> None:
     """Run `body(row, place in the panel, column, site)` over `height` rows of the columns that a panel has."""
     sizes = frame.sizes

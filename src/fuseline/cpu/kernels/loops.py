@@ -9,7 +9,7 @@ from functools import partial
 from fuseline.codegen import transposing
 from fuseline.codegen.builder import Module
 from fuseline.codegen.elements import Elements, vector_width
-from fuseline.codegen.frame import Frame, Site
+from fuseline.codegen.frame import Frame, VectorSite
 from fuseline.cpu.kernels.nests import LONG_SHARE, Nest, nests_of
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim, likely
@@ -22,15 +22,15 @@ from fuseline.prims.elementwise import ELEMENTWISE
 from fuseline.prims.movement import VIEWS
 from fuseline.target import Target
 
-_TINY = 64  # Elements, for which no schedule saves what trying it costs.
+_TINY = 64  # Over this few elements, no loop order saves the compile time that trying it costs.
 _INSTRUCTIONS_PER_CYCLE = 2
 
 
 @dataclass(frozen=True)
-class Schedule:
+class LoopOrder:
     inner: Axes  # Flattened into the innermost loop.
     lanes: int
-    turned: bool = False  # The axes after `inner` are computed a block at a time, and the block is stored transposed.
+    transposed: bool = False  # The axes after `inner` are computed by blocks, which are stored transposed.
 
 
 def _emit_loops(frame: Frame, root: Node) -> tuple[Dim, Dim]:
@@ -40,15 +40,15 @@ def _emit_loops(frame: Frame, root: Node) -> tuple[Dim, Dim]:
     for nest in nests_of(root):
         if 0 in nest.shape:
             continue
-        schedule = _choose(module, graph, nest)
-        count = _unit_count(nest, schedule)
+        order = _choose(module, graph, nest)
+        count = _unit_count(nest, order)
         if serial:  # Updates to one element must apply in order.
             begin, end = sizes(0), sizes(count)
         else:
             begin = code.intrinsic("smax", frame.begin - sizes(units), 0)
             end = code.intrinsic("smin", frame.end - sizes(units), sizes(count))
         with code.loop(begin, end, trips=likely(count)) as unit:
-            _emit(frame, nest, schedule, frame.symbol(unit, count))
+            _emit(frame, nest, order, frame.symbol(unit, count))
         units += count
     volume = max((dims.product(value.shape) for value in _iterated(graph, root)), key=likely)
     cycles_per_16 = max(round(16 * code.cost / _INSTRUCTIONS_PER_CYCLE / max(likely(volume), 1)), 1)
@@ -60,40 +60,40 @@ def _iterated(graph: Graph, root: Node) -> list[Value]:
     return [written, *(node.inputs[0] for node in graph.nodes if node.kind in ("fsl::reduce", "fsl::segment_sum"))]
 
 
-def _schedules(nest: Nest, lanes: int) -> Iterator[Schedule]:
+def _orders(nest: Nest, lanes: int) -> Iterator[LoopOrder]:
     """The likeliest first: the last axis, then more axes flattened into it, then others, then no vectors."""
     long = [axis for axis, size in enumerate(nest.shape) if size != 1 and axis >= (nest.whole_from or 0)]
     runs = [tuple(long[start:]) for start in reversed(range(len(long)))] + [(axis,) for axis in reversed(long[:-1])]
     for inner in runs:
         if not set(inner) & set(nest.scalar_axes):
-            yield Schedule(inner, lanes)
-    for end in range(1, len(long) * nest.may_turn):
-        yield from (Schedule(tuple(long[start:end]), lanes, turned=True) for start in range(max(end - 2, 0), end))
-    yield Schedule(tuple(long[-1:]) if nest.share == LONG_SHARE else (), 1)  # A reduction is work enough for a unit.
+            yield LoopOrder(inner, lanes)
+    for end in range(1, len(long) * nest.may_transpose):
+        yield from (LoopOrder(tuple(long[start:end]), lanes, transposed=True) for start in range(max(end - 2, 0), end))
+    yield LoopOrder(tuple(long[-1:]) if nest.share == LONG_SHARE else (), 1)  # A reduction is work enough for a unit.
 
 
-def _try(module: Module, graph: Graph, nest: Nest, schedule: Schedule) -> Frame:
+def _try(module: Module, graph: Graph, nest: Nest, order: LoopOrder) -> Frame:
     trial = Frame(Module(module.target), graph)
-    with trial.units([_unit_count(nest, schedule)]) as (unit,):
-        _emit(trial, nest, schedule, unit)
+    with trial.units([_unit_count(nest, order)]) as (unit,):
+        _emit(trial, nest, order, unit)
     return trial
 
 
-def _choose(module: Module, graph: Graph, nest: Nest) -> Schedule:
-    """Try schedules by generating their code, and keep the one that would execute the fewest instructions."""
+def _choose(module: Module, graph: Graph, nest: Nest) -> LoopOrder:
+    """Try orders by generating their code, and keep the one that would execute the fewest instructions."""
     is_plain = all(node.kind in ELEMENTWISE or node.kind == "fsl::constant" for node in graph.nodes)
     if is_plain and dims.interval(dims.product(nest.shape))[1] <= _TINY:
-        return next(_schedules(nest, module.target.lanes))
-    costs: dict[Schedule, float] = {}
-    for schedule in _schedules(nest, module.target.lanes):
-        trial, extent = _try(module, graph, nest, schedule), _extent(nest, schedule.inner)
+        return next(_orders(nest, module.target.lanes))
+    costs: dict[LoopOrder, float] = {}
+    for order in _orders(nest, module.target.lanes):
+        trial, extent = _try(module, graph, nest, order), _extent(nest, order.inner)
         # `likely` of a product need not be the product of its factors' `likely`, so costs are compared per element.
-        costs[schedule] = trial.code.cost / likely(_unit_count(nest, schedule)) / _unit_size(nest, schedule)
-        is_regular = schedule.lanes > 1 and not schedule.turned and not trial.irregular_accesses
-        if is_regular and likely(extent) >= 4 * schedule.lanes:
-            wide = Schedule(schedule.inner, vector_width(extent, schedule.lanes, nest.chains))
-            straddles = len(wide.inner) > 1 and nest.shape[wide.inner[-1]] % wide.lanes != 0 and wide != schedule
-            return schedule if straddles and _try(module, graph, nest, wide).irregular_accesses else wide
+        costs[order] = trial.code.cost / likely(_unit_count(nest, order)) / _unit_size(nest, order)
+        is_regular = order.lanes > 1 and not order.transposed and not trial.irregular_accesses
+        if is_regular and likely(extent) >= 4 * order.lanes:
+            wide = LoopOrder(order.inner, vector_width(extent, order.lanes, nest.chains))
+            straddles = len(wide.inner) > 1 and nest.shape[wide.inner[-1]] % wide.lanes != 0 and wide != order
+            return order if straddles and _try(module, graph, nest, wide).irregular_accesses else wide
     return min(costs, key=costs.__getitem__)
 
 
@@ -101,64 +101,64 @@ def _extent(nest: Nest, axes: Axes) -> Dim:
     return dims.product(nest.shape[axis] for axis in axes)
 
 
-def _outer(nest: Nest, schedule: Schedule) -> Axes:
-    return tuple(axis for axis in range(len(nest.shape))[: nest.whole_from] if axis not in schedule.inner)
+def _outer(nest: Nest, order: LoopOrder) -> Axes:
+    return tuple(axis for axis in range(len(nest.shape))[: nest.whole_from] if axis not in order.inner)
 
 
-def _middle(nest: Nest, schedule: Schedule) -> Axes:
-    return tuple(axis for axis in range(len(nest.shape)) if axis not in schedule.inner + _outer(nest, schedule))
+def _middle(nest: Nest, order: LoopOrder) -> Axes:
+    return tuple(axis for axis in range(len(nest.shape)) if axis not in order.inner + _outer(nest, order))
 
 
-def _is_shared(nest: Nest, schedule: Schedule) -> bool:
+def _is_split(nest: Nest, order: LoopOrder) -> bool:
     """Whether the innermost loop is cut into several units."""
     if nest.whole_from is not None:
         return False
-    rows, extent = _extent(nest, _outer(nest, schedule)), _extent(nest, schedule.inner)
+    rows, extent = _extent(nest, _outer(nest, order)), _extent(nest, order.inner)
     if not isinstance(rows, int) and dims.interval(extent)[0] > LONG_SHARE:  # As in a decoder's step, of one row.
         return True
     return dims.for_one_sample(rows) < 32 and dims.interval(extent)[1] > nest.share
 
 
-def _unit_size(nest: Nest, schedule: Schedule) -> int:
-    if schedule.turned:
-        return transposing.Matrices(nest.shape, schedule.inner).unit_size
-    extent = likely(_extent(nest, schedule.inner))
-    inner = min(extent, nest.share) if _is_shared(nest, schedule) else extent
-    return inner * likely(_extent(nest, _middle(nest, schedule)))
+def _unit_size(nest: Nest, order: LoopOrder) -> int:
+    if order.transposed:
+        return transposing.Matrices(nest.shape, order.inner).unit_size
+    extent = likely(_extent(nest, order.inner))
+    inner = min(extent, nest.share) if _is_split(nest, order) else extent
+    return inner * likely(_extent(nest, _middle(nest, order)))
 
 
-def _unit_count(nest: Nest, schedule: Schedule) -> Dim:
-    if schedule.turned:
-        return transposing.Matrices(nest.shape, schedule.inner).units
-    rows, extent = _extent(nest, _outer(nest, schedule)), _extent(nest, schedule.inner)
-    if _is_shared(nest, schedule):
+def _unit_count(nest: Nest, order: LoopOrder) -> Dim:
+    if order.transposed:
+        return transposing.Matrices(nest.shape, order.inner).units
+    rows, extent = _extent(nest, _outer(nest, order)), _extent(nest, order.inner)
+    if _is_split(nest, order):
         return rows * dims.ceil_divide(extent, nest.share)
-    return rows * dims.minimum(extent * _extent(nest, _middle(nest, schedule)), 1)
+    return rows * dims.minimum(extent * _extent(nest, _middle(nest, order)), 1)
 
 
-def _emit(frame: Frame, nest: Nest, schedule: Schedule, unit: Dim) -> None:
-    if schedule.turned:
-        transposing.Matrices(nest.shape, schedule.inner).emit(frame, unit)
+def _emit(frame: Frame, nest: Nest, order: LoopOrder, unit: Dim) -> None:
+    if order.transposed:
+        transposing.Matrices(nest.shape, order.inner).emit(frame, unit)
         return
-    extent, share, row = _extent(nest, schedule.inner), None, unit
-    if _is_shared(nest, schedule):
+    extent, share, row = _extent(nest, order.inner), None, unit
+    if _is_split(nest, order):
         row, part = indices.delinearize(
-            unit, (_extent(nest, _outer(nest, schedule)), dims.ceil_divide(extent, nest.share))
+            unit, (_extent(nest, _outer(nest, order)), dims.ceil_divide(extent, nest.share))
         )
-        share = part * (nest.share // schedule.lanes), nest.share // schedule.lanes
+        share = part * (nest.share // order.lanes), nest.share // order.lanes
     positions: dict[int, Dim] = {}
 
     def place(axes: Axes, flat: Dim) -> None:
         positions.update(zip(axes, indices.delinearize(flat, [nest.shape[axis] for axis in axes]), strict=True))
 
-    def visit(elements: Elements, position: Dim, site: Site) -> None:
-        place(schedule.inner, position)
+    def visit(elements: Elements, position: Dim, site: VectorSite) -> None:
+        place(order.inner, position)
         nest.body(elements, tuple(positions[axis] for axis in range(len(nest.shape))), site)
 
-    place(_outer(nest, schedule), row)
-    with frame.loop(_extent(nest, _middle(nest, schedule))) as middle:
-        place(_middle(nest, schedule), middle)
-        frame.vectors(extent, schedule.lanes, partial(visit, Elements(frame)), share)
+    place(_outer(nest, order), row)
+    with frame.loop(_extent(nest, _middle(nest, order))) as middle:
+        place(_middle(nest, order), middle)
+        frame.vectors(extent, order.lanes, partial(visit, Elements(frame)), share)
 
 
 def _is_exact_gelu(node: Node, target: Target) -> bool:

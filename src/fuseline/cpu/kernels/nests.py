@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from fuseline.codegen import arithmetic, memory, transposing
 from fuseline.codegen.elements import Elements
-from fuseline.codegen.frame import LINE, Site
+from fuseline.codegen.frame import LINE, VectorSite
 from fuseline.codegen.halves import register_dtype
 from fuseline.codegen.registers import Register
 from fuseline.codegen.sums import precise_sum
@@ -21,10 +21,10 @@ from fuseline.prims.define import Axes, replace_axes
 from fuseline.prims.indices import Index
 from fuseline.prims.reductions import identity_of
 
-LONG_SHARE = 4096
+LONG_SHARE = 4096  # Elements in a unit of plain elementwise work.
 _ROWS_AHEAD = 16
 
-Body = Callable[[Elements, Index, Site], None]
+Body = Callable[[Elements, Index, VectorSite], None]
 
 
 @dataclass(frozen=True)
@@ -34,13 +34,13 @@ class Nest:
     shape: Shape
     body: Body
     whole_from: int | None = None  # A unit takes all of the axes from this one on, as it reduces over them first.
-    scalar_axes: Axes = ()  # Those along which lanes could write the same element, or would loop differently.
+    scalar_axes: Axes = ()  # Not vectorised: lanes could write the same element, or would loop differently.
     share: int = LONG_SHARE  # Elements of a long row that make one unit of work.
     chains: int = 2  # How many vectors to work on at once, to hide latency.
-    may_turn: bool = False  # The body only stores the group's result, which transposes or repeats elements.
+    may_transpose: bool = False  # The body only stores the group's result, which transposes or repeats elements.
 
 
-def _store(elements: Elements, source: Value, index: Index, site: Site, place: Index | None = None) -> None:
+def _store(elements: Elements, source: Value, index: Index, site: VectorSite, place: Index | None = None) -> None:
     frame = elements.frame
     offset = indices.linearize(index if place is None else place, frame.graph.outputs[0].shape)
     frame.write(frame.argument("output"), offset, elements(source, index, site), source.dtype, site)
@@ -52,19 +52,19 @@ def _plain(root: Node) -> Iterator[Nest]:
     rows = [start for node in root.block.nodes if (start := row_reduction_start(node, shape)) is not None]
     accumulates = not rows and any(node.kind == "fsl::reduce" for node in root.block.nodes)
 
-    def body(elements: Elements, index: Index, site: Site) -> None:
+    def body(elements: Elements, index: Index, site: VectorSite) -> None:
         _store(elements, root.output, index, site)
 
     if accumulates:
         yield Nest(shape, body, chains=4, share=64)
         return
     interleaves = any(node.kind in ("fsl::transpose", "fsl::broadcast") for node in root.block.nodes)
-    may_turn = interleaves and not rows and root.output.dtype.itemsize == transposing.ITEM_BYTES
-    yield Nest(shape, body, min(rows, default=None), may_turn=may_turn)
+    may_transpose = interleaves and not rows and root.output.dtype.itemsize == transposing.ITEM_BYTES
+    yield Nest(shape, body, min(rows, default=None), may_transpose=may_transpose)
 
 
 def _placed(source: Value, starts: Shape, steps: Shape) -> Nest:
-    def body(elements: Elements, index: Index, site: Site) -> None:
+    def body(elements: Elements, index: Index, site: VectorSite) -> None:
         _store(elements, source, index, site, indices.strided_index(index, starts, steps))
 
     return Nest(source.shape, body)
@@ -86,7 +86,7 @@ def _update(root: Node) -> Iterator[Nest]:
 def _scatter(root: Node) -> Iterator[Nest]:
     (x, updates, *keys), axis, combine = root.inputs, root.attrs["axis"], root.attrs["combine"]
 
-    def body(elements: Elements, index: Index, site: Site) -> None:
+    def body(elements: Elements, index: Index, site: VectorSite) -> None:
         frame = elements.frame
         place, inside = elements.picked(x.shape, keys, axis, index, site)
         output, offset = frame.argument("output"), indices.linearize(place, x.shape)
@@ -105,7 +105,7 @@ def _scan(root: Node) -> Iterator[Nest]:
     held = register_dtype(x.dtype)
     dtype = FLOAT64 if held == FLOAT32 else held
 
-    def body(elements: Elements, index: Index, site: Site) -> None:
+    def body(elements: Elements, index: Index, site: VectorSite) -> None:
         frame, code = elements.frame, elements.code
         total = code.variable(identity_of(combine, dtype), dtype, site.lanes)
         with frame.loop(x.shape[axis]) as position:
@@ -118,14 +118,16 @@ def _scan(root: Node) -> Iterator[Nest]:
     yield Nest(replace_axes(x.shape, {axis: 1}), body, scalar_axes=tuple(range(axis)))
 
 
-def _prefetch_gathered(elements: Elements, rows: Value, row: Dim, site: Site) -> None:
+def _prefetch_gathered(elements: Elements, rows: Value, row: Dim, site: VectorSite) -> None:
     """If `rows` are picked from a table in memory, ask for the part of a later one that `site` covers."""
     frame, gather = elements.frame, rows.node
     if gather is None or gather.kind != "fsl::gather" or gather.attrs["axis"] or len(gather.inputs) != 2:
         return
     table, keys = gather.inputs
     if table.node is None and len(table.shape) == 2 and len(keys.shape) == 1 and site.block is not None:
-        place = elements(keys, (row,), Site()) * frame.sizes(table.shape[1]) + frame.sizes(site.block * site.lanes)
+        place = elements(keys, (row,), VectorSite()) * frame.sizes(table.shape[1]) + frame.sizes(
+            site.block * site.lanes
+        )
         start = memory.offset(frame.pointer(table), place, table.dtype)
         for line in range(0, site.lanes * table.dtype.itemsize, LINE):
             memory.prefetch(memory.offset(start, line), level=1)
@@ -134,10 +136,10 @@ def _prefetch_gathered(elements: Elements, rows: Value, row: Dim, site: Site) ->
 def _segment_sum(root: Node) -> Iterator[Nest]:
     (rows, starts), shape = root.inputs, root.output.shape
 
-    def body(elements: Elements, index: Index, site: Site) -> None:
+    def body(elements: Elements, index: Index, site: VectorSite) -> None:
         frame, code, count = elements.frame, elements.code, elements.frame.sizes(rows.shape[0])
         following = frame.named(dims.minimum(index[0] + 1, shape[0] - 1), shape[0])
-        first, last = (elements(starts, (segment,), Site()) for segment in (index[0], following))
+        first, last = (elements(starts, (segment,), VectorSite()) for segment in (index[0], following))
         last = code.select(frame.sizes(index[0] + 1) < frame.sizes(shape[0]), last, count)
         begin, end = code.intrinsic("smax", first, 0), code.intrinsic("smin", last, count)
         trips = likely(rows.shape[0]) / max(likely(shape[0]), 1)

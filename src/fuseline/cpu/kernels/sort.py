@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 
 from fuseline.codegen import arithmetic, memory
 from fuseline.codegen.builder import Code, Module
-from fuseline.codegen.frame import Frame, Site
+from fuseline.codegen.frame import Frame, VectorSite
 from fuseline.codegen.registers import POINTER, Register
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim, likely
@@ -58,7 +58,7 @@ def _define_sort(module: Module) -> None:
             left, right = code.variable(start), code.variable(middle)
             with code.loop(start, end) as place:
                 i, j = left.get(), right.get()
-                # Arithmetic, since a branch here is mispredicted every other time. A spent run reads one entry on.
+                # Arithmetic, since a branch here is mispredicted every other time. It may read one entry too far.
                 first, second = (memory.read_word(_entry(source, at), _KEY) for at in (i, j))
                 from_right = code.convert((i >= middle) | ((j < end) & (second < first)), INT64)
                 _move(_entry(target, place), _entry(source, i + ((j - i) & -from_right)))
@@ -71,8 +71,8 @@ def _define_sort(module: Module) -> None:
     code.define("sort")
 
 
-def _define_winnow(module: Module) -> None:
-    """`winnow(entries, count, wanted)` moves the `wanted` best to the front, in the order that they had.
+def _define_keep_best(module: Module) -> None:
+    """`keep_best(entries, count, wanted)` moves the `wanted` best to the front, in the order that they had.
 
     It gives a key that none of them exceeds, found by bisection: counting has no branch to mispredict.
     """
@@ -104,7 +104,7 @@ def _define_winnow(module: Module) -> None:
         kept.set(kept.get() + code.convert(is_sure | is_close, INT64))
         spare.set(spare.get() - code.convert(is_close, INT64))
     code.finish(high.get())
-    code.define("winnow")
+    code.define("keep_best")
 
 
 def _count_up_to(limit: Register, entries: Register, count: Register) -> Register:
@@ -129,7 +129,7 @@ class _Candidates(ABC):
         self.held, self.cutoff, self.is_open = map(frame.code.variable, (0, 0, 1))
 
     def _reserve(self) -> Register:
-        """A vector's offers may come on top of a full list, and `winnow` reads as far again."""
+        """Room for the list and two vectors more: one may be offered to a full list, and `keep_best` overreads one."""
         return self.frame.scratch((self.room + 2 * self.frame.target.lanes) * _ENTRY_WORDS, INT64)
 
     def admits(self, keys: Register) -> Register:
@@ -150,7 +150,7 @@ class _Candidates(ABC):
         """Take an entry that was admitted before the other lanes of its vector were offered."""
 
     def make_room(self) -> None:
-        """For a vector's worth of offers."""
+        """Make sure that the list can take another vector of entries."""
         return
 
     def ordered(self) -> Register:
@@ -158,7 +158,7 @@ class _Candidates(ABC):
 
 
 class _Inserted(_Candidates):
-    """So few that they are kept in order."""
+    """For a small top-k: the candidates are kept sorted, by insertion."""
 
     def offer(self, key: Register, position: Register) -> None:
         code = self.code
@@ -177,29 +177,29 @@ class _Inserted(_Candidates):
 
 
 class _Merged(_Candidates):
-    """Appended as they come, winnowed whenever they outgrow their room, and sorted at the end."""
+    """Appended as they come, trimmed whenever they outgrow their room, and sorted at the end."""
 
     def __init__(self, frame: Frame, length: Dim, wanted: Dim) -> None:
         super().__init__(frame, length, wanted)
         self.spare = self._reserve()
         if "sort" not in self.code.module.functions:
             _define_sort(self.code.module)
-        if "winnow" not in self.code.module.functions:
-            _define_winnow(self.code.module)
+        if "keep_best" not in self.code.module.functions:
+            _define_keep_best(self.code.module)
 
     def offer(self, key: Register, position: Register) -> None:
         self._put(self.held.get(), key, position)
         self.held.set(self.held.get() + 1)
 
-    def _winnow_beyond(self, most: Register) -> None:
+    def _trim_beyond(self, most: Register) -> None:
         with self.code.when(self.held.get() > most):
-            self._close(self.code.call("winnow", INT64, self.entries, self.held.get(), self.wanted))
+            self._close(self.code.call("keep_best", INT64, self.entries, self.held.get(), self.wanted))
 
     def make_room(self) -> None:
-        self._winnow_beyond(self.frame.sizes(self.room))
+        self._trim_beyond(self.frame.sizes(self.room))
 
     def ordered(self) -> Register:
-        self._winnow_beyond(self.wanted)
+        self._trim_beyond(self.wanted)
         return self.code.call("sort", POINTER, self.entries, self.spare, self.wanted)
 
 
@@ -210,19 +210,19 @@ def _emit(frame: Frame, node: Node) -> tuple[Dim, Dim]:
     with frame.units([rows]) as (row,), frame.when(dims.less(0, wanted)):
         best = (_Inserted if dims.interval(wanted)[1] <= _MOST_INSERTED else _Merged)(frame, length, wanted)
 
-        def key(position: Dim, site: Site) -> Register:
+        def key(position: Dim, site: VectorSite) -> Register:
             ascending = _ascending_key(frame.read(frame.pointer(x), row * length + position, x.dtype, site))
             return ~ascending if node.attrs["descending"] else ascending
 
-        def sift(position: Dim, site: Site) -> None:
+        def offer_vector(position: Dim, site: VectorSite) -> None:
             assert site.block is not None
             admitted = code.spread(best.admits(key(position, site)), BOOL, lanes)
             with code.each_lane(admitted if site.mask is None else admitted & site.mask) as lane:
                 place = frame.symbol(sizes(site.block * lanes) + lane, length)
-                best.offer(code.convert(key(place, Site()), INT64), sizes(place))
+                best.offer(code.convert(key(place, VectorSite()), INT64), sizes(place))
             best.make_room()
 
-        frame.vectors(length, lanes, sift)
+        frame.vectors(length, lanes, offer_vector)
         ordered, order = best.ordered(), sizes.address(frame.argument("output"), row * wanted, INT64)
         with code.loop(0, sizes(wanted)) as place:
             memory.write_word(order, place, memory.read_word(_entry(ordered, place), _POSITION))

@@ -143,8 +143,8 @@ class Operands:
     panel: Register
     sums: Register  # Where the results go, `tile.width` to a row.
     resume: Register  # Whether to add to what `sums` holds.
-    ahead: Register  # Where to start prefetching,
-    pace: Register  # and how many bytes to move on by for each `tile.unroll` rows of the panel.
+    prefetch_start: Register
+    prefetch_stride: Register  # Bytes, for each `tile.unroll` rows of the panel.
 
 
 def multiply(split: RowSplit, height: Register, operands: Operands, prefetches: Callable[[int], int]) -> None:
@@ -183,7 +183,7 @@ def _tile_function(module: Module, tile: Tile, rows: int, prefetches: int) -> st
     with code.when(given.resume):
         for cell in cells:
             sums[0][cell].set(_folded(memory.load(result(*cell), dtype, tile.lanes), tile.fold))
-    panel, ahead = code.variable(given.panel), code.variable(given.ahead)
+    panel, ahead = code.variable(given.panel), code.variable(given.prefetch_start)
     with code.loop(0, given.taps) as tap:
         pointers = [
             memory.read_word(memory.offset(given.table, tap * tile.rows, INT64), row, POINTER) for row in range(rows)
@@ -199,7 +199,7 @@ def _tile_function(module: Module, tile: Tile, rows: int, prefetches: int) -> st
                 if prefetches and count == tile.unroll:
                     for line in range(prefetches):
                         memory.prefetch(memory.offset(ahead.get(), line * LINE), level=2)
-                    ahead.set(memory.offset(ahead.get(), given.pace))
+                    ahead.set(memory.offset(ahead.get(), given.prefetch_stride))
     for cell in cells:
         total = sum((chain[cell].get() for chain in sums[1:]), sums[0][cell].get())
         memory.store(result(*cell), total if tile.fold == 1 else _add_neighbours(total))

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from fuseline.codegen import memory
 from fuseline.codegen.elements import Elements
-from fuseline.codegen.frame import LINE, Frame, Site
+from fuseline.codegen.frame import LINE, Frame, VectorSite
 from fuseline.codegen.registers import Register
 from fuseline.cpu.kernels import epilogue
 from fuseline.cpu.kernels.contraction import row_or_zeros
@@ -54,7 +54,7 @@ def _transform_input(frame: Frame, node: Node, tile: Index, into: Register, plac
 
     sources = [[source(top + down, left + across) for across in span] for down in span]
 
-    def transform(channel: Dim, site: Site) -> None:
+    def transform(channel: Dim, site: VectorSite) -> None:
         rows = [_times(INPUT_MATRIX, [frame.read(at, channel, x.dtype, site) for at in row]) for row in sources]
         for across in span:
             for down, result in enumerate(_times(INPUT_MATRIX, [row[across] for row in rows])):
@@ -63,7 +63,7 @@ def _transform_input(frame: Frame, node: Node, tile: Index, into: Register, plac
     frame.vectors(channels, frame.target.lanes, transform)
 
 
-def _convolve_directly(frame: Frame, node: Node, index: Index, site: Site) -> Register:
+def _convolve_directly(frame: Frame, node: Node, index: Index, site: VectorSite) -> Register:
     x, weight = node.inputs[node.kind == "fsl::winograd_output"], node.inputs[2]
     (image, *pixel, channel), elements = index, Elements(frame)
     total = frame.code.variable(0, FLOAT32, site.lanes)
@@ -71,19 +71,21 @@ def _convolve_directly(frame: Frame, node: Node, index: Index, site: Site) -> Re
         source = [at + shift - before for at, shift, before in zip(pixel, tap, node.attrs["before"], strict=True)]
         inside = functools.reduce(dims.minimum, _inside(x, *source))
         with frame.when(inside), frame.loop(x.shape[-1]) as k:
-            left = elements(x, (image, *map(frame.named, source, x.shape[1:3]), k), Site())
+            left = elements(x, (image, *map(frame.named, source, x.shape[1:3]), k), VectorSite())
             total.set(frame.code.fma(left, elements(weight, (*tap, k, channel), site), total.get()))
     return total.get()
 
 
-def _transform_output(frame: Frame, node: Node, tile: Index, product: Callable[[int, Dim, Site], Register]) -> None:
+def _transform_output(
+    frame: Frame, node: Node, tile: Index, product: Callable[[int, Dim, VectorSite], Register]
+) -> None:
     """Transform each `product(point, channel, site)` of one `tile` back, and finish its pixels."""
     code, (image, *position), (_, height, width, channels) = frame.code, tile, node.output.shape
     span, lanes = range(PATCH), frame.target.lanes
     pixels = frame.scratch(TILE * TILE * channels, FLOAT32)  # Through memory, so that the epilogue is generated once.
     checksum = code.variable(0, FLOAT32, lanes)  # Finite only if every result is.
 
-    def transform(channel: Dim, site: Site) -> None:
+    def transform(channel: Dim, site: VectorSite) -> None:
         rows = [_times(OUTPUT_MATRIX, [product(down * PATCH + at, channel, site) for at in span]) for down in span]
         for across in range(TILE):
             upper, lower = _times(OUTPUT_MATRIX, [row[across] for row in rows])
@@ -91,7 +93,7 @@ def _transform_output(frame: Frame, node: Node, tile: Index, product: Callable[[
                 frame.write(pixels, (down * TILE + across) * channels + channel, result, FLOAT32, site)
             checksum.set(checksum.get() + (upper + lower))
 
-    def over_pixels(body: Callable[[Dim, Index, Site], None]) -> None:
+    def over_pixels(body: Callable[[Dim, Index, VectorSite], None]) -> None:
         top, left = (number * TILE for number in position)
         extents = [frame.named(dims.minimum(left_over, TILE)) for left_over in (height - top, width - left)]
         with frame.nest(extents) as (down, across):
@@ -102,11 +104,11 @@ def _transform_output(frame: Frame, node: Node, tile: Index, product: Callable[[
     def is_finite(x: Register) -> Register:
         return code.intrinsic("fabs", x) < math.inf
 
-    def recompute(place: Dim, index: Index, site: Site) -> None:
+    def recompute(place: Dim, index: Index, site: VectorSite) -> None:
         result, direct = frame.read(pixels, place, FLOAT32, site, False), _convolve_directly(frame, node, index, site)
         frame.write(pixels, place, code.select(is_finite(result), result, direct), FLOAT32, site)
 
-    def finish(place: Dim, index: Index, site: Site) -> None:
+    def finish(place: Dim, index: Index, site: VectorSite) -> None:
         epilogue.finish(frame, node, index, site, frame.read(pixels, place, FLOAT32, site, constant=False))
 
     frame.vectors(channels, lanes, transform)
@@ -169,7 +171,7 @@ class _Convolution:
             self._multiply(first, count)
             with self._image_tiles(first, count) as (number, row, position):
 
-                def product(point: int, channel: Dim, site: Site) -> Register:
+                def product(point: int, channel: Dim, site: VectorSite) -> Register:
                     place = (channel // tile.width * tile.rows + row) * tile.width + channel % tile.width
                     offset = (number * self.points + point) * self.point_pitch + place
                     return frame.read(self.products, offset, FLOAT32, site, constant=False)
@@ -187,7 +189,7 @@ class _Convolution:
     def _multiply(self, first: Dim, count: Dim) -> None:
         frame, sizes, tile = self.frame, self.frame.sizes, self.tile
         packed = frame.pointer(self.node.inputs[1], tile.packing(batch_rank=1))
-        pace = math.ceil(tile.unroll * tile.row_bytes / LINE / self.block) * LINE
+        stride = math.ceil(tile.unroll * tile.row_bytes / LINE / self.block) * LINE
         with frame.nest((self.points, self.panels, count)) as (point, panel, number):
             weights = sizes.address(packed, (point * self.panels + panel) * self.depth * tile.width, FLOAT32)
             place = (number * self.points + point) * self.point_pitch + panel * tile.rows * tile.width
@@ -199,12 +201,12 @@ class _Convolution:
                 panel=weights,
                 sums=sizes.address(self.products, place, FLOAT32),
                 resume=frame.code.constant(0, BOOL),
-                ahead=memory.offset(
-                    weights, sizes(self.depth * tile.row_bytes + number * pace * (self.depth // tile.unroll))
+                prefetch_start=memory.offset(
+                    weights, sizes(self.depth * tile.row_bytes + number * stride * (self.depth // tile.unroll))
                 ),
-                pace=sizes(pace),
+                prefetch_stride=sizes(stride),
             )
-            multiply(self.split, sizes(self.split.height(first + number)), operands, lambda _: pace // LINE)
+            multiply(self.split, sizes(self.split.height(first + number)), operands, lambda _: stride // LINE)
 
 
 def _emit_convolution(frame: Frame, node: Node) -> tuple[Dim, Dim]:

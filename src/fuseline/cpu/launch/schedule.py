@@ -215,7 +215,7 @@ class Schedule:
         if kernel.scratch != 0:
             total = code.select(room < TOO_MANY_BYTES >> 16, room * threads, TOO_MANY_BYTES)
             scratch = self._reserve_slot(workspace.SCRATCH_SLOT, total)
-        if kernel.has_memo:
+        if kernel.has_thread_word:
             with code.loop(0, threads) as thread:
                 memory.write_word(memory.offset(scratch, thread * room), 0, 0)
         started = code.call("llvm.readcyclecounter", INT64) if self.timed else None

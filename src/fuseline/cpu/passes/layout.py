@@ -24,19 +24,19 @@ _SINKS_THROUGH |= {"fsl::reshape"}
 
 def choose_layouts(graph: Graph) -> None:
     sinking: set[Value] = set()  # Results of the transposes that are being pushed down.
-    bound_for_conv = _bound_for_convolutions(graph)
+    feeding_conv = _feeding_convolutions(graph)
     with t.Trace(graph) as trace:
         for node in graph.walk():
             if node.kind == "fsl::transpose":
                 follows_conv = node.inputs[0].node is not None and node.inputs[0].node.kind == "fsl::conv"
-                if follows_conv or (node in bound_for_conv and _is_to_channels_first(node)):
+                if follows_conv or (node in feeding_conv and _is_to_channels_first(node)):
                     sinking.add(node.output)
                 continue
             with trace.at(node, node.origin):
-                if node in bound_for_conv and _regroups_pixels(node, sinking):
+                if node in feeding_conv and _regroups_pixels(node, sinking):
                     result = _regroup_pixels(node)
-                elif node.kind in _SINKS_THROUGH and (leader := _leader(node, sinking)) is not None:
-                    result = _sink(node, leader.attrs["axes"])
+                elif node.kind in _SINKS_THROUGH and (transpose := _transpose_to_sink(node, sinking)) is not None:
+                    result = _sink(node, transpose.attrs["axes"])
                 else:
                     continue
             node.output.replace_uses(result.value)
@@ -45,7 +45,7 @@ def choose_layouts(graph: Graph) -> None:
                 sinking.add(result.value)
 
 
-def _bound_for_convolutions(graph: Graph) -> set[Node]:
+def _feeding_convolutions(graph: Graph) -> set[Node]:
     """The nodes from which a transpose might be pushed down as far as the one before a convolution."""
     entries = [node.inputs[0].node for node in graph.walk() if node.kind == "fsl::conv"]
     pending = [node.inputs[0].node for node in entries if node is not None and node.kind == "fsl::transpose"]
@@ -75,7 +75,7 @@ def _regroup_pixels(reshape: Node) -> Tensor:
     return t.move_axis(t.emit("reshape", Tensor(transpose.inputs[0]), shape=(batch, *pixels, channels)), -1, 1)
 
 
-def _leader(node: Node, sinking: set[Value]) -> Node | None:
+def _transpose_to_sink(node: Node, sinking: set[Value]) -> Node | None:
     """The transpose whose order of axes `node` should work in."""
     if node.kind == "fsl::gather" and [len(value.shape) for value in node.inputs[1:]] != [1]:
         return None
@@ -88,7 +88,7 @@ def _leader(node: Node, sinking: set[Value]) -> Node | None:
 
 
 def _only_drops_last_axes(reshape: Node) -> bool:
-    """As a pooling does with its window, once that is reduced."""
+    """Whether `reshape` only drops trailing axes of size 1, as after a pooling has reduced its window."""
     before, after = reshape.inputs[0].shape, reshape.output.shape
     return before == after + (1,) * (len(before) - len(after))
 

@@ -9,7 +9,7 @@ import numpy as np
 from fuseline.formats.fsl.container import Json
 from fuseline.formats.source import Port
 from fuseline.ir import dims
-from fuseline.ir.dims import Call, Dim, Expr, Symbol
+from fuseline.ir.dims import Application, Dim, Expr, Symbol
 from fuseline.ir.types import DType
 
 
@@ -26,7 +26,7 @@ def encode_dim(dim: Dim) -> Json:
         return int(dim)
     if isinstance(dim, Symbol):
         return ["symbol", dim.name, *(limit if math.isfinite(limit) else None for limit in dim.interval)]
-    if isinstance(dim, Call):
+    if isinstance(dim, Application):
         return [dim.function, encode_dim(dim.left), encode_dim(dim.right)]
     return ["sum", *([int(scale), *map(encode_dim, atoms)] for atoms, scale in dim.terms.items())]
 

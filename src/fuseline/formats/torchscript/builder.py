@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from fuseline.errors import FormatError, UnsupportedError
-from fuseline.formats.torchscript.code import ANY, ROOT, Code, NotLiteral, dotted
+from fuseline.formats.torchscript.code import ANY, ROOT, CodeTable, NotLiteral, dotted
 from fuseline.formats.torchscript.result_types import result_type
 from fuseline.ir.constants import CONSTANT, type_of_constant
 from fuseline.ir.graph import Block, Graph, Node, Origin, Value, nodes_between
@@ -37,7 +37,7 @@ _IMPLICIT = {"int": "aten::IntImplicit", "float": "aten::FloatImplicit", "number
 _OPERATORS = {ast.Add: "aten::add", ast.Sub: "aten::sub", ast.Mult: "aten::mul", ast.Div: "aten::div"}
 
 
-def build_graph(definition: ast.FunctionDef, file: str, code: Code) -> Graph:
+def build_graph(definition: ast.FunctionDef, file: str, code: CodeTable) -> Graph:
     graph = Graph()
     builder = _Builder(graph, file, code)
     for argument in (*definition.args.args, *definition.args.kwonlyargs):
@@ -52,7 +52,7 @@ def _assigned(statements: Sequence[ast.stmt]) -> list[str]:
 
 
 class _Builder:
-    def __init__(self, block: Block, file: str, code: Code) -> None:
+    def __init__(self, block: Block, file: str, code: CodeTable) -> None:
         self.block, self.file, self.code = block, file, code
         self.variables: dict[str, Value] = {}
         self._closures: dict[str, ast.FunctionDef] = {}

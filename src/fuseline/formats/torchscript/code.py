@@ -51,7 +51,7 @@ def _reading(file: str) -> Iterator[None]:
         raise FormatError(f"'{file}' is not valid TorchScript ({error})") from None
 
 
-class Code:
+class CodeTable:
     """`version` is the archive's, and `constants` are what the code calls `CONSTANTS.c0` and so on."""
 
     def __init__(self, archive: Archive, version: int) -> None:

@@ -7,7 +7,7 @@ from typing import BinaryIO
 from fuseline.errors import FormatError, UnsupportedError
 from fuseline.formats.archive import Archive
 from fuseline.formats.program import ModuleSource
-from fuseline.formats.torchscript.code import Code
+from fuseline.formats.torchscript.code import CodeTable
 from fuseline.formats.torchscript.unpickler import Unpickler, names_in
 from fuseline.ops.script.values import ScriptObject
 
@@ -55,7 +55,7 @@ def _read_torchscript(archive: Archive) -> ModuleSource:
         raise FormatError("its version record is damaged")
     if int(text) > _NEWEST_VERSION:
         raise UnsupportedError(f"it has format version {int(text)}, and the newest known is {_NEWEST_VERSION}")
-    code = Code(archive, int(text))
+    code = CodeTable(archive, int(text))
     unpickler = Unpickler(archive, code)
     code.constants = unpickler.load("constants")
     root = unpickler.load("data")

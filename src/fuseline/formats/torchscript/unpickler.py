@@ -11,7 +11,7 @@ import numpy as np
 
 from fuseline.errors import FormatError, UnsupportedError
 from fuseline.formats.archive import Archive, tensor_over
-from fuseline.formats.torchscript.code import Code, Enum
+from fuseline.formats.torchscript.code import CodeTable, Enum
 from fuseline.ir import types
 from fuseline.ir.types import DType, TupleType
 from fuseline.ops.script.values import CPU, Item, ScriptClass, ScriptObject, named_tuple
@@ -88,7 +88,7 @@ def names_in(pickle: bytes) -> Iterator[str]:
 class Unpickler:
     """`unrestored` gains each object whose `__setstate__` has yet to run, innermost first, with its state."""
 
-    def __init__(self, archive: Archive, code: Code) -> None:
+    def __init__(self, archive: Archive, code: CodeTable) -> None:
         self._archive, self._code = archive, code
         self.unrestored: list[tuple[ScriptObject, Item]] = []
 

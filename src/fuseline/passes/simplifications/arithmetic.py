@@ -43,7 +43,7 @@ def _is_identity(kind: str, x: Tensor) -> bool:
 
 @rule(lambda x, amount: fsl.sub(x, amount))
 def subtract_constant(x: Tensor, amount: Tensor) -> Tensor | None:
-    """Leaves one spelling of a shift for the other rules to know."""
+    """Other rules then need to match a shift only as an addition."""
     return None if amount.array is None else x + -amount
 
 

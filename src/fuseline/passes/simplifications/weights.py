@@ -29,7 +29,7 @@ def pad_inside_conv(x: Tensor, fill: Tensor, low: Shape, high: Shape, weight: Te
 
 @rule(lambda y, scale: fsl.mul(y, scale), lambda y, scale: fsl.div(y, scale))
 def scale_inside_weights(y: Tensor, scale: Tensor, node: Node) -> Tensor | None:
-    """(x W + b) s is x (W s) + b s, with or without the b."""
+    """`(x @ w + b) * s` becomes `x @ (w * s) + b * s`. The bias `b` may be absent."""
     if not _is_per_channel(scale, y):
         return None
     product, shift = _split_shift(y)

@@ -20,7 +20,7 @@ _ROUNDS = 2_000_000
 _TRIALS = 100  # Long enough for a virtual machine to have all its cores at some point.
 
 
-class Gauges:
+class CpuProbes:
     def __init__(self, target: Target) -> None:
         self._lanes, module = target.lanes, Module(target)
         code = Code(module, [], INT64)
