@@ -71,5 +71,7 @@ def _measure(values: Mapping[Symbol, int], size: Dim) -> int:
 
 def without_class(size: Dim) -> int:
     """Where the input is no image, as for a sound's spectrogram, its nominal size says little of the image's."""
+    if isinstance(size, int):
+        return size
     is_guessed = any(_is_unbounded(symbol) and not symbol.is_batch for symbol in dims.symbols_of(size))
     return max(dims.for_one_sample(size), _SIDES[0] * is_guessed)

@@ -62,10 +62,11 @@ class KernelSet:
     def find(self, node: Node) -> KernelSpec | None:
         """The cheapest kernel for `node`. A kind's only kernel is not asked again: expansion has removed the rest."""
         specs = self._by_kind[node.kind]
-        if len(specs) < 2:
-            return specs[0] if specs else None
-        accepting = [spec for spec in specs if spec.accepts(node, self._target)]
-        return min(accepting or specs, key=lambda spec: spec.cost(node, self._target))
+        if len(specs) > 1:
+            specs = [spec for spec in specs if spec.accepts(node, self._target)] or specs
+        if len(specs) > 1:
+            return min(specs, key=lambda spec: spec.cost(node, self._target))
+        return specs[0] if specs else None
 
     def absorbs(self, node: Node, what: Absorbs) -> bool:
         return (spec := self.find(node)) is not None and what in spec.absorbs

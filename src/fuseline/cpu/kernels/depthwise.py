@@ -113,11 +113,15 @@ def _emit(frame: Frame, node: Node) -> tuple[Dim, Dim]:
     return dims.product(depthwise.grid), products // depthwise.lanes
 
 
+def _accepts(node: Node, target: Target) -> bool:
+    return node.attrs["groups"] > 1 and has_narrow_groups(target, cost.Convolution.of(node))
+
+
 KERNELS = [
     KernelSpec(
         ["fsl::conv"],
         _emit,
-        accepts=lambda node, target: has_narrow_groups(target, cost.Convolution.of(node)),
+        _accepts,
         cost=lambda node, target: cost.across_channels(target, cost.Convolution.of(node)),
         absorbs=Absorbs.VIEWS | Absorbs.PRODUCERS | Absorbs.EPILOGUE,
         in_memory=[0],
