@@ -25,7 +25,7 @@ def _no_cache_between_tests():
 @pytest.fixture(autouse=True)
 def cache_folder(tmp_path_factory, monkeypatch, request):
     """An empty disk cache for each test."""
-    from fuseline.runtime.saved.cache import finish_writing
+    from fuseline.runtime.store.cache import finish_writing
 
     folder = tmp_path_factory.getbasetemp() / f"cache-{id(request.node):x}"
     monkeypatch.setenv("FUSELINE_CACHE_DIR", str(folder))

@@ -4,6 +4,7 @@ import importlib as _importlib
 import typing as _typing
 
 from fuseline.errors import FuselineError
+from fuseline.interrupts import whole_imports as _whole_imports
 
 __all__ = ["FuselineError", "Model", "compile", "load"]
 
@@ -16,11 +17,11 @@ else:
     _HOMES = {"Model": "runtime.model", "compile": "integrations.compiling", "load": "runtime.loading"}
 
     def __getattr__(name):
-        if name == "ir":
-            return _importlib.import_module("fuseline.ir")
-        if name not in _HOMES:
+        if name != "ir" and name not in _HOMES:
             raise AttributeError(f"module 'fuseline' has no attribute '{name}'")
-        return globals().setdefault(name, getattr(_importlib.import_module(f"fuseline.{_HOMES[name]}"), name))
+        with _whole_imports():
+            module = _importlib.import_module(f"fuseline.{_HOMES.get(name, name)}")
+        return module if name == "ir" else globals().setdefault(name, getattr(module, name))
 
     def __dir__():
         return sorted({*globals(), *__all__})

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class FuselineError(Exception):
     """Base of every error that Fuseline raises on purpose."""
@@ -28,4 +31,22 @@ class OperandError(FuselineError):
 
 
 class RunError(FuselineError):
-    """A check failed while the model ran: an index out of range, say, or memory that could not be had."""
+    """A check failed while the model ran: an index out of range, say."""
+
+
+class OutOfMemoryError(RunError, MemoryError):
+    """Memory could not be had, to load a model, to compile it or to run it."""
+
+
+@contextmanager
+def reporting_memory() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise out_of_memory(error) from None
+
+
+def out_of_memory(error: MemoryError) -> OutOfMemoryError:
+    if isinstance(error, OutOfMemoryError):
+        return error
+    return OutOfMemoryError(f"there is not enough memory for the model: {str(error) or 'an allocation failed'}")

@@ -48,16 +48,18 @@ def reporting_failure(path: str | os.PathLike[str]) -> Iterator[None]:
 
 
 @contextmanager
-def replacing(path: Path, like: Path | None = None) -> Iterator[BinaryIO]:
+def replacing(path: Path, like: Path | None = None, mode: int | None = None) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once it is whole. A process that has mapped the old one keeps it.
 
-    It has the permissions and owner of `like`, which is the old file by default.
+    It has the permissions and owner of `like`, which is the old file by default. A `mode` overrides both.
     """
     draft = path.with_name(f"{path.name[:100]}.{os.urandom(8).hex()}.tmp")
-    old = os.stat(like or path) if os.path.exists(like or path) else None
+    old = os.stat(like or path) if mode is None and os.path.exists(like or path) else None
     try:
         # Private from the start, since whoever opens a file can go on reading it after its mode has changed.
-        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600 if old else 0o666)) as file:
+        with open(
+            draft, "xb", opener=lambda name, flags: os.open(name, flags, mode or (0o600 if old else 0o666))
+        ) as file:
             if old:
                 _copy_access(old, draft)
             yield file

@@ -14,9 +14,9 @@ from fuseline.formats import Port
 from fuseline.formats.onnx.tensors import TensorReader
 from fuseline.ir.types import UINT8
 from fuseline.ops.onnx.define import NEWEST_OPSET
-from fuseline.runtime.inputs import match_arguments
+from fuseline.runtime.arguments import match_arguments
 from fuseline.runtime.loading import load
-from fuseline.runtime.model import Model
+from fuseline.runtime.model import Model, inputs_of, outputs_of
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
@@ -29,14 +29,14 @@ class PreparedModel(BackendRep):
 
     def run(self, inputs: Any, **options: Any) -> tuple[Any, ...]:
         """`inputs` are a list, a dictionary by name, or the only array. The results can be indexed by name too."""
-        ports = self.model._inputs
+        ports = inputs_of(self.model)
         if isinstance(inputs, Mapping):
             by_name = {port.name: port for port in ports}
             results = self.model(**{name: _encode(value, by_name.get(name)) for name, value in inputs.items()})
         else:
             given = match_arguments(ports, inputs if isinstance(inputs, (list, tuple)) else [inputs], {})
             results = self.model(*map(_encode, given, ports))
-        outputs = self.model._outputs
+        outputs = outputs_of(self.model)
         pairs = zip([results] if len(outputs) == 1 else results, outputs, strict=True)
         decoded = (value if port.encoding is None else value.view(port.encoding) for value, port in pairs)
         return tuple.__new__(namedtupledict("Outputs", [port.name for port in outputs]), decoded)

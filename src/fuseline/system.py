@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import ctypes
+import glob
+import importlib
 import math
 import mmap
 import os
+import sys
 from contextlib import suppress
 from pathlib import Path
 
 HUGE_PAGE = 2 << 20
-STAMPS_EVERY_WRITE = os.name == "posix"  # A file's `st_ctime` moves with each write, and cannot be set back.
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
+_MOUNTS = Path("/proc/self/mountinfo")
+_IN_MEMORY = {"tmpfs", "ramfs", "hugetlbfs", "devtmpfs"}
 _CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
 
 
 def _read(path: Path) -> str:
     """A kernel file's text, or nothing on a system that does not have it."""
     try:
-        return path.read_text().strip()
+        return path.read_text(errors="replace").strip()
     except OSError:
         return ""
 
@@ -63,9 +67,10 @@ def yield_address() -> int:
 
 def allocate_pages(size: int) -> memoryview:
     """Zeroed private memory, in huge pages if the system gives them: streaming weights otherwise misses the TLB."""
-    if not hasattr(mmap, "MADV_HUGEPAGE"):
-        return memoryview(mmap.mmap(-1, size))
-    pages = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    try:
+        pages = mmap.mmap(-1, size + HUGE_PAGE, access=mmap.ACCESS_COPY)  # By default a forked child would share it.
+    except (OSError, OverflowError) as error:
+        raise MemoryError(f"cannot allocate {size} bytes ({error})") from None
     prefer_huge_pages(pages)
     start = -ctypes.addressof(ctypes.c_char.from_buffer(pages)) % HUGE_PAGE
     return memoryview(pages)[start : start + size]
@@ -85,6 +90,19 @@ def release_pages(file_mapping: mmap.mmap, offset: int, length: int) -> None:
                 file_mapping.madvise(getattr(mmap, advice), offset - offset % mmap.PAGESIZE, length)
 
 
+def stamps_every_write(path: Path) -> bool:
+    """Whether the file's `st_ctime` moves with each write, once `stamp_mapped_writes` has been called.
+
+    A file system in memory has no dirty pages to clean, so it never learns of another write through a mapping.
+    """
+    if os.name != "posix":
+        return False
+    device = path.stat().st_dev
+    mounts = (line.partition(" - ") for line in _read(_MOUNTS).splitlines())
+    kinds = {tail.split()[0] for head, _, tail in mounts if head.split()[2] == f"{os.major(device)}:{os.minor(device)}"}
+    return not kinds & _IN_MEMORY
+
+
 def stamp_mapped_writes(path: Path) -> None:
     """Make the next write through a mapping of this file move its times, as only the first to a clean page does."""
     with suppress(OSError), path.open("rb") as file:
@@ -99,6 +117,10 @@ def cache_folder() -> Path | None:
     return next((Path(base, "fuseline") for base in bases if os.path.isabs(base)), None)
 
 
-def is_trusted(path: Path) -> bool:
-    """Whether a file of machine code belongs to this user or to root, so that no other user put it there."""
-    return not hasattr(os, "geteuid") or path.stat().st_uid in (0, os.geteuid())
+def package_version(name: str) -> str:
+    """Without the time that importing the package, or `importlib.metadata`, would add to every start."""
+    for folder in sys.path:
+        for entry in glob.iglob(f"{name}[-_]*.dist-info", root_dir=folder or "."):
+            if entry.partition("-")[0] in (name, f"{name}_weekly"):
+                return entry.removesuffix(".dist-info").partition("-")[2]
+    return str(importlib.import_module(name).__version__)  # A frozen application has no such folders.

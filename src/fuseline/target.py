@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import llvmlite.binding as llvm
 
 from fuseline import system
-from fuseline.errors import FuselineError
+from fuseline.errors import FuselineError, UnsupportedError
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Target:
 
 LEVELS = ("baseline", "avx2", "avx512")
 _NEEDS = {
-    "baseline": (),
+    "baseline": ("sse4.2", "ssse3", "popcnt", "cx16"),
     "avx2": ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"),
     "avx512": ("avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"),
 }
@@ -63,6 +63,13 @@ def generic_target(level: str, triple: str) -> Target:
 def host_levels() -> list[str]:
     """The levels that this CPU can run, lowest first."""
     features = llvm.get_host_cpu_features()
+    if not llvm.get_process_triple().startswith("x86_64"):
+        return ["baseline"]
+    if missing := [name for name in _NEEDS["baseline"] if not features.get(name)]:
+        raise UnsupportedError(
+            f"this CPU lacks {', '.join(missing)}, and Fuseline needs x86-64-v2 or later. "
+            "In a virtual machine, choose a newer model of CPU, such as 'host'"
+        )
     return [level for level in LEVELS if all(features.get(name) for name in _NEEDS[level])]
 
 

@@ -9,6 +9,7 @@ from support.scripted import saved
 from support.small_models import Dense
 
 import fuseline
+from fuseline.runtime.model import session_of
 
 ray = pytest.importorskip("ray")
 from fuseline.integrations.ray import Predictor  # noqa: E402
@@ -80,7 +81,7 @@ def test_no_row_is_lost_when_a_worker_is_killed(cluster, tmp_path):
                 marker.touch()
                 os.kill(os.getpid(), signal.SIGKILL)
             scored = super().__call__(batch)
-            facts = os.getpid(), self.model._session.threads, self.model.stats.compilations
+            facts = os.getpid(), session_of(self.model).threads, self.model.stats.compilations
             return {**scored, "facts": np.tile(facts, (len(batch["id"]), 1))}
 
     x, bias = DENSE.inputs(rows)

@@ -14,6 +14,7 @@ from support.small_models import Dense, from_text, random
 import fuseline
 from fuseline import cli, formats
 from fuseline.cli.support import progress
+from fuseline.runtime.model import to_bytes
 
 ODD_NAME = '</title></text><b id="bold">&amp; "名前"\x1b[31m'
 
@@ -73,7 +74,7 @@ def test_the_summary_of_a_model_in_any_state(explain, tmp_path):
     dense = Dense()
     model = fuseline.load(dense.data)
     dense.check(model)
-    for data in dense.data, model._to_bytes():
+    for data in dense.data, to_bytes(model):
         summary = explain(data, "--shape", "n=4")
         assert re.findall(r"(?m)^\w+", summary) == [
             "model",

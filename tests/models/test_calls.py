@@ -8,7 +8,7 @@ from onnx import parser
 from support.seeded import normal
 
 import fuseline
-from fuseline.runtime.versions import MOST_VERSIONS
+from fuseline.runtime.function import MOST_VERSIONS
 
 
 def onnx_bytes(text):
@@ -116,7 +116,7 @@ def test_versions_are_bounded_in_number():
     for axes in [*pairs, pairs[-1]]:
         np.testing.assert_allclose(model(x, np.array(axes)), x.sum(axes, keepdims=True), atol=1e-5)
     assert model.stats.compilations == len(pairs)
-    assert len(model._table._versions) == MOST_VERSIONS
+    assert len(model._function.versions) == MOST_VERSIONS
 
 
 def test_a_bound_is_enforced_by_name():

@@ -20,7 +20,6 @@ from fuseline.cpu.kernels.tile import choose_tile
 from fuseline.ir.types import FLOAT32, INT32
 from fuseline.ops.composites.attention import attention
 from fuseline.passes.groups import anchor_of
-from fuseline.runtime.compiler import Version
 from fuseline.runtime.session import Session
 from fuseline.target import host_target
 
@@ -185,7 +184,7 @@ def test_weights_are_packed_narrow_only_if_that_is_exact(narrow):
     packed = []
     place = session.weights.place
     session.weights.place = lambda *arguments: packed.append(place(*arguments)) or packed[-1]
-    version = Version(native.trace(lambda x: [x @ t.constant(weight)], [x]), session)
+    version = native.Compiled(native.trace(lambda x: [x @ t.constant(weight)], [x]), session)
     native.assert_close(version(x), x @ weight, tolerance=2e-6)
     assert [array.itemsize for array in packed] == [np.dtype(narrow).itemsize]
 

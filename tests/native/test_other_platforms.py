@@ -14,7 +14,8 @@ from fuseline.errors import UnsupportedError
 from fuseline.ir.types import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32
 from fuseline.ops.composites.attention import attention
 from fuseline.ops.composites.normalization import layer_norm
-from fuseline.runtime.loading import model_of, read_source
+from fuseline.runtime.loading import read_source, runner_for
+from fuseline.runtime.model import model_of
 from fuseline.runtime.session import Session
 from fuseline.target import generic_target, host_target
 
@@ -73,7 +74,9 @@ def test_real_models_call_only_cpython(file):
     stem, session, graphs = exported.workload(name), Session(threads=2), []
     session.on_version = lambda table, arrays, _: graphs.append(table.trace(arrays)[0])
     with np.load(f"{stem}.npz") as saved:
-        model_of(read_source(f"{stem}.{suffix}"), session)(*(saved[key] for key in saved.files if key != "y"))
+        model_of(runner_for(read_source(f"{stem}.{suffix}"), session))(
+            *(saved[key] for key in saved.files if key != "y")
+        )
     for triple in "aarch64-unknown-linux-gnu", "arm64-apple-darwin", "x86_64-pc-windows-msvc":
         assert_calls_only_cpython(graphs[-1], generic_target("avx2", triple))
 

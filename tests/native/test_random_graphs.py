@@ -40,10 +40,10 @@ def check_random_graph(seed, target):
         arrays([chance.choice(SIZES) if name else size for name, size in zip(names, shape, strict=True)])
         for _ in range(3)
     ]
-    assert version.premises.objection(first) is None
+    assert version.key.signature.failed_guard(first) is None
     for call in first, *others:
-        if version.premises.objection(call) is not None:
-            assert version.entry(*call) == b""
+        if version.key.signature.failed_guard(call) is not None:
+            assert version.entry(*call) is None
             continue
         try:
             interpret(graph, call)

@@ -7,7 +7,7 @@ from support.rewriting import count_kinds, normal, rewritten
 
 from fuseline import formats
 from fuseline import trace as t
-from fuseline.lower.onnx import lower
+from fuseline.lower.lowering import lower
 from fuseline.ops.composites.attention import attention
 from fuseline.ops.composites.normalization import softmax
 from fuseline.passes.recognize import recognize_composites

@@ -13,7 +13,8 @@ from support.small_models import from_text, random, run_python
 
 import fuseline
 from fuseline import system
-from fuseline.runtime.saved.cache import finish_writing
+from fuseline.runtime.model import session_of
+from fuseline.runtime.store.cache import finish_writing
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork and signals")
 
@@ -62,9 +63,9 @@ def test_many_shapes_take_few_compilations(dense):
 def test_a_dropped_model_frees_its_code_and_weights(dense):
     reference, freed = dense(), []
     model = fuseline.load(reference.data)
-    model._session.on_version = lambda table, arrays, version: freed.append(weakref.ref(version.executable))
+    session_of(model).on_version = lambda tracer, arrays, version: freed.append(weakref.ref(version.entry))
     reference.check(model)
-    freed.append(weakref.ref(model._session.weights))
+    freed.append(weakref.ref(session_of(model).weights))
     del model
     finish_writing()
     gc.collect()

@@ -10,8 +10,8 @@ from support.small_models import Dense, output_of, run_python, start_python
 import fuseline
 from fuseline import formats, system
 from fuseline.formats.fsl import container
-from fuseline.runtime.saved import content
-from fuseline.runtime.saved.cache import finish_writing
+from fuseline.runtime.store import content
+from fuseline.runtime.store.cache import finish_writing
 
 DENSE = Dense()
 
@@ -31,7 +31,7 @@ def settle(request, monkeypatch):
     """Runs a test for small files, and for large ones, which are known by their stamps once they have stood still."""
     if request.param == "hashed":
         return lambda: None
-    monkeypatch.setattr(content, "_SMALL", 0)
+    monkeypatch.setattr(content, "SMALL", 0)
     return lambda: time.sleep(0.05)
 
 
@@ -84,12 +84,14 @@ def test_a_damaged_entry_is_rebuilt(path, cache_folder):
     for damaged in b"", whole[: len(whole) // 2], *flipped:
         entry.unlink()
         entry.write_bytes(damaged)
+        entry.chmod(0o400)
         assert [DENSE.check(fuseline.load(path)) for _ in range(2)] == [1, 0]
 
 
 def test_a_damaged_graph_is_read_from_the_original(path, cache_folder):
     DENSE.check(fuseline.load(path))
     (entry,) = entries(cache_folder)
+    entry.chmod(0o600)
     entry.write_bytes(entry.read_bytes().replace(b"onnx::Relu", b"onnx::Tanh"))
     model, (x, bias) = fuseline.load(path), DENSE.inputs()
     assert abs(model(x.tolist(), bias) - DENSE.expected(x, bias)).max() < 1e-5
@@ -111,14 +113,16 @@ def test_a_full_disk_or_a_bad_folder_costs_only_time(path, cache_folder, monkeyp
 ON_A_READ_ONLY_DISK = """
     import errno, os, sys
     import fuseline
-    from fuseline.runtime.saved.cache import finish_writing
+    from fuseline.runtime.store.cache import finish_writing
     from support.small_models import Dense
 
-    refused = []
+    refused, folder = [], os.environ["FUSELINE_CACHE_DIR"]
     def refuse_writes(event, arguments):
         opens_to_write = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
         changes = event in ("os.mkdir", "os.remove", "os.rename", "os.utime", "os.chmod")
-        if (opens_to_write or changes) and str(arguments[0]).startswith(os.environ["FUSELINE_CACHE_DIR"]):
+        if not (opens_to_write or changes):
+            return
+        if (changes and isinstance(arguments[0], int)) or str(arguments[0]).startswith(folder):
             refused.append(event)
             raise OSError(errno.EROFS, "Read-only file system")
     sys.addaudithook(refuse_writes)
@@ -137,18 +141,20 @@ def test_a_read_only_disk_serves_what_it_holds_and_otherwise_costs_only_time(hel
         DENSE.check(fuseline.load(path))
         (entry,) = entries(cache_folder)
     if held == "a damaged entry":
+        entry.chmod(0o600)
         entry.write_bytes(entry.read_bytes()[:-100])
     before = {file: file.read_bytes() for file in cache_folder.glob("*")}
     assert run_python(ON_A_READ_ONLY_DISK, Dense(seed=seed).write(path), seed) == str(int(held != "this model"))
     assert {file: file.read_bytes() for file in cache_folder.glob("*")} == before
 
 
-def test_the_entries_used_longest_ago_make_room(cache_folder, monkeypatch):
+def test_the_entries_used_longest_ago_make_room(cache_folder, monkeypatch, tmp_path):
     monkeypatch.setenv("FUSELINE_CACHE_MB", "1")
     cache_folder.mkdir()
     (cache_folder / "mine.fsl").write_text("not the cache's own")
     models = [Dense(220, seed) for seed in range(3)]
-    assert [models[n].check(fuseline.load(models[n].data)) for n in (0, 1, 0, 2, 0, 1)] == [1, 1, 0, 1, 0, 1]
+    paths = [model.write(tmp_path / f"{n}.onnx") for n, model in enumerate(models)]
+    assert [models[n].check(fuseline.load(paths[n])) for n in (0, 1, 0, 2, 0, 1)] == [1, 1, 0, 1, 0, 1]
     assert sum(entry.stat().st_size for entry in entries(cache_folder)) <= 1 << 20
     assert (cache_folder / "mine.fsl").exists()
 

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import pickle
 import random
 import struct
 from pathlib import Path
@@ -14,6 +15,7 @@ from support.small_models import Dense
 import fuseline
 from fuseline.formats.fsl.container import Reader, Writer, checksum
 from fuseline.runtime.loading import read_source
+from fuseline.runtime.model import to_bytes
 
 HERE = Path(__file__).parent
 FIXTURES = sorted(HERE.glob("*.fsl"))
@@ -67,6 +69,22 @@ def test_an_exported_program_of_version_1():
         np.testing.assert_array_equal(model(x), expected, strict=True)
 
 
+@pytest.mark.parametrize("suffix", ["fsl", "pickle"])
+def test_what_release_3b230f2_stored(suffix):
+    def restore(name):
+        path = HERE / "3b230f2" / f"{name}.{suffix}"
+        return fuseline.load(path) if suffix == "fsl" else pickle.loads(path.read_bytes())
+
+    graph, module, captures = map(restore, ("graph", "module", "captures"))
+    np.testing.assert_array_equal(graph(X), np.maximum(X @ np.arange(6).reshape(3, 2), 0))
+    with pytest.raises(fuseline.FuselineError, match="bound of n=4"):
+        graph(np.tile(X, (3, 1)))
+    np.testing.assert_array_equal(module(X, gain=1.0), 3 * X.sum(0))  # It was saved after a call with a gain of 2.
+    assert module.calls == 2
+    doubled, sums = pickle.loads(pickle.dumps(captures))(X)
+    assert (doubled.tolist(), sums.tolist()) == ((X * 2).tolist(), X.sum(1).tolist())
+
+
 def test_a_later_version_is_named():
     data = FIXTURES[0].read_bytes()
     with pytest.raises(fuseline.FuselineError, match=r"format version 2.*Upgrade"):
@@ -87,7 +105,7 @@ def test_damaged_bytes_give_a_refusal_or_the_right_answer():
     dense, draw, refusals = Dense(), random.Random(0), 0
     model = fuseline.load(dense.data)
     dense.check(model)
-    whole = model._to_bytes()
+    whole = to_bytes(model)
     for _ in range(60):
         at = draw.randrange(draw.choice([32, len(whole), len(whole)]))
         tail = draw.choice([b"", whole[at + 1 :], draw.randbytes(1) + whole[at + 1 :], bytes(64) + whole[at + 64 :]])
@@ -112,7 +130,7 @@ def mutated(value, draw):
 @pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.stem)
 def test_wrong_structure_under_right_checksums_is_refused_or_read(fixture):
     whole, draw, read = fixture.read_bytes(), random.Random(0), 0
-    reader = Reader.of_bytes(whole)
+    reader = Reader.copying(io.BytesIO(whole), "the fixture")
     for attempt in range(250):
         file = io.BytesIO()
         writer, index = Writer(file), json.loads(json.dumps(reader.index))

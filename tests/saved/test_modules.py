@@ -12,7 +12,7 @@ from support.scripted import assert_same, reference_of, saved
 import fuseline
 from fuseline import cli, formats
 from fuseline.formats.fsl.container import Writer
-from fuseline.runtime.saved.cache import finish_writing
+from fuseline.runtime.store.cache import finish_writing
 
 
 class Pair(NamedTuple):
@@ -37,6 +37,17 @@ class Stream(torch.nn.Module):
 def mlp():
     torch.manual_seed(0)
     return torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 2)).eval()
+
+
+@pytest.fixture
+def on_disk(tmp_path):
+    """Saves a module to a file, since the cache keeps nothing of bytes."""
+
+    def write(module):
+        (path := tmp_path / "module.pt").write_bytes(saved(module))
+        return path
+
+    return write
 
 
 def again(model):
@@ -77,10 +88,10 @@ def test_an_assignment_reaches_a_model_that_started_from_stored_code():
     assert_same(twin(x), before + 1)
 
 
-def test_the_cache_holds_code_but_no_state():
-    archive, x = saved(Stream()), torch.rand(3, 4)
+def test_the_cache_holds_code_but_no_state(on_disk):
+    archive, x = on_disk(Stream()), torch.rand(3, 4)
     for is_warm in False, True:
-        model, reference = fuseline.load(archive), reference_of(archive)
+        model, reference = fuseline.load(archive), reference_of(archive.read_bytes())
         for _ in range(4):
             assert_same(model(x), reference(x))
         assert (model.stats.compilations == 0) == is_warm
@@ -95,10 +106,10 @@ def test_a_warm_start_reads_neither_the_file_nor_the_graph(tmp_path, monkeypatch
     warm = fuseline.load(path)
     path.unlink()
     assert_same(list(map(warm, inputs)), expected)
-    assert type(warm) is not type(cold) and warm.stats.compilations == 0
+    assert "stored code" in repr(warm) and warm.stats.compilations == 0
     twin = again(warm)
     assert_same(list(map(twin, inputs)), expected)
-    assert type(twin) is not type(cold)
+    assert "stored code" in repr(twin)
     assert_same(warm.eval()(torch.ones(4)), mlp()(torch.ones(4)))
 
 
@@ -136,8 +147,8 @@ CHANGES = {
 
 @pytest.mark.parametrize("moment", ["before the call", "after the call", "in a warm start", "during the write"])
 @pytest.mark.parametrize("change", CHANGES)
-def test_no_change_to_a_module_reaches_the_next_start(change, moment, monkeypatch):
-    archive, x, add = saved(Tunable()), torch.ones(4), Writer.add
+def test_no_change_to_a_module_reaches_the_next_start(change, moment, monkeypatch, on_disk):
+    archive, x, add = on_disk(Tunable()), torch.ones(4), Writer.add
     model = fuseline.load(archive)
 
     def change_and_add(*arguments):
@@ -160,8 +171,8 @@ def test_no_change_to_a_module_reaches_the_next_start(change, moment, monkeypatc
     assert later.shift.tolist() == [1] * 4
 
 
-def test_a_start_that_learns_nothing_writes_nothing(cache_folder):
-    archive, files = saved(Tunable()), set()
+def test_a_start_that_learns_nothing_writes_nothing(cache_folder, on_disk):
+    archive, files = on_disk(Tunable()), set()
     for _ in range(3):
         model = fuseline.load(archive)
         model.gain = 3.0
@@ -174,16 +185,16 @@ def test_a_start_that_learns_nothing_writes_nothing(cache_folder):
         fuseline.load(entry)
 
 
-def test_a_module_too_large_for_the_cache_still_leaves_its_code(monkeypatch):
+def test_a_module_too_large_for_the_cache_still_leaves_its_code(monkeypatch, on_disk):
     monkeypatch.setenv("FUSELINE_CACHE_MB", "1")
-    archive = saved(torch.nn.Linear(400, 400))
+    archive = on_disk(torch.nn.Linear(400, 400))
     for compilations in 1, 0:
         model = fuseline.load(archive)
         model(torch.ones(2, 400))
         assert model.stats.compilations == compilations
 
 
-def test_a_weight_that_was_written_later_does_not_reach_the_cache():
+def test_a_weight_that_was_written_later_does_not_reach_the_cache(on_disk):
     class Table(torch.nn.Module):
         def __init__(self):
             super().__init__()
@@ -196,7 +207,7 @@ def test_a_weight_that_was_written_later_does_not_reach_the_cache():
         def bump(self):
             self.rows.add_(1)
 
-    archive = saved(Table())
+    archive = on_disk(Table())
     for _ in range(2):
         model = fuseline.load(archive)
         assert model(np.array([1, 2])).max() == 0

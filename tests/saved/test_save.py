@@ -9,7 +9,8 @@ from support.small_models import Dense, from_text, random, run_python
 
 import fuseline
 from fuseline import cli, target
-from fuseline.runtime.saved import native
+from fuseline.runtime.model import inputs_of, session_of
+from fuseline.runtime.store import native
 
 DENSE = Dense()
 
@@ -32,13 +33,13 @@ def test_seen_calls_need_no_compilation(path, threads):
     for given in path, str(path), path.read_bytes():
         model = fuseline.load(given, threads=threads)
         assert [DENSE.check(model, rows) for rows in (5, 900, 5)] == [0, 0, 0]
-        assert model.stats.kernels == 1 and [port.name for port in model._inputs] == ["x", "bias"]
+        assert model.stats.kernels == 1 and [port.name for port in inputs_of(model)] == ["x", "bias"]
 
 
 def test_a_start_imports_neither_readers_nor_the_compiler(tmp_path):
     model = fuseline.load(Dense(256).data, threads=2)
     Dense(256).check(model, 256)
-    assert model._session.shelf.everything()[0].pool
+    assert session_of(model).code.everything()[0].pool
     model.save(path := tmp_path / "model.fsl")
     code = """
         import sys, numpy, fuseline
@@ -126,7 +127,7 @@ def test_a_model_pickles_with_its_options():
     assert DENSE.check(copy.deepcopy(model)) == 1
     DENSE.check(model)
     twin = pickle.loads(pickle.dumps(model))
-    assert DENSE.check(twin) == 0 and twin._session.threads == 1
+    assert DENSE.check(twin) == 0 and session_of(twin).threads == 1
     with pytest.raises(fuseline.FuselineError, match="n=8"):
         DENSE.check(twin, rows=9)
 

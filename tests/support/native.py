@@ -8,8 +8,10 @@ from fuseline import trace as t
 from fuseline.cpu.backend import CpuBackend
 from fuseline.passes.pipeline import run_passes
 from fuseline.prims.interpreter import interpret
-from fuseline.runtime.compiler import Version
+from fuseline.runtime import compiler
+from fuseline.runtime.function import Version
 from fuseline.runtime.session import Session
+from fuseline.runtime.tensors import row_major
 from fuseline.target import generic_target, host_levels, host_target
 
 
@@ -32,10 +34,22 @@ def optimize(graph, target=None, threads=2):
     run_passes(graph, CpuBackend(target or host_target(), threads))
 
 
+class Compiled(Version):
+    """A graph as one version, which can be called."""
+
+    def __init__(self, graph, session):
+        super().__init__(compiler.compile_graph(graph, session), session)
+
+    def __call__(self, *arrays):
+        results = self.entry(*map(row_major, arrays))
+        assert results is not None, self.key.signature.failed_guard(arrays)
+        return results
+
+
 def compile_graph(graph, target=None, threads=2):
     session = Session(threads=threads)
     session.target = target or session.target
-    return Version(graph.copy(), session), session.stats
+    return Compiled(graph.copy(), session), session.stats
 
 
 def assert_close(actual, expected, tolerance=2e-5):

@@ -30,7 +30,7 @@ from fuseline.cli.support.timing import format_duration, time_calls
 from fuseline.errors import FuselineError
 from fuseline.ir.types import BFLOAT16, FLOAT16
 from fuseline.prims.define import Array
-from fuseline.runtime.model import ports_of
+from fuseline.runtime.model import inputs_of, outputs_of, ports_of
 
 _ROUNDS = 4
 _SETTLE_SECONDS = 0.2  # Longer than any engine's threads keep spinning after a call.
@@ -83,7 +83,7 @@ def run(args: argparse.Namespace) -> None:
     for engine in args.against:
         peers.require_usable(engine, args.model)
 
-    given = read_inputs(args.inputs, model._inputs)
+    given = read_inputs(args.inputs, inputs_of(model))
     inputs = make_inputs(ports_of(model), args.shape, given)
     for name, value in inputs.items():
         print("input  ", outputs.describe(name, value) if isinstance(value, np.ndarray) else f"{name}: {value!r}")
@@ -93,7 +93,7 @@ def run(args: argparse.Namespace) -> None:
         result = trial.try_call(model, inputs, args.inputs)
     entrants = [_Entrant("fuseline", functools.partial(time_calls, call), loading + time.perf_counter() - start)]
 
-    results = outputs.name_outputs(result, model._outputs)
+    results = outputs.name_outputs(result, outputs_of(model))
     for name, array in results.items():
         print("output ", outputs.describe(name, array))
     fallbacks = ", ".join(model.stats.fallback_ops) or "none"

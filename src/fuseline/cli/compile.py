@@ -17,12 +17,12 @@ from typing import Any
 import numpy as np
 
 import fuseline
+from fuseline import files
 from fuseline.cli.support import trial
 from fuseline.cli.support.progress import progress
 from fuseline.errors import FuselineError
 from fuseline.formats.program import ModuleSource
-from fuseline.runtime.model import source_of
-from fuseline.runtime.saved import file
+from fuseline.runtime.model import inputs_of, session_of, source_of, write
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,20 +41,22 @@ def run(args: argparse.Namespace) -> None:
             with suppress(FuselineError):  # Not every model takes a larger batch in just this way.
                 model(**_in_pairs(model, inputs))
         stage("writing")
-        source, versions = model._to_save()
+        source = source_of(model)
         if isinstance(source, ModuleSource):  # The calls above must leave no mark on its state.
             source = source_of(fuseline.load(args.model, *options))
-        file.save(args.output, source, versions, model._session)
-    code = f"code for {model._session.target.level}" if versions else f"no code, since {trial.NO_SHAPES}"
+        with files.writing(args.output) as stream:
+            write(model, stream, source)
+    versions = session_of(model).code.everything()
+    code = f"code for {session_of(model).target.level}" if versions else f"no code, since {trial.NO_SHAPES}"
     print(f"wrote {args.output}: {args.output.stat().st_size / 1e6:.1f} MB, with {code}")
 
 
 def _in_pairs(model: fuseline.Model, inputs: dict[str, Any]) -> dict[str, Any]:
     """A dynamic batch of one made two. A size of one can broadcast, so its code may fit no other size."""
     larger = dict(inputs)
-    for port in model._inputs:
+    for port in inputs_of(model):
         value = inputs.get(port.name)
-        is_dynamic = not isinstance(port.shape[0], int) if port.shape else "batch" in model._session.bounds
+        is_dynamic = not isinstance(port.shape[0], int) if port.shape else "batch" in session_of(model).bounds
         if is_dynamic and isinstance(value, np.ndarray) and value.shape[:1] == (1,):
             larger[port.name] = np.concatenate([value, value])
     return larger

@@ -23,13 +23,13 @@ from fuseline.cli.report.findings import Findings, describe_port
 from fuseline.cli.support import outputs, trial
 from fuseline.cli.support.progress import progress
 from fuseline.inspect.inspection import Inspection, inspect
+from fuseline.lower.evaluator import unknown_operators
 from fuseline.prims.define import Array
-from fuseline.runtime.compiler import Version
-from fuseline.runtime.loading import model_of, read_source
-from fuseline.runtime.model import Model
-from fuseline.runtime.script.fallback import unknown_operators
+from fuseline.runtime.function import Version
+from fuseline.runtime.loading import read_source, runner_for
+from fuseline.runtime.model import Model, inputs_of, model_of, outputs_of, session_of
 from fuseline.runtime.session import Session
-from fuseline.runtime.versions import VersionTable
+from fuseline.runtime.tracer import Tracer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     with progress("reading") as stage, warnings.catch_warnings(record=True, action="always") as warned:
         source, session = read_source(args.model), Session(args.threads, trial.bounds_of(args), args.strict)
-        model = model_of(source, session)  # Not through the disk cache, which would leave nothing to watch.
+        model = model_of(runner_for(source, session))  # Not through the disk cache, which would leave nothing to watch.
         stage("compiling and timing" if args.output else "compiling")
         inputs = trial.trial_inputs(model, args)
         parts, results = ([], {}) if inputs is None else _watch(model, inputs, args)
@@ -51,8 +51,8 @@ def run(args: argparse.Namespace) -> None:
     findings = Findings(
         Path(args.model).name,
         f"{session.target.level} on {session.threads} thread{'s' * (session.threads > 1)}",
-        _describe(model._inputs, inputs or {}),
-        _describe(model._outputs, results),
+        _describe(inputs_of(model), inputs or {}),
+        _describe(outputs_of(model), results),
         fallbacks,
         parts,
         f"not compiled, since {trial.NO_SHAPES}" if inputs is None else "",
@@ -66,11 +66,11 @@ def run(args: argparse.Namespace) -> None:
 def _watch(model: Model, inputs: dict[str, Any], args: argparse.Namespace) -> tuple[list[Inspection], dict[str, Array]]:
     """The native calls that a call compiles, and its outputs."""
 
-    def look(table: VersionTable, arrays: Sequence[Array], version: Version) -> Inspection:
-        return inspect(table, arrays, version.premises.in_words(), bool(args.output))
+    def look(tracer: Tracer, arrays: Sequence[Array], version: Version) -> Inspection:
+        return inspect(tracer, session_of(model), arrays, version.key.signature.in_words(), bool(args.output))
 
     parts, result = trial.watch_call(model, inputs, args.inputs, look)
-    return parts, outputs.name_outputs(result, model._outputs)
+    return parts, outputs.name_outputs(result, outputs_of(model))
 
 
 def _describe(ports: Sequence[formats.Port], values: dict[str, Any]) -> list[str]:

@@ -16,7 +16,8 @@ from fuseline.cli.support.inputs import read_inputs
 from fuseline.cli.support.progress import progress
 from fuseline.cli.support.samples import make_inputs
 from fuseline.errors import InputError
-from fuseline.runtime.export import declared_dynamic
+from fuseline.export.examples import declared_dynamic
+from fuseline.runtime.model import inputs_of
 
 # Not 1, which broadcasts, and so would hide whether two sizes must be equal.
 _BATCH, _OTHER_SIZE = 2, 128
@@ -44,17 +45,17 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _export(model: fuseline.Model, args: argparse.Namespace) -> None:
-    given, specs = read_inputs(args.inputs, model._inputs), []
-    dynamic = declared_dynamic(model._inputs)
+    given, specs = read_inputs(args.inputs, inputs_of(model)), []
+    dynamic = declared_dynamic(inputs_of(model))
     samples: dict[str, int] = {}
     for spec in args.shape:
-        name, sizes, dtype = _parse_shape(spec, model._inputs[0].name if len(model._inputs) == 1 else "")
+        name, sizes, dtype = _parse_shape(spec, inputs_of(model)[0].name if len(inputs_of(model)) == 1 else "")
         dynamic[name] = {axis: size for axis, size in enumerate(sizes) if not size.isdecimal()}
         for axis, size in dynamic[name].items():
             samples.setdefault(size, _OTHER_SIZE if axis and "batch" not in size else _BATCH)
         if name not in given:
             specs.append(f"{name}={'x'.join(str(samples.get(size, size)) for size in sizes)}{dtype}")
-    model.export_onnx(args.output, make_inputs(model._inputs, specs, given), args.opset, dynamic)
+    model.export_onnx(args.output, make_inputs(inputs_of(model), specs, given), args.opset, dynamic)
 
 
 def _parse_shape(spec: str, only_input: str) -> tuple[str, list[str], str]:

@@ -17,6 +17,7 @@ from pathlib import Path
 from fuseline.cli.support.progress import progress
 from fuseline.cli.support.samples import make_inputs
 from fuseline.errors import FormatError, FuselineError
+from fuseline.export.examples import declared_dynamic
 from fuseline.formats import Source
 from fuseline.ir import Graph, Rule, rewrite
 from fuseline.ir.constants import is_elided
@@ -24,9 +25,8 @@ from fuseline.ir.graph import PRIMITIVE
 from fuseline.ir.rules import parse_rules
 from fuseline.ir.verifier import verify
 from fuseline.passes.guards import eliminate_guards
-from fuseline.runtime.export import declared_dynamic
-from fuseline.runtime.loading import model_of, read_source
-from fuseline.runtime.model import primitives_of
+from fuseline.runtime.loading import read_source, runner_for
+from fuseline.runtime.model import inputs_of, model_of, primitives_of
 from fuseline.runtime.session import Session
 
 _GUARDS = "guards"  # The one pass that also understands a source graph.
@@ -111,7 +111,7 @@ def _read_rules(path: Path) -> list[Rule]:
 
 def _lower(source: Source, shapes: list[str]) -> Graph:
     """The primitives of `source.graph`, rewrites included. Without `shapes`, dynamic sizes stay so."""
-    model = model_of(Source(source.graph, source.inputs, source.outputs), Session(1, None, False))
+    model = model_of(runner_for(Source(source.graph, source.inputs, source.outputs), Session(1, None, False)))
     return primitives_of(
-        model, make_inputs(model._inputs, shapes, {}), {} if shapes else declared_dynamic(model._inputs)
+        model, make_inputs(inputs_of(model), shapes, {}), {} if shapes else declared_dynamic(inputs_of(model))
     )

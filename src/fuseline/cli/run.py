@@ -17,6 +17,7 @@ from fuseline.cli.support import outputs
 from fuseline.cli.support.inputs import read_inputs
 from fuseline.cli.support.options import add_model_arguments
 from fuseline.cli.support.progress import progress
+from fuseline.runtime.model import inputs_of, outputs_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     with progress("compiling and running"):
         model = fuseline.load(args.model, threads=args.threads, strict=args.strict)
-        results = outputs.name_outputs(model(**read_inputs(args.inputs, model._inputs)), model._outputs)
+        results = outputs.name_outputs(model(**read_inputs(args.inputs, inputs_of(model))), outputs_of(model))
     if args.output:
         outputs.save(args.output, results)
     for name, array in results.items():

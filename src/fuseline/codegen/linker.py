@@ -24,10 +24,13 @@ IMPORTS = (
     "PyErr_NoMemory",
     "PyEval_RestoreThread",
     "PyEval_SaveThread",
+    "PyLong_AsUnsignedLongLongMask",
     "PyLong_AsVoidPtr",
     "PyMem_RawCalloc",
     "PyMem_RawFree",
     "PyMem_RawMalloc",
+    "PyObject_CallNoArgs",
+    "PyObject_CallOneArg",
     "PyThread_acquire_lock",
     "PyThread_acquire_lock_timed",
     "PyThread_release_lock",
@@ -72,6 +75,13 @@ class Library:
     def __init__(self, image: bytes, exports: Iterable[str]) -> None:
         if strangers := undefined_symbols(image) - set(IMPORTS):
             raise UnsupportedError(f"generated code would call a runtime library: {', '.join(sorted(strangers))}")
+        try:
+            llvm.check_jit_execution()  # The linker would end the process.
+        except OSError:
+            raise UnsupportedError(
+                "cannot load generated code. The system must let this process make memory executable, which SELinux, "
+                "systemd's MemoryDenyWriteExecute and macOS's hardened runtime can forbid"
+            ) from None
         _initialize()
         builder = llvm.JITLibraryBuilder().add_object_img(image)
         for name in IMPORTS:

@@ -143,8 +143,8 @@ def address(pointer: Register) -> Register:
     return pointer.code.pure(f"ptrtoint {pointer} to i64", INT64, 1, pointer)
 
 
-def atomic_load(pointer: Register) -> Register:
-    return pointer.code.effect(f"load atomic i64, {pointer} seq_cst, align 8", INT64)
+def atomic_load(pointer: Register, dtype: DType = INT64) -> Register:
+    return pointer.code.effect(f"load atomic {type_text(dtype)}, {pointer} seq_cst, align 8", dtype)
 
 
 def atomic_update(action: str, pointer: Register, operand: Number) -> Register:
@@ -159,3 +159,8 @@ def compare_and_swap(pointer: Register, expected: Number, replacement: Number) -
     old, new = code.spread(expected, INT64, 1), code.spread(replacement, INT64, 1)
     pair = code.effect(f"cmpxchg {pointer}, {old}, {new} seq_cst seq_cst", INT64)
     return code.effect(f"extractvalue {{i64, i1}} {pair.text}, 1", BOOL)
+
+
+def atomic_store(pointer: Register, word: Number) -> None:
+    """A thread that reads this word sees all that was written before it."""
+    pointer.code.statement(f"store atomic {pointer.code.spread(word, INT64, 1)}, {pointer} release, align 8")

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from fuseline import log
-from fuseline.cpu.launch.executable import Executable
+from fuseline.cpu.launch.executable import load_program
 from fuseline.cpu.launch.links import Program, Weight
 from fuseline.target import Target
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from fuseline.ir.graph import Graph
     from fuseline.passes.backend import Compilation, KernelSet, Pass
     from fuseline.prims.define import Array
+    from fuseline.random_streams import RandomStreams
 
 
 class CpuBackend:
@@ -48,5 +49,7 @@ class CpuBackend:
         log.write("passes", f"code generation took {time.perf_counter() - start:.3f} s")
         return Compilation(program, plan, launches)
 
-    def load(self, program: Program, weights: Mapping[Weight, Array], timings: Array | None = None) -> Executable:
-        return Executable(program, weights, self.threads, timings)
+    def load(
+        self, program: Program, weights: Mapping[Weight, Array], streams: RandomStreams, timings: Array | None = None
+    ) -> Callable[..., Any]:
+        return load_program(program, weights, self.threads, streams, timings)

@@ -16,6 +16,7 @@ from fuseline.ir.dims import Dim
 from fuseline.ir.types import BOOL, FLOAT64, FLOATS, INT32, INT64, UINT32, UINT64, DType, TensorType
 from fuseline.ops.onnx.dtypes import code_of
 from fuseline.prims.reductions import identity_of
+from fuseline.random_streams import seed_of
 from fuseline.trace import Tensor
 from fuseline.trace.elementwise import apply
 
@@ -187,8 +188,10 @@ def shift_right(site: Site, x: Tensor, count: Tensor) -> Tensor:
 
 
 @translates("entropy")
-def entropy(site: Site) -> Tensor:
-    draws = t.cast(op("RandomUniform", FLOAT64, [2], shape=[2], dtype=code_of(FLOAT64), high=2.0**31), INT64)
+def entropy(site: Site, stream: str = "") -> Tensor:
+    seed = seed_of(stream)
+    attrs = {"shape": [2], "dtype": code_of(FLOAT64), "high": 2.0**31} | ({} if seed is None else {"seed": seed})
+    draws = t.cast(op("RandomUniform", FLOAT64, [2], **attrs), INT64)
     return t.cast(draws[0] * 2**31 + draws[1], UINT64)
 
 

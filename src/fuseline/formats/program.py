@@ -9,8 +9,8 @@ from fuseline.errors import FormatError
 from fuseline.formats.source import MOST_NODES, Source
 from fuseline.ir.constants import CONSTANT, type_of_constant
 from fuseline.ir.graph import Block, Graph, Node, Value
+from fuseline.ir.objects import Item, ScriptClass, ScriptFunction, ScriptObject
 from fuseline.ir.types import NamedType
-from fuseline.ops.script.values import Function, Item, ScriptClass, ScriptObject
 
 _DEEPEST_CALL = 100
 
@@ -84,14 +84,14 @@ def _static_value(value: Value, given: Mapping[Value, Item]) -> Item:
 
 def _callee(
     node: Node, inputs: Sequence[Value], depth: int, given: Mapping[Value, Item]
-) -> tuple[Function | None, Sequence[Value]]:
+) -> tuple[ScriptFunction | None, Sequence[Value]]:
     """The function to inline in place of `node`, if there is one, and its arguments."""
     target = _static_value(inputs[0], given) if node.kind in ("prim::CallFunction", "prim::CallMethod") else None
     if isinstance(target, ScriptObject):
         target = target.script_class.methods.get(node.attrs.get("name", ""))
     else:
         inputs = inputs[1:]
-    is_inlined = isinstance(target, Function) and len(inputs) == len(target.parameters) and depth < _DEEPEST_CALL
+    is_inlined = isinstance(target, ScriptFunction) and len(inputs) == len(target.parameters) and depth < _DEEPEST_CALL
     return target if is_inlined else None, inputs
 
 

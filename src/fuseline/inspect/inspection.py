@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from fuseline import ir
-from fuseline.cpu.backend import CpuBackend
 from fuseline.inspect.profile import KernelTime, profile, sources_of
 from fuseline.ir import dims
 from fuseline.ir.graph import Block, Graph, Node, Value
@@ -15,7 +14,8 @@ from fuseline.passes.buffers import MemoryPlan
 from fuseline.passes.memory import plan_memory
 from fuseline.passes.pipeline import run_passes
 from fuseline.prims.define import Array
-from fuseline.runtime.versions import VersionTable
+from fuseline.runtime.session import Session
+from fuseline.runtime.tracer import Tracer
 
 
 @dataclass
@@ -63,11 +63,11 @@ class Inspection:
         return [step for step in self.steps if step.role == "kernel"]
 
 
-def inspect(table: VersionTable, arrays: Sequence[Array], guards: list[str], in_depth: bool) -> Inspection:
+def inspect(tracer: Tracer, session: Session, arrays: Sequence[Array], guards: list[str], in_depth: bool) -> Inspection:
     """Only `in_depth` are the kernels timed, and the text of the graph kept after each pass."""
     inspection, start = Inspection(guards), time.perf_counter()
-    graph, _ = table.trace(arrays)
-    backend = CpuBackend(table.session.target, table.session.threads)
+    graph, _ = tracer.trace(arrays)
+    backend = session.backend
     for step in (None, *backend.passes):
         run_passes(graph, backend, [step] if step else [])
         if in_depth:
@@ -78,7 +78,7 @@ def inspect(table: VersionTable, arrays: Sequence[Array], guards: list[str], in_
     graph.clear()
     if in_depth:
         waiting = inspection.kernels
-        for timed in profile(table, arrays, seconds=0.3):
+        for timed in profile(tracer, session, arrays, seconds=0.3):
             if kernel := next((x for x in waiting if x.time is None and x.name == timed.name), None):
                 kernel.time = timed
     return inspection

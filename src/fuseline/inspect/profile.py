@@ -11,15 +11,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from fuseline import ir
-from fuseline.cpu.backend import CpuBackend
 from fuseline.cpu.probes import CpuProbes
 from fuseline.ir import dims
 from fuseline.ir.graph import Graph, Node
 from fuseline.ops.composites.winograd import TILE
 from fuseline.prims.define import Array
 from fuseline.runtime.compiler import place_weights
-from fuseline.runtime.inputs import row_major
-from fuseline.runtime.versions import VersionTable
+from fuseline.runtime.session import Session
+from fuseline.runtime.tensors import row_major
+from fuseline.runtime.tracer import Tracer
 
 
 @dataclass(frozen=True)
@@ -33,15 +33,15 @@ class KernelTime:
     flops: float  # Of the matrix products and convolutions that it runs; 0 for other kernels.
 
 
-def profile(table: VersionTable, arrays: Sequence[Array], seconds: float = 1.0) -> list[KernelTime]:
+def profile(tracer: Tracer, session: Session, arrays: Sequence[Array], seconds: float = 1.0) -> list[KernelTime]:
     """The kernels in the order that they run, each with its median time over about `seconds` of calls."""
-    session, arrays = table.session, [row_major(array) for array in arrays]
-    graph, _ = table.trace(arrays)
-    backend = CpuBackend(session.target, session.threads)
+    arrays = [row_major(array) for array in arrays]
+    graph, _ = tracer.trace(arrays)
+    backend = session.backend
     compilation = backend.compile(graph, timed=True)
     program, plan, launches = compilation.program, compilation.plan, compilation.launches
     counters = np.zeros((len(launches), 2), np.int64)  # Ticks and runs.
-    executable = backend.load(program, place_weights(program, plan, session), counters)
+    executable = backend.load(program, place_weights(program, plan, session), session.streams, counters)
     probes, samples = CpuProbes(session.target), list[Array]()
     start, first_tick = time.perf_counter(), probes.ticks()
     while len(samples) < 3 or time.perf_counter() < start + seconds:

@@ -2,29 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 from fuseline import trace as t
 from fuseline.cpu.backend import CpuBackend
 from fuseline.errors import FuselineError
 from fuseline.formats.source import Port, Source
-from fuseline.ir.constants import CONSTANT
 from fuseline.ir.dims import Dim, Symbol
-from fuseline.ir.graph import Block, Graph, Node, Value
+from fuseline.ir.graph import Graph, Node, Value
 from fuseline.ir.printer import value_names
-from fuseline.ir.registry import TORCH_DOMAINS
-from fuseline.ir.types import BOOL, BOOLEAN, FLOAT, FLOAT64, INT, NATIVE_DTYPES, DType, TensorType
-from fuseline.lower.evaluator import Env
-from fuseline.lower.lowering import Lowering
-from fuseline.lower.state import State
-from fuseline.ops.script.values import Item
+from fuseline.ir.types import BOOLEAN, FLOAT, INT, NATIVE_DTYPES, DType, TensorType
 from fuseline.passes import bounds_deduction as deduction
-from fuseline.passes.bounds import PLAIN, STOP_LIST, Bound, Dialect, Inference, Items, Problem, stopped
+from fuseline.passes.bounds import STOP_LIST, Bound, Inference, Problem, stopped
 from fuseline.runtime.session import BOUNDED_AXES
 from fuseline.target import host_target
-from fuseline.trace import views
 
 _NUMBERS = (INT, FLOAT, BOOLEAN)
 
@@ -93,9 +85,7 @@ def _pose(graph: Graph, ports: Mapping[Value, Port], bounds: Mapping[str, int], 
             causes[value] = f"input '{port.name}' has no bound on axis {axis}{f' ({name})' if name else ''}"
         else:
             inputs[value] = TensorType(dtype, tuple(shape))
-    is_torch = any(node.kind.startswith(TORCH_DOMAINS) for node in graph.walk())
-    dialect = _SCRIPT if is_torch else PLAIN
-    return Problem(graph, dialect, inputs, sizes.kinds, causes, stop_at)
+    return Problem(graph, inputs, sizes.kinds, causes, stop_at)
 
 
 class _Sizes:
@@ -131,39 +121,3 @@ class _Sizes:
             return size
         symbol = self._symbols.get(self._key(value, axis))
         return symbol + 1 if symbol is not None and size == deduction.BATCH_AND_ONE else symbol
-
-
-class _RecordingLowering(Lowering):
-    """A native branch or loop is lowered over a copy of the table of values, so its own are passed back."""
-
-    def __init__(self, items: Items) -> None:
-        super().__init__(State(lambda: None), set())
-        self._items = items
-
-    def step(self, node: Node) -> None:
-        self.run_node(node, self._items)
-
-    def run_block(self, block: Block, env: Env) -> list[Item]:
-        self._pass_back(block.inputs, env)
-        return super().run_block(block, env)
-
-    def run_node(self, node: Node, env: Env) -> None:
-        if node.kind == CONSTANT and isinstance(node.output.type, TensorType):
-            self.value(node.output, env)
-        super().run_node(node, env)
-        self._pass_back(node.outputs, env)
-
-    def _pass_back(self, values: Iterable[Value], env: Env) -> None:
-        if env is not self._items:
-            self._items.update((value, env[value]) for value in values if isinstance(env.get(value), t.Tensor))
-
-
-def _script_input(value: Value, tensor: t.Tensor | None) -> Any:
-    if tensor is not None:
-        return views.wrap(tensor)
-    if value.type == INT:
-        return t.current().symbol("argument", -(2**63), 2**63 - 1)
-    return views.Number(t.current().graph.add_input(TensorType(FLOAT64 if value.type == FLOAT else BOOL, ())))
-
-
-_SCRIPT = Dialect(lambda items: _RecordingLowering(items).step, _script_input)

@@ -21,16 +21,15 @@ from fuseline.formats.fx.builder import Builder, module_of
 from fuseline.formats.fx.live import Converter
 from fuseline.formats.program import ModuleSource
 from fuseline.formats.source import Source
-from fuseline.integrations.saving import Assumptions, as_source, guard_text
+from fuseline.integrations.saving import Assumptions, as_source, guard_text, input_ports
 from fuseline.ir.types import TensorType
 from fuseline.ops.script.autocast import apply_region
 from fuseline.prims.define import Array
-from fuseline.runtime.inputs import from_torch, surrounding_autocast
-from fuseline.runtime.model import Model
-from fuseline.runtime.script.conversion import to_tensors
-from fuseline.runtime.script.model import Method, Program, ScriptModel
+from fuseline.runtime.runner import Runner
+from fuseline.runtime.runners.methods import Method, ModuleHost
+from fuseline.runtime.runners.module import ModuleRunner
 from fuseline.runtime.session import BOUNDED_AXES, Session
-from fuseline.runtime.shelf import Compiled
+from fuseline.runtime.tensors import from_torch, surrounding_autocast, to_tensors
 
 _REMEMBERED_CALLS = 4096
 _FORMS_BEFORE_WARNING = 16
@@ -38,18 +37,18 @@ _TENSORS = (torch.Tensor, np.ndarray)
 _EXPORTING = threading.RLock()  # torch.export patches global state while it traces.
 
 
-def capture(function: Any, examples: Any, session: Session) -> Model:
+def capture(function: Any, examples: Any, session: Session) -> Runner:
     if isinstance(function, (torch.jit.ScriptModule, torch.jit.ScriptFunction)):
         saved = io.BytesIO()
         torch.jit.save(function, saved)
-        return ScriptModel.of(formats.read(saved.getvalue()), session, prefers_torch=True)
+        return ModuleRunner.of(formats.read(saved.getvalue()), session, prefers_torch=True)
     if isinstance(function, torch.export.ExportedProgram):
         function = function.module()
     if not callable(function):
         raise InputError(f"fuseline.compile takes a module or a function, not {type(function).__name__}")
     if isinstance(examples, Mapping):
-        return CapturedModel(function, (), examples, session)
-    return CapturedModel(function, tuple(examples) if isinstance(examples, (tuple, list)) else (examples,), {}, session)
+        return CaptureRunner(function, (), examples, session)
+    return CaptureRunner(function, tuple(examples) if isinstance(examples, (tuple, list)) else (examples,), {}, session)
 
 
 @dataclass
@@ -103,21 +102,21 @@ def _form(leaf: Any) -> tuple[Any, ...]:
     return leaf.dtype, leaf.ndim, leaf.flags.c_contiguous
 
 
-class CapturedModel(Model):
+class CaptureRunner(Runner):
     def __init__(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], session: Session) -> None:
-        self._function, self._session = function, session
+        self._function, self.session = function, session
         self._weights: dict[Hashable, tuple[torch.Tensor, Array]] = {}
         self._captures: dict[Hashable, list[_Capture]] = {}
         self._sizes: dict[Hashable, list[list[set[int]]]] = {}  # The sizes seen on each axis of each tensor.
         self._chosen: dict[Hashable, _Capture] = {}
         self._assumptions: list[Assumptions] = []
         self._root = module_of(Builder().finish(()))
-        self._program = Program(ModuleSource.of(self._root), session, prefers_torch=False)
+        self._module = ModuleHost(ModuleSource.of(self._root), session)
         first, _, _ = self._prepare(tuple(args), kwargs)
-        declared = Source.from_graph(first.method.function.graph)
-        super().__init__(session, declared.inputs[1:], declared.outputs)
+        outputs = Source.from_graph(first.method.function.graph).outputs
+        super().__init__(session, input_ports(function, *self._by_position(tuple(args), kwargs)), outputs)
 
-    def __call__(self, /, *inputs: Any, **named_inputs: Any) -> Any:
+    def call(self, inputs: tuple[Any, ...], named_inputs: dict[str, Any]) -> Any:
         chosen, arrays, gives_arrays = self._prepare(inputs, named_inputs)
         results = chosen.method(*arrays)
         results = results if gives_arrays else to_tensors(results)
@@ -126,12 +125,12 @@ class CapturedModel(Model):
         count = chosen.structure.num_leaves
         return chosen.structure.unflatten([results] if count == 1 else results or ())
 
-    def _to_save(self) -> tuple[Source, list[Compiled]]:
-        return as_source(self._root, self._function, self._assumptions), self._session.shelf.around(None)
+    def source(self) -> Source:
+        return as_source(self._root, self._function, self._assumptions, self)
 
-    def _to_export(self, examples: Any, dynamic: Any) -> Any:
+    def trace(self, examples: Any, dynamic: Any) -> Any:
+        from fuseline.export.examples import split_examples
         from fuseline.integrations.export import trace_captured
-        from fuseline.runtime.export import split_examples
 
         args, kwargs = self._by_position(*split_examples(examples))
         given, structure = pytree.tree_flatten((args, kwargs))
@@ -188,10 +187,10 @@ class CapturedModel(Model):
             warnings.warn(
                 f"the function has been captured for {_FORMS_BEFORE_WARNING} kinds of call. Each new value of an "
                 "argument that is not a tensor costs a capture, so pass a number that keeps changing as a tensor",
-                stacklevel=4,
+                stacklevel=5,
             )
         seen = self._sizes.setdefault(form, [[set() for _ in x.shape] for x in examples])
-        bounded = [axis for axis, name in enumerate(BOUNDED_AXES) if name in self._session.bounds]
+        bounded = [axis for axis, name in enumerate(BOUNDED_AXES) if name in self.session.bounds]
         dynamic = []
         for example, axes in zip(examples, seen, strict=True):
             for size, sizes in zip(example.shape, axes, strict=True):
@@ -212,7 +211,7 @@ class CapturedModel(Model):
         function = converter.builder.finish(results)
         if autocast := surrounding_autocast():  # torch.export records only the regions that begin inside the function.
             apply_region(function.graph.nodes, autocast)
-        self._program.host.fallback.check(function.graph)
+        self._module.host.fallback.check(function.graph)
         name = f"capture{len(self._root.script_class.methods)}"
         self._root.script_class.methods[name] = function
         placeholders = exported.graph.find_nodes(op="placeholder")
@@ -222,7 +221,7 @@ class CapturedModel(Model):
             Assumptions(name, flat.structure, flat.types, guard, flat.result_structure(), autocast)
         )
         reshapes = any(torch.Tag.inplace_view in getattr(node.target, "tags", ()) for node in exported.graph.nodes)
-        method = self._program.method(self._root, name)
+        method = self._module.method(self._root, name)
         return _Capture(method, _guards(traced, examples), flat.result_structure(), reshapes, guard)
 
     def _weight(self, tensor: torch.Tensor) -> Array:

@@ -6,8 +6,10 @@ import importlib.util
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from fuseline.errors import FuselineError
-from fuseline.runtime.model import Model
+import fuseline.runtime.loading  # noqa: F401  # It makes models picklable.
+from fuseline.errors import FuselineError, reporting_memory
+from fuseline.interrupts import whole_imports
+from fuseline.runtime.model import Model, model_of
 from fuseline.runtime.session import Session
 
 
@@ -25,8 +27,9 @@ def compile(
     session = Session(threads, bounds, strict)
     if importlib.util.find_spec("torch") is None:
         raise FuselineError("fuseline.compile needs PyTorch. Install it, or use fuseline.load on a saved model")
-    from fuseline.integrations.capture import capture
+    with whole_imports(), reporting_memory():
+        from fuseline.integrations.capture import capture
 
-    model = capture(module_or_function, example_inputs, session)
-    session.warn_of_unused_bounds(model._inputs)
-    return model
+        runner = capture(module_or_function, example_inputs, session)
+    session.warn_of_unused_bounds(runner.inputs)
+    return model_of(runner)

@@ -12,15 +12,14 @@ import torch
 from torch.utils import _pytree as pytree
 
 from fuseline.errors import InputError, UnsupportedError
+from fuseline.export.examples import Dynamic, make_examples
+from fuseline.export.modules import trace_method
 from fuseline.formats.source import Port
 from fuseline.integrations.export_capture import agree, general_capture
 from fuseline.integrations.export_checks import add_checks
 from fuseline.ir.graph import Graph
-from fuseline.ops.script.values import ScriptObject
-from fuseline.runtime.export import Dynamic, make_examples
-from fuseline.runtime.inputs import to_torch
-from fuseline.runtime.script.conversion import to_arrays
-from fuseline.runtime.script.export import trace_method
+from fuseline.ir.objects import ScriptObject
+from fuseline.runtime.tensors import to_arrays, to_torch
 from fuseline.trace import Example
 
 _PROBED_SIZES = (1, 2, 3, 8, 33, 64)

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from fuseline.errors import FuselineError
+from fuseline.export.modules import trace_method
 from fuseline.ir import dims
+from fuseline.ir.objects import ScriptFunction, ScriptObject
 from fuseline.ir.types import FLOATS
-from fuseline.ops.script.values import Function, ScriptObject
 from fuseline.prims.define import Array
 from fuseline.prims.interpreter import interpret
-from fuseline.runtime.inputs import from_torch
-from fuseline.runtime.script.export import trace_method
+from fuseline.runtime.tensors import from_torch
 
 
 @contextlib.contextmanager
@@ -48,7 +48,7 @@ def agree(root: ScriptObject, captured: Any, other: Any, samples: list[Any]) -> 
     return len(ours) == len(theirs) and all(map(_is_close, ours, theirs))
 
 
-def _results(root: ScriptObject, function: Function, samples: list[Any]) -> list[Array]:
+def _results(root: ScriptObject, function: ScriptFunction, samples: list[Any]) -> list[Array]:
     """For seeded floats, and for ones where a tensor may hold indices or a mask."""
     names = [f"input{place}" for place in range(len(samples))]
     graph, _ = trace_method(root, function, names, list(map(from_torch, samples)), {})

@@ -16,8 +16,8 @@ from fuseline.formats.fx.conditions import Conditions
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim, Expr
 from fuseline.ir.graph import Graph
-from fuseline.ops import script
-from fuseline.ops.script.values import Item
+from fuseline.ir.objects import Item
+from fuseline.ops.script.define import find as find_overload
 from fuseline.trace.views import Number
 
 _SIZE = re.compile(r"L\['t(\d+)'\]\.size\(\)\[(\d+)\]")
@@ -41,7 +41,7 @@ class _OnDimensions(Conditions):
     def apply(self, name: str, *operands: Item) -> Item:
         if name in _UNDECIDED and all(isinstance(x, (int, Expr)) for x in operands):
             return _UNDECIDED[name](*operands)
-        overload = script.find(f"aten::{name}", operands)
+        overload = find_overload(f"aten::{name}", operands)
         assert overload is not None, name
         result = overload.function(*operands)
         return self.apply("Int", result) if name in _UNDECIDED and isinstance(result, (bool, Number)) else result

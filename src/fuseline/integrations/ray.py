@@ -10,7 +10,7 @@ import numpy as np
 
 from fuseline.errors import InputError
 from fuseline.runtime.loading import load
-from fuseline.runtime.model import Model, ports_of
+from fuseline.runtime.model import Model, inputs_of, outputs_of, ports_of, session_of, to_bytes
 
 if TYPE_CHECKING:
     from fuseline.formats import ModelFile
@@ -38,16 +38,16 @@ class Predictor:
         output_columns: Mapping[str, str] | None = None,
     ) -> None:
         if isinstance(model, Model):
-            strict = strict or model._session.strict
-            model = model._to_bytes()
+            strict = strict or session_of(model).strict
+            model = to_bytes(model)
         self.model = load(model, _granted_threads(), bounds, strict)
-        self._columns = {port.name: port.name for port in self.model._inputs} | dict(columns or {})
+        self._columns = {port.name: port.name for port in inputs_of(self.model)} | dict(columns or {})
         self._output_columns = dict(output_columns or {})
 
     @cached_property
     def _optional(self) -> set[str]:
         """Asked only once a column is missing, since a module's defaults are in its graph, which may be unread."""
-        declared = {port.name for port in self.model._inputs if "optional" in port.containers}
+        declared = {port.name for port in inputs_of(self.model) if "optional" in port.containers}
         defaulted = (port.name for port in ports_of(self.model) if "optional" in port.containers)
         return declared | {name for name in defaulted if self._columns[name] == name}
 
@@ -81,7 +81,7 @@ class Predictor:
         if isinstance(result, dict):
             return result
         results = result if isinstance(result, (tuple, list)) else (result,)
-        names = getattr(result, "_fields", [port.name for port in self.model._outputs])
+        names = getattr(result, "_fields", [port.name for port in outputs_of(self.model)])
         if len(names) != len(results):
             names = [f"output{place}" for place in range(len(results))]
         return dict(zip(names, results, strict=True))

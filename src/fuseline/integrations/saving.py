@@ -8,15 +8,18 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from fuseline.formats.fx.builder import Builder
 from fuseline.formats.fx.conditions import Conditions
 from fuseline.formats.program import ModuleSource
 from fuseline.formats.source import Port, Source
+from fuseline.ir.objects import Item, ScriptFunction, ScriptObject, like
 from fuseline.ir.types import INT, ListType, TensorType
-from fuseline.ops.script.values import Function, Item, ScriptObject, like
-from fuseline.runtime.saved.captures import CAPTURES, PARAMETERS, Capture, by_name
+from fuseline.runtime.runner import Runner
+from fuseline.runtime.runners.captures import CAPTURES, PARAMETERS, Capture, by_name
+from fuseline.runtime.tensors import from_torch
 
 
 @dataclass(frozen=True)
@@ -44,19 +47,25 @@ def guard_text(traced: Sequence[Any], examples: Sequence[torch.Tensor]) -> str:
     return " and ".join(tests)
 
 
-def as_source(root: ScriptObject, function: Callable[..., Any], captured: Sequence[Assumptions]) -> Source:
-    parameters, methods, captures = _parameters(function), dict(root.script_class.methods), []
+def as_source(
+    root: ScriptObject, function: Callable[..., Any], captured: Sequence[Assumptions], runner: Runner
+) -> Source:
+    methods, captures = dict(root.script_class.methods), []
     for one in captured:
-        arguments = by_name(parameters, *_plain(one.structure.unflatten(one.leaves)))
+        arguments = by_name(_parameters(function), *_plain(one.structure.unflatten(one.leaves)))
         methods[f"{one.method}.guard"] = _guard(one)
         result = _plain(one.result.unflatten(range(one.result.num_leaves)))
         captures.append(Capture(arguments, f"{one.method}.guard", one.method, result, one.autocast))
-    constants = {CAPTURES: tuple(map(tuple, captures)), PARAMETERS: parameters}
+    constants = {CAPTURES: tuple(map(tuple, captures)), PARAMETERS: _parameters(function)}
     source = ModuleSource.of(ScriptObject(replace(root.script_class, methods=methods, constants=constants)))
-    inputs = tuple(
-        Port(str(name), x.dtype if isinstance(x, TensorType) else None) for name, x in captures[0].arguments.items()
-    )
-    return replace(source, inputs=inputs, outputs=Source.from_graph(methods[captured[0].method].graph).outputs)
+    return replace(source, inputs=runner.inputs, outputs=runner.outputs)
+
+
+def input_ports(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Port, ...]:
+    """From the arguments of one call. They state no shapes, since another capture may take others."""
+    arguments = by_name(_parameters(function), args, kwargs)
+    plain = {name: from_torch(x) if isinstance(x, torch.Tensor) else x for name, x in arguments.items()}
+    return tuple(Port(str(name), x.dtype if isinstance(x, np.ndarray) else None) for name, x in plain.items())
 
 
 def _parameters(function: Callable[..., Any]) -> tuple[str, ...]:
@@ -67,7 +76,7 @@ def _parameters(function: Callable[..., Any]) -> tuple[str, ...]:
     return tuple(x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD))
 
 
-def _guard(one: Assumptions) -> Function:
+def _guard(one: Assumptions) -> ScriptFunction:
     builder, count = Builder(), sum(isinstance(leaf, TensorType) for leaf in one.leaves)
     names = [f"{query}{place}" for place in range(count) for query in ("size", "stride")]
     text = re.sub(r"L\['t(\d+)'\]\.(size|stride)\(\)", r"L['\2\1']", one.guard)

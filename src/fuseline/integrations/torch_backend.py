@@ -19,10 +19,10 @@ from fuseline.formats.fx.builder import module_of
 from fuseline.formats.fx.live import Converter
 from fuseline.formats.program import ModuleSource
 from fuseline.ir import registry
-from fuseline.runtime.inputs import from_torch
-from fuseline.runtime.script.conversion import to_tensors
-from fuseline.runtime.script.model import ScriptModel
+from fuseline.runtime.model import Model, model_of
+from fuseline.runtime.runners.module import ModuleRunner
 from fuseline.runtime.session import Session, Stats
+from fuseline.runtime.tensors import from_torch, to_tensors
 
 stats = Stats()  # Of every graph that the backend has been given in this process.
 
@@ -57,7 +57,8 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
     """PyTorch's own, for the operators that Fuseline does not have."""
     gradients = {op: rule for op, rule in decomposition_table.items() if "backward" in str(op)}
     offered = {**gradients, **_core_aten_decompositions_post_autograd()}
-    return {op: rule for op, rule in offered.items() if registry.find(op.name().partition(".")[0]) is None}
+    ours = {op: registry.find(op.name().partition(".")[0]) for op in offered}
+    return {op: offered[op] for op, operator in ours.items() if operator is None or operator.lower is None}
 
 
 def _compile(module: Any, session: Session, frozen: Sequence[int], visible: int) -> Any:
@@ -95,18 +96,18 @@ class _CompiledGraph:
         self._count = len(module.graph.output_node().args[0])
         self._orders = _memory_orders(module, visible)
         self._general = self._build({})
-        self._by_weights: dict[tuple[int, ...], tuple[list[int], ScriptModel]] = {}
+        self._by_weights: dict[tuple[int, ...], tuple[list[int], Model]] = {}
 
-    def _build(self, constants: Mapping[int, torch.Tensor]) -> tuple[list[int], ScriptModel]:
+    def _build(self, constants: Mapping[int, torch.Tensor]) -> tuple[list[int], Model]:
         converter = Converter(from_torch)
         with unset_fake_temporarily():  # AOTAutograd is still tracing, and the graph's own constants are real.
             places, results = converter.convert(self._module, constants)
         for place, order in self._orders.items():
             results[place] = converter.builder.call("torch.ops.aten.permute.default", [results[place], order], {})
         source = ModuleSource.of(module_of(converter.builder.finish(results)))
-        return places, ScriptModel.of(source, self._session)
+        return places, model_of(ModuleRunner.of(source, self._session))
 
-    def _model_for(self, args: Sequence[Any]) -> tuple[list[int], ScriptModel]:
+    def _model_for(self, args: Sequence[Any]) -> tuple[list[int], Model]:
         key = tuple([args[place].data_ptr() for place in self._frozen])
         if key not in self._by_weights and len(self._by_weights) < _MOST_FROZEN:
             self._by_weights[key] = self._build({place: args[place] for place in self._frozen})

@@ -56,7 +56,9 @@ def known_effects(node: Node) -> Effects | None:
     if updates or kind == "prim::SetAttr":
         return Effects(aliases=tuple(range(len(node.inputs))), stores=(0,))
     operator = operator_of(node)
-    return (operator.refine(node) if operator.refine else operator.effects) if operator else None
+    if operator is None or (operator.host and not operator.lower):  # Host overloads declare no effects.
+        return None
+    return operator.refine(node) if operator.refine else operator.effects
 
 
 def assumed_effects(node: Node) -> Effects:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import importlib
-import importlib.util
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -13,7 +12,8 @@ from fuseline.ir.graph import Node
 from fuseline.ir.types import Type
 
 VERSION = "opset"  # The attribute in which a node of a versioned domain states its version.
-TORCH_DOMAINS = ("aten::", "prim::", "prims::", "torchvision::")
+KEYWORDS = "keywords"  # The attribute that names a node's last inputs, where they were passed by keyword.
+TORCH_DOMAINS = ("aten::", "prim::", "prims::", "profiler::", "torchvision::")
 
 
 @dataclass(frozen=True)
@@ -31,12 +31,35 @@ PURE = Effects()
 
 
 @dataclass(frozen=True)
+class HostOverload:
+    """A function that runs an operator on numbers, strings or containers, wherever its arguments are such.
+
+    It serves the host interpreter, where a tensor is an array, and lowering, where it is a traced tensor.
+
+    mutates: it changes its first argument.
+    takes_node: the node comes before its arguments.
+    takes_rows: a list that it is given may hold `Rows`. Any other overload gets the members one by one.
+    host_only: it has an effect that must happen on every call, so it is never lowered.
+    computes: it makes tensors, so it is always lowered.
+    """
+
+    function: Callable[..., Any]
+    applies: Callable[[Sequence[Any]], bool] = lambda args: True
+    mutates: bool = False
+    takes_node: bool = False
+    takes_rows: bool = False
+    host_only: bool = False
+    computes: bool = False
+
+
+@dataclass(frozen=True)
 class Operator:
     """All that the compiler knows of an operator.
 
     `infer` gives a node's result types from its inputs and attributes, or None where they do not settle them.
     `evaluate` is a primitive's NumPy reference, and `lower` a source operator's or composite's definition over
-    primitives. Both take the inputs by position and the attributes by name.
+    primitives. Both take the inputs by position and the attributes by name. The first of `host` that applies to a
+    call's arguments is used in place of `lower`.
     """
 
     kind: str
@@ -48,6 +71,13 @@ class Operator:
     commutative: bool = False
     refine: Callable[[Node], Effects] | None = None  # A node's effects, where they depend on its overload.
     members: Callable[[Node], Sequence[Type] | None] | None = None  # As `infer`, for the members of a list result.
+    host: tuple[HostOverload, ...] = ()
+
+    def host_overload(self, args: Sequence[Any]) -> HostOverload | None:
+        for overload in self.host:
+            if overload.applies(args):
+                return overload
+        return None
 
 
 _OPERATORS: dict[str, list[Operator]] = {}
@@ -55,27 +85,21 @@ _OPERATORS: dict[str, list[Operator]] = {}
 # The modules that register each domain's operators. They lie above this package, and are imported when first needed.
 _MODULES = {
     "fsl": ("fuseline.prims", "fuseline.ops.composites"),
-    "aten": ("fuseline.ops.aten",),
-    "prim": ("fuseline.ops.aten",),
-    "torchvision": ("fuseline.ops.aten",),
+    **dict.fromkeys(("aten", "prim", "profiler", "torchvision"), ("fuseline.ops.script",)),  # It imports ops.aten.
     "onnx": ("fuseline.ops.onnx", "fuseline.ops.microsoft"),
     "com.microsoft": ("fuseline.ops.microsoft",),
     "caffe2": ("fuseline.ops.caffe2",),
 }
 
 
-@cache
-def _load(module: str) -> None:
-    if importlib.util.find_spec(module):
-        importlib.import_module(module)
+_import = cache(importlib.import_module)
 
 
 def _versions(kind: str) -> Sequence[Operator]:
-    if kind not in _OPERATORS:
-        for module in _MODULES.get(kind.partition("::")[0], ()):
-            _load(module)
-            if kind in _OPERATORS:
-                break
+    for module in _MODULES.get(kind.partition("::")[0], ()):
+        _import(module)
+        if kind in _OPERATORS:
+            break
     return _OPERATORS.get(kind, ())
 
 
@@ -86,6 +110,13 @@ def register(operator: Operator) -> Operator:
     versions.append(operator)
     versions.sort(key=lambda other: -other.since)
     return operator
+
+
+def add_host_overload(kind: str, overload: HostOverload) -> None:
+    """Those that take rows are tried first, and the rest in the order of their declaration."""
+    (operator,) = _OPERATORS.get(kind) or [Operator(kind)]
+    overloads = (overload, *operator.host) if overload.takes_rows else (*operator.host, overload)
+    _OPERATORS[kind] = [replace(operator, host=overloads)]
 
 
 def find(kind: str, version: int | None = None) -> Operator | None:
@@ -103,3 +134,10 @@ def operator_of(node: Node) -> Operator | None:
 def operators() -> list[Operator]:
     """Every operator registered so far."""
     return [operator for versions in _OPERATORS.values() for operator in versions]
+
+
+def split_keywords(node: Node, operands: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+    """One item for each input of `node`, as the arguments by position and those by name."""
+    names = node.attrs.get(KEYWORDS, ())
+    first = len(operands) - len(names)
+    return list(operands[:first]), dict(zip(names, operands[first:], strict=True))

@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import TypeAlias
 
-from fuseline.errors import FormatError, FuselineError, GraphError, OperandError, RunError, UnsupportedError
+from fuseline.errors import FormatError, GraphError, RunError
+from fuseline.ir import registry
 from fuseline.ir.constants import CONSTANT, Opaque
 from fuseline.ir.graph import Block, Node, Value
+from fuseline.ir.objects import CPU, EnumMember, Item, ScriptFunction, ScriptObject
 from fuseline.ir.types import BOOLEAN, FLOAT, NamedType
+from fuseline.lower import calling
+from fuseline.lower.primitives import is_plain_primitive
 from fuseline.lower.state import Slot
-from fuseline.ops.aten.arguments import split_keywords
-from fuseline.ops.script.define import Overload
-from fuseline.ops.script.values import CPU, EnumMember, Function, Item, ScriptObject
 
 Env: TypeAlias = dict[Value, Item]
+Branch: TypeAlias = Callable[[], Sequence[Item]]
+# From the iteration's number and the carried values: whether to go on, the carried values, and a row for each stack.
+Body: TypeAlias = Callable[[Item, Sequence[Item]], tuple[Item, Sequence[Item], Sequence[Item]]]
+Stacks: TypeAlias = dict[int, list[Item]]  # The rows so far, by their place among a body's.
 
 CALLS = ("prim::CallMethod", "prim::CallFunction")
 STRUCTURAL = frozenset((*CALLS, CONSTANT, "prim::If", "prim::Loop", "prim::GradOf", "prim::GetAttr", "prim::SetAttr"))
@@ -26,32 +32,38 @@ def has_body(node: Node) -> bool:
     return node.kind in CALLS or bool(node.bodies)
 
 
-def as_results(node: Node, result: Item) -> Sequence[Item]:
-    """What an operator returned, as one item for each of the node's outputs."""
-    if len(node.outputs) < 2:
-        return (result,) * len(node.outputs)
-    if not isinstance(result, (list, tuple)) or len(result) != len(node.outputs):
-        raise GraphError(f"{node.kind} does not have {len(node.outputs)} results")
-    return result
+def is_constant(node: Node | None) -> bool:
+    """Whether whoever uses the node's value can make it. It then belongs to no partition, and folds in each."""
+    if node is None or node.inputs:
+        return False
+    if node.kind == "onnx::Constant":
+        return "value" in node.attrs and node.attrs["value"].dtype.kind not in "OUc"
+    return node.kind in (CONSTANT, "onnx::Optional")
 
 
-def locate(error: FuselineError, node: Node) -> None:
-    """Make an operator's error say, once, which node it came from."""
-    if isinstance(error, (OperandError, UnsupportedError)) and not vars(error).get("located"):
-        place = f" at {node.origin.location.removesuffix(':0')}" if node.origin.location else ""
-        error.args = (f"{error} (in {node.kind}{place})",)
-        vars(error)["located"] = True
+def unknown_operators(nodes: Iterable[Node]) -> list[str]:
+    """Every operator among `nodes` that has no definition, each named once."""
+    names: dict[str, None] = {}
+    for node in nodes:
+        if _is_structural(node) or is_plain_primitive(node):
+            continue
+        operator = registry.operator_of(node)
+        if operator is None and registry.find(node.kind):
+            names[f"{node.kind} (opset {node.attrs[registry.VERSION]})"] = None
+        elif operator is None or not (operator.lower or operator.host):
+            names[node.kind] = None
+    return list(names)
 
 
-def run_overload(overload: Overload, node: Node, args: list[Item]) -> Item:
-    args, kwargs = split_keywords(node, args)
-    try:
-        return overload.function(node, *args, **kwargs) if overload.takes_node else overload.function(*args, **kwargs)
-    except (LookupError, ArithmeticError, ValueError, TypeError, AttributeError) as error:
-        raise RunError(f"{type(error).__name__}: {error} (in {node.origin or node.kind})") from error
+def _is_structural(node: Node) -> bool:
+    return node.kind in STRUCTURAL or (node.subgraph is not None and not node.kind.startswith("fsl::"))
 
 
 class Evaluator(abc.ABC):
+    """An ONNX graph `is_functional`: its tensors and lists are values, which are never written or aliased."""
+
+    is_functional: bool
+
     @abc.abstractmethod
     def run_block(self, block: Block, env: Env) -> list[Item]:
         """The results of a block whose inputs are already in `env`."""
@@ -64,13 +76,26 @@ class Evaluator(abc.ABC):
     def assign(self, slot: Slot, owner: ScriptObject, value: Item) -> None: ...
 
     @abc.abstractmethod
-    def branch(self, node: Node, condition: Item, env: Env) -> Sequence[Item]: ...
+    def branch(self, node: Node, env: Env, condition: Item, if_true: Branch, if_false: Branch) -> Sequence[Item]: ...
 
     @abc.abstractmethod
-    def loop(self, node: Node, limit: Item, proceed: Item, carried: list[Item], env: Env) -> Sequence[Item]: ...
+    def loop(
+        self, node: Node, env: Env, limit: Item, proceed: Item, carried: Sequence[Item], body: Body
+    ) -> tuple[Sequence[Item], Stacks]: ...
 
     @abc.abstractmethod
     def operate(self, node: Node, args: list[Item], env: Env) -> Sequence[Item]: ...
+
+    @abc.abstractmethod
+    def onnx_constant(self, node: Node) -> Item: ...
+
+    def apply(self, function: Callable[..., Item], node: Node, args: list[Item], env: Env) -> Sequence[Item]:
+        """Run the definition of an operator that takes its attributes by name, as ONNX's do."""
+        extras: dict[str, Item] = {"node": node, "outputs": len(node.outputs)}
+        if node.blocks:
+            extras["blocks"] = [lambda *given, block=block: self.enter(block, given, env) for block in node.blocks]
+            extras["branch"], extras["loop"] = partial(self.branch, node, env), partial(self.loop, node, env)
+        return calling.with_attributes(function, node, args, extras)
 
     def enter(self, block: Block, args: Sequence[Item], env: Env) -> list[Item]:
         if len(args) != len(block.inputs):
@@ -89,15 +114,14 @@ class Evaluator(abc.ABC):
         if node.kind == CONSTANT:
             return
         args = [self.value(value, env) for value in node.inputs]
-        if node.kind in STRUCTURAL or node.subgraph:
-            results = self._run_structural(node, args, env)
-        else:
-            results = self.operate(node, args, env)
+        results = self._run_structural(node, args, env) if _is_structural(node) else self.operate(node, args, env)
         if len(results) != len(node.outputs):
             raise GraphError(f"{node.kind} has {len(node.outputs)} outputs, but gives {len(results)} results")
         env.update(zip(node.outputs, results, strict=True))
 
     def _constant(self, node: Node) -> Item:
+        if node.kind != CONSTANT:
+            return self.onnx_constant(node)
         value, type = node.attrs.get("value"), node.output.type
         if isinstance(value, Opaque):
             raise FormatError(f"the text leaves out the value of {node.output} ({value.text}), so it cannot be run")
@@ -105,7 +129,7 @@ class Evaluator(abc.ABC):
             return CPU
         if isinstance(value, (int, float)):
             return bool(value) if type == BOOLEAN else float(value) if type == FLOAT else value
-        if value is None or isinstance(value, (str, Function)):
+        if value is None or isinstance(value, (str, ScriptFunction)):
             return value
         return self.read(Slot(node.attrs, "value"), None)
 
@@ -123,20 +147,28 @@ class Evaluator(abc.ABC):
                 self.assign(Slot(owner.attributes, node.attrs["name"]), owner, value)
                 return []
             case "prim::CallMethod", [ScriptObject(script_class), *_] if node.attrs["name"] in script_class.methods:
-                return self._call(script_class.methods[node.attrs["name"]], args)
-            case "prim::CallFunction", [Function() as function, *rest]:
-                return self._call(function, rest)
+                return self._invoke(script_class.methods[node.attrs["name"]], args)
+            case "prim::CallFunction", [ScriptFunction() as function, *rest]:
+                return self._invoke(function, rest)
             case "prim::If", [condition]:
-                return self.branch(node, condition, env)
+                return self.branch(
+                    node, env, condition, *(partial(self.run_block, block, env) for block in node.blocks)
+                )
             case "prim::Loop", [limit, proceed, *carried]:
-                return self.loop(node, limit, proceed, carried, env)
+                return self.loop(node, env, limit, proceed, carried, partial(self._iterate, node.blocks[0], env))[0]
             case "prim::GradOf", _:
                 defined = any(x is not None for x in args)
                 return self.run_block(node.blocks[0], env) if defined else [None] * len(node.outputs)
         what = f" '{node.attrs['name']}' on {args[0]!r}" if "name" in node.attrs and args else ""
         raise RunError(f"cannot run {node.origin or node.kind}{what}")
 
-    def _call(self, function: Function, args: list[Item]) -> list[Item]:
+    def _iterate(
+        self, block: Block, env: Env, iteration: Item, carried: Sequence[Item]
+    ) -> tuple[Item, list[Item], list[Item]]:
+        proceed, *updated = self.enter(block, [iteration, *carried], env)
+        return proceed, updated, []
+
+    def _invoke(self, function: ScriptFunction, args: list[Item]) -> list[Item]:
         left_out = function.parameters[len(args) :]
         defaults = [self.read(Slot(function.defaults, name), None) for name in left_out if name in function.defaults]
         return self.enter(function.graph, [*args, *defaults], {})

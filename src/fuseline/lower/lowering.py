@@ -2,52 +2,75 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from fuseline import trace as t
 from fuseline.errors import FuselineError, UnsupportedError
 from fuseline.ir import registry
-from fuseline.ir.graph import Block, Node, Origin
-from fuseline.ir.registry import TORCH_DOMAINS
-from fuseline.lower import rows
+from fuseline.ir.dims import Dim, Symbol
+from fuseline.ir.graph import Block, Node
+from fuseline.ir.objects import Item, ScriptObject, like
+from fuseline.ir.types import TensorType
+from fuseline.lower import calling, loops
 from fuseline.lower.control import ControlFlow
-from fuseline.lower.evaluator import Env, Evaluator, as_results, locate, run_overload
-from fuseline.lower.state import Slot, State, members
-from fuseline.ops import script
-from fuseline.ops.aten.arguments import map_tensors, split_keywords, tensors_in
-from fuseline.ops.script.tensors import strides_of
-from fuseline.ops.script.upgrades import is_outdated, upgrade
-from fuseline.ops.script.values import Item, ScriptObject, like
-from fuseline.trace import views
+from fuseline.lower.evaluator import Body, Branch, Env, Evaluator, Stacks
+from fuseline.lower.homes import Homes
+from fuseline.lower.primitives import is_plain_primitive, lower_primitive, resolve_sizes
+from fuseline.lower.state import Slot, State
+from fuseline.trace import rows, views
+from fuseline.trace.views import map_tensors, tensors_in
 
 _GROWS = ("aten::append", "aten::extend", "aten::add_")
-_SEE_STRIDES = ("stride", "contiguous", "storage_offset", "Guard", "upsample_nearest")
+_MOST_LENGTHS = 2  # A sequence operator that has fixed more lengths than this runs on the host from then on.
+
+
+@dataclass
+class History:
+    """What earlier lowerings of a model have learnt.
+
+    not_native: the branches and loops that cannot be native, since a later write needs to know what shares memory.
+    lengths: for each operator on sequences, the guards under which it has fixed their lengths.
+    """
+
+    not_native: set[Node] = field(default_factory=set)
+    lengths: dict[Node, set[Hashable]] = field(default_factory=dict)
+
+
+def lower(
+    graph: Block, inputs: Sequence[Item], history: History | None = None, keep_origin: bool = False
+) -> list[Item]:
+    """The results of a functional graph. With `keep_origin`, it is the body of the operator being lowered."""
+    return Lowering(State(), history or History(), is_functional=True, keep_origin=keep_origin).enter(graph, inputs, {})
 
 
 class Lowering(Evaluator):
-    """One attempt at a partition.
+    """One attempt at a graph or a partition.
 
     slots: the value of each changing attribute that the partition was given or has assigned.
     missing: changing attributes that it read but was not given, for which it must be lowered again.
     constants: by identity, the host's array or container that each lifted constant stands for.
+    computes: whether it has met any work for native code.
     is_stale: whether it folded an attribute that turned out to change.
-    sees_layout: whether its inputs' strides can affect its results.
     """
 
-    def __init__(self, state: State, not_native: set[Node]) -> None:
-        self.state = state
+    def __init__(self, state: State, history: History, is_functional: bool = False, keep_origin: bool = False) -> None:
+        self.state, self.is_functional = state, is_functional
         self.slots: dict[Slot, Item] = {}
         self.assigned: dict[Slot, None] = {}
         self.missing: dict[Slot, None] = {}
         self.constants: dict[int, Item] = {}
         self.weights: list[tuple[views.TorchTensor, Item]] = []
-        self.sees_layout = self.computes = self.is_stale = False
-        self.control = ControlFlow(self, not_native)
+        self.computes = self.is_stale = False
+        self.homes = Homes(state)
+        self.control = ControlFlow(self.homes, history.not_native, is_functional)
+        self._history, self._keep_origin = history, keep_origin
         self._trace = t.current()
         self._lifted: dict[int, Item] = {}
-        self._homes: dict[int, tuple[Item, Block | None]] = {}  # Where each container was made. None is the host.
+        self._stated_sizes: dict[Symbol, Dim] = {}  # What the symbols in IR text's types are in this call.
 
     def lift(self, value: Item) -> Item:
         """A value of the host as a constant."""
@@ -56,7 +79,7 @@ class Lowering(Evaluator):
         if id(value) not in self._lifted:
             if isinstance(value, np.ndarray):
                 with self._trace.at(self._trace.graph.end):
-                    strides = None if value.flags.c_contiguous else strides_of(value)
+                    strides = None if value.flags.c_contiguous else views.array_strides(value)
                     lifted: Item = views.wrap(t.constant(views.as_pairs(value)), strides, value.dtype.kind == "c")
                 self.weights.append((lifted, value))
             elif isinstance(value, dict):
@@ -64,31 +87,33 @@ class Lowering(Evaluator):
             else:
                 lifted = like(value, [self.lift(item) for item in value])
             self._lifted[id(value)], self.constants[id(lifted)] = lifted, value
-            self.settle(lifted, None)
+            self.homes.settle(lifted, None)
         return self._lifted[id(value)]
 
-    def settle(self, value: Item, home: Block | None) -> None:
-        """Record where the containers in `value` were made, unless that is known."""
-        if isinstance(value, (list, dict, ScriptObject)):
-            if id(value) in self._homes or id(value) in self.state.fixed:
-                return
-            self._homes[id(value)] = value, home
-        for member in members(value):
-            self.settle(member, home)
-
-    def home_of(self, container: Item) -> Block | None:
-        return self._homes.get(id(container), (None, None))[1]
+    def enter(self, block: Block, args: Sequence[Item], env: Env) -> list[Item]:
+        for value, x in zip(block.inputs, args, strict=False):
+            if isinstance(value.type, TensorType) and isinstance(x, t.Tensor):
+                pairs = zip(value.type.shape or (), x.shape, strict=False)
+                self._stated_sizes.update((stated, size) for stated, size in pairs if isinstance(stated, Symbol))
+        return super().enter(block, args, env)
 
     def run_block(self, block: Block, env: Env) -> list[Item]:
         for node in block.nodes:
             self.run_node(node, env)
         return [self.value(value, env) for value in block.outputs]
 
+    def run_node(self, node: Node, env: Env) -> None:
+        with self._trace.at(origin=None if self._keep_origin else calling.origin_of(node)):
+            super().run_node(node, env)
+
+    def onnx_constant(self, node: Node) -> Item:
+        return self.operate(node, [], {})[0]
+
     def read(self, slot: Slot, owner: ScriptObject | None) -> Item:
         if owner is None:
             if type(slot.get()) is list and not any(isinstance(item, np.ndarray) for item in slot.get()):
                 literal = list(slot.get())
-                self.settle(literal, self._trace.cursor.block)
+                self.homes.settle(literal, self._trace.cursor.block)
                 return literal
             self.state.adopt(slot.get())
         elif id(owner) not in self.state.fixed:
@@ -101,7 +126,7 @@ class Lowering(Evaluator):
 
     def assign(self, slot: Slot, owner: ScriptObject, value: Item) -> None:
         if id(owner) not in self.state.fixed:
-            self._require_local(owner)
+            self.homes.require_local(owner)
             slot.holder[slot.name] = value
             return
         if self._trace.cursor.block is not self._trace.graph:
@@ -109,79 +134,78 @@ class Lowering(Evaluator):
         self.is_stale |= self.state.will_assign(slot)
         self.slots[slot], self.assigned[slot] = value, None
 
-    def branch(self, node: Node, condition: Item, env: Env) -> Sequence[Item]:
-        self._trace.origin = Origin(node.kind, *_place(node))
-        return self.control.branch(node, condition, env)
+    def branch(self, node: Node, env: Env, condition: Item, if_true: Branch, if_false: Branch) -> Sequence[Item]:
+        return self.control.branch(node, env, condition, if_true, if_false)
 
-    def loop(self, node: Node, limit: Item, proceed: Item, carried: list[Item], env: Env) -> Sequence[Item]:
-        return self.control.loop(node, limit, proceed, carried, env)
+    def loop(
+        self, node: Node, env: Env, limit: Item, proceed: Item, carried: Sequence[Item], body: Body
+    ) -> tuple[Sequence[Item], Stacks]:
+        return loops.lower_loop(self.control, node, env, limit, proceed, carried, body)
 
     def operate(self, node: Node, args: list[Item], env: Env) -> Sequence[Item]:
-        self._trace.origin = node.origin if node.origin.operator else Origin(node.kind, *_place(node))
-        self.sees_layout = self.sees_layout or any(word in node.kind for word in _SEE_STRIDES)
         try:
-            result = self._operate(node, args)
+            results = self._torch_operator(node, args) if calling.is_torch(node) else self._operator(node, args, env)
         except FuselineError as error:
-            self.control.explain(error, tensors_in(args))
-            locate(error, node)
+            if isinstance(error, t.IrregularControlFlow) and not self.is_functional:
+                self.control.give_up_sealed(tensors_in(args))
+            if not self._keep_origin:
+                calling.locate(error, node)
             raise
-        self.settle(result, self._trace.cursor.block)
-        return as_results(node, result)
+        for result in results:
+            self.homes.settle(result, self._trace.cursor.block)
+        return results
 
-    def _operate(self, node: Node, args: list[Item]) -> Item:
+    def _operator(self, node: Node, args: list[Item], env: Env) -> Sequence[Item]:
+        """An operator on plain tensors: one of ONNX's, a composite or a primitive."""
+        operator = registry.operator_of(node)
+        if operator is None or not (operator.lower or is_plain_primitive(node)):
+            raise UnsupportedError("the operator is not supported")
+        if not self.is_functional:
+            args = map_tensors(args, lambda x: x.content)
+        last, guards = self._trace.cursor.previous, len(self._trace.guards)
+        stated = resolve_sizes(node, self._stated_sizes) if node.kind.startswith("fsl::") else node
+        results = self.apply(operator.lower or lower_primitive, stated, args, env)
+        self.computes |= not operator.host or self._trace.cursor.previous is not last
+        if operator.host and any(type(x) is list for x in (*args, *results)):
+            self._limit_lengths(node, tuple(itertools.islice(self._trace.guards, guards, None)))
+        return results if self.is_functional else map_tensors(results, views.wrap)
+
+    def _limit_lengths(self, node: Node, guards: tuple[Dim, ...]) -> None:
+        if guards:
+            seen = self._history.lengths.setdefault(node, set())
+            seen.add(guards)
+            if len(seen) > _MOST_LENGTHS:
+                raise t.IrregularControlFlow("its sequence keeps changing in length, and each would cost a compilation")
+
+    def _torch_operator(self, node: Node, args: list[Item]) -> Sequence[Item]:
+        operator = registry.operator_of(node)
+        if operator is None:
+            raise UnsupportedError(f"{node.kind} is not supported")
         if node.kind in _GROWS and type(args[0]) is list:
             if self.control.append(args[0], args[1:] if node.kind == "aten::append" else args[1]):
-                return args[0]
-        elif node.kind == "aten::unbind" or any(map(rows.has_rows, args)):
-            if node.kind == "aten::reverse":
-                self._require_local(args[0])
-            result = rows.operate(node.kind, *split_keywords(node, args))
-            if result is not NotImplemented:
-                self.computes = True
-                return result
+                return calling.as_results(node, args[0])
+        elif any(map(rows.has_rows, args)) and not ((found := operator.host_overload(args)) and found.takes_rows):
             args = [self._expanded(item) if rows.has_rows(item) else item for item in args]
-        overload = script.find(node.kind, args)
-        if overload is None:
-            return self._lower_tensor_operator(node, args)
-        if overload.host_only:
-            raise UnsupportedError("it runs on the host")
-        if overload.mutates:
-            self._require_local(args[0])
-        self.computes |= overload.computes
-        return run_overload(overload, node, args)
+        if overload := operator.host_overload(args):
+            if overload.host_only:
+                raise UnsupportedError("it runs on the host")
+            if overload.mutates:
+                self.homes.require_local(args[0])
+            self.computes |= overload.computes
+            return calling.script_overload(overload, node, args)
+        if operator.lower is None:
+            raise UnsupportedError(f"{node.kind} is not supported")
+        self.computes = True
+        operands = [(x.base, x.base.content) for x in tensors_in(args)]
+        results = calling.torch_operator(operator.lower, node, args)
+        # A write may or may not reach other tensors, as the strides made a reshape a view or a copy.
+        self._trace.sees_strides |= any(base.content is not before for base, before in operands)
+        return results
 
     def _expanded(self, items: list[Item]) -> list[Item]:
         """A list from outside this block is left as it is, since the members made here are private to the block."""
-        if self.home_of(items) is not self._trace.cursor.block:
+        if not self.homes.is_local(items):
             items = list(items)
-            self.settle(items, None)
-        rows.expand(items)
+            self.homes.settle(items, None)
+        items[:] = rows.expanded(items)
         return items
-
-    def _require_local(self, container: Item) -> None:
-        if self.home_of(container) is not self._trace.cursor.block:
-            raise t.IrregularControlFlow("it changes a container that was made elsewhere")
-
-    def _lower_tensor_operator(self, node: Node, args: list[Item]) -> Item:
-        operator = registry.operator_of(node)
-        if operator is None or operator.lower is None:
-            raise UnsupportedError(f"{node.kind} is not supported")
-        self.computes = True
-        args, kwargs = split_keywords(node, args)
-        if not node.kind.startswith(TORCH_DOMAINS):
-            attrs = {name: value for name, value in node.attrs.items() if name != registry.VERSION}
-            results = operator.lower(*map_tensors(args, lambda x: x.content), **attrs)
-            return map_tensors(results, views.wrap)
-        if registry.VERSION in node.attrs and is_outdated(node.kind, node.attrs[registry.VERSION]):
-            args, kwargs = upgrade(node.kind, args, kwargs)
-        if node.kind == "prim::ConstantChunk":
-            chunks = operator.lower(*args, **node.attrs)
-            return chunks[0] if len(node.outputs) == 1 else chunks
-        operands = [(x.base, x.base.content) for x in tensors_in([args, list(kwargs.values())])]
-        result = operator.lower(*args, **kwargs)
-        self.sees_layout |= any(base.content is not before for base, before in operands)
-        return result
-
-
-def _place(node: Node) -> tuple[str, str]:
-    return node.origin.scope, node.origin.location

@@ -29,18 +29,20 @@ def is_plain_primitive(node: Node) -> bool:
     return operator is not None and operator.evaluate is not None and operator.lower is None
 
 
-def resolve_sizes(node: Node, sizes: Mapping[Symbol, Dim]) -> dict[str, Any]:
-    """The node's attributes, with the text's symbols replaced by the sizes of this call."""
+def resolve_sizes(node: Node, sizes: Mapping[Symbol, Dim]) -> Node:
+    """A stand-in for the node, with the text's symbols replaced by the sizes of this call."""
 
     def resolve(size: Expr) -> Dim:
         if unknown := sorted(map(str, size.symbols - sizes.keys())):
             raise UnsupportedError(f"'{unknown[0]}' is not the size of any input")
         return dims.substitute(size, sizes)
 
-    return {name: dims.map_dims(value, resolve) for name, value in node.attrs.items()}
+    attrs = {name: dims.map_dims(value, resolve) for name, value in node.attrs.items()}
+    return Node(node.kind, (), [value.type for value in node.outputs], attrs, node.origin)
 
 
-def lower_primitive(kind: str, /, *inputs: Tensor, **attrs: Any) -> tuple[Tensor, ...]:
+def lower_primitive(*inputs: Tensor, node: Node, **attrs: Any) -> tuple[Tensor, ...]:
+    kind = node.kind
     attrs = {name: tuple(value) if isinstance(value, list) else value for name, value in attrs.items()}
     if kind in ("fsl::guard", "fsl::check"):
         t.require(attrs["condition"], attrs.get("message", "the inputs' sizes fail a guard"), *attrs.get("values", ()))

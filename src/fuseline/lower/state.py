@@ -6,12 +6,12 @@ of the partitions that read it, and code that had folded it is dropped.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from fuseline.ops.script.values import Item, ScriptObject
+from fuseline.ir.objects import Item, ScriptObject, members, memory_owner
 
 _TRACKED = (np.ndarray, list, tuple, dict, ScriptObject)
 
@@ -34,25 +34,13 @@ class Slot:
         return self.holder.get(self.name)
 
 
-def members(value: Item) -> Iterable[Item]:
-    if isinstance(value, (dict, ScriptObject)):
-        return (value if isinstance(value, dict) else value.attributes).values()
-    return value if isinstance(value, (list, tuple)) else ()
-
-
-def memory_owner(array: Item) -> Item:
-    while getattr(array, "base", None) is not None:
-        array = array.base
-    return array
-
-
 class State:
     """`fixed` holds, by identity, the module's objects and the arrays and containers that have never changed.
 
     `has_changed` is set before anything in the module first changes, whether or not code had folded it.
     """
 
-    def __init__(self, on_change: Callable[[], None]) -> None:
+    def __init__(self, on_change: Callable[[], None] = lambda: None) -> None:
         self.has_changed = False
         self.fixed: dict[int, Item] = {}
         self.known: dict[int, Item] = {}

@@ -24,6 +24,7 @@ from fuseline.onnxruntime._options import (
     SessionOptions,
 )
 from fuseline.onnxruntime._session import InferenceSession
+from fuseline.random_streams import set_seed
 
 __version__ = API_VERSION
 
@@ -49,4 +50,5 @@ __all__ = [
     "preload_dlls",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
+    "set_seed",
 ]

@@ -12,7 +12,7 @@ from fuseline.onnxruntime._errors import translate
 from fuseline.onnxruntime._options import SessionOptions
 from fuseline.onnxruntime.capi import onnxruntime_pybind11_state as state
 from fuseline.runtime.loading import load
-from fuseline.runtime.model import Model, source_of
+from fuseline.runtime.model import Model, outputs_of, source_of
 
 
 def open_model(model: str | bytes, options: SessionOptions) -> Model:
@@ -40,8 +40,8 @@ def open_model(model: str | bytes, options: SessionOptions) -> Model:
 
 def output_ports(model: Model) -> tuple[Port, ...]:
     """A module's one result may be a tuple, whose members are then the outputs."""
-    if len(model._outputs) == 1 and model._outputs[0].dtype is None:
+    if len(outputs_of(model)) == 1 and outputs_of(model)[0].dtype is None:
         result = source_of(model).graph.outputs[0].type
         if isinstance(result, TupleType):
             return tuple(Port(f"output{place}") for place in range(len(result.elements)))
-    return model._outputs
+    return outputs_of(model)

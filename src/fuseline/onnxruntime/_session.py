@@ -19,7 +19,7 @@ from fuseline.onnxruntime._loading import open_model, output_ports
 from fuseline.onnxruntime._metadata import ModelMetadata, NodeArg
 from fuseline.onnxruntime._options import RunOptions, SessionOptions
 from fuseline.onnxruntime.capi import onnxruntime_pybind11_state as state
-from fuseline.runtime.model import source_of
+from fuseline.runtime.model import inputs_of, source_of
 
 Names = Sequence[str] | None
 Feed = Mapping[str, Any]
@@ -50,11 +50,11 @@ class InferenceSession:
         self._model_bytes = None if isinstance(file, str) else file
         self._sess_options = sess_options or SessionOptions()
         self._sess = model = open_model(file, self._sess_options)
-        self._inputs_meta = [NodeArg.of(port) for port in model._inputs]
+        self._inputs_meta = [NodeArg.of(port) for port in inputs_of(model)]
         self._outputs_meta = [NodeArg.of(port) for port in output_ports(model)]
         self._providers = [CPU_PROVIDER]
-        self.__count = len(model._inputs)
-        self.__in_order = operator.itemgetter(*(port.name for port in model._inputs)) if model._inputs else tuple
+        self.__count = len(inputs_of(model))
+        self.__in_order = operator.itemgetter(*(port.name for port in inputs_of(model))) if inputs_of(model) else tuple
         self.__places = {output.name: place for place, output in enumerate(self._outputs_meta)}
 
     def run(self, output_names: Names, input_feed: Feed, run_options: RunOptions | None = None) -> list[Any]:
@@ -90,7 +90,7 @@ class InferenceSession:
 
     def __call_by_name(self, feed: Feed) -> Any:
         """The way of a feed that overrides a weight, leaves out an optional input, or is at fault."""
-        ports = {port.name: port for port in self._sess._inputs}
+        ports = {port.name: port for port in inputs_of(self._sess)}
         if missing := [name for name, port in ports.items() if name not in feed and "optional" not in port.containers]:
             raise MissingInput(f"Required inputs ({missing}) are missing from input feed ({list(feed)}).")
         try:

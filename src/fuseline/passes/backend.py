@@ -12,6 +12,7 @@ from fuseline.ir.dims import Dim
 from fuseline.ir.graph import Graph, Node, Value
 from fuseline.passes.buffers import MemoryPlan
 from fuseline.prims.define import Array
+from fuseline.random_streams import RandomStreams
 from fuseline.target import Target
 
 ProgramT = TypeVar("ProgramT")
@@ -108,5 +109,5 @@ class Backend(Protocol[ProgramT]):
     def compile(self, graph: Graph) -> Compilation[ProgramT]:
         """Run the passes over a primitive graph, in place, and generate its code. Passes may add guards."""
 
-    def load(self, program: ProgramT, weights: Mapping[Any, Array]) -> Callable[..., Any]:
-        """A function from the graph's inputs to its outputs."""
+    def load(self, program: ProgramT, weights: Mapping[Any, Array], streams: RandomStreams) -> Callable[..., Any]:
+        """A function from the graph's inputs to its outputs. It gives None for inputs that fail a guard."""

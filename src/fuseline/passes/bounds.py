@@ -6,29 +6,30 @@ bounds. What lowering cannot follow is unknown, with all that depends on it.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any
 
 from fuseline import trace as t
 from fuseline.errors import FuselineError, OperandError
 from fuseline.ir import dims
 from fuseline.ir.alias import AliasAnalysis
+from fuseline.ir.constants import CONSTANT
 from fuseline.ir.dims import Expr, Shape
 from fuseline.ir.graph import Graph, Node, Value
-from fuseline.ir.types import DType, TensorType
-from fuseline.lower.onnx import Lowering
+from fuseline.ir.types import BOOL, FLOAT, FLOAT64, INT, DType, TensorType
+from fuseline.lower.calling import is_torch
+from fuseline.lower.lowering import History, Lowering
+from fuseline.lower.state import State
 from fuseline.passes.backend import Backend
 from fuseline.passes.bounds_limits import Limits
 from fuseline.passes.memory import plan_memory
 from fuseline.passes.pipeline import run_passes
+from fuseline.trace import views
 
 STOP_LIST = ("caffe2::Tile",)
 UNKNOWN = "unknown"
-
-Items: TypeAlias = dict[Value, Any]
-Step: TypeAlias = Callable[[Node], None]
 
 
 @dataclass(frozen=True)
@@ -42,32 +43,10 @@ class Bound:
 
 
 @dataclass(frozen=True)
-class Dialect:
-    """How a family of source graphs is lowered.
-
-    `start` gives a step that lowers one node under the current trace, over a table of what each value is.
-    `make_input` gives what stands for an input of the graph, from a tensor or, for a number, from None.
-    """
-
-    start: Callable[[Items], Step]
-    make_input: Callable[[Value, t.Tensor | None], Any]
-
-
-def _start_plain(items: Items) -> Step:
-    lowering = Lowering(keep_origin=False)
-    lowering.results = items
-    return lambda node: items.update(zip(node.outputs, lowering.run_node(node), strict=False))
-
-
-PLAIN = Dialect(_start_plain, lambda value, tensor: tensor)  # For graphs of tensors alone, as ONNX's are.
-
-
-@dataclass(frozen=True)
 class Problem:
     """`inputs` has the type of each input that has a whole one, and `causes` says why each other tensor has none."""
 
     graph: Graph
-    dialect: Dialect
     inputs: Mapping[Value, TensorType]
     kinds: Mapping[dims.Symbol, str]
     causes: Mapping[Value, str] = field(default_factory=dict)
@@ -121,12 +100,13 @@ class Inference:
         self._state = {node.attrs["name"] for node in problem.graph.walk() if node.kind == "prim::SetAttr"}
         tensors = {value: self._add_input(value, type, at_bounds) for value, type in problem.inputs.items()}
         with t.Trace(self.lowered):
+            self._lowering = Lowering(State(), History(), not any(map(is_torch, problem.graph.walk())))
             for value in problem.graph.inputs:
                 if value not in self.causes:
-                    self.items[value] = problem.dialect.make_input(value, tensors.get(value))
-            step, stops = problem.dialect.start(self.items), stopped(problem.graph, problem.stop_at)
+                    self.items[value] = self._argument(value, tensors.get(value))
+            stops = stopped(problem.graph, problem.stop_at)
             for node in problem.graph.nodes:
-                if cause := f"{stops[node]} is on the stop list" if node in stops else self._attempt(node, step):
+                if cause := f"{stops[node]} is on the stop list" if node in stops else self._attempt(node):
                     self._skip(node, cause)
 
     def _add_input(self, value: Value, type: TensorType, at_bounds: bool) -> t.Tensor:
@@ -137,7 +117,15 @@ class Inference:
         shape = dims.map_dims(type.shape, hinted) if at_bounds else type.shape
         return t.Tensor(self.lowered.add_input(TensorType(type.dtype, shape), value.name))
 
-    def _attempt(self, node: Node, step: Step) -> str | None:
+    def _argument(self, value: Value, tensor: t.Tensor | None) -> Any:
+        """What stands for an input of the graph. A number has no `tensor`."""
+        if tensor is not None:
+            return tensor if self._lowering.is_functional else views.wrap(tensor)
+        if value.type == INT:
+            return t.current().symbol("argument", -(2**63), 2**63 - 1)
+        return views.Number(self.lowered.add_input(TensorType(FLOAT64 if value.type == FLOAT else BOOL, ())))
+
+    def _attempt(self, node: Node) -> str | None:
         """Lower a node, or say why not."""
         if cause := next((self.causes[value] for value in _operands(node) if value in self.causes), None):
             return cause
@@ -145,7 +133,9 @@ class Inference:
             if inner.kind == "prim::GetAttr" and inner.attrs["name"] in self._state:
                 return f"attribute '{inner.attrs['name']}' changes from call to call"
         try:
-            step(node)
+            self._lowering.run_node(node, self.items)
+            if node.kind == CONSTANT and isinstance(node.output.type, TensorType):  # It may have no user to make it.
+                self._lowering.value(node.output, self.items)
         except FuselineError as error:
             self.faults += [error] if isinstance(error, OperandError) else []
             return str(error) if node.kind in str(error) else f"{node.kind}: {error}"

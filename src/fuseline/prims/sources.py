@@ -26,9 +26,12 @@ def iota(size: Dim) -> Array:
     return np.arange(size, dtype=INT64)  # type: ignore[arg-type]
 
 
-@primitive("entropy", lambda: TensorType(UINT64, ()), ORDERED)
-def entropy() -> Array:
-    """64 fresh random bits each time that it runs, from which random operators hash their values."""
+@primitive("entropy", lambda stream="": TensorType(UINT64, ()), ORDERED)
+def entropy(stream: str = "") -> Array:
+    """64 fresh random bits each time that it runs, from which random operators hash their values.
+
+    `stream` names their source, as `random_streams.py` describes.
+    """
     return np.asarray(np.random.default_rng().integers(2**64, dtype=np.uint64))
 
 

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fuseline.ir.dims import Symbol
-from fuseline.ir.graph import Block, Value
-from fuseline.prims.define import Array
+
+if TYPE_CHECKING:
+    from fuseline.ir.graph import Block, Value
+    from fuseline.prims.define import Array
 
 
 def fingerprint(graph: Block) -> str:

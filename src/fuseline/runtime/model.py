@@ -4,41 +4,77 @@ from __future__ import annotations
 
 import io
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
-from fuseline.errors import FuselineError, UnsupportedError
-from fuseline.runtime.saved import file
+import numpy as np
+
+from fuseline import files
+from fuseline.errors import FuselineError, out_of_memory, reporting_memory
+from fuseline.interrupts import whole_imports
+from fuseline.runtime.compiler import compiling
+from fuseline.runtime.function import Function
+from fuseline.runtime.store import file
+from fuseline.runtime.tensors import from_torch, is_torch_tensor, row_major, surrounding_autocast, to_tensors
 
 if TYPE_CHECKING:
+    from fuseline.export.examples import Dynamic
     from fuseline.formats.source import Port, Source
     from fuseline.ir.graph import Graph
-    from fuseline.runtime.export import Dynamic
+    from fuseline.runtime.runner import Runner
     from fuseline.runtime.session import Session, Stats
-    from fuseline.runtime.shelf import Compiled
 
 
 class Model:
     """A callable model. It is compiled on its first call, and is safe to call from many threads.
 
-    NumPy in gives NumPy out, and torch in gives torch out. One result comes bare, and several as a tuple.
+    NumPy in gives NumPy out, and torch in gives torch out. One result comes bare, and several as a tuple. A TorchScript
+    model also has its module's methods, attributes and submodules.
     """
 
-    def __init__(self, session: Session, inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
-        self._session = session
-        self._inputs, self._outputs = tuple(inputs), tuple(outputs)
+    _session: Session
+    _inputs: tuple[Port, ...]
+    _outputs: tuple[Port, ...]
+    _function: Function
+    _runner: Runner | None
+    _read: Callable[[], Runner]
+
+    def __init__(
+        self, session: Session, inputs: Iterable[Port], outputs: Iterable[Port], read: Callable[[], Runner]
+    ) -> None:
+        """`read` is not called while stored code answers every call, so a warm start never parses the graph."""
+        self._set(_session=session, _inputs=tuple(inputs), _outputs=tuple(outputs), _runner=None, _read=read)
+        self._set(_function=Function(session, is_whole_call=True))
+
+    def __call__(self, /, *inputs: Any, **named_inputs: Any) -> Any:
+        if not named_inputs and (results := self._function.latest(*inputs)) is not None:
+            return results
+        try:
+            if self._runner is None and (results := self._call_stored(inputs, named_inputs)) is not None:
+                return results
+            return (self._runner or self._start()).call(inputs, named_inputs)
+        except MemoryError as error:
+            raise out_of_memory(error) from None
 
     @property
     def stats(self) -> Stats:
         return self._session.stats
 
-    def __call__(self, /, *inputs: Any, **named_inputs: Any) -> Any:
-        raise NotImplementedError
+    @property
+    def inputs(self) -> Any:
+        """A `Port` for each input, with its `name`, `dtype` and `shape`. A module's own `inputs` takes its place."""
+        return self._unless_shadowed("inputs", self._inputs)
+
+    @property
+    def outputs(self) -> Any:
+        """As `inputs`, for the results."""
+        return self._unless_shadowed("outputs", self._outputs)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.fsl` file: the graph and its weights as they are now, and the code for the calls made so far."""
-        file.save(path, *self._to_save(), self._session)
+        with files.writing(path) as stream:
+            write(self, stream)
 
     def export_onnx(
         self, path: str | os.PathLike[str], example_inputs: Any, opset: int | None = None, dynamic: Dynamic = None
@@ -47,33 +83,90 @@ class Model:
 
         `example_inputs` are a tuple, or a dictionary by name. Those that are not tensors become constants.
         """
-        from fuseline.export import write_onnx
-
         if not isinstance(path, (str, os.PathLike)):
             raise FuselineError(f"a model is exported to a path, not to {type(path).__name__}")
-        graph, output_names = self._to_export(example_inputs, dynamic)
-        write_onnx(graph, path, opset, output_names)
+        with whole_imports(), reporting_memory():
+            from fuseline.export import write_onnx
 
-    def _to_export(self, examples: Any, dynamic: Dynamic) -> tuple[Graph, list[str]]:
-        raise UnsupportedError("this kind of model cannot be exported")
+            graph, output_names = self._start().trace(example_inputs, dynamic)
+            write_onnx(graph, path, opset, output_names)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        from fuseline.runtime.loading import load
+    def _set(self, **fields: Any) -> None:
+        for name, value in fields.items():
+            object.__setattr__(self, name, value)
 
-        return load, (self._to_bytes(), self._session.requested_threads, None, self._session.strict)
+    def _start(self) -> Runner:
+        if self._runner is None:
+            with compiling():
+                runner = self._runner or self._read()
+                self._set(_function=runner.function, _runner=runner, _read=None)
+        assert self._runner is not None
+        return self._runner
 
-    def _to_bytes(self) -> bytes:
-        stream = io.BytesIO()
-        file.write(stream, *self._to_save(), self._session)
-        return stream.getvalue()
+    def _call_stored(self, inputs: tuple[Any, ...], named_inputs: dict[str, Any]) -> Any:
+        """None unless the arguments are plain tensors that a stored whole call takes."""
+        function, names = self._function, [port.name for port in self._inputs[len(inputs) :]]
+        given = [*inputs, *map(named_inputs.get, names)]
+        has_torch = any(map(is_torch_tensor, given))
+        if self._runner or named_inputs.keys() != set(names) or (has_torch and surrounding_autocast()):
+            return None
+        arrays: list[Any] = [from_torch(value) if is_torch_tensor(value) else value for value in given]
+        if not all(type(array) is np.ndarray and array.flags.c_contiguous for array in arrays):
+            return None
+        if (found := function.run(arrays) or function.run(arrays := list(map(row_major, arrays)))) is None:
+            with compiling():
+                function.prepare(arrays)
+            found = function.run(arrays)
+        return found and (to_tensors(found[1]) if has_torch else found[1])
 
-    def _to_save(self) -> tuple[Source, list[Compiled]]:
-        raise UnsupportedError("this kind of model cannot be saved")
+    def _unless_shadowed(self, name: str, ports: tuple[Port, ...]) -> Any:
+        """A module that has one of these names stores no whole call, so it is never left unread."""
+        return self._runner.attribute(name, self) if self._runner and name in self._runner.names() else ports
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name in Model.__annotations__:
+            raise AttributeError(name)
+        return self._start().attribute(name, self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not self._start().assign(name, value):
+            super().__setattr__(name, value)
+
+    def __getitem__(self, key: int | str) -> Any:
+        """A member of a `Sequential`, a `ModuleList` or a `ModuleDict`."""
+        return self._start().member(key)
+
+    def __dir__(self) -> Iterable[str]:
+        return [*super().__dir__(), *self._start().names()]
+
+    def __repr__(self) -> str:
+        return f"<Fuseline model of {self._runner or 'stored code'}>"
+
+
+# The rest of the package reaches a model through these functions. As methods they would hide a module's own names.
+
+
+def model_of(runner: Runner) -> Model:
+    model = Model(runner.session, runner.inputs, runner.outputs, lambda: runner)
+    model._set(_function=runner.function, _runner=runner)
+    return model
+
+
+def session_of(model: Model) -> Session:
+    return model._session
+
+
+def inputs_of(model: Model) -> tuple[Port, ...]:
+    return model._inputs
+
+
+def outputs_of(model: Model) -> tuple[Port, ...]:
+    return model._outputs
 
 
 def source_of(model: Model) -> Source:
     """Its graph and weights as they are now. A model that started from stored code reads them for this."""
-    return model._to_save()[0]
+    return model._start().source()
 
 
 def ports_of(model: Model) -> list[Port]:
@@ -88,4 +181,18 @@ def ports_of(model: Model) -> list[Port]:
 
 def primitives_of(model: Model, examples: Any, dynamic: Dynamic) -> Graph:
     """The graph that `export_onnx` would write, still as primitives."""
-    return model._to_export(examples, dynamic)[0]
+    return model._start().trace(examples, dynamic)[0]
+
+
+def write(model: Model, stream: BinaryIO, source: Source | None = None) -> None:
+    """Write the model as a `.fsl` file. `source` stands in for its own, and must be what it was loaded from."""
+    with whole_imports(), reporting_memory():
+        runner, session = model._start(), model._session
+        whole_calls = runner.whole_calls() if source is None else session.code.whole_calls
+        file.write(stream, source or runner.source(), session.code.everything(), whole_calls, session)
+
+
+def to_bytes(model: Model) -> bytes:
+    stream = io.BytesIO()
+    write(model, stream)
+    return stream.getvalue()

@@ -1,4 +1,4 @@
-"""What all the compiled versions of one model share: options, weights and counters."""
+"""What all the compiled versions of one model share: options, weights, stored code, random streams and counters."""
 
 from __future__ import annotations
 
@@ -10,9 +10,11 @@ from numbers import Integral
 from typing import TYPE_CHECKING
 
 from fuseline import system
+from fuseline.cpu.backend import CpuBackend
 from fuseline.cpu.launch.pool import MOST_THREADS
 from fuseline.errors import FuselineError
-from fuseline.runtime.shelf import Shelf
+from fuseline.random_streams import RandomStreams
+from fuseline.runtime.code_cache import CodeCache
 from fuseline.runtime.weights import WeightStore
 from fuseline.target import host_target
 
@@ -53,10 +55,15 @@ class Session:
         self.target = host_target()
         self.weights = WeightStore()
         self.stats = Stats()
-        self.shelf = Shelf()
-        self.source_to_cache: Callable[[], Source | None] = lambda: None
+        self.code = CodeCache()
+        self.streams = RandomStreams()
+        self.source_to_cache: Callable[[], Source | None] = lambda: None  # None while the cache must not keep it.
         self.on_new_code: Callable[[Session], None] = lambda session: None
-        self.on_version: Callable[..., None] = lambda table, arrays, version: None  # How a report watches a call.
+        self.on_version: Callable[..., None] = lambda tracer, arrays, version: None  # How a report watches a call.
+
+    @property
+    def backend(self) -> CpuBackend:
+        return CpuBackend(self.target, self.threads)
 
     def warn_of_unused_bounds(self, inputs: Iterable[Port]) -> None:
         """Called by a public function, whose caller the warning points at."""

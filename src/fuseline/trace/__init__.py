@@ -1,7 +1,7 @@
 """`Tensor` and its functions, which operators are written against: `from fuseline import trace as t`."""
 
 from fuseline.trace.composite import composite
-from fuseline.trace.context import Trace, current
+from fuseline.trace.context import Trace, current, is_tracing
 from fuseline.trace.contractions import conv, matmul
 from fuseline.trace.control import IrregularControlFlow, cond, loop
 from fuseline.trace.elementwise import (
@@ -113,6 +113,7 @@ __all__ = [
     "indices_along",
     "iota",
     "is_nan",
+    "is_tracing",
     "known_dims",
     "log",
     "log1p",

@@ -24,6 +24,11 @@ def current() -> Trace:
     return _CURRENT.get()
 
 
+def is_tracing() -> bool:
+    """False on the host, where an operator that serves both it and lowering is given arrays."""
+    return _CURRENT.get(None) is not None
+
+
 class Trace:
     """Adds primitives to a graph, folding what is already known. Inside `with`, tensor functions use it.
 
@@ -35,19 +40,17 @@ class Trace:
         self.examples = {} if examples is None else examples
         self.cursor = graph.end
         self.origin = NOWHERE
-        self.note: Any = (
-            None  # Whatever the traced function wants kept with the version, such as its results' structure.
-        )
+        self.sees_strides = False  # Whether a result may depend on how the inputs lie in memory.
         self.known_elements: dict[Value, Array] = {}
         self.true_positions: dict[Value, Value] = {}
-        self._guarded: set[Dim] = set()
+        self.guards: dict[Dim, None] = {}  # The conditions assumed so far, in order.
         self._names = {size.name for value in graph.inputs for size in value.shape if isinstance(size, Symbol)}
         self._prologue_end = graph.end  # The last of the guards and input bindings that open the graph.
         for node in graph.walk():
             self._names.update(symbol.name for symbol in node.attrs.get("symbols", ()))
             if node.previous is self._prologue_end and is_prologue(node):
                 self._prologue_end = node
-                self._guarded.add(node.attrs.get("condition", 1))
+                self.guards[node.attrs.get("condition", 1)] = None
 
     def __enter__(self) -> Trace:
         self._token = _CURRENT.set(self)
@@ -91,8 +94,8 @@ class Trace:
 
     def guard(self, condition: Dim) -> None:
         """Assume `condition`, which holds for this call and depends on the inputs' sizes alone."""
-        if not isinstance(condition, int) and condition not in self._guarded:
-            self._guarded.add(condition)
+        if not isinstance(condition, int) and condition not in self.guards:
+            self.guards[condition] = None
             self.add_to_prologue("fsl::guard", (), {"condition": condition})
 
     def symbol(self, stem: str, low: float = 0, high: float = LARGEST_SIZE, hint: int | None = None) -> Symbol:

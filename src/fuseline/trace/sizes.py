@@ -24,7 +24,7 @@ Result = TypeVar("Result")
 def holds(condition: Dim) -> bool | None:
     """Whether `condition` is true of this call, guarding the answer. None where it depends on computed data."""
     answer = dims.hint(condition)
-    if answer is not None:
+    if answer is not None and isinstance(condition, Expr):  # The host has no trace, and only plain sizes.
         current().guard(condition if answer else 1 - condition)
     return None if answer is None else bool(answer)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -30,6 +31,11 @@ PART_OF = {COMPLEX64: FLOAT32, COMPLEX128: FLOAT64}
 def as_pairs(array: Array) -> Array:
     """A complex array as real and imaginary parts in a last axis. It shares the memory."""
     return array[..., None].view(PART_OF[array.dtype]) if array.dtype.kind == "c" else array
+
+
+def array_strides(array: Array) -> list[int]:
+    """In elements, as PyTorch counts them."""
+    return [stride // array.itemsize for stride in array.strides]
 
 
 class Number(Tensor):
@@ -162,6 +168,7 @@ def assume_layout(x: TorchTensor, result: TorchTensor, questions: Sequence[Dim])
 
 def observed_strides(x: TorchTensor) -> Shape:
     """The strides of `x` for a model that asks about them, guarding what they rest on."""
+    current().sees_strides = True
     for question in (*x.base.assumptions, *_layout_questions(x)):
         holds(question)
     return x.strides
@@ -248,8 +255,22 @@ def reinterpret(x: TorchTensor, is_complex: bool) -> TorchTensor:
 
 def memory_of(x: TorchTensor) -> TorchTensor:
     """All of the base of `x` as a vector, in the order that its elements would have in memory."""
-    base = x.base
+    base, current().sees_strides = x.base, True
     if not has_dense_base(x) or not has_true_strides(x) or base.content.dtype != x.content.dtype:
         raise UnsupportedError("the memory of a tensor that has gaps or overlaps cannot be addressed by strides")
     whole = transpose(TorchTensor(base, (), base.content, base.strides, 0, False), strides.memory_order(base.strides))
     return reinterpret(reshape(whole, [whole.size // 2, 2]), True) if x.is_complex else reshape(whole, [whole.size])
+
+
+def map_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
+    """`value` with `change` applied to each tensor in it, through lists and tuples."""
+    if isinstance(value, (list, tuple)):
+        items = [map_tensors(item, change) for item in value]
+        return getattr(value, "_make", type(value))(items)
+    return change(value) if isinstance(value, Tensor) and not isinstance(value, Number) else value
+
+
+def tensors_in(value: Any) -> list[TorchTensor]:
+    found: list[TorchTensor] = []
+    map_tensors(value, found.append)
+    return found

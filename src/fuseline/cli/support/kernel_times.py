@@ -10,7 +10,8 @@ from typing import Any
 from fuseline.cli.support import trial
 from fuseline.cli.support.progress import progress
 from fuseline.cli.support.timing import format_duration
-from fuseline.runtime.loading import model_of, read_source
+from fuseline.runtime.loading import read_source, runner_for
+from fuseline.runtime.model import model_of
 from fuseline.runtime.session import Session
 
 
@@ -20,9 +21,11 @@ def report(args: argparse.Namespace, inputs: Mapping[str, Any]) -> None:
 
     with progress("profiling"):
         session = Session(args.threads, strict=args.strict)
-        model = model_of(read_source(args.model), session)  # Not through the disk cache: it must compile to be watched.
+        model = model_of(
+            runner_for(read_source(args.model), session)
+        )  # Not through the disk cache: it must compile to be watched.
         parts, _ = trial.watch_call(
-            model, inputs, args.inputs, lambda table, arrays, _: profile(table, arrays, args.seconds / 2)
+            model, inputs, args.inputs, lambda tracer, arrays, _: profile(tracer, session, arrays, args.seconds / 2)
         )
         peak = CpuProbes(session.target).peak_flops(session.threads)
     alike = defaultdict(list)

@@ -15,7 +15,7 @@ from fuseline.cli.support.options import add_model_arguments, count
 from fuseline.cli.support.samples import make_inputs
 from fuseline.errors import InputError, OperandError, RunError
 from fuseline.formats import Port
-from fuseline.runtime.model import Model, ports_of
+from fuseline.runtime.model import Model, inputs_of, ports_of, session_of
 from fuseline.runtime.session import BOUNDED_AXES
 
 Finding = TypeVar("Finding")
@@ -46,11 +46,11 @@ def trial_inputs(model: Model, args: argparse.Namespace) -> dict[str, Any] | Non
     required = [port for port in ports if "optional" not in port.containers]
     if not args.shape and not args.inputs and any(port.shape is None for port in required):
         return None
-    given = read_inputs(args.inputs, model._inputs)
+    given = read_inputs(args.inputs, inputs_of(model))
     inputs = make_inputs(ports, args.shape, given)
     if args.shape or given:
         return inputs
-    return make_inputs([_within(port, inputs, model._session.bounds) for port in required], (), {})
+    return make_inputs([_within(port, inputs, session_of(model).bounds) for port in required], (), {})
 
 
 def _within(port: Port, samples: Mapping[str, Any], bounds: Mapping[str, int]) -> Port:
@@ -64,7 +64,7 @@ def _within(port: Port, samples: Mapping[str, Any], bounds: Mapping[str, int]) -
 
 def bind_call(model: Model, inputs: Mapping[str, Any]) -> Callable[[], Any]:
     """By position where it can be, which is the quickest."""
-    is_in_order = list(inputs) == [port.name for port in model._inputs[: len(inputs)]]
+    is_in_order = list(inputs) == [port.name for port in inputs_of(model)[: len(inputs)]]
     return partial(model, *inputs.values()) if is_in_order else partial(model, **inputs)
 
 
@@ -80,9 +80,9 @@ def try_call(model: Model, inputs: Mapping[str, Any], given: Sequence[str]) -> A
 def watch_call(
     model: Model, inputs: Mapping[str, Any], given: Sequence[str], look: Callable[..., Finding]
 ) -> tuple[list[Finding], Any]:
-    """What `look(table, arrays, version)` finds for each native call that a call compiles, and the call's result."""
+    """What `look(tracer, arrays, version)` finds for each native call that a call compiles, and the call's result."""
     seen = []
-    model._session.on_version = lambda *compiled: seen.append((weakref.ref(compiled[-1]), look(*compiled)))
+    session_of(model).on_version = lambda *compiled: seen.append((weakref.ref(compiled[-1]), look(*compiled)))
     result = try_call(model, inputs, given)
     gc.collect()  # A version is dropped when the driver learns that it took too much for granted.
     return [finding for version, finding in seen if version()], result

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import ctypes
-import os
+import functools
 import struct
-import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -14,13 +13,14 @@ from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
 
 from fuseline import system
 from fuseline.codegen.linker import Library
-from fuseline.cpu.launch.links import EXPORTS, Descriptor, GuardedReserve, Link, Program, Service, Weight
+from fuseline.cpu.launch.descriptors import OUT_OF_MEMORY, type_word
+from fuseline.cpu.launch.links import EXPORTS, Dtypes, GuardedReserve, KeyStream, Link, Program, Service, Weight
 from fuseline.cpu.launch.pool import shared_pool
-from fuseline.errors import RunError
+from fuseline.errors import OutOfMemoryError, RunError
 
 if TYPE_CHECKING:
-    from fuseline.cpu.launch.guard_pages import GuardedSlots
     from fuseline.prims.define import Array
+    from fuseline.random_streams import RandomStreams
 
 _METH_FASTCALL = 0x80
 _NEW_FROM_DESCR = 94  # Its place in NumPy's table of C functions, which is part of NumPy's ABI.
@@ -62,78 +62,57 @@ class _Loaded(int):
         del self._libraries[id(self)]
 
 
-class Executable:
-    """`entry(*arrays)` gives the results, or bytes: empty if the call does not fit, else something for `fail`."""
+def load_program(
+    program: Program, weights: Mapping[Weight, Array], threads: int, streams: RandomStreams, timings: Array | None
+) -> Callable[..., Any]:
+    """The program's builtin, which `builtin.py` describes."""
+    library = Library(program.image, EXPORTS)
+    held: list[object] = [dict(weights), timings]
 
-    def __init__(
-        self, program: Program, weights: Mapping[Weight, Array], threads: int, timings: Array | None = None
-    ) -> None:
-        self._messages, self._links = program.messages, program.links
-        library = Library(program.image, EXPORTS)
-        callbacks: list[GuardedSlots] = []
+    def hold(item: Any) -> int:
+        held.append(item)
+        return item.ctypes.data if isinstance(item, np.ndarray) else id(item)
 
-        def resolve(link: Link) -> int:
-            if isinstance(link, Weight):
+    services: dict[Service, Callable[[], int]] = {
+        Service.WORKSPACES: lambda: 0,
+        Service.NONE: lambda: id(None),
+        Service.RAISE: lambda: hold(functools.partial(_raise, program.messages)),
+        Service.ARRAY_TYPE: lambda: id(np.ndarray),
+        Service.NEW_ARRAY: _new_array_address,
+        Service.POOL: lambda: shared_pool(threads).address,
+        Service.DISPATCH: lambda: shared_pool(threads).dispatch,
+        Service.THREADS: lambda: threads,
+        Service.MADVISE: system.madvise_address,
+        Service.TIMINGS: lambda: 0 if timings is None else timings.ctypes.data,
+    }
+
+    def resolve(link: Link) -> int:
+        match link:
+            case Weight():
                 return weights[link].ctypes.data
-            if isinstance(link, GuardedReserve):
-                from fuseline.cpu.launch import guard_pages
+            case Dtypes(dtypes):
+                return hold(np.array([(id(canonical_dtype(x)), type_word(x)) for x in dtypes], np.uint64))
+            case KeyStream(name):
+                return hold(streams.get(name))
+            case GuardedReserve(side):
+                from fuseline.cpu.launch.guard_pages import GuardedSlots
 
-                callbacks.append(guard_pages.GuardedSlots(link.side))
-                return callbacks[-1].address
-            if isinstance(link, Descriptor):
-                return id(canonical_dtype(link.dtype))
-            services: dict[Service, Callable[[], int]] = {
-                Service.FREE_WORKSPACES: lambda: 0,
-                Service.ARRAY_TYPE: lambda: id(np.ndarray),
-                Service.NEW_ARRAY: _new_array_address,
-                Service.POOL: lambda: shared_pool(threads).address,
-                Service.DISPATCH: lambda: shared_pool(threads).dispatch,
-                Service.THREADS: lambda: threads,
-                Service.MADVISE: system.madvise_address,
-                Service.ENTROPY: _seed,
-                Service.TIMINGS: lambda: 0 if timings is None else timings.ctypes.data,
-            }
-            return services[link]()
+                held.append(slots := GuardedSlots(side))
+                return slots.address
+        return services[link]()
 
-        self._table = np.array([resolve(link) for link in program.links], np.uint64)
-        definition = _MethodDef(b"entry", library["entry"], _METH_FASTCALL, None)
-        loaded = _Loaded(self._table.ctypes.data)
-        loaded.hold(library, self._table, definition, dict(weights), timings, callbacks)
-        new_builtin = _python_function(
-            "PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
-        )
-        self.entry: Callable[..., Any] = new_builtin(ctypes.addressof(definition), loaded, None)
-        if Service.ENTROPY in program.links:
-            _RANDOM.add(self)
-
-    def __call__(self, *arrays: Array) -> Any:
-        """For arrays that are row-major and pass the program's guards."""
-        result = self.entry(*arrays)
-        if result.__class__ is not bytes:
-            return result
-        if not result:
-            raise RunError("the call does not fit the program: an input fails a guard, or is not row-major")
-        self.fail(result)
-
-    def fail(self, report: bytes) -> NoReturn:
-        status, *details = struct.unpack(f"{len(report) // 8}q", report)
-        message = self._messages[status]
-        raise RunError(message.format(*details, *["..."] * message.count("{}")))
-
-    def reseed(self) -> None:
-        self._table[self._links.index(Service.ENTROPY)] = _seed()
+    table = np.array([resolve(link) for link in program.links], np.uint64)
+    definition = _MethodDef(b"call", library["builtin"], _METH_FASTCALL, None)
+    loaded = _Loaded(table.ctypes.data)
+    loaded.hold(library, table, definition, held)
+    new_builtin = _python_function(
+        "PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+    )
+    builtin: Callable[..., Any] = new_builtin(ctypes.addressof(definition), loaded, None)
+    return builtin
 
 
-def _seed() -> int:
-    return int.from_bytes(os.urandom(8))
-
-
-def _reseed_all() -> None:
-    """A forked child must not draw its parent's numbers."""
-    for executable in _RANDOM:
-        executable.reseed()
-
-
-_RANDOM: weakref.WeakSet[Executable] = weakref.WeakSet()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_reseed_all)
+def _raise(messages: Sequence[str], report: bytes) -> NoReturn:
+    status, *details = struct.unpack(f"{len(report) // 8}q", report)
+    error = OutOfMemoryError if status == OUT_OF_MEMORY else RunError
+    raise error(messages[status].format(*details, *["..."] * messages[status].count("{}")))

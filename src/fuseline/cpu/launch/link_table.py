@@ -10,7 +10,7 @@ from fuseline.ir.types import INT64, DType
 
 class Links:
     def __init__(self) -> None:
-        self.places: dict[Link, int] = {Service.FREE_WORKSPACES: 0}
+        self.places: dict[Link, int] = {Service.WORKSPACES: 0}
 
     def field(self, table: Register, link: Link) -> Register:
         return memory.offset(table, self.places.setdefault(link, len(self.places)), INT64)

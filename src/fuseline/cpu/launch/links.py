@@ -13,22 +13,30 @@ if TYPE_CHECKING:
 
 
 class Service(Enum):
-    FREE_WORKSPACES = auto()  # The head of a list, which calls change while they hold the GIL.
+    WORKSPACES = auto()  # The head of their list, which calls add to.
+    NONE = auto()
+    RAISE = auto()  # A Python function that raises the error for the bytes of a status and its details.
     ARRAY_TYPE = auto()
     NEW_ARRAY = auto()
     POOL = auto()
     DISPATCH = auto()
     THREADS = auto()
     MADVISE = auto()  # Zero on a system that has none.
-    ENTROPY = auto()
     TIMINGS = auto()
 
 
 @dataclass(frozen=True)
-class Descriptor:
-    """NumPy's object for a dtype."""
+class Dtypes:
+    """An array with two words for each of `dtypes`: NumPy's object for it, and DLPack's code."""
 
-    dtype: DType
+    dtypes: tuple[DType, ...]
+
+
+@dataclass(frozen=True)
+class KeyStream:
+    """Where a call gets the key for its random numbers. `random_streams.py` says what the names mean."""
+
+    name: str
 
 
 @dataclass(frozen=True)
@@ -46,9 +54,9 @@ class GuardedReserve:
     side: str
 
 
-Link: TypeAlias = Service | Descriptor | Weight | GuardedReserve
+Link: TypeAlias = Service | Dtypes | KeyStream | Weight | GuardedReserve
 
-EXPORTS = ("entry", "release")
+EXPORTS = ("builtin", "entry", "release")
 
 
 @dataclass(frozen=True)

@@ -14,20 +14,10 @@ import numpy as np
 
 from fuseline import system
 from fuseline.codegen import linker
+from fuseline.cpu.launch.pool_layout import APART, NAP_LOCK, NUMBER, POOL, RECORD_WORDS, RECORDS, WAKE_LOCK, YIELD
 from fuseline.target import generic_target, host_target
 
 MOST_THREADS = 256
-
-# The pool's words. What different threads write is kept a pair of cache lines apart.
-APART = 16
-BUSY, NAP_LOCK, YIELD = range(3)
-STATE, KERNEL, ARGUMENTS, UNITS, THREADS, SCRATCH, SCRATCH_STRIDE = range(APART, APART + 7)
-RECORDS, RECORD_WORDS = 2 * APART, 2 * APART
-# A thread's words.
-NEXT_UNIT, END_UNIT = 0, 1
-ASLEEP, WAKE_LOCK, POOL, NUMBER = range(APART, APART + 4)
-# The state is a job's serial number, whether workers may still join it, and how many are inside.
-INSIDE, OPEN, JOB = (1 << 16) - 1, 1 << 16, 1 << 17
 
 
 def _held_lock() -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from fuseline.codegen import memory
 from fuseline.codegen.builder import Code, Module
 from fuseline.codegen.registers import POINTER, Register
-from fuseline.cpu.launch.pool import (
+from fuseline.cpu.launch.pool_layout import (
     ARGUMENTS,
     ASLEEP,
     BUSY,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from fuseline.codegen import linker
 from fuseline.codegen.builder import Module
 from fuseline.cpu.launch import workspace
+from fuseline.cpu.launch.builtin import Builtin
 from fuseline.cpu.launch.entry import Entry, entry_symbols
 from fuseline.cpu.launch.link_table import Links
 from fuseline.cpu.launch.links import Program
@@ -25,5 +26,6 @@ def generate(
     schedule = Schedule(module, kernels, plan, links, threads, timed)
     schedule.define(graph, entry_symbols(graph))
     Entry(module, graph, schedule).define()
+    Builtin(module, graph, links, bool(schedule.streams)).define()
     program = Program(linker.assemble(module), tuple(links.places), tuple(schedule.messages), len(schedule.kernels))
     return program, schedule.launches

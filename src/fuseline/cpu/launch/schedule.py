@@ -14,22 +14,27 @@ from fuseline.codegen.registers import POINTER, Number, Register
 from fuseline.codegen.sizes import TOO_MANY_BYTES, Sizes
 from fuseline.cpu.kernel_cache import KernelCache
 from fuseline.cpu.launch import workspace
+from fuseline.cpu.launch.descriptors import INTERRUPTED, MOST_DETAILS, OUT_OF_MEMORY
 from fuseline.cpu.launch.link_table import Links
-from fuseline.cpu.launch.links import GuardedReserve, Service, Weight
+from fuseline.cpu.launch.links import GuardedReserve, KeyStream, Service, Weight
 from fuseline.ir import dims
 from fuseline.ir.dims import Symbol
 from fuseline.ir.graph import Block, Graph, Node, Value
-from fuseline.ir.types import BOOL, INT32, INT64, UINT64
+from fuseline.ir.types import BOOL, INT64, UINT64
 from fuseline.passes.backend import KernelSet
 from fuseline.passes.buffers import Buffer, MemoryPlan
 from fuseline.passes.groups import FUSED, overwritten_input
 from fuseline.prims.control import BIND, IF, LOOP
 from fuseline.trace.context import is_prologue
 
-OUT_OF_MEMORY, INTERRUPTED = 1, 2
 _PARALLEL_FROM_CYCLES = 8_000  # Less work than this is done before a second core has fetched the data.
 _POLL_AFTER_CYCLES = 150_000_000  # About 50 ms.
 _LOOP_CYCLES = 200
+_GOLDEN_GAMMA = 0x9E3779B97F4A7C15 - 2**64
+
+
+def _stream_of(entropy: Node) -> KeyStream:
+    return KeyStream(entropy.attrs.get("stream", ""))
 
 
 class Schedule:
@@ -40,6 +45,7 @@ class Schedule:
         self.kernels = KernelCache(module, kernels, threads)
         self.messages = ["", "cannot allocate {} bytes of memory: a tensor is too large", ""]
         self.launches: list[Node] = []
+        self.streams: list[KeyStream] = []
         self.slots = workspace.FIRST_HEAP_SLOT + plan.heap_slots
         self.code = Code(module, [POINTER, POINTER], INT64)
         self.workspace, self.table = self.code.parameters
@@ -66,6 +72,9 @@ class Schedule:
         for number, value in enumerate(graph.outputs):
             for key in Buffer("output", number), *((number, axis) for axis, _ in enumerate(value.shape)):
                 self.field(key)
+        self.streams = list(dict.fromkeys(_stream_of(node) for node in graph.walk() if node.kind == "fsl::entropy"))
+        for stream in self.streams:
+            self.field(stream)
         # The last field, as it has no set length.
         self._arguments = memory.offset(self.workspace, self.field("arguments"), INT64)
         self._lay_out_arena()
@@ -147,7 +156,7 @@ class Schedule:
 
     def _fail_if(self, condition: Register, status: int, *details: Number) -> None:
         with self.code.when(condition):
-            for field, detail in enumerate(details[: workspace.MOST_DETAILS], workspace.DETAILS):
+            for field, detail in enumerate(details[:MOST_DETAILS], workspace.DETAILS):
                 memory.write_word(self.workspace, field, detail)
             self.code.finish(status)
 
@@ -177,8 +186,9 @@ class Schedule:
             self.sizes.bind(symbol, memory.read_word(self._read(node.inputs[0]), place))
 
     def _entropy(self, node: Node) -> None:
-        # SplitMix64: a counter, scrambled.
-        counter = memory.atomic_update("add", self.links.field(self.table, Service.ENTROPY), 0x9E3779B97F4A7C15)
+        # SplitMix64: a counter that starts from the call's key, scrambled.
+        field = self.field(_stream_of(node))
+        memory.write_word(self.workspace, field, counter := memory.read_word(self.workspace, field) + _GOLDEN_GAMMA)
         bits = self.code.bitcast(counter, UINT64)
         for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1):
             bits = (bits ^ (bits >> shift)) * factor
@@ -322,7 +332,5 @@ class Schedule:
         code = self.code
         with code.when(self._count_work(_LOOP_CYCLES) > _POLL_AFTER_CYCLES):
             memory.write_word(self.workspace, workspace.WORK_SINCE_POLL, 0)
-            code.call("PyEval_RestoreThread", None, memory.read_word(self.workspace, workspace.THREAD_STATE, POINTER))
-            raised = code.call("PyErr_CheckSignals", INT32).ne(0)
-            memory.write_word(self.workspace, workspace.THREAD_STATE, code.call("PyEval_SaveThread", POINTER))
-            self._fail_if(raised, INTERRUPTED)
+            caller = memory.read_word(self.workspace, workspace.CALLER, POINTER)
+            self._fail_if(code.call("is_interrupted", BOOL, caller), INTERRUPTED)

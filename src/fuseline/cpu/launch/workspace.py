@@ -6,12 +6,11 @@ from fuseline.codegen import memory
 from fuseline.codegen.builder import Code, Module
 from fuseline.codegen.frame import LINE
 from fuseline.codegen.registers import POINTER, Register
+from fuseline.cpu.launch.descriptors import MOST_DETAILS
 from fuseline.ir.types import BOOL, INT32, INT64, UINT8
 from fuseline.system import HUGE_PAGE
 
-NEXT_FREE, THREAD_STATE, WORK_SINCE_POLL, FAULT = range(4)
-DETAILS = FAULT + 1  # The numbers in an error's message.
-MOST_DETAILS = 28
+NEXT, BUSY, CALLER, WORK_SINCE_POLL, FAULT, DETAILS = range(6)
 SLOTS = DETAILS + MOST_DETAILS
 ALLOCATION, START, CAPACITY = range(3)  # A slot's words.
 SLOT_WORDS = 3
@@ -22,6 +21,30 @@ _MADV_HUGEPAGE = 14
 
 def slot_record(workspace: Register, slot: Register | int) -> Register:
     return memory.offset(workspace, slot * SLOT_WORDS + SLOTS, INT64)
+
+
+def take(head: Register, words: int) -> Register:
+    """A workspace of the list at `head` that no other call is using, or a new one. It is null without memory for that.
+
+    The list only grows, and a workspace is claimed by its own flag. So there is no lock, and no need of the GIL.
+    """
+    code = head.code
+    taken = code.variable(memory.atomic_load(head, POINTER))
+    with code.forever():
+        code.leave_if(taken.get().eq(0))
+        code.leave_if(memory.compare_and_swap(memory.offset(taken.get(), BUSY, INT64), 0, 1))
+        taken.set(memory.read_word(taken.get(), NEXT, POINTER))
+    with code.when(taken.get().eq(0)):
+        taken.set(fresh := code.call("PyMem_RawCalloc", POINTER, words, memory.WORD))
+        with code.when(fresh.ne(0)), code.forever():
+            memory.write_word(fresh, BUSY, 1)
+            memory.write_word(fresh, NEXT, first := memory.atomic_load(head))
+            code.leave_if(memory.compare_and_swap(head, first, memory.address(fresh)))
+    return taken.get()
+
+
+def give_back(workspace: Register) -> None:
+    memory.atomic_store(memory.offset(workspace, BUSY, INT64), 0)
 
 
 def define_copy(module: Module) -> None:
@@ -68,6 +91,6 @@ def define_release(module: Module, slots: int) -> None:
         code.leave_if(workspace.eq(0))
         with code.loop(0, slots) as slot:
             code.call("PyMem_RawFree", None, memory.read_word(slot_record(workspace, slot), ALLOCATION, POINTER))
-        remaining.set(memory.read_word(workspace, NEXT_FREE, POINTER))
+        remaining.set(memory.read_word(workspace, NEXT, POINTER))
         code.call("PyMem_RawFree", None, workspace)
     code.define("release", optimize=False)

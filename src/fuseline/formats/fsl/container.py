@@ -6,7 +6,7 @@ import json
 import mmap
 import struct
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeAlias
 
@@ -25,6 +25,7 @@ MAGIC = b"\x89FSL\r\n\x1a\n"
 FORMAT_VERSION = 1
 
 _HEADER = struct.Struct("<8sIIQQ")  # The magic, the version, and the index's checksum, offset and length.
+HEADER_BYTES = _HEADER.size
 _ALIGNMENT = 64
 _PAGE, _SUMMED_FROM = 4096, 1 << 20
 
@@ -86,8 +87,10 @@ class Writer:
 class Reader:
     """Blobs are read-only views of the file, and each is checked when it is first asked for."""
 
-    def __init__(self, data: Array, label: str, mapping: mmap.mmap | None = None) -> None:
-        self._data, self.label, self._mapping = data, label, mapping
+    def __init__(
+        self, data: Array, label: str, mapping: mmap.mmap | None = None, on_damage: Callable[[], None] = lambda: None
+    ) -> None:
+        self._data, self.label, self._mapping, self._on_damage = data, label, mapping, on_damage
         self._checked: set[tuple[int, ...]] = set()
         data.flags.writeable = False
         if data.size < _HEADER.size:
@@ -103,20 +106,20 @@ class Reader:
         self.index = self.json((offset, length, check))
 
     @classmethod
-    def of_file(cls, file: BinaryIO, label: str) -> Reader:
+    def mapping(cls, file: BinaryIO, label: str, on_damage: Callable[[], None] = lambda: None) -> Reader:
+        """Only for a file that nobody will write: a change would reach running code, and truncation would kill it."""
         if not file.seek(0, 2):
             raise FormatError(f"{label} is empty")
         pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         system.prefer_huge_pages(pages)
-        return cls(np.frombuffer(pages, np.uint8), label, pages)
+        return cls(np.frombuffer(pages, np.uint8), label, pages, on_damage)
 
     @classmethod
-    def of_bytes(cls, data: bytes | bytearray | memoryview) -> Reader:
-        """Copies them, since kernels need their weights aligned."""
-        given = np.frombuffer(data, np.uint8)
-        aligned = np.frombuffer(system.allocate_pages(given.size), np.uint8)
-        aligned[:] = given
-        return cls(aligned, "the saved model")
+    def copying(cls, file: BinaryIO, label: str) -> Reader:
+        """Reads all of `file` into private memory, aligned as kernels need their weights to be."""
+        pages = system.allocate_pages(file.seek(0, 2))
+        file.seek(0)
+        return cls(np.frombuffer(pages[: file.readinto(pages)], np.uint8), label)  # type: ignore[attr-defined]
 
     def blob(self, span: Span) -> Array:
         offset, length, check = span
@@ -127,6 +130,7 @@ class Reader:
             )
         data = self._data[offset : offset + length]
         if tuple(span) not in self._checked and checksum(data) != check:
+            self._on_damage()
             raise FormatError(f"{self.label} is damaged: the checksum of its part at byte {offset} is wrong")
         self._checked.add(tuple(span))
         return data

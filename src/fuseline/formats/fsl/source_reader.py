@@ -15,9 +15,8 @@ from fuseline.formats.fsl.signature import decode_dim, decode_dtype, decode_port
 from fuseline.formats.onnx.functions import define_operators
 from fuseline.formats.program import ModuleSource
 from fuseline.formats.source import Port, Source
-from fuseline.ir import types
+from fuseline.ir import objects, types
 from fuseline.ir.graph import Block, Graph, Node, Origin, Value
-from fuseline.ops.script import values
 from fuseline.prims.define import Array
 
 _TYPES = {
@@ -70,7 +69,7 @@ class _Decoder:
             case ["tuple", *members]:
                 return self._all(members)
             case ["named_tuple", name, fields, *members]:
-                return values.named_tuple(name, tuple(fields))(*self._all(members))
+                return objects.named_tuple(name, tuple(fields))(*self._all(members))
             case ["scalar", array]:
                 return self.value(array)[()]
             case ["float", text]:
@@ -80,15 +79,15 @@ class _Decoder:
             case ["bytes", digits]:
                 return bytes.fromhex(digits)
             case ["device", name]:
-                return values.Device(name)
+                return objects.Device(name)
             case ["dtype", name]:
                 return decode_dtype(name)
             case ["size", size]:
                 return decode_dim(size)
             case ["enum", enum, name, value]:
-                return values.EnumMember(enum, name, self.value(value))
+                return objects.EnumMember(enum, name, self.value(value))
             case ["uninitialized"]:
-                return values.UNINITIALIZED
+                return objects.UNINITIALIZED
             case ["graph", block]:
                 return self.graph(block)
         raise ValueError("a value is of no known kind")
@@ -114,16 +113,18 @@ class _Decoder:
                 made = self._objects[place] = {}
                 made.update(map(self._all, pairs))
             case ["object", script_class, attributes]:
-                made = self._objects.setdefault(place, values.ScriptObject(self.value(script_class)))
+                made = self._objects.setdefault(place, objects.ScriptObject(self.value(script_class)))
                 made.attributes.update(self._named(attributes))
             case ["class", str(name), bool(is_module), methods, attribute_types, constants]:
-                made = self._objects[place] = values.ScriptClass(name, is_module)
+                made = self._objects[place] = objects.ScriptClass(name, is_module)
                 made.methods, made.attribute_types, made.constants = map(
                     self._named, (methods, attribute_types, constants)
                 )
             case ["function", str(name), parameters, defaults, returns, body]:
                 build = functools.partial(self._body, body)
-                made = values.Function(name, _names(parameters), build, self._named(defaults), self.value(returns))
+                made = objects.ScriptFunction(
+                    name, _names(parameters), build, self._named(defaults), self.value(returns)
+                )
             case _:
                 made = _TYPES[record[0]](*self._all(record[1:]))
         return made

@@ -18,10 +18,10 @@ from fuseline.formats.source import Source
 from fuseline.ir import types
 from fuseline.ir.dims import Expr
 from fuseline.ir.graph import Block, Graph, Node, Value
-from fuseline.ops.script.values import Device, EnumMember, Function, ScriptClass, ScriptObject, Uninitialized
+from fuseline.ir.objects import Device, EnumMember, ScriptClass, ScriptFunction, ScriptObject, Uninitialized
 from fuseline.prims.define import Array
 
-_SHARED = (np.ndarray, list, dict, Function, ScriptClass, ScriptObject)  # What has an identity.
+_SHARED = (np.ndarray, list, dict, ScriptFunction, ScriptClass, ScriptObject)  # What has an identity.
 
 
 def write_source(source: Source, writer: Writer) -> Span:
@@ -135,7 +135,7 @@ class _Encoder:
         body = self._body(value)
         return ["function", value.name, value.parameters, self._named(value.defaults), self.value(value.returns), body]
 
-    def _body(self, function: Function) -> Json:
+    def _body(self, function: ScriptFunction) -> Json:
         """A function that cannot be read may never be called, so its refusal is saved in its place."""
         try:
             graph = function.graph

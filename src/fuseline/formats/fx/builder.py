@@ -9,10 +9,10 @@ from typing import Any
 from fuseline.errors import UnsupportedError
 from fuseline.ir.constants import CONSTANT, type_of_constant
 from fuseline.ir.graph import Block, Graph, Node, Origin, Value, nodes_between
+from fuseline.ir.objects import Device, Item, ScriptClass, ScriptFunction, ScriptObject
 from fuseline.ir.types import BOOLEAN, INT, TENSOR, DictType, ListType, NamedType, TupleType, Type
 from fuseline.ops.aten.arguments import keyword_attrs
 from fuseline.ops.script import autocast
-from fuseline.ops.script.values import Device, Function, Item, ScriptClass, ScriptObject
 
 ANY = NamedType("Any")
 
@@ -127,12 +127,12 @@ class Builder:
         block.outputs = [self.value(result) for result in body(operands)]
         self.block = outer
 
-    def finish(self, results: Sequence[Item]) -> Function:
+    def finish(self, results: Sequence[Item]) -> ScriptFunction:
         """The graph as a method, whose parameters are named as its inputs are."""
         graph = self.graph
         graph.outputs = [self.value(result) for result in results]
-        return Function("forward", tuple(value.name for value in graph.inputs), lambda: graph)
+        return ScriptFunction("forward", tuple(value.name for value in graph.inputs), lambda: graph)
 
 
-def module_of(forward: Function) -> ScriptObject:
+def module_of(forward: ScriptFunction) -> ScriptObject:
     return ScriptObject(ScriptClass("GraphModule", methods={"forward": forward}))

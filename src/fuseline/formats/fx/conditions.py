@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from fuseline.errors import UnsupportedError
 from fuseline.formats.fx.builder import ANY, Builder
-from fuseline.ops.script.values import Item
+from fuseline.ir.objects import Item
 
 _SIGNS = {
     ast.Add: "add",

@@ -13,9 +13,9 @@ import torch
 from fuseline.errors import UnsupportedError
 from fuseline.formats.fx.builder import ANY, Builder, Subgraph
 from fuseline.ir.dims import Dim, Symbol
+from fuseline.ir.objects import CPU, Item
 from fuseline.ir.types import INT, TENSOR, TensorType, Type
 from fuseline.ops.aten.dtypes import SCALAR_TYPES
-from fuseline.ops.script.values import CPU, Item
 from fuseline.prims.define import Array
 
 _CODES: dict[Any, int] = {

@@ -18,9 +18,9 @@ from fuseline.formats.fx.conditions import Conditions
 from fuseline.formats.program import ModuleSource
 from fuseline.ir.dims import Dim, Symbol
 from fuseline.ir.graph import Value
+from fuseline.ir.objects import CPU, Item, named_tuple
 from fuseline.ir.types import DType, TensorType
 from fuseline.ops.aten.dtypes import from_scalar_type
-from fuseline.ops.script.values import CPU, Item, named_tuple
 from fuseline.prims.define import Array
 
 Json: TypeAlias = Any

@@ -10,7 +10,7 @@ from fuseline import trace as t
 from fuseline.errors import OperandError, UnsupportedError
 from fuseline.ir import registry
 from fuseline.ir.graph import Graph
-from fuseline.lower.onnx import lower
+from fuseline.lower.lowering import lower
 
 _FIXED_OPERANDS = {("CausalConvWithState", 1)}  # Those whose sizes a body is built from.
 

@@ -13,12 +13,12 @@ from fuseline.formats.torchscript.code import ANY, ROOT, CodeTable, NotLiteral, 
 from fuseline.formats.torchscript.result_types import result_type
 from fuseline.ir.constants import CONSTANT, type_of_constant
 from fuseline.ir.graph import Block, Graph, Node, Origin, Value, nodes_between
+from fuseline.ir.objects import Device, Item, ScriptClass, ScriptFunction
 from fuseline.ir.registry import VERSION
 from fuseline.ir.types import BOOLEAN, INT, TENSOR, DictType, ListType, NamedType, TensorType, TupleType, Type
+from fuseline.lower.upgrades import is_outdated
 from fuseline.ops.aten.arguments import keyword_attrs
 from fuseline.ops.script import autocast
-from fuseline.ops.script.upgrades import is_outdated
-from fuseline.ops.script.values import Device, Function, Item, ScriptClass
 
 _FOREVER = 2**63 - 1
 _BUILTINS = {
@@ -72,8 +72,8 @@ class _Builder:
         return self.block.append(Node(kind, inputs, types, attrs, Origin(kind, location=f"{self.file}:{self._line}:0")))
 
     def _constant(self, value: Item) -> Value:
-        if isinstance(value, (Function, Device)):
-            type: Type = NamedType("Function" if isinstance(value, Function) else "Device")
+        if isinstance(value, (ScriptFunction, Device)):
+            type: Type = NamedType("Function" if isinstance(value, ScriptFunction) else "Device")
         else:
             type = type_of_constant(value) or ANY
         return self._node(CONSTANT, (), [type], **({} if value is None else {"value": value})).output
@@ -287,7 +287,7 @@ class _Builder:
             return self._node("prim::TupleConstruct", arguments, [declared], name=path[-1]).output
         callee = self._value(call.func)
         function = callee.node.attrs.get("value") if callee.node else None
-        if not isinstance(function, Function):
+        if not isinstance(function, ScriptFunction):
             raise self._refuse(call)
         return self._node("prim::CallFunction", [callee, *arguments], [function.returns or ANY]).output
 

@@ -14,8 +14,8 @@ from typing import TypeAlias
 from fuseline.errors import FormatError
 from fuseline.formats.archive import Archive
 from fuseline.ir.graph import Graph
+from fuseline.ir.objects import CPU, EnumMember, Item, ScriptClass, ScriptFunction, named_tuple
 from fuseline.ir.types import NONE, TENSOR, DictType, ListType, NamedType, OptionalType, TupleType, Type
-from fuseline.ops.script.values import CPU, EnumMember, Function, Item, ScriptClass, named_tuple
 
 ANY = NamedType("Any")
 ROOT = "__torch__"
@@ -26,7 +26,7 @@ class Enum:
     members: dict[str, EnumMember]
 
 
-Definition: TypeAlias = ScriptClass | Function | Enum | TupleType
+Definition: TypeAlias = ScriptClass | ScriptFunction | Enum | TupleType
 
 
 class NotLiteral(ValueError):
@@ -93,13 +93,13 @@ class CodeTable:
             self._files[file] = {item.name: item for item in body if isinstance(item, (ast.FunctionDef, ast.ClassDef))}
         return file, self._files.get(file, {}).get(last)
 
-    def _function(self, definition: ast.FunctionDef, name: str, file: str) -> Function:
+    def _function(self, definition: ast.FunctionDef, name: str, file: str) -> ScriptFunction:
         parameters = tuple(argument.arg for argument in (*definition.args.args, *definition.args.kwonlyargs))
         given = [*definition.args.defaults, *definition.args.kw_defaults]
         pairs = zip(reversed(parameters), reversed(given), strict=False)
         defaults = {parameter: self.literal(value) for parameter, value in pairs if value is not None}
         build = functools.partial(self._build, definition, file)
-        return Function(name, parameters, build, defaults, self.type(definition.returns))
+        return ScriptFunction(name, parameters, build, defaults, self.type(definition.returns))
 
     def _build(self, definition: ast.FunctionDef, file: str) -> Graph:
         from fuseline.formats.torchscript.builder import build_graph

@@ -9,7 +9,7 @@ from fuseline.formats.archive import Archive
 from fuseline.formats.program import ModuleSource
 from fuseline.formats.torchscript.code import CodeTable
 from fuseline.formats.torchscript.unpickler import Unpickler, names_in
-from fuseline.ops.script.values import ScriptObject
+from fuseline.ir.objects import ScriptObject
 
 _NEWEST_VERSION = 10
 _INSTEAD = "Build the module in Python and pass it to fuseline.compile, or save it with torch.export.save"

@@ -13,8 +13,8 @@ from fuseline.errors import FormatError, UnsupportedError
 from fuseline.formats.archive import Archive, tensor_over
 from fuseline.formats.torchscript.code import CodeTable, Enum
 from fuseline.ir import types
+from fuseline.ir.objects import CPU, Item, ScriptClass, ScriptObject, named_tuple
 from fuseline.ir.types import DType, TupleType
-from fuseline.ops.script.values import CPU, Item, ScriptClass, ScriptObject, named_tuple
 from fuseline.prims.define import Array
 
 QUANTISED = (

@@ -15,15 +15,14 @@ import numpy as np
 from fuseline import trace as t
 from fuseline.errors import OperandError
 from fuseline.ir.dims import Dim, Expr
-from fuseline.ir.graph import Node
+from fuseline.ir.registry import KEYWORDS
 from fuseline.ir.types import FLOATS
 from fuseline.ops.aten import dtypes
 from fuseline.trace import Tensor
-from fuseline.trace.views import PART_OF, Number, TorchTensor
+from fuseline.trace.views import PART_OF, Number, TorchTensor, map_tensors
 
 Item = TypeVar("Item")
 
-KEYWORDS = "keywords"  # The attribute that names a node's last inputs, where they were passed by keyword.
 
 # Tensors or numbers, which arrive as tensors of the one dtype that they promote to.
 Compared: TypeAlias = Tensor
@@ -50,13 +49,6 @@ def keyword_attrs(kind: str, count: int, names: Sequence[str]) -> dict[str, Any]
     """
     names = ["dim"] if kind == "aten::prod" and count == 2 and not names else names
     return {KEYWORDS: list(names)} if names else {}
-
-
-def split_keywords(node: Node, operands: Sequence[Item]) -> tuple[list[Item], dict[str, Item]]:
-    """One item for each input of `node`, as the arguments by position and those by name."""
-    names = node.attrs.get(KEYWORDS, ())
-    first = len(operands) - len(names)
-    return list(operands[:first]), dict(zip(names, operands[first:], strict=True))
 
 
 def is_tensor(x: object) -> bool:
@@ -138,7 +130,7 @@ _KINDS = {
 }
 
 
-class Signature:
+class Parameters:
     """The parameters of one overload. `*args` and `**kwargs` may only be `Ignored`.
 
     Keyword-only parameters may come by position if all of them do, as in IR. Only that tells `arange(start, end)` from
@@ -201,20 +193,6 @@ class Signature:
         wide = dtype if "Compared" in kinds.values() else dtypes.widened(dtype)
         converted.update((name, dtypes.convert(bound[name], wide)) for name in promoted)
         return map_tensors(function(**converted), lambda y: t.cast(y, dtype) if dtype != y.dtype == wide else y)
-
-
-def map_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
-    """`value` with `change` applied to each tensor in it, through lists and tuples."""
-    if isinstance(value, (list, tuple)):
-        items = [map_tensors(item, change) for item in value]
-        return getattr(value, "_make", type(value))(items)
-    return change(value) if isinstance(value, Tensor) and not isinstance(value, Number) else value
-
-
-def tensors_in(value: Any) -> list[TorchTensor]:
-    found: list[TorchTensor] = []
-    map_tensors(value, found.append)
-    return found
 
 
 def axis_of(x: Tensor, dim: int) -> int:

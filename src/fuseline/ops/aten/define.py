@@ -12,11 +12,12 @@ from fuseline.errors import OperandError, UnsupportedError
 from fuseline.ir import dims, registry
 from fuseline.ir.dims import Shape
 from fuseline.ir.graph import Node
+from fuseline.ir.registry import split_keywords
 from fuseline.ir.types import TensorType
 from fuseline.ops.aten import dtypes, layouts
-from fuseline.ops.aten.arguments import Signature, is_complex, is_tensor, map_tensors, split_keywords, tensors_in
+from fuseline.ops.aten.arguments import Parameters, is_complex, is_tensor
 from fuseline.trace import Tensor, views
-from fuseline.trace.views import Number, TorchTensor
+from fuseline.trace.views import Number, TorchTensor, map_tensors, tensors_in
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -51,8 +52,8 @@ class Overload:
     scratch_from: int | None = None
 
     @functools.cached_property
-    def signature(self) -> Signature:
-        return Signature(self.function)
+    def signature(self) -> Parameters:
+        return Parameters(self.function)
 
     def accepts(self, bound: dict[str, Any]) -> bool:
         if self.signature.promoted(bound) and not tensors_in(list(bound.values())):

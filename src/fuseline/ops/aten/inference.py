@@ -12,6 +12,7 @@ from fuseline.ir import dims, registry
 from fuseline.ir.constants import is_constant
 from fuseline.ir.dims import Dim, Expr, Symbol
 from fuseline.ir.graph import Graph, Node, Value
+from fuseline.ir.registry import split_keywords
 from fuseline.ir.types import (
     BOOL,
     FLOAT,
@@ -27,7 +28,6 @@ from fuseline.ir.types import (
     Type,
 )
 from fuseline.ops.aten import define, dtypes, layouts
-from fuseline.ops.aten.arguments import split_keywords
 from fuseline.trace import Tensor, Trace, views
 from fuseline.trace.views import PART_OF, Number, TorchTensor
 

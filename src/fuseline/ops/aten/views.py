@@ -11,10 +11,10 @@ from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ir.types import DType
 from fuseline.ops.aten import layouts
-from fuseline.ops.aten.arguments import Ignored, Ints, Sizes, axis_of, map_tensors
+from fuseline.ops.aten.arguments import Ignored, Ints, Sizes, axis_of
 from fuseline.ops.aten.define import Function, aten
 from fuseline.trace import Tensor, strides, views
-from fuseline.trace.views import Step, TorchTensor
+from fuseline.trace.views import Step, TorchTensor, map_tensors
 
 
 def view(*names: str, copies: str = "") -> Callable[[Function], Function]:

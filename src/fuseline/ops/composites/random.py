@@ -9,6 +9,7 @@ from fuseline import trace as t
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT64, DType
+from fuseline.random_streams import TORCH
 from fuseline.trace import Operand, Tensor
 
 _SIGNIFICANT_BITS = {BFLOAT16: 8, FLOAT16: 11, FLOAT32: 24, FLOAT64: 53}
@@ -21,46 +22,46 @@ def _mix(z: Tensor) -> Tensor:
     return z ^ (z >> 31)
 
 
-def bits(shape: Sequence[Dim], seed: int | None = None) -> Tensor:
-    """Uniform uint64 values: new ones on every run, or with a seed always the same."""
-    key = t.emit("entropy") if seed is None else _mix(t.constant(seed % 2**64, UINT64))
+def bits(shape: Sequence[Dim], stream: str = TORCH) -> Tensor:
+    """Uniform uint64 values, new on every run."""
+    key = t.emit("entropy", stream=stream)
     return t.reshape(_mix(t.iota(dims.product(shape), UINT64) * 0x9E3779B97F4A7C15 + key), shape)
 
 
-def uniform(shape: Sequence[Dim], dtype: DType, seed: int | None = None) -> Tensor:
+def uniform(shape: Sequence[Dim], dtype: DType, stream: str = TORCH) -> Tensor:
     """Uniform on [0, 1). Only as many bits are drawn as `dtype` holds, so that none rounds up to 1."""
     count = _SIGNIFICANT_BITS[dtype]
-    whole = t.cast(bits(shape, seed) >> (64 - count), INT64 if dtype == FLOAT64 else INT32)
+    whole = t.cast(bits(shape, stream) >> (64 - count), INT64 if dtype == FLOAT64 else INT32)
     return t.cast(t.cast(whole, FLOAT64 if dtype == FLOAT64 else FLOAT32) * 2.0**-count, dtype)
 
 
-def exponential(shape: Sequence[Dim], dtype: DType, seed: int | None = None) -> Tensor:
+def exponential(shape: Sequence[Dim], dtype: DType, stream: str = TORCH) -> Tensor:
     """Exponential with rate 1, and never zero."""
     wide = FLOAT64 if dtype == FLOAT64 else FLOAT32
-    return t.cast(-t.log1p(-t.maximum(uniform(shape, wide, seed), 2.0**-24)), dtype)
+    return t.cast(-t.log1p(-t.maximum(uniform(shape, wide, stream), 2.0**-24)), dtype)
 
 
-def normal(shape: Sequence[Dim], dtype: DType, seed: int | None = None) -> Tensor:
+def normal(shape: Sequence[Dim], dtype: DType, stream: str = TORCH) -> Tensor:
     """Standard normal, by the Box-Muller transform."""
-    draws = uniform([2, *shape], FLOAT64 if dtype == FLOAT64 else FLOAT32, seed)
+    draws = uniform([2, *shape], FLOAT64 if dtype == FLOAT64 else FLOAT32, stream)
     return t.cast(t.sqrt(t.log1p(-draws[0]) * -2) * t.cos(draws[1] * (2 * math.pi)), dtype)
 
 
-def integers(shape: Sequence[Dim], low: Dim, high: Dim, seed: int | None = None) -> Tensor:
+def integers(shape: Sequence[Dim], low: Dim, high: Dim, stream: str = TORCH) -> Tensor:
     """Uniform int64 values from `low` up to, but not including, `high`."""
     t.require(dims.less(low, high), "there is no integer from {} up to {}", low, high)
-    return t.cast(t.fmod(bits(shape, seed), high - low), INT64) + low
+    return t.cast(t.fmod(bits(shape, stream), high - low), INT64) + low
 
 
-def bernoulli(shape: Sequence[Dim], probability: Operand, seed: int | None = None) -> Tensor:
+def bernoulli(shape: Sequence[Dim], probability: Operand, stream: str = TORCH) -> Tensor:
     """A bool tensor that is true with this probability."""
     if isinstance(probability, Tensor):
         probability = t.cast(probability, FLOAT32)
-    return uniform(shape, FLOAT32, seed) < probability
+    return uniform(shape, FLOAT32, stream) < probability
 
 
-def categorical(weights: Tensor, count: Dim, seed: int | None = None) -> Tensor:
+def categorical(weights: Tensor, count: Dim, stream: str = TORCH) -> Tensor:
     """`count` positions along the last axis, drawn with replacement in proportion to `weights`."""
     totals = t.scan(t.widen(weights), "add", -1)
-    targets = uniform([*weights.shape[:-1], count], totals.dtype, seed) * totals[..., -1:]
+    targets = uniform([*weights.shape[:-1], count], totals.dtype, stream) * totals[..., -1:]
     return t.reduce(t.cast(totals[..., None, :-1] <= targets[..., None], INT64), "add", [-1])

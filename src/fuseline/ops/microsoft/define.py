@@ -66,7 +66,7 @@ def refuse_unhandled(graph: Block) -> None:
         if objections := _OBJECTIONS.get(node.kind):
             inputs = [None if value.type == NONE else value for value in node.inputs]
             attributes = {key: value for key, value in node.attrs.items() if key != registry.VERSION}
-            found |= dict.fromkeys(f"{node.kind}'s {objection}" for objection in objections(inputs, attributes))
+            found |= dict.fromkeys(f"{node.kind}'s {failed_guard}" for failed_guard in objections(inputs, attributes))
     if found:
         raise UnsupportedError(f"the model uses what Fuseline does not support: {', '.join(found)}")
 

@@ -1,157 +1,137 @@
-"""Branches and loops."""
+"""Branches and loops, over the `branch` and `loop` of whoever runs them: lowering, or the host interpreter."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeAlias
+
+import numpy as np
 
 from fuseline import trace as t
 from fuseline.errors import UnsupportedError
 from fuseline.ir import dims
-from fuseline.ir.dims import Dim
-from fuseline.ir.types import BOOL, INT64
-from fuseline.ops.onnx.define import Ints, onnx, scalar
-from fuseline.ops.onnx.sequences import Appended, Stacked
-from fuseline.prims.define import replace_axes
-from fuseline.trace import Tensor
+from fuseline.ir.graph import Node, Value
+from fuseline.ir.objects import Item
+from fuseline.ir.types import BOOL, INT64, TensorType
+from fuseline.ops.onnx import sequences
+from fuseline.ops.onnx.define import Ints, on_host_too, onnx, operand, scalar
+from fuseline.trace import Tensor, rows
+from fuseline.trace.views import Number
 
-Blocks: TypeAlias = Sequence[Callable[..., list[Any]]]
-Step: TypeAlias = tuple[Tensor | None, Sequence[Tensor], Sequence[Tensor]]
+Blocks: TypeAlias = Sequence[Callable[..., list[Item]]]
+Stacks: TypeAlias = Mapping[int, list[Item]]
+Loop: TypeAlias = Callable[..., tuple[Sequence[Item], Stacks]]
+Step: TypeAlias = tuple[Item, Sequence[Item], Sequence[Item]]
 
-_MOST_UNROLLED = 64  # A longer loop costs less on the host than it does to compile.
-
-
-def _tensors(values: Sequence[Any]) -> list[Tensor]:
-    if not all(isinstance(value, Tensor) for value in values):
-        raise t.IrregularControlFlow("a sequence or optional passes through a branch or loop")
-    return list(values)
+_NO_LIMIT = 2**63 - 1
 
 
-def _settled(condition: Tensor) -> bool:
-    """A condition's value in this call, under a guard."""
-    return t.decide(t.to_dims(t.cast(scalar(condition), BOOL))[0])
+def _flag(x: Item) -> bool | Number:
+    if not isinstance(x, Tensor):
+        return bool(x.item())
+    x = t.cast(scalar(x), BOOL)
+    return Number(x.value) if x.array is None else bool(x.array)
 
 
-@onnx("If")
-def branch(condition: Tensor, *, blocks: Blocks) -> tuple[Any, ...]:
-    if_true, if_false = blocks
-    known = t.known_dims(condition)
-    if known is None or dims.hint(known[0]) is None:
-        try:
-            return tuple(t.cond(condition, lambda: _tensors(if_true()), lambda: _tensors(if_false())))
-        except t.IrregularControlFlow:
-            if dims.hint(t.to_dims(condition)[0]) is None:
-                raise
-    return tuple(if_true() if _settled(condition) else if_false())
+def _counter(iteration: Item) -> Item:
+    return iteration if isinstance(iteration, Tensor) else operand(iteration)
 
 
-@onnx("Loop")
-def loop(limit: Tensor | None = None, proceed: Tensor | None = None, *initial: Any, blocks: Blocks) -> tuple[Any, ...]:
+@on_host_too("If")
+def if_else(condition: Item, *, blocks: Blocks, branch: Callable[..., Sequence[Item]]) -> tuple[Item, ...]:
     try:
-        return _native_loop(limit, proceed, initial, blocks[0])
-    except t.IrregularControlFlow as irregular:
-        try:
-            return _unroll(limit, t.constant(True) if proceed is None else proceed, initial, blocks[0])
-        except UnsupportedError as error:
-            raise t.IrregularControlFlow(f"{irregular}, and the loop cannot be unrolled: {error}") from None
+        return tuple(branch(_flag(condition), *blocks))
+    except t.IrregularControlFlow:
+        # A condition that is an input can still be settled, under a guard.
+        if not isinstance(condition, Tensor) or dims.hint(known := t.to_dims(t.cast(condition, BOOL))[0]) is None:
+            raise
+    return tuple(blocks[0 if t.decide(known) else 1]())
 
 
-def _native_loop(
-    limit: Tensor | None, proceed: Tensor | None, initial: Sequence[Any], body: Callable[..., list[Any]]
-) -> tuple[Any, ...]:
-    """A sequence that each iteration only appends to, which is how exporters write a list, becomes a stacked result."""
-    growing = {place: Appended(object()) for place, x in enumerate(initial) if isinstance(x, (list, Stacked))}
-    tensors = _tensors([x for place, x in enumerate(initial) if place not in growing])
+@on_host_too("Loop")
+def while_loop(
+    limit: Item = None, proceed: Item = None, *initial: Item, node: Node, blocks: Blocks, loop: Loop
+) -> tuple[Item, ...]:
+    def step(iteration: Item, carried: Sequence[Item]) -> Step:
+        true = operand(np.ones(() if proceed is None else (1,) * len(proceed.shape), BOOL))
+        again, *results = blocks[0](_counter(iteration), true, *carried)
+        return _flag(again), results[: len(initial)], results[len(initial) :]
 
-    def with_sequences(carried: Sequence[Tensor], sequences: Mapping[int, Any]) -> list[Any]:
-        others = iter(carried)
-        return [sequences[place] if place in sequences else next(others) for place in range(len(initial))]
-
-    def step(iteration: Tensor, carried: list[Tensor]) -> Step:
-        true = t.full(() if proceed is None else proceed.shape, True, BOOL)
-        again, *results = body(iteration, true, *with_sequences(carried, growing))
-        updated = _tensors([x for place, x in enumerate(results[: len(initial)]) if place not in growing])
-        varying = {size for x, old in zip(carried, tensors, strict=True) for size in set(x.shape) - set(old.shape)}
-        varying.update(symbol for node in iteration.value.block.walk() for symbol in node.attrs.get("symbols", ()))
-        added = [_appended_rows(results[place], start, initial[place], varying) for place, start in growing.items()]
-        return again, updated, added + _tensors(results[len(initial) :])
-
-    carried, stacks = t.loop(limit, proceed, tensors, step)
-    grown = {}
-    for place, stack in zip(growing, stacks, strict=False):
-        rows, before = t.reshape(stack, [stack.shape[0] * stack.shape[1], *stack.shape[2:]]), initial[place]
-        earlier = [before.rows] if isinstance(before, Stacked) else [item[None] for item in before]
-        grown[place] = Stacked(t.concat([*earlier, rows], 0))
-    return *with_sequences(carried, grown), *stacks[len(growing) :]
+    (count,) = [_NO_LIMIT] if limit is None else sequences.integers(limit)
+    carried, stacks = loop(count, proceed is None or _flag(proceed), initial, step)
+    return *carried, *_stacked(stacks, node.outputs[len(initial) :])
 
 
-def _appended_rows(result: Any, start: Appended, before: Sequence[Tensor], varying: set[Dim]) -> Tensor:
-    if not isinstance(result, Appended) or result.owner is not start.owner or not result.items:
-        raise t.IrregularControlFlow("a loop does more with a sequence than append to it")
-    shapes = {before.rows.shape[1:]} if isinstance(before, Stacked) else {item.shape for item in before}
-    shapes.update(item.shape for item in result.items)
-    if len(shapes) > 1 or any(dims.symbols_of(size) & varying for size in result.items[0].shape):
-        raise t.IrregularControlFlow("a loop builds a sequence whose tensors differ in shape")
-    return t.stack(result.items)
-
-
-def _unroll(
-    limit: Tensor | None, proceed: Tensor, carried: Sequence[Any], body: Callable[..., list[Any]]
-) -> tuple[Any, ...]:
-    """A loop whose carried values change in kind, as a growing sequence does, is lowered once for each iteration."""
-    count = None if limit is None else t.to_ints(limit)[0]
-    steps: list[list[Any]] = []
-    while (count is None or len(steps) < count) and _settled(proceed):
-        if len(steps) == _MOST_UNROLLED:
-            raise UnsupportedError(f"it has more than {_MOST_UNROLLED} iterations")
-        proceed, *results = body(t.constant(len(steps)), proceed, *carried)
-        carried = results[: len(carried)]
-        steps.append(results[len(carried) :])
-    if not steps:
-        rows = body(t.constant(0), proceed, *carried)[1 + len(carried) :]
-        return *carried, *(t.full([0, *row.shape], 0, row.dtype) for row in rows)
-    return *carried, *(t.stack(rows) for rows in zip(*steps, strict=True))
-
-
-@onnx("Scan", since=9)
+@on_host_too("Scan", since=9)
 def scan(
-    *operands: Tensor,
+    *operands: Item,
+    node: Node,
     blocks: Blocks,
+    loop: Loop,
     num_scan_inputs: int,
     scan_input_axes: Ints = (),
     scan_input_directions: Ints = (),
     scan_output_axes: Ints = (),
     scan_output_directions: Ints = (),
-) -> tuple[Tensor, ...]:
-    initial, inputs = operands[:-num_scan_inputs], list(operands[-num_scan_inputs:])
-    for place, axis in enumerate(scan_input_axes):
-        inputs[place] = t.move_axis(inputs[place], axis, 0)
-    for place, backwards in enumerate(scan_input_directions):
-        inputs[place] = t.flip(inputs[place], 0) if backwards else inputs[place]
-    length = inputs[0].shape[0]
-    inputs = [t.assume_shape(x, replace_axes(x.shape, {0: length})) for x in inputs]
+) -> tuple[Item, ...]:
+    initial, columns = operands[:-num_scan_inputs], []
+    inputs = zip(operands[-num_scan_inputs:], _padded(scan_input_axes), _padded(scan_input_directions), strict=False)
+    for x, axis, backwards in inputs:
+        column = sequences.split(x, axis=axis, keepdims=0)
+        columns.append(rows.reverse(column) if backwards else column)
+    length, *others = map(rows.length, columns)
+    for other in others:
+        t.require(dims.equal(length, other), "the scanned inputs differ in length: {} and {}", length, other)
 
-    def step(iteration: Tensor, carried: list[Tensor]) -> Step:
-        results = _tensors(blocks[0](*carried, *(t.gather(x, [iteration]) for x in inputs)))
-        return None, results[: len(initial)], results[len(initial) :]
+    def step(iteration: Item, carried: Sequence[Item]) -> Step:
+        results = blocks[0](*carried, *(sequences.at(column, _counter(iteration)) for column in columns))
+        return True, results[: len(initial)], results[len(initial) :]
 
-    carried, stacks = t.loop(length, None, initial, step)
-    for place, backwards in enumerate(scan_output_directions):
-        stacks[place] = t.flip(stacks[place], 0) if backwards else stacks[place]
-    for place, axis in enumerate(scan_output_axes):
-        stacks[place] = t.move_axis(stacks[place], 0, axis)
-    return *carried, *stacks
+    carried, stacks = loop(length, True, initial, step)
+    return *carried, *_stacked(stacks, node.outputs[len(initial) :], scan_output_axes, scan_output_directions)
 
 
 @onnx("Scan", since=8)
 def batched_scan(
-    lengths: Tensor | None, *operands: Tensor, blocks: Blocks, num_scan_inputs: int, directions: Ints = ()
+    lengths: Tensor | None,
+    *operands: Tensor,
+    node: Node,
+    blocks: Blocks,
+    loop: Loop,
+    num_scan_inputs: int,
+    directions: Ints = (),
 ) -> tuple[Tensor, ...]:
     if lengths is not None:
         t.require_all(t.equal(t.cast(lengths, INT64), operands[-1].shape[1]), "Scan does not support ragged lengths")
 
     def step(item: Tensor, carried: list[Tensor]) -> Step:
-        rows = [t.gather(x, [item]) for x in operands]
-        return None, [], scan(*rows, blocks=blocks, num_scan_inputs=num_scan_inputs, scan_input_directions=directions)
+        inputs = [t.gather(x, [item]) for x in operands]
+        results = scan(
+            *inputs,
+            node=node,
+            blocks=blocks,
+            loop=loop,
+            num_scan_inputs=num_scan_inputs,
+            scan_input_directions=directions,
+        )
+        return None, [], results
 
     return tuple(t.loop(operands[0].shape[0], None, [], step)[1])
+
+
+def _padded(settings: Ints) -> Iterator[int]:
+    return itertools.chain(settings, itertools.repeat(0))
+
+
+def _stacked(stacks: Stacks, outputs: Sequence[Value], axes: Ints = (), directions: Ints = ()) -> Iterator[Item]:
+    """Each of a loop's scan outputs, from what its iterations gave."""
+    for place, (value, axis, backwards) in enumerate(zip(outputs, _padded(axes), _padded(directions), strict=False)):
+        if place in stacks:
+            yield sequences.concat(rows.reverse(stacks[place]) if backwards else stacks[place], axis=axis, new_axis=1)
+        elif isinstance(value.type, TensorType) and value.type.dtype is not None:
+            shape = [size if isinstance(size, int) else 0 for size in value.type.shape or (0,)]
+            shape.insert(axis % len(shape), shape.pop(0))
+            yield operand(np.empty(shape, value.type.dtype))
+        else:
+            raise UnsupportedError(f"there are no iterations, and the body declares no type for '{value.name}'")

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
+import numpy as np
+
 from fuseline import trace as t
 from fuseline.errors import OperandError
 from fuseline.ir import registry
-from fuseline.ir.dims import Dim
+from fuseline.ir.dims import Dim, Expr
 from fuseline.ops.onnx.halves import in_float32
 from fuseline.trace import Tensor
 
@@ -30,6 +32,25 @@ def onnx(name: str, since: int = 0, effects: registry.Effects = registry.PURE) -
         return definition
 
     return declare
+
+
+def on_host_too(name: str, since: int = 0) -> Callable[[Definition], Definition]:
+    """As `onnx`, for an operator that the host interpreter can also run, with arrays for tensors."""
+
+    def declare(definition: Definition) -> Definition:
+        lower = in_float32(definition)
+        host = (registry.HostOverload(lower, takes_rows=True),)
+        registry.register(registry.Operator(f"onnx::{name}", since, lower=lower, host=host))
+        return definition
+
+    return declare
+
+
+def operand(value: Any) -> Any:
+    """A size, a bool or an array, as a tensor under a trace and as an array on the host."""
+    if not t.is_tracing():
+        return np.asarray(value)
+    return t.from_dims(value) if isinstance(value, Expr) else t.constant(value)
 
 
 def pick(attribute: str, value: str, choices: Mapping[str, Choice]) -> Choice:

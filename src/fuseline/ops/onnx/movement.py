@@ -10,11 +10,11 @@ from fuseline.errors import OperandError
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ops.composites.padding import pad_with_mode
-from fuseline.ops.onnx.define import Ints, ints, onnx, pick, scalar, size_of
+from fuseline.ops.onnx.define import Ints, ints, on_host_too, onnx, pick, scalar, size_of
 from fuseline.prims.define import replace_axes
 from fuseline.trace import Tensor
 
-onnx("Identity")(lambda x: x)
+on_host_too("Identity")(lambda x: x)
 
 
 @onnx("Reshape")

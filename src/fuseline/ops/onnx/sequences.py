@@ -1,134 +1,124 @@
-"""Sequences and optionals, which exist only while a graph is lowered."""
+"""Sequences, which are lists that are never changed in place, and optionals.
+
+Each operator serves lowering, where a list may hold `Rows`, and the host, where it holds arrays.
+"""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from fuseline import trace as t
 from fuseline.errors import OperandError
 from fuseline.ir import dims
-from fuseline.ir.dims import Dim
-from fuseline.ops.onnx.define import onnx, scalar, size_of
+from fuseline.ir.dims import Dim, Shape
+from fuseline.ir.objects import Item
+from fuseline.ops.onnx.define import on_host_too, operand, scalar
 from fuseline.ops.onnx.halves import as_stored
 from fuseline.ops.onnx.movement import split_by
-from fuseline.prims.define import replace_axes
-from fuseline.trace import Tensor
+from fuseline.trace import Tensor, rows
+from fuseline.trace.rows import Rows
 
 
-class Stacked(Sequence[Tensor]):
-    """A sequence of tensors of one shape, kept as one tensor so that its length may vary. `len` fixes that length."""
-
-    def __init__(self, rows: Tensor) -> None:
-        self.rows = rows
-
-    def __len__(self) -> int:
-        return t.specialize(self.rows.shape[0])
-
-    def __getitem__(self, index: Any) -> Any:
-        return [self.rows[place] for place in range(len(self))][index]
-
-    def __iter__(self) -> Any:
-        return iter(self[:])
+def integers(x: Item) -> Shape:
+    return t.to_dims(x) if isinstance(x, Tensor) else tuple(x.reshape(-1).tolist())
 
 
-@dataclass(frozen=True)
-class Appended:
-    """A sequence inside a native loop, of which only what this iteration has added is known."""
-
-    owner: object
-    items: tuple[Tensor, ...] = ()
-
-    def __iter__(self) -> Any:
-        raise t.IrregularControlFlow("a loop reads a sequence that it carries")
-
-    def __len__(self) -> int:
-        return len([*self.__iter__()])
-
-
-def place_in(count: int, position: int, or_end: bool = False) -> int:
+def _place(count: int, position: Item, or_end: bool = False) -> int:
     """`position`, counted from the front of a sequence of `count`."""
-    if not -count <= position < count + or_end:
-        raise OperandError(f"position {position} is out of range for a sequence of {count}")
-    return position + count if position < 0 else position
+    (place,) = t.to_ints(position) if isinstance(position, Tensor) else [position.item()]
+    if not -count <= place < count + or_end:
+        raise OperandError(f"position {place} is out of range for a sequence of {count}")
+    return place + count if place < 0 else place
 
 
-onnx("SequenceConstruct")(lambda *items: list(items))
-onnx("SequenceEmpty")(lambda *, dtype=1: [])
-onnx("Optional")(lambda x=None, *, type="": x)
-onnx("OptionalHasElement")(lambda x=None: t.constant(x is not None))
+on_host_too("SequenceConstruct")(lambda *items: list(items))
+on_host_too("SequenceEmpty")(lambda *, dtype=1: [])
+on_host_too("SequenceLength")(lambda items: operand(rows.length(items)))
+on_host_too("Optional")(lambda x=None, *, type="": x)
+on_host_too("OptionalHasElement")(lambda x=None: operand(x is not None))
 
 
-@onnx("OptionalGetElement")
-def optional_get_element(x: Any) -> Any:
+@on_host_too("OptionalGetElement")
+def optional_get_element(x: Item) -> Item:
     if x is None:
         raise OperandError("the optional is empty")
     return x
 
 
-@onnx("SequenceLength")
-def length(items: Sequence[Tensor]) -> Tensor:
-    return t.from_dims(items.rows.shape[0] if isinstance(items, Stacked) else len(items))
+@on_host_too("SequenceAt")
+def at(items: list[Item], position: Item) -> Item:
+    if isinstance(position, Tensor) and (position.array is None or rows.has_rows(items)):
+        if len({x.tensor.shape[1:] if isinstance(x, Rows) else x.shape for x in items}) == 1:
+            return t.gather(concat(items, axis=0, new_axis=1), [scalar(position)])
+        if dims.hint(integers(position)[0]) is None:
+            raise t.IrregularControlFlow("a computed position picks from tensors of different shapes")
+        items = rows.expanded(items)
+    return items[_place(len(items), position)]
 
 
-@onnx("SequenceAt")
-def at(items: Sequence[Tensor], position: Tensor) -> Tensor:
-    if isinstance(items, Stacked):
-        return t.gather(items.rows, [scalar(position)])
-    if position.array is None and len({item.shape for item in items}) == 1:
-        return t.gather(t.stack(items), [scalar(position)])
-    if dims.hint(size_of(position)) is None:
-        raise t.IrregularControlFlow("a computed position picks from tensors of different shapes")
-    return items[place_in(len(items), t.to_ints(position)[0])]
-
-
-@onnx("SequenceInsert")
-def insert(items: Sequence[Tensor] | Appended, item: Tensor, position: Tensor | None = None) -> Any:
-    if isinstance(items, Appended) and position is None:
-        return Appended(items.owner, (*items.items, item))
-    if isinstance(items, Stacked) and position is None and item.shape == items.rows.shape[1:]:
-        return Stacked(t.concat([items.rows, item[None]], 0))
-    result = list(items)
-    result.insert(len(result) if position is None else place_in(len(result), t.to_ints(position)[0], or_end=True), item)
+@on_host_too("SequenceInsert")
+def insert(items: list[Item], item: Item, position: Item = None) -> list[Item]:
+    if items and not isinstance(items[0], Rows) and item.dtype != items[0].dtype:
+        raise OperandError(f"a tensor of {item.dtype} cannot go in a sequence of {items[0].dtype}")
+    if position is None:
+        return [*items, item]
+    result = rows.expanded(items)
+    result.insert(_place(len(result), position, or_end=True), item)
     return result
 
 
-@onnx("SequenceErase")
-def erase(items: Sequence[Tensor], position: Tensor | None = None) -> list[Tensor]:
-    result = list(items)
-    del result[place_in(len(result), -1 if position is None else t.to_ints(position)[0])]
+@on_host_too("SequenceErase")
+def erase(items: list[Item], position: Item = None) -> list[Item]:
+    result = rows.expanded(items)
+    del result[_place(len(result), operand(-1) if position is None else position)]
     return result
 
 
-@onnx("ConcatFromSequence")
-def concat(items: Sequence[Tensor], *, axis: int, new_axis: int = 0) -> Tensor:
-    if not isinstance(items, Stacked):
-        return t.stack(list(items), axis) if new_axis else t.concat(list(items), axis)
-    if new_axis:
-        return t.move_axis(items.rows, 0, axis)
-    count, *shape = items.rows.shape
-    axis = t.normalize_axis(axis, len(shape))
-    return t.reshape(t.move_axis(items.rows, 0, axis), replace_axes(tuple(shape), {axis: count * shape[axis]}))
+@on_host_too("ConcatFromSequence")
+def concat(items: list[Item], *, axis: int, new_axis: int = 0) -> Item:
+    if not items:
+        raise OperandError("the sequence is empty")
+    if not t.is_tracing():  # A ragged sequence would otherwise cost a compilation for each length.
+        return np.stack(items, axis, casting="no") if new_axis else np.concatenate(items, axis, casting="no")
+    return t.concat(
+        [
+            x.joined(axis, bool(new_axis)) if isinstance(x, Rows) else t.unsqueeze(x, axis) if new_axis else x
+            for x in items
+        ],
+        axis,
+    )
 
 
-@onnx("SplitToSequence")
-def split(x: Tensor, sizes: Tensor | None = None, *, axis: int = 0, keepdims: int = 1) -> Sequence[Tensor]:
-    axis = x.axis(axis)
+@on_host_too("SplitToSequence")
+def split(x: Item, sizes: Item = None, *, axis: int = 0, keepdims: int = 1) -> list[Item]:
+    axis = t.normalize_axis(axis, len(x.shape))
+    length = x.shape[axis]
+    if sizes is None and isinstance(x, Tensor):
+        return [Rows(t.move_axis(t.unsqueeze(x, axis + 1) if keepdims else x, axis, 0))]
     if sizes is None:
-        return Stacked(t.move_axis(t.unsqueeze(x, axis + 1) if keepdims else x, axis, 0))
-    if sizes.rank:
-        return split_by(x, t.to_dims(sizes), axis)
-    chunk = size_of(sizes)
-    t.require(dims.less(0, chunk), "cannot split into parts of size {}", chunk)
-    whole: list[Dim] = [chunk] * (t.specialize(dims.ceil_divide(x.shape[axis], chunk)) - 1)
-    return split_by(x, [*whole, x.shape[axis] - sum(whole)], axis)
+        return [x.take([place] if keepdims else place, axis)[...] for place in range(length)]
+    parts: Sequence[Dim] = integers(sizes)
+    if not sizes.shape:
+        t.require(dims.less(0, parts[0]), "cannot split into parts of size {}", parts[0])
+        count = dims.ceil_divide(length, parts[0])
+        count = count if isinstance(count, int) else t.specialize(count)
+        parts = [*[parts[0]] * (count - 1), length - parts[0] * (count - 1)][:count]
+    if isinstance(x, Tensor):
+        return list(split_by(x, parts, axis)) if parts or sizes.shape else []
+    if sum(parts) != length or (sizes < 0).any():
+        raise OperandError(f"cannot split a size of {length} into {list(parts)}")
+    return np.split(x, list(itertools.accumulate(parts)), axis)[:-1]  # type: ignore[arg-type]
 
 
-@onnx("SequenceMap")
+@on_host_too("SequenceMap")
 @as_stored
-def map_over(items: Sequence[Tensor], *others: Any, outputs: int, blocks: Sequence[Callable[..., Any]]) -> Any:
-    columns = [[x] * len(items) if isinstance(x, Tensor) else list(x) for x in (items, *others)]
+def map_over(items: list[Item], *others: Item, outputs: int, blocks: Sequence[Callable[..., Any]]) -> Any:
+    items = rows.expanded(items)
+    columns = [items, *(rows.expanded(x) if isinstance(x, list) else [x] * len(items) for x in others)]
     if len({len(column) for column in columns}) > 1:
         raise OperandError(f"the sequences differ in length: {[len(column) for column in columns]}")
     results = [blocks[0](*arguments) for arguments in zip(*columns, strict=True)]

@@ -15,12 +15,13 @@ import numpy as np
 from fuseline.errors import UnsupportedError
 from fuseline.ir.constants import is_constant
 from fuseline.ir.graph import Graph, Node, Value
+from fuseline.ir.objects import Item, ScriptFunction
+from fuseline.ir.registry import KEYWORDS
 from fuseline.ir.types import BFLOAT16, BOOLEAN, FLOAT, FLOAT16, FLOAT32, INT, TENSOR, DType, NamedType, TensorType
 from fuseline.ops.aten import dtypes
-from fuseline.ops.aten.arguments import KEYWORDS, map_tensors
 from fuseline.ops.script.autocast_policies import DISPATCHER_RULES, ELIGIBLE, HALVES, SCRIPT_FLOAT32, SCRIPT_LOWER
 from fuseline.ops.script.define import TENSORS, aten, script
-from fuseline.ops.script.values import Function, Item
+from fuseline.trace.views import map_tensors
 
 REGION = "autocast"  # The attribute that has the dtype's name, or OFF, of the innermost region around a node.
 OFF = "off"
@@ -47,7 +48,7 @@ def apply_region(nodes: Iterable[Node], dtype: str) -> None:
             _insert_cast(node, _SCRIPT_CAST, dtype)
 
 
-def under_autocast(function: Function, region: str, surrounding: str) -> Function:
+def under_autocast(function: ScriptFunction, region: str, surrounding: str) -> ScriptFunction:
     """`function` as it runs when called from a region, with an autocast around the whole model's call."""
     if region == surrounding == OFF:
         return function
@@ -131,7 +132,7 @@ script(f"{_CAST} {_SCRIPT_CAST}")(lambda *args, **kwargs: _results([*args, *kwar
 
 
 @script(_CALLEE, takes_node=True)
-def callee(node: Node, target: Item) -> Function:
+def callee(node: Node, target: Item) -> ScriptFunction:
     function = target.script_class.methods[node.attrs["name"]] if "name" in node.attrs else target
     return under_autocast(function, node.attrs[REGION], node.attrs.get(_SURROUNDING, OFF))
 

@@ -12,12 +12,12 @@ from typing import TypeVar
 from fuseline import trace as t
 from fuseline.errors import OperandError
 from fuseline.ir import dims
+from fuseline.ir.objects import Item
 from fuseline.ir.types import BFLOAT16, FLOAT16, FLOAT32, DType
-from fuseline.ops.aten.arguments import tensors_in
 from fuseline.ops.aten.dtypes import promote_types
 from fuseline.ops.composites.einsum import parse
-from fuseline.ops.script.values import Item
 from fuseline.trace import Tensor
+from fuseline.trace.views import tensors_in
 
 Rule = TypeVar("Rule", bound=Callable[..., DType | None])
 

@@ -10,9 +10,9 @@ from fuseline.errors import RunError, UnsupportedError
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim, Expr
 from fuseline.ir.graph import Node
+from fuseline.ir.objects import EnumMember, Item, named_tuple
 from fuseline.ir.types import TupleType
 from fuseline.ops.script.define import NUMBERS, TENSORS, concrete, find, first_is, script, truth
-from fuseline.ops.script.values import EnumMember, Item, named_tuple
 
 _LIST, _DICT = first_is(list), first_is(dict)
 _SEQUENCE = first_is(list, tuple, str)

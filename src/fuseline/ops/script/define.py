@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+import fuseline.ops.aten  # noqa: F401  # Its operators are registered first, and the overloads here join them.
 from fuseline import trace as t
 from fuseline.ir import registry
 from fuseline.ir.dims import Dim, Expr
+from fuseline.ir.objects import Item
 from fuseline.ir.types import BOOL
-from fuseline.ops.script.values import Item
 from fuseline.trace.views import Number, TorchTensor
 
 Definition = TypeVar("Definition", bound=Callable[..., Any])
@@ -20,27 +20,6 @@ Condition: TypeAlias = Callable[[Sequence[Item]], bool]
 
 TENSORS = (np.ndarray, TorchTensor)
 NUMBERS = (int, float, complex, Expr, Number)
-
-
-@dataclass(frozen=True)
-class Overload:
-    """One function of an operator, and what `script` declares of it.
-
-    mutates: it changes its first argument.
-    takes_node: the node comes before its arguments.
-    host_only: it has an effect that must happen on every call, so it is never lowered.
-    computes: it makes tensors, so it is always lowered.
-    """
-
-    function: Callable[..., Any]
-    applies: Condition
-    mutates: bool = False
-    takes_node: bool = False
-    host_only: bool = False
-    computes: bool = False
-
-
-_OVERLOADS: dict[str, list[Overload]] = {}
 
 
 def first_is(*types: type) -> Condition:
@@ -52,26 +31,23 @@ def all_numbers(args: Sequence[Item]) -> bool:
 
 
 def script(names: str, when: Condition = lambda args: True, **declared: bool) -> Callable[[Definition], Definition]:
-    """Add a function as an overload of each of the names. One without a domain is in `aten`."""
+    """Add a function as an overload of each of the names. One without a domain is in `aten`.
+
+    `declared` are the fields of `registry.HostOverload`.
+    """
 
     def declare(function: Definition) -> Definition:
         for name in names.split():
             kind = name if "::" in name else f"aten::{name}"
-            _OVERLOADS.setdefault(kind, []).append(Overload(function, when, **declared))
+            registry.add_host_overload(kind, registry.HostOverload(function, when, **declared))
         return function
 
     return declare
 
 
-def find(kind: str, args: Sequence[Item]) -> Overload | None:
-    for overload in _OVERLOADS.get(kind, ()):
-        if overload.applies(args):
-            return overload
-    return None
-
-
-def is_defined(kind: str) -> bool:
-    return kind in _OVERLOADS
+def find(kind: str, args: Sequence[Item]) -> registry.HostOverload | None:
+    operator = registry.find(kind)
+    return operator.host_overload(args) if operator else None
 
 
 def aten(name: str, *args: Item, **kwargs: Item) -> Item:

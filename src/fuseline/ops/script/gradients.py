@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from fuseline.ir.objects import Item
 from fuseline.ops.script.define import aten, script
-from fuseline.ops.script.values import Item
 
 script("prim::AutogradZero")(lambda: None)
 script("prim::AutogradAnyNonZero")(lambda *gradients: any(x is not None for x in gradients))

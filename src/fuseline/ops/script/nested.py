@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from fuseline import trace as t
 from fuseline.errors import OperandError
+from fuseline.ir.objects import Item
 from fuseline.ir.types import BOOL, INT64
 from fuseline.ops.aten import dtypes
 from fuseline.ops.script.define import aten, first_is, script
-from fuseline.ops.script.values import Item
 from fuseline.trace import Tensor
 from fuseline.trace.views import Number, TorchTensor, wrap
 

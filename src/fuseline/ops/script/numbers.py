@@ -14,29 +14,15 @@ from fuseline import trace as t
 from fuseline.errors import RunError
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim, Expr
-from fuseline.ir.types import BOOL, FLOAT64, INT64, DType
+from fuseline.ir.objects import Item
+from fuseline.ir.types import BOOL, FLOAT64, INT64
 from fuseline.ops.script.define import all_numbers, aten, concrete, first_is, script, truth
-from fuseline.ops.script.values import Item
 from fuseline.trace import Tensor
+from fuseline.trace.numbers import dtype_of, from_tensor, to_tensor
 from fuseline.trace.views import Number, wrap
 
 _FIRST_ZERO_FACTORIAL = 66  # From here on, 64 bits hold only zeros.
 _AS_IN_NUMPY = "sqrt exp expm1 log1p log10 log2 sin cos tan sinh cosh tanh fmod copysign isnan isinf isfinite"
-
-
-def dtype_of(x: Item) -> DType:
-    if isinstance(x, Number):
-        return x.dtype
-    return BOOL if isinstance(x, bool) else FLOAT64 if isinstance(x, float) else INT64
-
-
-def to_tensor(x: Item, dtype: DType) -> Tensor:
-    return t.cast(t.as_tensor(x, dtype_of(x)), dtype)
-
-
-def from_tensor(x: Tensor) -> Item:
-    """The number that a tensor of rank 0 holds."""
-    return t.to_dims(x)[0] if x.dtype == INT64 else Number(x.value)
 
 
 def _is_known(*args: Item) -> bool:

@@ -9,8 +9,8 @@ import warnings
 import numpy as np
 
 from fuseline.errors import RunError, UnsupportedError
+from fuseline.ir.objects import Item
 from fuseline.ops.script.define import concrete, first_is, script
-from fuseline.ops.script.values import Item
 from fuseline.trace.views import TorchTensor
 
 _STRING = first_is(str)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from fuseline import random_streams
 from fuseline import trace as t
 from fuseline.errors import RunError
 from fuseline.ir.dims import Expr
 from fuseline.ir.graph import Node
+from fuseline.ir.objects import CPU, UNINITIALIZED, Device, EnumMember, Item, ScriptObject
 from fuseline.ir.types import BOOL, DictType, ListType, NamedType, OptionalType, TensorType, TupleType, Type
 from fuseline.ops.script.define import NUMBERS, TENSORS, concrete, first_is, script
-from fuseline.ops.script.values import CPU, UNINITIALIZED, Device, EnumMember, Item, ScriptObject
 from fuseline.trace.views import Number
 
 _FLOAT32 = 6
@@ -77,6 +78,7 @@ script("requires_grad_")(lambda x, requires_grad=True: x)
 script("prim::is_cpu is_scripting is_leaf")(lambda *of: True)
 script("get_default_dtype")(lambda: _FLOAT32)
 script("profiler::_record_function_enter profiler::_record_function_enter_new")(lambda label, *args: label)
+script("manual_seed", host_only=True)(random_streams.manual_seed)
 script("profiler::_record_function_exit")(lambda record: None)
 script("set_grad_enabled sym_constrain_range sym_constrain_range_for_size")(lambda *args, **kwargs: None)
 script(

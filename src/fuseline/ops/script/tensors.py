@@ -11,20 +11,20 @@ from fuseline.errors import InputError, OperandError, UnsupportedError
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ir.graph import Node
+from fuseline.ir.objects import Item
 from fuseline.ir.types import FLOATS, TensorType
 from fuseline.ops.aten import dtypes
 from fuseline.ops.script.define import TENSORS, first_is, script
-from fuseline.ops.script.numbers import dtype_of, to_tensor
-from fuseline.ops.script.values import Item
 from fuseline.prims.define import Array
-from fuseline.trace.views import TorchTensor, wrap
+from fuseline.trace.numbers import dtype_of, to_tensor
+from fuseline.trace.views import TorchTensor, array_strides, observed_strides, wrap
 
 _ARRAY = first_is(np.ndarray)
 
 
 def strides_of(x: Item) -> Sequence[Dim]:
     """In elements."""
-    return x.strides if isinstance(x, TorchTensor) else [stride // x.itemsize for stride in x.strides]
+    return observed_strides(x) if isinstance(x, TorchTensor) else array_strides(x)
 
 
 def _only_element(x: Array) -> Item:
@@ -75,7 +75,7 @@ def _fits(x: Item, wanted: TensorType) -> Dim:
     if (wanted.dtype is not None and wanted.dtype != x.dtype) or len(wanted.shape or x.shape) != len(x.shape):
         return 0
     pairs = [*zip(wanted.shape or (), x.shape, strict=False)]
-    strides = zip(wanted.strides or (), strides_of(x), x.shape, strict=False)
+    strides = zip(wanted.strides, strides_of(x), x.shape, strict=False) if wanted.strides else ()
     pairs += [(stated, actual) for stated, actual, size in strides if size != 1]
     fixed = dims.product(dims.equal(stated, actual) for stated, actual in pairs if isinstance(stated, int))
     return 0 if wanted.shape == () and x.shape else fixed

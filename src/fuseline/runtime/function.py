@@ -1,0 +1,141 @@
+"""A function of arrays, as a guarded table of compiled versions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from fuseline import log
+from fuseline.cpu.launch.pool import shared_pool
+from fuseline.errors import InputError
+from fuseline.runtime.arguments import check_against
+from fuseline.runtime.compiler import compile_graph, compiling
+from fuseline.runtime.fingerprint import fingerprint
+from fuseline.runtime.tensors import row_major
+
+if TYPE_CHECKING:
+    from fuseline.prims.define import Array
+    from fuseline.runtime.code_cache import Symbols, VersionData
+    from fuseline.runtime.session import Session
+    from fuseline.runtime.tracer import Tracer
+
+MOST_VERSIONS = 16  # Past this, the one that was used longest ago is dropped.
+
+
+class Version:
+    """One compilation, linked into this process. `entry(*arrays)` gives the results, or None if a guard fails."""
+
+    def __init__(self, data: VersionData, session: Session, note: Any = None) -> None:
+        self.key, self.note = data.key, note
+        self.entry = session.backend.load(data.program, data.weights, session.streams)
+        stats = session.stats
+        stats.guards, stats.kernels, stats.arena_bytes = len(data.key.signature), data.launches, data.arena_bytes
+
+
+def _no_entry(*arguments: Any) -> None:
+    return None
+
+
+class Function:
+    """A call tries the versions in memory, the latest first. Then it looks among the stored ones, and then it compiles.
+
+    `is_whole_call` says that the function is the session's whole model. One without a `tracer` never compiles.
+    `latest` is the entry of the version used last, for a caller that cannot afford another Python frame.
+    """
+
+    def __init__(self, session: Session, tracer: Tracer | None = None, is_whole_call: bool = False) -> None:
+        self._session, self._tracer, self._is_whole_call = session, tracer, is_whole_call
+        self.versions: tuple[Version, ...] = ()
+        self.latest: Callable[..., Any] = _no_entry
+
+    def run(self, arrays: Sequence[Any]) -> tuple[Version, Any] | None:
+        """The first version in memory that takes `arrays` as they are, and its results."""
+        for version in self.versions:
+            if (results := version.entry(*arrays)) is not None:
+                if version.entry is not self.latest:
+                    self.add(version)
+                return version, results
+        return None
+
+    def call(self, arrays: Sequence[Array]) -> tuple[Version, Any]:
+        """As `run`, for arrays of any layout, and with a version that is loaded or compiled if need be."""
+        if found := self.run(arrays) or self.run(arrays := list(map(row_major, arrays))):
+            return found
+        with compiling():
+            version = self.prepare(arrays)
+        if found := self.run(arrays):
+            return found
+        if version is not None and version not in self.versions:  # Other threads' versions have pushed it out.
+            return self.call(arrays)
+        raise InputError(f"the call fits no compiled version: {version and version.key.signature.failed_guard(arrays)}")
+
+    def add(self, version: Version) -> None:
+        self.versions = (version, *(other for other in self.versions if other is not version))[:MOST_VERSIONS]
+        self.latest = version.entry
+
+    def clear(self) -> None:
+        self.versions, self.latest = (), _no_entry
+
+    def prepare(self, arrays: Sequence[Array]) -> Version | None:
+        """Have a version in memory for these row-major arrays, if that is possible. Runs under `compiling`."""
+        tracer = self._tracer
+        if tracer:
+            for port, array in zip(tracer.ports, arrays, strict=True):
+                check_against(port, array)
+        fitting = (version for version in self.versions if version.key.signature.failed_guard(arrays) is None)
+        version = next(fitting, None) or self._load_whole_call(arrays) or (tracer and self._trace(tracer, arrays))
+        if version:
+            self.add(version)
+        return version or None
+
+    def _load_whole_call(self, arrays: Sequence[Array]) -> Version | None:
+        code = self._session.code
+        for key in code.stored_for(arrays) if self._is_whole_call else ():
+            if key in code.whole_calls and (data := code.read(key)):
+                return self._load(data)
+        return None
+
+    def _load(self, data: VersionData, note: Any = None) -> Version:
+        for weight in data.weights.values():
+            self._session.weights.adopt(weight)
+        if data.pool:
+            shared_pool(self._session.threads, data.pool)
+        return Version(data, self._session, note)
+
+    def _trace(self, tracer: Tracer, arrays: Sequence[Array]) -> Version:
+        session, symbols = self._session, tracer.symbols(arrays)
+        tracer.check_bounds(arrays)
+        graph, note = tracer.trace(arrays)
+        digest = None if self._is_whole_call else fingerprint(graph)
+        if digest and (version := self._load_partition(tracer, arrays, {symbols: (digest, note)})):
+            graph.clear()
+            return version
+        if self.versions:
+            session.stats.guard_failures += 1
+            log.write("guards", f"compiling again, because {self.versions[0].key.signature.failed_guard(arrays)}")
+        data = compile_graph(graph, session, digest, symbols)
+        version = Version(data, session, note)
+        if not session.target.guard_pages:
+            session.code.add(data)
+            if self._is_whole_call:
+                session.code.whole_calls.add(data.key)
+            session.on_new_code(session)
+        session.on_version(tracer, arrays, version)
+        return version
+
+    def _load_partition(
+        self, tracer: Tracer, arrays: Sequence[Array], traces: dict[Symbols, tuple[str, Any]]
+    ) -> Version | None:
+        """Stored code may have more sizes symbolic than `tracer` would choose, having seen other calls first."""
+        code, names = self._session.code, [port.name for port in tracer.ports]
+        for key in sorted(code.stored_for(arrays), key=lambda key: key.symbols not in traces):
+            if key.digest is None or [name for name, _, _ in key.signature.inputs] != names:
+                continue
+            if key.symbols not in traces:
+                graph, note = tracer.trace(arrays, key.symbols)
+                traces[key.symbols] = fingerprint(graph), note
+                graph.clear()
+            digest, note = traces[key.symbols]
+            if digest == key.digest and (data := code.read(key)):
+                return self._load(data, note)
+        return None

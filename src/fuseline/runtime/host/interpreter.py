@@ -1,0 +1,196 @@
+"""The host interpreter, and the driver that finds partitions by trying to lower them.
+
+A block starts as one partition. Where lowering fails, the block is cut before and after the node at fault. If that
+node has blocks, is a call or has a host overload, the host runs it, and plans its blocks in the same way. Any other is
+tried as a partition of its own, whose operands are then inputs, and failing that it falls back.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+from fuseline import log
+from fuseline.errors import FuselineError, RunError, UnsupportedError
+from fuseline.formats.source import Port
+from fuseline.ir import registry
+from fuseline.ir.graph import Block, Graph, Node, Value
+from fuseline.ir.objects import Item, ScriptObject
+from fuseline.lower import calling
+from fuseline.lower.evaluator import STRUCTURAL, Body, Branch, Env, Evaluator, Stacks, has_body, is_constant
+from fuseline.lower.lowering import History
+from fuseline.lower.signals import CannotLower, NodeByNode, TooManyForms
+from fuseline.lower.state import Slot, State
+from fuseline.runtime.function import Version
+from fuseline.runtime.host import reshapes
+from fuseline.runtime.host.fallback import Fallback
+from fuseline.runtime.host.partition import Context, Partition, boundary
+from fuseline.runtime.session import Session
+
+
+class _Plan:
+    """A block's nodes, and the partition that starts at each position. A node that runs alone has none."""
+
+    def __init__(self, block: Block) -> None:
+        self.block = block
+        self.nodes = [node for node in block.nodes if not is_constant(node)]
+        self.alone: set[int] = set()
+        self.partitions: dict[int, Partition] = {}
+
+
+class Host(Evaluator):
+    """`on_change` is told whenever compiled code is dropped, because something that it folded has changed."""
+
+    def __init__(
+        self,
+        session: Session,
+        ports: Mapping[Value, Port],
+        fallback: type[Fallback],
+        on_change: Callable[[], None] = lambda: None,
+        history: History | None = None,
+        is_functional: bool = False,
+    ) -> None:
+        self.state, self.is_functional = State(self._forget), is_functional
+        self.fallback = fallback(session, self.state)
+        self._context = Context(session, self.state, ports, history or History(), is_functional)
+        self._on_change = on_change
+        self._plans: dict[Block, _Plan] = {}
+        self._calls: dict[Graph, Partition | None] = {}
+        self._operators: dict[Node, Partition] = {}
+
+    def _forget(self) -> None:
+        planned = [partition for plan in [*self._plans.values()] for partition in [*plan.partitions.values()]]
+        for partition in (*planned, *self._operators.values(), *filter(None, self._calls.values())):
+            partition.forget()
+        self._on_change()
+
+    def call(self, graph: Graph, args: Sequence[Item]) -> tuple[list[Item], Version | None]:
+        """A whole call's results, and a version that gives just those from `args[1:]`, if there is one."""
+        if graph not in self._calls:
+            self._calls[graph] = Partition(self._context, self._plan(graph).nodes, graph.inputs, graph.outputs, True)
+        env, whole = dict(zip(graph.inputs, args, strict=True)), self._calls[graph]
+        try:
+            if whole:
+                try:
+                    version = whole.run(env)
+                    return [env[value] for value in graph.outputs], version
+                except NodeByNode:
+                    self._step_through(whole.nodes, env)
+                    return [self.value(value, env) for value in graph.outputs], None
+                except (CannotLower, TooManyForms) as signal:
+                    self._calls[graph] = None
+                    self._cut(self._plan(graph), 0, whole, signal)
+            return self.run_block(graph, env), None
+        except UnsupportedError:
+            self._calls[graph] = whole  # A call that is refused must not slow down those that are not.
+            raise
+        except RecursionError:
+            raise RunError("the model's calls or containers are nested too deeply") from None
+
+    def _plan(self, block: Block) -> _Plan:
+        return self._plans.get(block) or self._plans.setdefault(block, _Plan(block))
+
+    def run_block(self, block: Block, env: Env) -> list[Item]:
+        plan, position = self._plan(block), 0
+        while position < len(plan.nodes):
+            if position in plan.alone:
+                self.run_node(plan.nodes[position], env)
+                position += 1
+                continue
+            partition = plan.partitions.get(position) or self._start_partition(plan, position)
+            try:
+                partition.run(env)
+            except NodeByNode:
+                self._step_through(partition.nodes, env)
+            except (CannotLower, TooManyForms) as signal:
+                self._cut(plan, position, partition, signal)
+                continue
+            position += len(partition.nodes)
+        return [self.value(value, env) for value in block.outputs]
+
+    def run_node(self, node: Node, env: Env) -> None:
+        earlier = len(reshapes.CHANGES.get())
+        super().run_node(node, env)
+        reshapes.apply(reshapes.CHANGES.get()[earlier:], env)
+
+    def _start_partition(self, plan: _Plan, start: int) -> Partition:
+        nodes = plan.nodes[start : min((place for place in plan.alone if place > start), default=None)]
+        return plan.partitions.setdefault(start, Partition(self._context, nodes, *boundary(nodes), is_last=False))
+
+    def _cut(self, plan: _Plan, start: int, partition: Partition, signal: CannotLower | TooManyForms) -> None:
+        if isinstance(signal, CannotLower):
+            log.write("partitions", f"{partition.nodes[signal.position].origin} runs alone: {signal.cause}")
+            places = [signal.position]
+        else:
+            places = [place for place, node in enumerate(partition.nodes) if _handles_containers(node)]
+        plan.alone = plan.alone | {start + place for place in places or range(len(partition.nodes))}
+        plan.partitions.pop(start, None)
+
+    def _step_through(self, nodes: Sequence[Node], env: Env) -> None:
+        for node in nodes:
+            self.run_node(node, env)
+
+    def read(self, slot: Slot, owner: ScriptObject | None) -> Item:
+        value = slot.get()
+        if owner is None and type(value) is list:
+            return list(value)
+        if owner is None:
+            self.state.adopt(value)
+        return value
+
+    def assign(self, slot: Slot, owner: ScriptObject, value: Item) -> None:
+        if id(owner) in self.state.fixed:
+            self.state.will_assign(slot)
+        slot.holder[slot.name] = value
+
+    def onnx_constant(self, node: Node) -> Item:
+        return node.attrs.get("value")
+
+    def branch(self, node: Node, env: Env, condition: Item, if_true: Branch, if_false: Branch) -> Sequence[Item]:
+        return if_true() if condition else if_false()
+
+    def loop(
+        self, node: Node, env: Env, limit: Item, proceed: Item, carried: Sequence[Item], body: Body
+    ) -> tuple[Sequence[Item], Stacks]:
+        stacks: Stacks = {}
+        for iteration in range(limit):
+            if not proceed:
+                break
+            proceed, carried, rows = body(iteration, carried)
+            for place, row in enumerate(rows):
+                stacks.setdefault(place, []).append(row)
+        return carried, stacks
+
+    def operate(self, node: Node, args: list[Item], env: Env) -> Sequence[Item]:
+        operator = registry.operator_of(node)
+        overload = operator.host_overload(args) if operator else None
+        try:
+            if overload is None or overload.computes:
+                return self._operate_on_tensors(node, args, env)
+            if not calling.is_torch(node):
+                return self.apply(overload.function, node, args, env)
+            if overload.mutates:
+                self.state.will_write(args[0])
+            return calling.script_overload(overload, node, args)
+        except FuselineError as error:
+            calling.locate(error, node)
+            raise
+
+    def _operate_on_tensors(self, node: Node, args: list[Item], env: Env) -> Sequence[Item]:
+        if node not in self._operators:
+            self._operators[node] = Partition(self._context, [node], boundary([node])[0], node.outputs, False)
+        while True:
+            try:
+                self._operators[node].run(env)
+                return [env[value] for value in node.outputs]
+            except TooManyForms:
+                continue
+            except CannotLower as refusal:
+                return self.fallback.run(node, args, refusal.cause)
+            except NodeByNode:
+                return self.fallback.run(node, args, UnsupportedError("it cannot be compiled"))
+
+
+def _handles_containers(node: Node) -> bool:
+    is_glue = node.kind in ("prim::GetAttr", "prim::ListConstruct", "prim::ListUnpack", "aten::size")
+    operator = registry.operator_of(node)
+    return has_body(node) or (not is_glue and (node.kind in STRUCTURAL or bool(operator and operator.host)))

@@ -1,0 +1,274 @@
+"""A run of neighbouring nodes that is one native call."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from fuseline import trace as t
+from fuseline.errors import FuselineError, UnsupportedError
+from fuseline.formats.source import Port
+from fuseline.ir.graph import Node, Value
+from fuseline.ir.objects import Item
+from fuseline.ir.types import NATIVE_DTYPES
+from fuseline.lower.evaluator import Env, has_body, is_constant
+from fuseline.lower.lowering import History, Lowering
+from fuseline.lower.signals import CannotLower, NodeByNode, Replan, TooManyForms
+from fuseline.lower.state import Slot, State
+from fuseline.prims.define import Array
+from fuseline.runtime.function import Function, Version
+from fuseline.runtime.host import reshapes
+from fuseline.runtime.host.forms import ROWS, Arguments, Rebuilder
+from fuseline.runtime.host.results import Epilogue, Planner, Run
+from fuseline.runtime.session import BOUNDED_AXES, Session
+from fuseline.runtime.tracer import Tracer
+from fuseline.trace.numbers import from_tensor
+from fuseline.trace.views import as_pairs
+
+_MOST_VALUES = 2  # A number that takes more values than this becomes an input of the native code.
+_MOST_FORMS = 12
+_MOST_REFUSALS = 64
+_JOINS = frozenset(("aten::stack", "aten::cat", "aten::concat", "aten::concatenate"))
+
+
+@dataclass
+class Context:
+    """What the partitions of one model share. `ports` has the values that are the model's own inputs."""
+
+    session: Session
+    state: State
+    ports: Mapping[Value, Port]
+    history: History
+    is_functional: bool
+
+
+class _Variant:
+    """The versions for one form and one choice of constant numbers."""
+
+    def __init__(self, function: Function) -> None:
+        self._function = function
+        self._refusals: dict[Hashable, Replan] = {}  # So that a fallback does not cost a lowering on each call.
+
+    def call(self, arrays: Sequence[Array]) -> tuple[Version, Any]:
+        if found := self._function.run(arrays):
+            return found
+        types = tuple([(x.dtype, x.shape or x.tobytes()) for x in arrays])
+        if refusal := self._refusals.get(types):
+            raise refusal.with_traceback(None)
+        try:
+            return self._function.call(arrays)
+        except (CannotLower, NodeByNode) as signal:
+            if len(self._refusals) >= _MOST_REFUSALS:
+                self._refusals = {}
+            self._refusals[types] = signal
+            raise
+
+
+class _Family:
+    """The variants for one form. Each is keyed by the numbers that it has compiled in, with None for those passed."""
+
+    def __init__(self, count: int) -> None:
+        self.variants: dict[Hashable, _Variant] = {}
+        self._seen: list[set[Hashable]] = [set() for _ in range(count)]
+        self._generations: list[tuple[int, ...]] = [()]  # The places that were passed, as more were seen to vary.
+
+    @staticmethod
+    def key(numbers: Sequence[float], passed: Sequence[int]) -> tuple[Hashable, ...]:
+        # Text tells -0.0 from 0.0, and lets NaN equal itself.
+        return tuple([None if place in passed else n if type(n) is int else repr(n) for place, n in enumerate(numbers)])
+
+    def find(self, numbers: Sequence[float]) -> tuple[_Variant | None, tuple[int, ...]]:
+        """The variant for these numbers if there is one, and the places of those that it takes as inputs."""
+        for passed in self._generations:
+            if variant := self.variants.get(self.key(numbers, passed)):
+                return variant, passed
+        for seen, number in zip(self._seen, self.key(numbers, passed), strict=True):
+            seen.add(number)
+        varying = tuple(place for place, seen in enumerate(self._seen) if len(seen) > _MOST_VALUES)
+        if varying != passed:
+            self._generations.append(varying)
+        return None, varying
+
+
+class Partition:
+    """`inputs` are the values that `nodes` use from outside, and `outputs` those that are used after them."""
+
+    def __init__(
+        self, context: Context, nodes: Sequence[Node], inputs: Sequence[Value], outputs: Sequence[Value], is_last: bool
+    ) -> None:
+        """`is_last` says that nothing runs after it in a call of the model."""
+        self.nodes, self.inputs, self.outputs = nodes, inputs, outputs
+        self._context, self._is_last = context, is_last
+        members = set(nodes)
+        self._joined = {value for value in inputs if _is_only_joined(value, members)}
+        self._slots: tuple[Slot, ...] = ()
+        self._sees_layout = self._has_met_strides = False
+        self._families: dict[Hashable, _Family] = {}
+
+    def forget(self) -> None:
+        self._families = {}
+
+    def run(self, env: Env) -> Version | None:
+        """Adds the outputs to `env`. Gives the version that ran, if calling it with the arrays would do as well."""
+        while True:
+            slots, sees_layout = self._slots, self._sees_layout
+            arguments, ports = self._gather(env, slots, sees_layout)
+            variant, numbers = self._variant(arguments, ports, slots)
+            try:
+                version, result = variant.call(arguments.arrays + numbers)
+            except Replan as signal:
+                if type(signal) is not Replan:
+                    raise
+                continue
+            if sees_layout == self._sees_layout or not arguments.hides_strides:  # Else another thread has changed it.
+                break
+        epilogue: Epilogue = version.note
+        run = Run(result if type(result) is tuple else (result,), arguments.shared)
+        if epilogue.writes:
+            if (ROWS,) in arguments.form and len(self.nodes) > 1:  # The rows were copied before the write.
+                raise NodeByNode
+            self._write_back(epilogue, run)
+        for value, recipe in zip(self.outputs, epilogue.results, strict=True):
+            env[value] = recipe(run)
+        for slot, recipe in epilogue.assignments:
+            slot.holder[slot.name] = recipe(run)
+        if epilogue.reshapes:
+            reshapes.record([(run.shared[place], recipe(run)) for place, recipe in epilogue.reshapes], env)
+        return version if epilogue.is_plain and not slots and not numbers and arguments.is_flat else None
+
+    def _gather(self, env: Env, slots: Sequence[Slot], sees_layout: bool) -> tuple[Arguments, dict[int, Port]]:
+        arguments, ports, declared = Arguments(self._context.state.fixed, sees_layout), {}, self._context.ports
+        for value in self.inputs:
+            count, item = len(arguments.arrays), env[value]
+            if self._context.is_functional:
+                self._require_tensor(value, item)
+                arguments.add_plain(item)
+            elif value in self._joined:
+                arguments.add_joined(item)
+            else:
+                arguments.add(item)
+            if value in declared and type(item) is np.ndarray and len(arguments.arrays) > count:
+                ports[count] = self._bounded(declared[value], item, arguments)
+        for slot in slots:
+            arguments.add(slot.get())
+        self._has_met_strides |= arguments.hides_strides
+        return arguments, ports
+
+    def _require_tensor(self, value: Value, item: Item) -> None:
+        """A functional graph's sequences, optionals and strings stay on the host, with the nodes that touch them."""
+        if not (isinstance(item, (np.ndarray, t.Tensor)) and item.dtype in NATIVE_DTYPES):
+            touched = ((*node.inputs, *node.captures(), *node.outputs) for node in self.nodes)
+            position = next((place for place, values in enumerate(touched) if value in values), None)
+            cause = UnsupportedError(f"'{value.name}' is not a tensor of numbers")
+            raise NodeByNode if position is None else CannotLower(position, cause)
+
+    def _bounded(self, port: Port, array: Array, arguments: Arguments) -> Port:
+        """Where a file declares no shape, `bounds` say that the first axis is the batch and the second the sequence."""
+        bounds = self._context.session.bounds
+        if array.dtype.kind == "c":
+            return Port(port.name)
+        if not bounds or port.shape is not None:
+            return port
+        named = {axis: name for axis, name in enumerate(BOUNDED_AXES) if name in bounds}
+        shape = tuple(None if axis else named.get(axis) for axis in range(array.ndim))  # All may vary.
+        arguments.declared.append(shape)
+        return replace(port, shape=shape)
+
+    def _variant(self, given: Arguments, ports: dict[int, Port], slots: Sequence[Slot]) -> tuple[_Variant, list[Array]]:
+        form = (*given.form, *given.declared)
+        family = self._families.get(form)
+        if family is None:
+            if len(self._families) >= _MOST_FORMS:
+                self.forget()
+                raise TooManyForms
+            family = self._families[form] = _Family(len(given.numbers))
+        variant, varying = family.find(given.numbers)
+        if variant is None:
+            constants = [None if place in varying else number for place, number in enumerate(given.numbers)]
+            function = functools.partial(self._lower, form, constants, slots)
+            every = [ports.get(place) or Port(f"value{place}") for place in range(len(given.arrays) + len(varying))]
+            session = self._context.session
+            fresh = _Variant(Function(session, Tracer(function, every, session.bounds)))
+            variant = family.variants.setdefault(family.key(given.numbers, varying), fresh)
+        return variant, [np.array(given.numbers[place]) for place in varying]
+
+    def _write_back(self, epilogue: Epilogue, run: Run) -> None:
+        arrays = [item for item in run.shared if isinstance(item, np.ndarray)]
+        for place, _ in epilogue.writes:
+            target = run.shared[place]
+            if len(self.nodes) > 1 or has_body(self.nodes[0]):
+                # Native code took its inputs as separate, so it has missed any write that reaches a second one.
+                if any(other is not target and np.may_share_memory(other, target) for other in arrays):
+                    raise NodeByNode
+                if self._context.state.will_write(target):
+                    raise NodeByNode
+            if not target.flags.writeable:
+                raise UnsupportedError("the model writes to an input, but its array is read-only. Pass a copy")
+        for place, output in epilogue.writes:
+            self._context.state.will_write(run.shared[place])
+            np.copyto(as_pairs(run.shared[place]), run.outputs[output])
+
+    def _lower(
+        self, form: Sequence[Hashable], constants: Sequence[Item], slots: Sequence[Slot], tensors: list[t.Tensor]
+    ) -> tuple[list[t.Tensor], Epilogue]:
+        state = self._context.state
+        lowering = Lowering(state, self._context.history, self._context.is_functional)
+        passed = iter(tensors[len(tensors) - constants.count(None) :])
+        numbers = [from_tensor(next(passed)) if number is None else number for number in constants]
+        rebuilder = Rebuilder(form, tensors, numbers, lambda key: lowering.lift(state.known[key]))
+        env = {value: rebuilder.next() for value in self.inputs}
+        lowering.slots = {slot: rebuilder.next() for slot in slots}
+        lowering.homes.settle((*env.values(), *lowering.slots.values()), None)
+        planner, position = Planner(lowering, rebuilder.shared), 0
+        try:
+            for position, node in enumerate(self.nodes):  # noqa: B007
+                lowering.run_node(node, env)
+            results = [lowering.value(value, env) for value in self.outputs]
+            for value, result in zip(self.outputs, results, strict=True) if lowering.is_functional else ():
+                self._require_tensor(value, result)
+            epilogue = planner.plan(results, self._is_last)
+        except FuselineError as error:
+            self._learn(lowering)
+            if isinstance(error, UnsupportedError):
+                raise CannotLower(position, error) from None
+            raise
+        self._learn(lowering)
+        if not lowering.computes and not (tensors and any(map(has_body, self.nodes))):
+            raise NodeByNode
+        return planner.outputs or [t.constant(0)], epilogue
+
+    def _learn(self, lowering: Lowering) -> None:
+        """Start again if the attempt took something for a constant that is not, or was not told strides that matter."""
+        lacked_strides = t.current().sees_strides and self._has_met_strides and not self._sees_layout
+        self._sees_layout |= t.current().sees_strides
+        written = [array for x, array in lowering.weights if x.base.written or x.steps]
+        thawed = [array for array in written if self._context.state.will_write(array)]
+        if lowering.missing:
+            self._slots = tuple(dict.fromkeys((*self._slots, *lowering.missing)))
+            self.forget()
+        if thawed or lowering.missing or lowering.is_stale or lacked_strides:
+            raise Replan
+
+
+def _is_only_joined(value: Value, nodes: set[Node]) -> bool:
+    block = next(iter(nodes)).block if nodes else None
+    uses = [use for use in value.uses if block and use.node.ancestor_in(block) in nodes]
+    return bool(uses) and all(use.node.kind in _JOINS and use.position == 0 for use in uses)
+
+
+def boundary(nodes: Sequence[Node]) -> tuple[list[Value], list[Value]]:
+    """The values that a run of a block's nodes uses from outside, and those of its own that are used outside."""
+    members, made = set(nodes), {value for node in nodes for value in node.outputs}
+    used = (value for node in nodes for value in (*node.inputs, *node.captures()))
+    inputs = [value for value in dict.fromkeys(used) if value not in made and not is_constant(value.node)]
+    outputs = [
+        value
+        for node in nodes
+        for value in node.outputs
+        if any(use.node.ancestor_in(value.block) not in members for use in value.uses)
+    ]
+    return inputs, outputs

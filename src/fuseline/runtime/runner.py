@@ -1,0 +1,58 @@
+"""What a `Model` asks of its source, once that has been read."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Collection, Iterable
+from typing import TYPE_CHECKING, Any
+
+from fuseline.errors import UnsupportedError
+from fuseline.runtime.function import Function
+
+if TYPE_CHECKING:
+    from fuseline.export.examples import Dynamic
+    from fuseline.formats.source import Port, Source
+    from fuseline.ir.graph import Graph
+    from fuseline.runtime.code_cache import VersionKey
+    from fuseline.runtime.session import Session
+
+
+class Runner(abc.ABC):
+    """`function` has the versions that are a whole call, from arrays to the results. A model tries it first."""
+
+    def __init__(self, session: Session, inputs: Iterable[Port], outputs: Iterable[Port]) -> None:
+        self.session, self.inputs, self.outputs = session, tuple(inputs), tuple(outputs)
+        self.function = Function(session)
+
+    @abc.abstractmethod
+    def call(self, inputs: tuple[Any, ...], named_inputs: dict[str, Any]) -> Any: ...
+
+    @abc.abstractmethod
+    def source(self) -> Source:
+        """The graph and weights as they are now."""
+
+    def whole_calls(self) -> Collection[VersionKey]:
+        """The keys of the versions that are a whole call of `source`."""
+        return ()
+
+    def trace(self, examples: Any, dynamic: Dynamic) -> tuple[Graph, list[str]]:
+        """The primitive graph to export, and its outputs' names."""
+        raise UnsupportedError("this kind of model cannot be exported")
+
+    # Only a module has attributes and members.
+
+    def names(self) -> Iterable[str]:
+        return ()
+
+    def attribute(self, name: str, model: Any) -> Any:
+        raise AttributeError(f"the model has no attribute '{name}'")
+
+    def assign(self, name: str, value: Any) -> bool:
+        """Tells whether there is such an attribute."""
+        return False
+
+    def member(self, key: int | str) -> Any:
+        raise TypeError("only a TorchScript module has members")
+
+    def __str__(self) -> str:
+        return f"({', '.join(port.name for port in self.inputs)})"

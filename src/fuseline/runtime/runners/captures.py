@@ -1,0 +1,107 @@
+"""A model from `fuseline.compile` once it has been saved: its captures, without the function that they came from."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fuseline.errors import InputError
+from fuseline.formats.program import ModuleSource
+from fuseline.formats.source import Source
+from fuseline.ir.objects import Item, map_leaves
+from fuseline.ir.types import TensorType
+from fuseline.prims.define import Array
+from fuseline.runtime.runner import Runner
+from fuseline.runtime.runners.methods import ModuleHost
+from fuseline.runtime.session import Session
+from fuseline.runtime.tensors import from_torch, is_torch_tensor, surrounding_autocast, to_tensors
+
+CAPTURES, PARAMETERS = "fuseline.captures", "fuseline.parameters"  # Constants of the module's class.
+_REMEMBERED_CALLS = 4096
+
+
+class Capture(NamedTuple):
+    """`arguments` has each argument by name or position, with a type in place of each tensor.
+
+    `method` takes those tensors in order, and `guard` the sizes and the strides of each. Each leaf of `result` is the
+    place of one of the method's results. `autocast` names the dtype of the autocast that it was captured in.
+    """
+
+    arguments: dict[str | int, Item]
+    guard: str
+    method: str
+    result: Item
+    autocast: str | None = None
+
+
+class SavedCaptureRunner(Runner):
+    def __init__(self, source: ModuleSource, session: Session) -> None:
+        super().__init__(session, source.inputs, source.outputs)
+        self._module, constants = ModuleHost(source, session), source.root.script_class.constants
+        self._captures = [Capture(*capture) for capture in constants[CAPTURES]]
+        self._parameters: tuple[str, ...] = constants[PARAMETERS]
+        self._admitted: dict[Hashable, bool] = {}
+
+    def call(self, inputs: tuple[Any, ...], named_inputs: dict[str, Any]) -> Any:
+        arguments, autocast = by_name(self._parameters, inputs, named_inputs), surrounding_autocast()
+        for capture in self._captures:
+            tensors: list[Any] = []
+            if capture.autocast != autocast or not _matches(capture.arguments, arguments, tensors):
+                continue
+            converted = {id(x): from_torch(x) for x in tensors if is_torch_tensor(x)}
+            arrays = [converted.get(id(x), x) for x in tensors]
+            if self._admits(capture, arrays):
+                results = self._call(capture.method, arrays)
+                flat = results if isinstance(results, tuple) else (results,)
+                return map_leaves(capture.result, (to_tensors(flat) if converted else flat).__getitem__)
+        given = ", ".join(f"{name}={map_leaves(value, _describe)}" for name, value in arguments.items())
+        within = f" under {autocast} autocast" if autocast else ""
+        raise InputError(
+            f"the call ({given}){within} fits none of the saved model's {len(self._captures)} captures. "
+            "Make such a call on the model from fuseline.compile, and save it again"
+        )
+
+    def _call(self, name: str, arrays: list[Array]) -> Any:
+        return self._module.method(self._module.source.root, name)(*arrays)
+
+    def _admits(self, capture: Capture, arrays: list[Array]) -> bool:
+        key = capture.guard, *[(array.shape, array.strides) for array in arrays]
+        if (answer := self._admitted.get(key)) is None:
+            if len(self._admitted) >= _REMEMBERED_CALLS:
+                self._admitted.clear()
+            guard = self._module.source.root.script_class.methods[capture.guard]
+            lists = [part for x in arrays for part in (list(x.shape), [step // x.itemsize for step in x.strides])]
+            answer = self._admitted[key] = bool(self._module.host.call(guard.graph, [None, *lists])[0][0])
+        return answer
+
+    def source(self) -> Source:
+        return self._module.source
+
+
+def by_name(parameters: tuple[str, ...], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str | int, Any]:
+    """An argument that has no parameter of its own goes by its position."""
+    named: dict[Any, Any] = {parameters[place] if place < len(parameters) else place: x for place, x in enumerate(args)}
+    if twice := named.keys() & kwargs.keys():
+        raise InputError(f"input '{min(twice)}' was given twice")
+    return {**named, **kwargs}
+
+
+def _matches(wanted: Item, given: Any, tensors: list[Any]) -> bool:
+    """Adds the tensors that `given` holds to `tensors`."""
+    if isinstance(wanted, TensorType):
+        array = from_torch(given) if is_torch_tensor(given) else given
+        tensors.append(given)
+        return isinstance(array, np.ndarray) and (array.dtype, array.ndim) == (wanted.dtype, len(wanted.shape or ()))
+    if isinstance(wanted, dict):
+        is_alike = isinstance(given, Mapping) and given.keys() == wanted.keys()
+        return is_alike and all(_matches(wanted[key], given[key], tensors) for key in wanted)
+    if isinstance(wanted, (list, tuple)):
+        is_alike = isinstance(given, list if isinstance(wanted, list) else tuple) and len(given) == len(wanted)
+        return is_alike and all(_matches(a, b, tensors) for a, b in zip(wanted, given, strict=True))
+    return type(given) is type(wanted) and repr(given) == repr(wanted)  # Text tells -0.0 from 0.0, and matches NaN.
+
+
+def _describe(leaf: Any) -> Any:
+    return f"{leaf.dtype}{list(leaf.shape)}" if isinstance(leaf, np.ndarray) or is_torch_tensor(leaf) else leaf

@@ -1,0 +1,109 @@
+"""Runs one functional graph, as an ONNX file is. Each call is one native call, wherever it can be."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fuseline import log
+from fuseline.errors import UnsupportedError
+from fuseline.formats.source import Source
+from fuseline.ir.objects import map_leaves
+from fuseline.lower.evaluator import unknown_operators
+from fuseline.lower.lowering import History, lower
+from fuseline.ops.microsoft.define import refuse_unhandled
+from fuseline.runtime.arguments import ArgumentReader, as_array, check_against, match_arguments
+from fuseline.runtime.compiler import compiling
+from fuseline.runtime.function import Function
+from fuseline.runtime.runner import Runner
+from fuseline.runtime.session import Session
+from fuseline.runtime.tensors import is_torch_tensor, row_major, to_torch
+from fuseline.runtime.tracer import Tracer
+
+if TYPE_CHECKING:
+    from fuseline.export.examples import Dynamic
+    from fuseline.ir.graph import Graph
+    from fuseline.runtime.code_cache import VersionKey
+    from fuseline.runtime.host.interpreter import Host
+
+
+class GraphRunner(Runner):
+    def __init__(self, source: Source, session: Session, is_whole_call: bool = False) -> None:
+        super().__init__(session, source.inputs, source.outputs)
+        refuse_unhandled(graph := source.graph)
+        self._source, self._history = source, (history := History())
+        tracer = Tracer(lambda inputs: (lower(graph, inputs, history), None), source.inputs, session.bounds)
+        self.function = Function(session, tracer, is_whole_call)
+        self._overriding: dict[frozenset[str], GraphRunner] = {}
+        self._host: Host | None = None  # Set once the graph has proved not to be one native call.
+        ports = (*source.inputs, *source.outputs)
+        if unknown_operators(graph.walk()) or any(port.containers or port.dtype == object for port in ports):
+            self._host = self._make_host()
+
+    def call(self, inputs: tuple[Any, ...], named_inputs: dict[str, Any]) -> Any:
+        if overridden := frozenset(port.name for port in self._source.defaults if port.name in named_inputs):
+            if overridden not in self._overriding:
+                self._overriding[overridden] = GraphRunner(self._source.overriding(overridden), self.session)
+            return self._overriding[overridden].call(inputs, named_inputs)
+        arguments = match_arguments(self.inputs, inputs, named_inputs)
+        if self._host is not None:
+            return self._call_on_host(self._host, arguments)
+        try:
+            _, results = self.function.call(list(map(as_array, arguments, self.inputs)))
+        except UnsupportedError as error:
+            log.write("partitions", f"the graph is not one native call: {error}")
+        else:
+            return map_leaves(results, to_torch) if any(map(is_torch_tensor, arguments)) else results
+        results = self._call_on_host(host := self._make_host(), arguments)
+        self._host = host  # Only now: a call that is refused must not slow down those that are not.
+        return results
+
+    def _make_host(self) -> Host:
+        with compiling():
+            from fuseline.runtime.host.interpreter import Host
+            from fuseline.runtime.host.onnx_fallback import OnnxFallback
+
+            pairs = zip(self._source.graph.inputs, self.inputs, strict=True)
+            ports = {value: port for value, port in pairs if not port.containers}
+            host = Host(self.session, ports, OnnxFallback, history=self._history, is_functional=True)
+            host.fallback.check(self._source.graph)
+            return host
+
+    def _call_on_host(self, host: Host, arguments: Sequence[Any]) -> Any:
+        reader, taken = ArgumentReader(), []
+        for value, port in zip(arguments, self.inputs, strict=True):
+            if "map" in port.containers:
+                raise UnsupportedError(f"input '{port.name}' is a map, which is not supported")
+            taken.append(item := reader.take(value, port.type, port.name))
+            if isinstance(item, np.ndarray):  # A sequence's declared shape is often that of only its first tensor.
+                check_against(port, item)
+
+        def hand_out(x: Any) -> Any:
+            """The host's results may share memory with each other, with the inputs and with the model's constants."""
+            x = None if x is None else np.array(x, order="C")
+            return to_torch(x) if reader.has_torch and x is not None and x.dtype != object else x
+
+        outputs = map_leaves(host.call(self._source.graph, taken)[0], hand_out)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def source(self) -> Source:
+        return self._source
+
+    def whole_calls(self) -> Collection[VersionKey]:
+        return self.session.code.whole_calls
+
+    def trace(self, examples: Any, dynamic: Dynamic) -> tuple[Graph, list[str]]:
+        from fuseline.export import trace_for_export
+        from fuseline.export.examples import make_examples, split_examples
+
+        for port in (*self.inputs, *self.outputs):
+            if port.containers or port.encoding is not None:
+                raise UnsupportedError(f"cannot export '{port.name}': it is {port.encoding or 'not a tensor'}")
+        arguments = match_arguments(self.inputs, *split_examples(examples))
+        arrays = [row_major(as_array(value, port)) for value, port in zip(arguments, self.inputs, strict=True)]
+        for port, array in zip(self.inputs, arrays, strict=True):
+            check_against(port, array)
+        inputs = make_examples(self.inputs, arrays, dynamic, [port.name for port in self.inputs])
+        return trace_for_export(lambda xs: lower(self._source.graph, xs), inputs), [port.name for port in self.outputs]

@@ -1,0 +1,138 @@
+"""A module's objects while they run: their methods, and the host that all of those share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fuseline.formats.program import ModuleSource
+from fuseline.formats.source import Port, Source
+from fuseline.ir.graph import Value
+from fuseline.ir.objects import Item, ScriptFunction, ScriptObject, map_leaves
+from fuseline.ops.script.autocast import under_autocast
+from fuseline.passes.bounds_deduction import bounded_shape
+from fuseline.runtime.arguments import ArgumentReader, match_arguments
+from fuseline.runtime.compiler import COMPILING
+from fuseline.runtime.function import Function, Version
+from fuseline.runtime.host import reshapes
+from fuseline.runtime.host.interpreter import Host
+from fuseline.runtime.host.torch_fallback import TorchFallback
+from fuseline.runtime.session import Session
+from fuseline.runtime.tensors import is_torch_tensor, surrounding_autocast, to_tensors
+
+
+class Method:
+    """A method bound to its object.
+
+    `whole_calls` has each version that turned out to be all of a call, so that the next can skip the interpreter.
+    """
+
+    def __init__(self, module: ModuleHost, owner: ScriptObject, function: ScriptFunction) -> None:
+        self.whole_calls = Function(module.session)
+        self._module, self._owner, self.function = module, owner, function
+        self._inputs = function.graph.inputs[1:]
+        self._defaults = {name: value for name, value in function.defaults.items() if name in function.parameters}
+        optional = dict.fromkeys(self._defaults, ("optional",))
+        self._ports = [Port(name, containers=optional.get(name, ())) for name in function.parameters[1:]]
+        for value, port in zip(self._inputs, Source.from_graph(function.graph).inputs[1:], strict=True):
+            is_open = module.session.bounds and port.shape is None
+            module.ports[value] = replace(port, shape=bounded_shape(value)) if is_open else port
+
+    def __call__(self, /, *inputs: Any, **named_inputs: Any) -> Any:
+        found = None if named_inputs else self.whole_calls.run(inputs)
+        return found[1] if found else self.call(inputs, named_inputs)
+
+    def arguments(self, inputs: tuple[Any, ...], named_inputs: Mapping[str, Any], reader: ArgumentReader) -> list[Item]:
+        module, args = self._module, []
+        is_complete = len(inputs) == len(self._ports) and not named_inputs
+        given = inputs if is_complete else match_arguments(self._ports, inputs, named_inputs)
+        for place, (value, port, item) in enumerate(zip(self._inputs, self._ports, given, strict=True)):
+            if place >= len(inputs) and port.name not in named_inputs:
+                module.host.state.adopt(default := self._defaults[port.name])
+                args.append(default)
+            else:
+                args.append(reader.take(item, value.type, port.name))
+        return args
+
+    def call(self, inputs: tuple[Any, ...], named_inputs: Mapping[str, Any]) -> Any:
+        module, reader = self._module, ArgumentReader()
+        is_complete = len(inputs) == len(self._ports) and not named_inputs
+        args = [self._owner, *self.arguments(inputs, named_inputs, reader)]
+        gives_tensors = reader.has_torch or (module.prefers_torch and not reader.has_arrays)
+        dtype = surrounding_autocast() if gives_tensors else None
+        function = self._under_autocast(dtype) if dtype else self.function
+        try:
+            results, version = module.host.call(function.graph, args)
+        finally:
+            if changes := reshapes.CHANGES.get():
+                reshapes.CHANGES.set(())
+                for given, array in reader.converted.values():  # An array keeps its shape, as one does in PyTorch.
+                    if is_torch_tensor(given) and (changed := reshapes.apply(changes, array)) is not array:
+                        given.data = to_tensors(changed)
+        if version is not None and is_complete and not dtype and (inputs or not module.prefers_torch):
+            self.whole_calls.add(version)
+            module.note_whole_call(self, version)
+        result = results[0] if len(results) == 1 else tuple(results) or None
+        result = result if version is not None else map_leaves(result, module.hand_out)
+        return to_tensors(result) if gives_tensors else result
+
+    def _under_autocast(self, dtype: str) -> ScriptFunction:
+        function, ports = under_autocast(self.function, dtype, dtype), self._module.ports
+        ports.update(zip(function.graph.inputs[1:], map(ports.__getitem__, self._inputs), strict=True))
+        return function
+
+
+class ModuleHost:
+    """`stored_method` is the one whose whole calls a file may offer in place of calls of the model.
+
+    `as_model` gives what a caller gets for one of the module's objects.
+    """
+
+    def __init__(self, source: ModuleSource, session: Session, prefers_torch: bool = False) -> None:
+        self.source, self.session, self.prefers_torch = source, session, prefers_torch
+        self.ports: dict[Value, Port] = {}
+        self.stored_method: Method | None = None
+        self.as_model: Callable[[ScriptObject], Any] = lambda target: target
+        self._methods: dict[tuple[ScriptObject, str], Method] = {}
+        self.host = Host(session, self.ports, TorchFallback, self._forget_whole_calls)
+        self.host.fallback.check(source.graph)
+        for target, state in source.unrestored:
+            restorer = Host(session, {}, TorchFallback)
+            restorer.state.adopt(target)
+            restorer.call(target.script_class.methods["__setstate__"].graph, [target, state])
+        self.host.state.adopt(source.root)
+
+    def _forget_whole_calls(self) -> None:
+        for method in self._methods.values():
+            method.whole_calls.clear()
+
+    def note_whole_call(self, method: Method, version: Version) -> None:
+        """With such a version, the next process can answer the call without reading the module."""
+        code = self.session.code
+        if method is self.stored_method and version.key not in code.whole_calls and self.is_as_loaded:
+            with COMPILING:
+                code.whole_calls.add(version.key)
+                self.session.on_new_code(self.session)
+
+    def source_to_cache(self) -> Source | None:
+        """Cache the graph only for a module that runs as one native call. Any other is traced at each start anyway."""
+        return self.source if self.is_as_loaded and self.session.code.whole_calls else None
+
+    @property
+    def is_as_loaded(self) -> bool:
+        """Whether its file would give this state again. A `__setstate__` may have drawn random numbers."""
+        return not self.host.state.has_changed and not self.source.unrestored
+
+    def method(self, owner: ScriptObject, name: str) -> Method:
+        if (owner, name) not in self._methods:
+            self._methods[owner, name] = Method(self, owner, owner.script_class.methods[name])
+        return self._methods[owner, name]
+
+    def hand_out(self, value: Item) -> Item:
+        """A leaf as a caller gets it. VersionData code has folded the weights, so a caller never gets their memory."""
+        if isinstance(value, np.ndarray) and self.host.state.is_constant(value):
+            return value.copy()
+        return self.as_model(value) if isinstance(value, ScriptObject) else value

@@ -1,0 +1,184 @@
+"""The disk cache: a `.fsl` file for each model, build, CPU and set of options, written behind the caller's back."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import threading
+import time
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING
+
+from fuseline import log
+from fuseline.errors import FuselineError
+from fuseline.formats.external import data_folders, locate
+from fuseline.formats.fsl.container import Reader
+from fuseline.runtime.compiler import COMPILING
+from fuseline.runtime.store import file, native
+from fuseline.runtime.store.content import Content
+from fuseline.runtime.store.folder import Store
+
+if TYPE_CHECKING:
+    from fuseline.formats import ModelFile, Source
+    from fuseline.runtime.code_cache import VersionData
+    from fuseline.runtime.session import Session
+
+_QUIET_SECONDS = 0.25  # Compilations come in bursts, and the first call has yet to run.
+_MOST_WAITING = 2  # An entry that is due keeps its model in memory.
+_SHOW_COMPILATION = ("passes", "ir", "verify")
+
+_writers: dict[threading.Thread, CacheEntry] = {}
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_writers.clear)
+
+
+def finish_writing(prefix: str = "") -> None:
+    """Wait for the entries that are due."""
+    for thread, entry in list(_writers.items()):
+        if entry.prefix.startswith(prefix):
+            entry.hurry.set()
+            thread.join()
+
+
+class CacheEntry:
+    """Its name is `prefix`, which is quick to work out, and then the digest of the model's content.
+
+    So a model that the cache has never met is not hashed until it has given its first result. An entry repeats
+    its name inside, since in a shared folder another user could rename one.
+    """
+
+    def __init__(self, model: ModelFile, session: Session, store: Store) -> None:
+        self._store, self._content = store, Content(model, store)
+        self._bytes = None if self._content.path else bytes(model)  # type: ignore[arg-type]
+        self._externals: dict[str, Content] = {}
+        self._built: Source | None = None
+        self._due: float | None = None
+        self._writer: threading.Thread | None = None
+        self.hurry = threading.Event()
+        options = [self._content.size, native.tag_of(session.target), session.threads, session.bounds]
+        self.prefix = hashlib.sha256(json.dumps(options, sort_keys=True).encode()).hexdigest()[:16]
+
+    @classmethod
+    def of(cls, model: ModelFile, session: Session) -> CacheEntry | None:
+        """None where there is to be no cache."""
+        store = Store.default()
+        if store is None or session.target.guard_pages or any(map(log.is_on, _SHOW_COMPILATION)):
+            return None
+        is_file = isinstance(model, (str, os.PathLike)) and os.path.isfile(model)
+        with suppress(OSError):
+            return cls(model, session, store) if is_file or isinstance(model, (bytes, bytearray)) else None
+        return None
+
+    @property
+    def _key(self) -> str:
+        return f"{self.prefix}-{self._content.digest}.fsl"
+
+    @property
+    def _contents(self) -> tuple[Content, ...]:
+        return self._content, *self._externals.values()
+
+    def find(self) -> file.SavedFile | None:
+        finish_writing(self.prefix)
+        with suppress(OSError, FuselineError):
+            if not self._store.has_any(self.prefix):
+                return None
+            with self._store.open(self._key, is_public=True) as stream:
+                reader = Reader.mapping(stream, "the cached model", partial(self._store.discard, self._key))
+            digests = reader.index.get("externals", {})
+            externals = {name: self._external(name) for name in digests}
+            if reader.index.get("key") == self._key and all(externals[name].digest == x for name, x in digests.items()):
+                self._externals = externals
+                if self._content.path and not self._is_public:  # The model has become private, or a copy of it is.
+                    self._store.open(self._key, is_public=False).close()
+                return file.SavedFile(reader, self._original)
+        return None
+
+    @property
+    def _is_public(self) -> bool:
+        return all(content.is_public for content in self._contents)
+
+    def _external(self, name: str) -> Content:
+        """By the reader's own rule, so that the cache serves no model that the reader would refuse."""
+        if self._content.path is None:
+            raise FuselineError("a model that is given as bytes has no external data")
+        return Content(locate(name, data_folders(self._content.path)), self._store)
+
+    def _original(self) -> ModelFile | None:
+        return (self._content.path or self._bytes) if all(x.is_unchanged() for x in self._contents) else None
+
+    def watch(self, source: Source, started: int) -> bool:
+        """Take note of the files that `source` was read from since `started`. Tells whether they stood still."""
+        with suppress(OSError, FuselineError):
+            self._externals = {name: self._external(name) for name in source.external_files}
+            is_settled = all(content.was_settled(started) for content in self._externals.values())
+            return is_settled and self._content.is_unchanged()
+        return False
+
+    def follow(self, session: Session) -> None:
+        """Store what `session` compiles from now on. Not for bytes, which may have been decrypted in memory."""
+        self._bytes = None
+        if self._content.path:
+            session.on_new_code = self._schedule
+
+    def _schedule(self, session: Session) -> None:
+        """Runs under `COMPILING`, so no fork comes in the middle of what it imports and builds for the writer."""
+        from fuseline.formats.fsl.source_writer import build_functions
+
+        if (source := session.source_to_cache()) is not None and source is not self._built:
+            with suppress(FuselineError, RuntimeError):  # It cannot be saved, or another thread is changing it.
+                build_functions(source)
+                self._built = source
+        self._due = time.monotonic() + _QUIET_SECONDS
+        if self._writer not in _writers:
+            self.hurry = threading.Event()
+            self._writer = threading.Thread(target=self._work, args=(session,), name="fuseline-cache", daemon=False)
+            with suppress(RuntimeError):  # The interpreter is exiting, or has no thread to spare.
+                self._writer.start()
+                _writers[self._writer] = self
+            for entry in list(_writers.values())[:-_MOST_WAITING]:
+                entry.hurry.set()
+
+    def _work(self, session: Session) -> None:
+        try:
+            while True:
+                with COMPILING:
+                    due, is_urgent = self._due, self.hurry.is_set() or not threading.main_thread().is_alive()
+                    if due is None:
+                        del _writers[threading.current_thread()]
+                        return
+                    self._due = None if is_urgent or time.monotonic() >= due else due
+                    is_time = self._due is None
+                if is_time:
+                    self._write(session)
+                else:
+                    self.hurry.wait(_QUIET_SECONDS / 5)
+        finally:
+            _writers.pop(threading.current_thread(), None)
+
+    def _write(self, session: Session) -> None:
+        """With the source if it can be. Without one, only partitions can be found again, by tracing."""
+        source, versions = session.source_to_cache(), session.code.everything()
+        if source is not None and source is self._built and self._save(session, source, versions):
+            return
+        if (partitions := [data for data in versions if data.key.digest]) and session.stats.compilations:
+            self._save(session, None, partitions)
+
+    def _save(self, session: Session, source: Source | None, versions: list[VersionData]) -> bool:
+        weights = {array.ctypes.data: array.nbytes for version in versions for array in version.weights.values()}
+        size = sum(weights.values()) + (sum(content.size for content in self._contents) if source else 0)
+        whole_calls = session.code.whole_calls if source else ()
+        try:
+            # Modules are imported late, so after an upgrade in place this process may be a mixture of two builds.
+            if native.digest_of_package() != native.running_build():
+                raise FuselineError("Fuseline's own files have changed since the process started")
+            key, externals = self._key, {name: content.digest for name, content in self._externals.items()}
+            with self._store.writing(key, size, self._is_public) as stream:
+                file.write(stream, source, versions, whole_calls, session, key=key, externals=externals)
+                if source is not None and session.source_to_cache() is None:
+                    raise FuselineError("the module changed while it was being written")
+        except (OSError, MemoryError, RuntimeError, FuselineError) as error:  # A dictionary may change as it is read.
+            log.write("cache", f"{'the code' if source is None else 'the model'} was not stored: {error}")
+            return False
+        return True

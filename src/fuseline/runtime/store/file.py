@@ -1,0 +1,99 @@
+"""A `.fsl` file as a whole: writing one, and what can be had from one without reading its graph."""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, BinaryIO
+
+from fuseline import formats
+from fuseline.errors import FormatError
+from fuseline.formats.fsl.container import MAGIC, Json, Reader, Writer, reporting_damage
+from fuseline.formats.fsl.signature import decode_port, encode_port
+from fuseline.runtime.store import native
+
+if TYPE_CHECKING:
+    from fuseline.formats import ModelFile, Source
+    from fuseline.runtime.code_cache import VersionData, VersionKey
+    from fuseline.runtime.session import Session
+
+
+def write(
+    file: BinaryIO,
+    source: Source | None,
+    versions: Sequence[VersionData],
+    whole_calls: Collection[VersionKey],
+    session: Session,
+    **more: Json,
+) -> None:
+    """Only an entry of the disk cache can be without a `source`."""
+    from fuseline.formats.fsl.source_writer import write_source
+
+    writer, index = Writer(file), {"bounds": session.bounds, **more}
+    if session.requested_threads == 1:
+        index["threads"] = 1
+    if versions:  # First, so that a start reads one stretch of the file.
+        tag, threads = native.tag_of(session.target), session.threads
+        index["native"] = {
+            "tag": tag,
+            "threads": threads,
+            "versions": native.write_versions(versions, whole_calls, writer),
+        }
+    if source is not None:
+        index["inputs"], index["outputs"] = (list(map(encode_port, ports)) for ports in (source.inputs, source.outputs))
+        index["source"] = write_source(source, writer)
+    writer.finish(index)
+
+
+class SavedFile:
+    """For a file of the cache, `original` gives what it stands for, unless that has changed since."""
+
+    def __init__(self, reader: Reader, original: Callable[[], ModelFile | None] | None = None) -> None:
+        self.reader, self._original = reader, original
+        with reporting_damage(reader.label):
+            self.has_source = "source" in reader.index
+            self.inputs = tuple(map(decode_port, reader.index.get("inputs", ())))
+            self.outputs = tuple(map(decode_port, reader.index.get("outputs", ())))
+            self.threads = 1 if reader.index.get("threads") == 1 else None
+            self.bounds = {name: int(size) for name, size in reader.index["bounds"].items()}
+
+    @classmethod
+    def open(cls, model: ModelFile) -> SavedFile | None:
+        """None for anything but a `.fsl` file. The other readers say what is wrong with that."""
+        if isinstance(model, (bytes, bytearray, memoryview)):
+            return cls(Reader.copying(io.BytesIO(model), "the saved model")) if model[: len(MAGIC)] == MAGIC else None
+        if not isinstance(model, (str, os.PathLike)) or not os.path.isfile(model):
+            return None
+        try:
+            with open(model, "rb") as file:
+                return cls(Reader.copying(file, f"'{model}'")) if file.read(len(MAGIC)) == MAGIC else None
+        except OSError as error:
+            raise FormatError(f"cannot read '{model}': {error.strerror or error}") from None
+
+    def source(self) -> Source:
+        from fuseline.formats.fsl.source_reader import read_source
+
+        if not self.has_source:
+            raise FormatError(f"{self.reader.label} holds no graph. If it is from the disk cache, load the original")
+        try:
+            return read_source(self.reader, self.inputs, self.outputs)
+        except FormatError:
+            if self._original is None:
+                raise
+        if (original := self._original()) is None:
+            raise FormatError("the model's file has changed, and its cached copy is damaged. Load it again")
+        saved = SavedFile.open(original)
+        return saved.source() if saved else formats.read(original)
+
+    def offer_code(self, session: Session) -> bool:
+        """Offer the session this file's code, if that fits it and is whole. Tells whether it did."""
+        with suppress(FormatError), reporting_damage(self.reader.label):
+            code = self.reader.index["native"]
+            # Code that was made for several threads runs on any number of them.
+            is_wide_enough = code["threads"] > 1 or session.threads == 1
+            if code["tag"] == native.tag_of(session.target) and self.bounds == session.bounds and is_wide_enough:
+                session.code.add_stored(native.read_versions(code["versions"], self.reader))
+                return True
+        return False

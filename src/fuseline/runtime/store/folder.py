@@ -1,0 +1,100 @@
+"""The cache's folder: files by key, which no other user can have written or may read beyond their model."""
+
+from __future__ import annotations
+
+import os
+import re
+import stat
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from fuseline import files, system
+from fuseline.errors import FuselineError
+
+_DEFAULT_MEGABYTES = 4096
+_ABANDONED_SECONDS = 3600
+_OURS = re.compile(r"[0-9a-f]{16}-[0-9a-f]{64}\.fsl|[0-9a-f]{32}\.(id|copy)")
+_DRAFT = re.compile(rf"({_OURS.pattern})\.[0-9a-f]{{16}}\.tmp")
+_IS_POSIX = os.name == "posix"
+_PRIVATE, _PUBLIC = (0o400, 0o444) if _IS_POSIX else (0o600, 0o600)  # Windows cannot replace a read-only file.
+
+
+class Store:
+    """Files are renamed into place and never changed, so processes can share the folder and map what it holds."""
+
+    def __init__(self, folder: Path, limit: int) -> None:
+        self._folder, self._limit = folder, limit
+
+    @classmethod
+    def default(cls) -> Store | None:
+        """None where the cache is turned off, or has no folder."""
+        text = os.environ.get("FUSELINE_CACHE_MB", "").strip() or str(_DEFAULT_MEGABYTES)
+        if not text.isdecimal():
+            raise FuselineError(f"FUSELINE_CACHE_MB is '{text}', but must be a whole number. 0 turns the cache off")
+        folder = system.cache_folder()
+        return cls(folder, int(text) << 20) if folder and int(text) else None
+
+    def has_any(self, prefix: str) -> bool:
+        return any(self._folder.glob(f"{prefix}*"))
+
+    def open(self, key: str, is_public: bool) -> BinaryIO:
+        """Raises `OSError` unless there is such a file, and only this user or root can have written it.
+
+        It counts as a use of the file, and makes it private if its model has become so.
+        """
+        flags = os.O_NOFOLLOW | os.O_NONBLOCK if _IS_POSIX else 0
+        file = open(self._folder / key, "rb", opener=lambda name, given: os.open(name, given | flags))  # noqa: SIM115
+        status = os.fstat(file.fileno())
+        is_foreign = _IS_POSIX and (status.st_uid not in (0, os.geteuid()) or status.st_mode & 0o022)
+        if is_foreign or not stat.S_ISREG(status.st_mode):
+            file.close()
+            raise PermissionError(f"another user may have written '{self._folder / key}'")
+        with suppress(OSError):
+            if _IS_POSIX and not is_public and status.st_mode & 0o044:
+                os.chmod(file.fileno(), _PRIVATE)
+            now = time.time_ns()  # The file system's own clock ticks too slowly to order uses.
+            os.utime(file.fileno() if _IS_POSIX else self._folder / key, ns=(now, now))
+        return file
+
+    @contextmanager
+    def writing(self, key: str, size: int, is_public: bool) -> Iterator[BinaryIO]:
+        """Makes room for about `size` bytes first."""
+        if size > self._limit:
+            raise OSError(f"it could take {size >> 20} MB, which is more than FUSELINE_CACHE_MB")
+        self._folder.mkdir(0o700, parents=True, exist_ok=True)
+        self._trim(self._limit - size)
+        with files.replacing(self._folder / key, mode=_PUBLIC if is_public else _PRIVATE) as file:
+            yield file
+        self.open(key, is_public).close()
+        self._trim(self._limit)
+
+    def get(self, key: str, is_public: bool) -> bytes | None:
+        with suppress(OSError), self.open(key, is_public) as file:
+            return file.read()
+        return None
+
+    def put(self, key: str, data: bytes, is_public: bool) -> None:
+        with suppress(OSError), self.writing(key, len(data), is_public) as file:
+            file.write(data)
+
+    def discard(self, key: str) -> None:
+        with suppress(OSError):
+            (self._folder / key).unlink()
+
+    def _trim(self, limit: int) -> None:
+        """Remove the files that were used longest ago, and only ever files of the cache's own naming."""
+        found = []
+        for path in self._folder.iterdir():
+            with suppress(OSError):
+                status = path.lstat()
+                if _OURS.fullmatch(path.name):
+                    found.append((status.st_mtime_ns, status.st_size, path.name))
+                elif _DRAFT.fullmatch(path.name) and status.st_mtime < time.time() - _ABANDONED_SECONDS:
+                    self.discard(path.name)
+        total = 0
+        for _, size, key in sorted(found, reverse=True):
+            if (total := total + size) > limit:
+                self.discard(key)

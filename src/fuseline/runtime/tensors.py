@@ -1,0 +1,87 @@
+"""Arrays as native code takes them, and to and from PyTorch's tensors."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fuseline.cpu.launch.executable import canonical_dtype
+from fuseline.errors import InputError
+from fuseline.ir.objects import Item, map_leaves, memory_owner
+from fuseline.ir.types import BFLOAT16, INT16
+
+if TYPE_CHECKING:
+    from fuseline.prims.define import Array
+
+
+def row_major(array: Array) -> Array:
+    """`array` as a native entry takes it, copied only if it must be."""
+    dtype = canonical_dtype(array.dtype) if array.dtype.kind in "biufV" and array.dtype.names is None else array.dtype
+    return np.asarray(array, dtype, order="C").view(dtype)
+
+
+def is_torch_tensor(value: object) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def surrounding_autocast() -> str | None:
+    """The name of the dtype of the CPU autocast that the caller is in."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.is_autocast_enabled("cpu"):
+        return None
+    return str(torch.get_autocast_dtype("cpu")).removeprefix("torch.")
+
+
+def from_torch(tensor: Any) -> Array:
+    torch = sys.modules["torch"]
+    try:
+        plain = tensor.detach().cpu().resolve_conj().resolve_neg()
+        array: Array = (
+            plain.view(torch.int16).numpy().view(BFLOAT16) if plain.dtype == torch.bfloat16 else plain.numpy()
+        )
+    except (TypeError, RuntimeError) as error:
+        raise InputError(f"a tensor must be dense and hold its elements. {_remedy(tensor) or error}") from None
+    return array
+
+
+def _remedy(tensor: Any) -> str:
+    if tensor.is_meta:
+        return "This one is on the meta device, so it has none"
+    if tensor.is_nested:
+        return "This one is nested: pad it with torch.nested.to_padded_tensor"
+    if tensor.is_quantized:
+        return "This one is quantised: call .dequantize()"
+    return "" if tensor.layout == sys.modules["torch"].strided else f"This one is {tensor.layout}: call .to_dense()"
+
+
+def to_torch(array: Array) -> Any:
+    torch = sys.modules["torch"]
+    return (
+        torch.from_numpy(array.view(INT16)).view(torch.bfloat16) if array.dtype == BFLOAT16 else torch.from_numpy(array)
+    )
+
+
+def to_arrays(value: Item) -> Item:
+    return map_leaves(value, lambda x: from_torch(x) if is_torch_tensor(x) else x)
+
+
+def to_tensors(value: Item) -> Item:
+    """Arrays that share memory become views that PyTorch knows to share it."""
+    owners: dict[int, Item] = {}
+    return map_leaves(value, lambda x: _to_tensor(x, owners) if isinstance(x, np.ndarray) else x)
+
+
+def _to_tensor(array: Item, owners: dict[int, Item]) -> Item:
+    if not array.flags.writeable or min(array.strides, default=0) < 0:
+        return to_torch(array.copy())
+    owner, tensor = memory_owner(array), to_torch(array)
+    if owner is array:
+        return owners.setdefault(id(owner), tensor)
+    if isinstance(owner, np.ndarray) and owner.dtype == array.dtype and owner.flags.c_contiguous:
+        owner = owners.setdefault(id(owner), to_torch(owner))
+    if not is_torch_tensor(owner) or owner.dtype != tensor.dtype or not array.size:
+        return tensor
+    offset = owner.storage_offset() + (tensor.data_ptr() - owner.data_ptr()) // array.itemsize
+    return owner.as_strided(tensor.shape, tensor.stride(), offset)
