@@ -10,7 +10,6 @@ import numpy as np
 from fuseline.errors import InputError
 from fuseline.formats.source import Port
 from fuseline.ir.objects import CPU, Item, map_leaves, named_tuple
-from fuseline.ir.printer import print_type
 from fuseline.ir.types import (
     BOOL,
     BOOLEAN,
@@ -139,6 +138,8 @@ class ArgumentReader:
                 return map_leaves(value, lambda leaf: self._leaf(leaf, name))
             case ListType(TensorType(dtype)) if dtype is not None:
                 raise InputError(f"input '{name}' is a sequence: give a list of arrays, not {type(value).__name__}")
+        from fuseline.ir.printer import print_type
+
         raise InputError(f"input '{name}' must be {print_type(declared)}, not {type(value).__name__}")
 
     def _leaf(self, value: Item, name: str) -> Item:

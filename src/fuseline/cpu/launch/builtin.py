@@ -29,8 +29,8 @@ _LARGEST_FRAME = 2048
 
 
 class Builtin:
-    def __init__(self, module: Module, graph: Graph, links: Links, draws_keys: bool) -> None:
-        self._module, self._links, self._draws_keys = module, links, draws_keys
+    def __init__(self, module: Module, graph: Graph, links: Links) -> None:
+        self._module, self._links = module, links
         self._inputs, self._outputs = len(graph.inputs), len(graph.outputs)
         self._dtypes = Dtypes(tuple(value.dtype for value in (*graph.inputs, *graph.outputs)))
 
@@ -38,8 +38,9 @@ class Builtin:
         self._define_builtin()
         self._define_new_output()
         self._define_gil()
-        if self._draws_keys:
-            self._define_draw_key()
+        for name, define in ("draw_key", self._define_draw_key), ("is_interrupted", self._define_is_interrupted):
+            if name in self._module.declarations:  # Few programs call these.
+                define()
 
     def _dtype(self, table: Register, number: Number) -> Register:
         """Two words for an input or, after those, an output: NumPy's object for its dtype, and DLPack's code."""
@@ -143,6 +144,7 @@ class Builtin:
         code.call("PyEval_RestoreThread", None, memory.read_word(code.parameters[0], _THREAD_STATE, POINTER))
         code.define("end_run", optimize=False)
 
+    def _define_is_interrupted(self) -> None:
         code = Code(self._module, [POINTER], BOOL)
         code.call("end_run", None, *code.parameters)
         has_raised = code.call("PyErr_CheckSignals", INT32).ne(0)

@@ -26,6 +26,6 @@ def generate(
     schedule = Schedule(module, kernels, plan, links, threads, timed)
     schedule.define(graph, entry_symbols(graph))
     Entry(module, graph, schedule).define()
-    Builtin(module, graph, links, bool(schedule.streams)).define()
+    Builtin(module, graph, links).define()
     program = Program(linker.assemble(module), tuple(links.places), tuple(schedule.messages), len(schedule.kernels))
     return program, schedule.launches

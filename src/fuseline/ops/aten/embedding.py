@@ -13,9 +13,9 @@ from fuseline.ir.dims import Dim
 from fuseline.ir.types import INT64
 from fuseline.ops.aten.arguments import Ignored
 from fuseline.ops.aten.define import aten
-from fuseline.ops.aten.indexing import not_negative
 from fuseline.ops.aten.reductions import norm_over
 from fuseline.ops.composites.segments import segment_of_each, segment_sum
+from fuseline.ops.composites.selection import not_negative
 from fuseline.trace import Tensor
 
 _SUM, _MEAN, _MAX = range(3)

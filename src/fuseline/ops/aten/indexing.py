@@ -15,23 +15,12 @@ from fuseline.ops.aten.arithmetic import scaled
 from fuseline.ops.aten.define import aten
 from fuseline.ops.aten.dtypes import convert, require_float
 from fuseline.ops.composites import arithmetic
+from fuseline.ops.composites.selection import not_negative
 from fuseline.prims.define import replace_axes
-from fuseline.prims.indexing import OUT_OF_REACH
 from fuseline.prims.reductions import identity_of
 from fuseline.trace import Tensor, strides, views
 
 _COMBINERS = {"sum": "add", "add": "add", "mean": "add", "prod": "mul", "multiply": "mul", "amax": "max", "amin": "min"}
-
-
-def not_negative(index: Tensor) -> Tensor:
-    """For operators in which a negative index does not count from the end: it stays out of range.
-
-    The cost is one select inside the gather, where a separate check would be another pass.
-    """
-    if index.dtype in FLOATS or index.dtype == BOOL:
-        raise OperandError(f"indices must be integers, not {index.dtype}")
-    index = t.cast(index, INT64)
-    return t.where(index < 0, index + OUT_OF_REACH, index)
 
 
 def _coordinates(mask: Tensor) -> list[Tensor]:

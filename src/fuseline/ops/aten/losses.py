@@ -11,9 +11,10 @@ from fuseline.ops.aten import layouts
 from fuseline.ops.aten.activations import log_softmax
 from fuseline.ops.aten.arguments import Floating
 from fuseline.ops.aten.define import aten, pointwise
-from fuseline.ops.aten.indexing import gather, not_negative
+from fuseline.ops.aten.indexing import gather
 from fuseline.ops.aten.linear import pairwise_distance
 from fuseline.ops.composites import arithmetic
+from fuseline.ops.composites.selection import not_negative
 from fuseline.trace import Tensor
 
 _NONE, _MEAN, _SUM = range(3)

@@ -10,9 +10,9 @@ from fuseline.ir.types import FLOATS
 from fuseline.ops.aten import layouts
 from fuseline.ops.aten.arguments import Floating, Ints, Sizes, per_axis
 from fuseline.ops.aten.define import aten
-from fuseline.ops.aten.indexing import not_negative
 from fuseline.ops.composites import pooling
 from fuseline.ops.composites.pooling import Window
+from fuseline.ops.composites.selection import not_negative
 from fuseline.trace import Tensor
 
 

@@ -5,9 +5,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from fuseline import trace as t
+from fuseline.errors import OperandError
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
-from fuseline.ir.types import INT64
+from fuseline.ir.types import BOOL, FLOATS, INT64
+from fuseline.prims.indexing import OUT_OF_REACH
 from fuseline.trace import Tensor
 
 
@@ -94,3 +96,14 @@ def search_sorted(table: Tensor, values: Tensor, right: bool = False) -> Tensor:
         beyond = ~(found > values if right else found >= values)
         position = t.where(beyond & (probe <= size), probe, position)
     return position
+
+
+def not_negative(index: Tensor) -> Tensor:
+    """For operators in which a negative index does not count from the end: it stays out of range.
+
+    The cost is one select inside the gather, where a separate check would be another pass.
+    """
+    if index.dtype in FLOATS or index.dtype == BOOL:
+        raise OperandError(f"indices must be integers, not {index.dtype}")
+    index = t.cast(index, INT64)
+    return t.where(index < 0, index + OUT_OF_REACH, index)

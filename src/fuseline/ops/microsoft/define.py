@@ -12,7 +12,7 @@ from fuseline.errors import UnsupportedError
 from fuseline.ir import registry
 from fuseline.ir.graph import Block
 from fuseline.ir.types import NONE
-from fuseline.ops.aten.indexing import not_negative
+from fuseline.ops.composites.selection import not_negative
 from fuseline.ops.onnx.define import Definition, onnx
 from fuseline.trace import Tensor
 
@@ -66,7 +66,7 @@ def refuse_unhandled(graph: Block) -> None:
         if objections := _OBJECTIONS.get(node.kind):
             inputs = [None if value.type == NONE else value for value in node.inputs]
             attributes = {key: value for key, value in node.attrs.items() if key != registry.VERSION}
-            found |= dict.fromkeys(f"{node.kind}'s {failed_guard}" for failed_guard in objections(inputs, attributes))
+            found |= dict.fromkeys(f"{node.kind}'s {objection}" for objection in objections(inputs, attributes))
     if found:
         raise UnsupportedError(f"the model uses what Fuseline does not support: {', '.join(found)}")
 
