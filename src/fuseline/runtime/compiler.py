@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import threading
 from collections.abc import Iterator
@@ -32,7 +33,14 @@ if hasattr(os, "register_at_fork"):
 def compiling() -> Iterator[None]:
     """Around whatever reads a source, traces, compiles or links: the work that imports the rest of Fuseline."""
     with COMPILING, whole_imports(), reporting_memory():
-        yield
+        # Most of what a compilation makes lives until its end, so collecting on the way would only take time.
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_collecting:
+                gc.enable()
 
 
 def place_weights(program: Program, plan: MemoryPlan, session: Session) -> dict[Weight, Array]:

@@ -71,7 +71,7 @@ class Builtin:
         if size > _LARGEST_FRAME:
             code.call("PyMem_RawFree", None, caller)
         code.finish(result)
-        code.define("builtin", optimize=False)
+        code.define("builtin")  # Optimised, since a small model's whole call takes a microsecond.
 
     def _describe(self, table: Register, arguments: Register, tensors: Register) -> Register:
         """Fills in a descriptor for each argument. Tells whether all are row-major arrays of the right dtypes."""
@@ -133,7 +133,7 @@ class Builtin:
         memory.write_word(caller, _ARRAYS + number, array)
         memory.write_word(tensor, descriptors.DATA, memory.read_word(array, _DATA))
         code.finish(1)
-        code.define("new_output", optimize=False)
+        code.define("new_output")
 
     def _define_gil(self) -> None:
         code = Code(self._module, [POINTER])
