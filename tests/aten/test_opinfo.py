@@ -3,10 +3,12 @@
 import itertools
 import re
 from collections import defaultdict
+from pathlib import Path
 
 import pytest
 import torch
 from support.aten import CheckedCalls
+from support.refusals import assert_refusals
 from torch.utils import _pytree as pytree
 
 import fuseline
@@ -34,7 +36,7 @@ def samples(op, dtype, count):
     return offered[:: max(len(offered) // count, 1)][:count] if len(offered) > count else offered
 
 
-def tally(check, dtype, count, refusal):
+def tally(name, check, dtype, count, refusal):
     verdicts = defaultdict(list)
     for op in entries(dtype):
         try:
@@ -48,7 +50,7 @@ def tally(check, dtype, count, refusal):
             verdicts["right"].append(op.full_name)
     print({verdict: len(names) for verdict, names in verdicts.items()})
     assert not verdicts["wrong"], "\n".join(verdicts["wrong"])
-    return len(verdicts["right"])
+    assert_refusals(verdicts["refused"], Path(__file__).with_name("refused") / f"{name}.txt")
 
 
 def check_compiled(op, sample):
@@ -73,22 +75,22 @@ def check_compiled(op, sample):
 
 
 def test_compiled_entries_are_right_or_refused():
-    assert tally(check_compiled, torch.float32, 3, (UnsupportedError, InputError)) >= 350
+    tally("compiled", check_compiled, torch.float32, 3, (UnsupportedError, InputError))
 
 
 @pytest.mark.parametrize(
-    ("dtype", "mode", "options", "least"),
+    ("dtype", "mode", "options"),
     [
-        (torch.float32, torch.inference_mode, {"positional": True, "strides": True}, 490),
-        (torch.float32, torch.no_grad, {"symbolic": True}, 490),
-        (torch.int64, torch.inference_mode, {}, 380),
-        (torch.complex64, torch.inference_mode, {}, 210),
+        (torch.float32, torch.inference_mode, {"positional": True, "strides": True}),
+        (torch.float32, torch.no_grad, {"symbolic": True}),
+        (torch.int64, torch.inference_mode, {}),
+        (torch.complex64, torch.inference_mode, {}),
     ],
     ids=["torchscript", "fx-symbolic", "int64", "complex64"],
 )
-def test_each_aten_call_is_right_or_refused(dtype, mode, options, least):
+def test_each_aten_call_is_right_or_refused(dtype, mode, options, request):
     def check(op, sample):
         with mode(), CheckedCalls(**options):
             op(sample.input, *sample.args, **sample.kwargs)
 
-    assert tally(check, dtype, 6, UnsupportedError) >= least
+    tally(request.node.callspec.id, check, dtype, 6, UnsupportedError)

@@ -4,26 +4,24 @@ from pathlib import Path
 
 import pytest
 from support.onnx_suite import RANDOM, load_cases, run_case
+from support.refusals import assert_refusals
 
 from fuseline import FuselineError
 
-LEAST_PASSES = 2100
-
 
 @pytest.mark.slow
-def test_node_suite_has_no_wrong_result():
-    passed, wrong = 0, {}
+def test_node_suite_has_no_wrong_result_and_no_new_refusal():
+    refused, wrong = set(), {}
     for name, case in load_cases().items():
         try:
             run_case(case)
-            passed += 1
         except FuselineError:
-            continue
+            refused.add(name)
         except AssertionError as error:
-            wrong |= {} if RANDOM.match(name) else {name: str(error)}
-    print(f"{passed} of {len(load_cases())} cases pass")
-    assert not wrong
-    assert passed >= LEAST_PASSES
+            wrong[name] = str(error)
+    print(f"{len(load_cases()) - len(refused) - len(wrong)} of {len(load_cases())} cases pass")
+    assert not {name: error for name, error in wrong.items() if not RANDOM.match(name)}
+    assert_refusals(refused, Path(__file__).with_name("refused_cases.txt"))
 
 
 def test_operator_table_is_current():
