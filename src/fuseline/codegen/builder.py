@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from fuseline.codegen.registers import POINTER, Number, Register, literal_text, type_suffix, type_text
+from fuseline.codegen.registers import POINTER, Operand, Register, literal_text, type_suffix, type_text
 from fuseline.ir.types import BOOL, FLOATS, INT32, INT64, DType
 from fuseline.target import Target
 
@@ -49,7 +49,7 @@ class Variable:
     def get(self) -> Register:
         return self._code.effect(f"load {type_text(self._dtype, self._lanes)}, {self._slot}", self._dtype, self._lanes)
 
-    def set(self, value: Number) -> None:
+    def set(self, value: Operand) -> None:
         self._code.statement(f"store {self._code.spread(value, self._dtype, self._lanes)}, {self._slot}")
 
 
@@ -132,7 +132,7 @@ class Code:
         """Room for `size` bytes. Keep a frame under a page: Windows probes larger ones through a library call."""
         return self.stack_slot(f"[{size} x i8]", alignment=self.target.vector_bytes)
 
-    def variable(self, initial: Number, dtype: DType = INT64, lanes: int = 1) -> Variable:
+    def variable(self, initial: Operand, dtype: DType = INT64, lanes: int = 1) -> Variable:
         return Variable(self, initial if isinstance(initial, Register) else self.constant(initial, dtype, lanes))
 
     # Control flow
@@ -173,7 +173,7 @@ class Code:
         self.statement(f"br {condition}, label %{exit}, label %{onward}\n{onward}:")
 
     @contextmanager
-    def loop(self, begin: Number, end: Number, step: Number = 1, trips: float = 8) -> Iterator[Register]:
+    def loop(self, begin: Operand, end: Operand, step: Operand = 1, trips: float = 8) -> Iterator[Register]:
         """Count from `begin` up to, but not including, `end`."""
         begin, end, step = (self.spread(x, INT64, 1) for x in (begin, end, step))
         counter, top, after = self.variable(begin), self._label(), self._label()
@@ -198,7 +198,7 @@ class Code:
             left.set(bits & (bits - 1))
             yield self.pure_call("llvm.cttz.i64", bits, bits, self.constant(1, BOOL))
 
-    def finish(self, value: Number | None = None) -> None:
+    def finish(self, value: Operand | None = None) -> None:
         """Return from the function."""
         returned = "void" if value is None or self.result is None else self.spread(value, self.result, 1)
         self.statement(f"ret {returned}\n{self._label()}:")
@@ -234,7 +234,7 @@ class Code:
         elements = ", ".join(f"{type_text(dtype)} {literal_text(value, dtype)}" for value in values)
         return Register(self, f"<{elements}>", dtype, len(values))
 
-    def spread(self, x: Number, dtype: DType, lanes: int) -> Register:
+    def spread(self, x: Operand, dtype: DType, lanes: int) -> Register:
         """`x` in every one of `lanes`. A Python number takes `dtype`."""
         if not isinstance(x, Register):
             return self.constant(x, dtype, lanes)
@@ -246,13 +246,13 @@ class Code:
         first = self.insert(Register(self, "poison", x.dtype, lanes), x, 0)
         return self.shuffle(first, first, [0] * lanes)
 
-    def alike(self, *operands: Number) -> list[Register]:
+    def alike(self, *operands: Operand) -> list[Register]:
         """The operands with one number of lanes."""
         registers = [x for x in operands if isinstance(x, Register)]
         lanes = max(x.lanes for x in registers)
         return [self.spread(x, registers[0].dtype, lanes) for x in operands]
 
-    def binary(self, name: str, left: Number, right: Number) -> Register:
+    def binary(self, name: str, left: Operand, right: Operand) -> Register:
         a, b = self.alike(left, right)
         if a.dtype in FLOATS:
             name = f"f{name}"
@@ -264,7 +264,7 @@ class Code:
             name = "ashr" if a.dtype.kind == "i" else "lshr"
         return self.pure(f"{name} {a}, {b.text}", a.dtype, a.lanes, a, b)
 
-    def divide(self, left: Number, right: Number, part: str = "div") -> Register:
+    def divide(self, left: Operand, right: Operand, part: str = "div") -> Register:
         """An integer quotient or, for "rem", remainder. It may leave loops, so the divisor must never be zero."""
         a, b = self.alike(left, right)
         weight = 4 if b.literal else 10 * a.lanes
@@ -272,7 +272,7 @@ class Code:
             f"{'s' if a.dtype.kind == 'i' else 'u'}{part} {a}, {b.text}", a.dtype, a.lanes, a, b, weight=weight
         )
 
-    def compare(self, name: str, left: Number, right: Number) -> Register:
+    def compare(self, name: str, left: Operand, right: Operand) -> Register:
         a, b = self.alike(left, right)
         if a.dtype in FLOATS:
             test = "fcmp une" if name == "ne" else f"fcmp o{name}"
@@ -280,14 +280,14 @@ class Code:
             test = "icmp " + ("" if name in ("eq", "ne") else "s" if a.dtype.kind == "i" else "u") + name
         return self.pure(f"{test} {a}, {b.text}", BOOL, a.lanes, a, b)
 
-    def select(self, condition: Register, if_true: Number, if_false: Number, dtype: DType = INT64) -> Register:
+    def select(self, condition: Register, if_true: Operand, if_false: Operand, dtype: DType = INT64) -> Register:
         """`dtype` is for two Python numbers."""
         dtype = next((x.dtype for x in (if_true, if_false) if isinstance(x, Register)), dtype)
         lanes = max(x.lanes for x in (condition, if_true, if_false) if isinstance(x, Register))
         a, b = self.spread(if_true, dtype, lanes), self.spread(if_false, dtype, lanes)
         return self.pure(f"select {condition}, {a}, {b}", dtype, lanes, condition, a, b)
 
-    def intrinsic(self, name: str, *operands: Number) -> Register:
+    def intrinsic(self, name: str, *operands: Operand) -> Register:
         """`llvm.name`, whose operands and result share one type: "sqrt", "fabs", "floor", "copysign", "smin"..."""
         values = self.alike(*operands)
         return self.pure_call(f"llvm.{name}.{type_suffix(values[0].dtype, values[0].lanes)}", values[0], *values)
@@ -298,7 +298,7 @@ class Code:
         text = f"call {like.type} @{name}({_listed(arguments)})"
         return self.pure(text, like.dtype, like.lanes, *arguments, weight=weight)
 
-    def fma(self, a: Number, b: Number, c: Number) -> Register:
+    def fma(self, a: Operand, b: Operand, c: Operand) -> Register:
         """`a * b + c`, rounded once where the CPU can do that and twice where it cannot."""
         left, right, addend = self.alike(a, b, c)
         return self.intrinsic("fmuladd", a, b, c) if left.dtype in FLOATS else left * right + addend

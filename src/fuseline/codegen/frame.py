@@ -15,7 +15,7 @@ from typing import Literal, Protocol, TypeAlias
 from fuseline.codegen import memory
 from fuseline.codegen.builder import Code, Module
 from fuseline.codegen.registers import POINTER, Register
-from fuseline.codegen.sizes import Sizes
+from fuseline.codegen.sizes import SizeRegisters
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim, Symbol, likely
 from fuseline.ir.graph import Graph, Value
@@ -81,7 +81,7 @@ class Frame:
         self.graph, self.target = graph, module.target
         self.code = Code(module, [POINTER, INT64, INT64, POINTER])
         self._words, self.begin, self.end, self._scratch = self.code.parameters
-        self.sizes = Sizes(self.code, fetch=lambda symbol: self.argument(symbol, INT64))
+        self.sizes = SizeRegisters(self.code, fetch=lambda symbol: self.argument(symbol, INT64))
         self.irregular_accesses = 0
         self._arguments: dict[Argument, int] = {}
         self._scratch_bytes: Dim = 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fuseline.codegen import halves
 from fuseline.codegen.builder import Code
-from fuseline.codegen.registers import POINTER, Number, Register, type_suffix, type_text
+from fuseline.codegen.registers import POINTER, Operand, Register, type_suffix, type_text
 from fuseline.ir.types import BOOL, FLOAT32, INT32, INT64, UINT8, UINT16, DType
 
 WORD = 8
@@ -12,7 +12,7 @@ _LARGEST_VECTOR = 1024
 _AVX2_BYTES = 32
 
 
-def offset(pointer: Register, elements: Number, dtype: DType = UINT8) -> Register:
+def offset(pointer: Register, elements: Operand, dtype: DType = UINT8) -> Register:
     """`pointer` moved on by elements of `dtype`. A vector of counts gives a vector of pointers."""
     code = pointer.code
     count = elements if isinstance(elements, Register) else code.constant(elements, INT64)
@@ -124,12 +124,12 @@ def _masked_call(code: Code, action: str, data: Register, pointer: Register, arg
     return f"call {result} @{name}({', '.join(map(str, arguments))})"
 
 
-def read_word(record: Register, field: Number, dtype: DType = INT64, constant: bool = False) -> Register:
+def read_word(record: Register, field: Operand, dtype: DType = INT64, constant: bool = False) -> Register:
     """An integer or pointer from an array of machine words."""
     return load(offset(record, field, INT64), dtype, constant=constant)
 
 
-def write_word(record: Register, field: Number, value: Number) -> None:
+def write_word(record: Register, field: Operand, value: Operand) -> None:
     store(offset(record, field, INT64), record.code.spread(value, INT64, 1))
 
 
@@ -147,13 +147,13 @@ def atomic_load(pointer: Register, dtype: DType = INT64) -> Register:
     return pointer.code.effect(f"load atomic {type_text(dtype)}, {pointer} seq_cst, align 8", dtype)
 
 
-def atomic_update(action: str, pointer: Register, operand: Number) -> Register:
+def atomic_update(action: str, pointer: Register, operand: Operand) -> Register:
     """Apply "add", "and", "or" or "xchg" to a word, and give what it held before."""
     code = pointer.code
     return code.effect(f"atomicrmw {action} {pointer}, {code.spread(operand, INT64, 1)} seq_cst", INT64)
 
 
-def compare_and_swap(pointer: Register, expected: Number, replacement: Number) -> Register:
+def compare_and_swap(pointer: Register, expected: Operand, replacement: Operand) -> Register:
     """Whether the word held `expected`, and so was replaced."""
     code = pointer.code
     old, new = code.spread(expected, INT64, 1), code.spread(replacement, INT64, 1)
@@ -161,6 +161,6 @@ def compare_and_swap(pointer: Register, expected: Number, replacement: Number) -
     return code.effect(f"extractvalue {{i64, i1}} {pair.text}, 1", BOOL)
 
 
-def atomic_store(pointer: Register, word: Number) -> None:
+def atomic_store(pointer: Register, word: Operand) -> None:
     """A thread that reads this word sees all that was written before it."""
     pointer.code.statement(f"store atomic {pointer.code.spread(word, INT64, 1)}, {pointer} release, align 8")

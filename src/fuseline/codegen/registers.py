@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from fuseline.codegen.builder import Code
 
 POINTER: DType = np.dtype(object)
-Number: TypeAlias = "Register | float"
+Operand: TypeAlias = "Register | float"
 _SPELLED = {BOOL: "i1", FLOAT32: "float", FLOAT64: "double", POINTER: "ptr"}
 
 
@@ -44,13 +44,13 @@ def literal_text(value: float, dtype: DType) -> str:
     return str((int(value) + half) % (2 * half) - half)
 
 
-def _binary(name: str, reflected: bool = False) -> Callable[[Register, Number], Register]:
+def _binary(name: str, reflected: bool = False) -> Callable[[Register, Operand], Register]:
     if reflected:
         return lambda self, other: self.code.binary(name, other, self)
     return lambda self, other: self.code.binary(name, self, other)
 
 
-def _comparison(name: str) -> Callable[[Register, Number], Register]:
+def _comparison(name: str) -> Callable[[Register, Operand], Register]:
     return lambda self, other: self.code.compare(name, self, other)
 
 

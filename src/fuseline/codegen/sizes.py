@@ -19,7 +19,7 @@ def _fits_int32(dim: Dim) -> bool:
     return max(-low, high) < 2**30
 
 
-class Sizes:
+class SizeRegisters:
     """The registers that hold a function's symbols. `fetch` supplies one that nothing has bound."""
 
     def __init__(self, code: Code, fetch: Callable[[Symbol], Register] | None = None) -> None:

@@ -52,8 +52,12 @@ def _tensor(leaf: Item, name: str) -> t.Tensor:
     return numbers.to_tensor(leaf, numbers.dtype_of(leaf))
 
 
-class _Call:
-    """One call. `before` has the attributes that change, each tensor in them as an `Example`; tracing fills `after`."""
+class _MethodTracer:
+    """Traces a method, with the module's changing attributes as inputs and outputs.
+
+    `before` has those attributes' values at the start of the call, with an `Example` in place of each tensor. Tracing
+    fills `after` in the same way, for the attributes that the call assigned or wrote.
+    """
 
     def __init__(self, owner: ScriptObject, function: ScriptFunction, args: Sequence[Item]) -> None:
         self.owner, self.function, self.args = owner, function, args
@@ -152,15 +156,16 @@ def trace_method(
     leaves = [leaf for name, value in zip(names, args, strict=True) for leaf in _leaves(value, name)]
     arrays: dict[str, Any] = {name: leaf for name, leaf in leaves if isinstance(leaf, np.ndarray)}
     inputs = make_examples([Port(name) for name in arrays], list(arrays.values()), dynamic, names)
-    call = _Call(owner, function, args)
-    graph = call.trace(inputs, for_export=True)
-    if not _examples_in(call.after):
-        return graph, call.output_names
-    first = graph, call.output_names
-    while call.after.keys() - call.before.keys():
-        call.before = call.after | call.before
-        call.trace(inputs)
-    if not (later := _examples_in(call.after)):  # Only the first call sets tensors, so they are a cache and not state.
+    tracer = _MethodTracer(owner, function, args)
+    graph = tracer.trace(inputs, for_export=True)
+    if not _examples_in(tracer.after):
+        return graph, tracer.output_names
+    first = graph, tracer.output_names
+    while tracer.after.keys() - tracer.before.keys():
+        tracer.before = tracer.after | tracer.before
+        tracer.trace(inputs)
+    later = _examples_in(tracer.after)
+    if not later:  # Only the first call sets tensors, so they are a cache and not state.
         return first
-    call.before = {slot: map_leaves(value, lambda x: _allowing(x, later)) for slot, value in call.before.items()}
-    return call.trace(inputs, for_export=True), call.output_names
+    tracer.before = {slot: map_leaves(value, lambda x: _allowing(x, later)) for slot, value in tracer.before.items()}
+    return tracer.trace(inputs, for_export=True), tracer.output_names

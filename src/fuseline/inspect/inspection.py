@@ -20,20 +20,20 @@ from fuseline.runtime.tracer import Tracer
 
 @dataclass
 class Step:
-    """An input, a kernel, a branch, a loop or an output. `feeds` are the places of the steps whose results it reads."""
+    """An input, a kernel, a branch, a loop or an output. `producers` indexes the steps whose results it reads."""
 
     role: str
     name: str
     result: str = ""
     sources: tuple[str, ...] = ()
     scope: str = ""
-    feeds: tuple[int, ...] = ()
+    producers: tuple[int, ...] = ()
     depth: int = 0
     time: KernelTime | None = None
 
 
 @dataclass
-class Tenancy:
+class Allocation:
     """A tensor's stay in the arena, from one step to another."""
 
     offset: int
@@ -43,7 +43,7 @@ class Tenancy:
 
 
 @dataclass(frozen=True)
-class Stage:
+class PassSnapshot:
     name: str
     seconds: float
     nodes: int
@@ -54,8 +54,8 @@ class Stage:
 class Inspection:
     guards: list[str]
     steps: list[Step] = field(default_factory=list)
-    stages: list[Stage] = field(default_factory=list)
-    tenancies: list[Tenancy] = field(default_factory=list)
+    snapshots: list[PassSnapshot] = field(default_factory=list)
+    allocations: list[Allocation] = field(default_factory=list)
     arena_bytes: int = 0
 
     @property
@@ -72,9 +72,9 @@ def inspect(tracer: Tracer, session: Session, arrays: Sequence[Array], guards: l
         run_passes(graph, backend, [step] if step else [])
         if in_depth:
             seconds, nodes = time.perf_counter() - start, sum(1 for _ in graph.walk())
-            inspection.stages.append(Stage(step.name if step else "lower", seconds, nodes, str(graph)))
+            inspection.snapshots.append(PassSnapshot(step.name if step else "lower", seconds, nodes, str(graph)))
         start = time.perf_counter()
-    _Tour(inspection, plan_memory(graph)).visit_graph(graph)
+    _StepCollector(inspection, plan_memory(graph)).visit_graph(graph)
     graph.clear()
     if in_depth:
         waiting = inspection.kernels
@@ -92,17 +92,17 @@ def _type(value: Value) -> str:
     return f"{value.dtype}[{', '.join(str(dims.traced_value(size)) for size in value.shape)}]"
 
 
-class _Tour:
+class _StepCollector:
     """Follows the order in which the code runs. A node that runs no code, such as a reshape, is looked through."""
 
     def __init__(self, inspection: Inspection, plan: MemoryPlan) -> None:
         self._inspection, self._plan = inspection, plan
-        self._makers: dict[Value, tuple[int, ...]] = {}
+        self._producers: dict[Value, tuple[int, ...]] = {}
         self._offsets: dict[Value, int] = {}
-        self._tenants: dict[int, Tenancy] = {}
-        for tenants in plan.arena:
-            self._offsets.update(dict.fromkeys(tenants, inspection.arena_bytes))
-            inspection.arena_bytes += max(map(_size, tenants))
+        self._allocations: dict[int, Allocation] = {}
+        for values in plan.arena:
+            self._offsets.update(dict.fromkeys(values, inspection.arena_bytes))
+            inspection.arena_bytes += max(map(_size, values))
 
     def visit_graph(self, graph: Graph) -> None:
         for value in graph.inputs:
@@ -120,30 +120,30 @@ class _Tour:
                 self._add(step, node.inputs, [*node.outputs, *(x for body in node.blocks for x in body.inputs)])
                 for body in node.blocks:
                     self._visit(body, depth + 1)
-                self._keep(node.captures())
-                ends = self._feeds([value for body in node.blocks for value in body.outputs])
-                self._makers.update(dict.fromkeys(node.outputs, ends))
+                self._extend_lifetimes(node.captures())
+                ends = self._producers_of([value for body in node.blocks for value in body.outputs])
+                self._producers.update(dict.fromkeys(node.outputs, ends))
             else:
-                self._makers.update(dict.fromkeys(node.outputs, self._feeds(node.inputs)))
+                self._producers.update(dict.fromkeys(node.outputs, self._producers_of(node.inputs)))
 
-    def _feeds(self, values: Sequence[Value]) -> tuple[int, ...]:
-        return tuple(dict.fromkeys(place for value in values for place in self._makers.get(value, ())))
+    def _producers_of(self, values: Sequence[Value]) -> tuple[int, ...]:
+        return tuple(dict.fromkeys(place for value in values for place in self._producers.get(value, ())))
 
     def _add(self, step: Step, reads: Sequence[Value], writes: Sequence[Value]) -> None:
-        place, step.feeds = len(self._inspection.steps), self._feeds(reads)
+        place, step.producers = len(self._inspection.steps), self._producers_of(reads)
         self._inspection.steps.append(step)
-        self._makers.update(dict.fromkeys(writes, (place,)))
-        self._keep(reads)
+        self._producers.update(dict.fromkeys(writes, (place,)))
+        self._extend_lifetimes(reads)
         for value in writes:
             if value in self._offsets:
-                tenancy = Tenancy(self._offsets[value], _size(value), place, place)
-                self._tenants[self._plan.buffers[value].number] = tenancy
-                self._inspection.tenancies.append(tenancy)
+                allocation = Allocation(self._offsets[value], _size(value), place, place)
+                self._allocations[self._plan.buffers[value].number] = allocation
+                self._inspection.allocations.append(allocation)
 
-    def _keep(self, values: Sequence[Value]) -> None:
+    def _extend_lifetimes(self, values: Sequence[Value]) -> None:
         for buffer in map(self._plan.buffers.get, values):
-            if buffer and buffer.place == "arena" and buffer.number in self._tenants:
-                self._tenants[buffer.number].last = len(self._inspection.steps) - 1
+            if buffer and buffer.place == "arena" and buffer.number in self._allocations:
+                self._allocations[buffer.number].last = len(self._inspection.steps) - 1
 
 
 def _kernel(group: Node, body: Graph, depth: int) -> Step:

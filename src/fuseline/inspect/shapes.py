@@ -70,7 +70,7 @@ def _with_role(value: Value, port: Port, stops: Collection[Node]) -> Port:
 
 
 def _pose(graph: Graph, ports: Mapping[Value, Port], bounds: Mapping[str, int], stop_at: Collection[str]) -> Problem:
-    sizes, inputs, causes = _Sizes(ports, bounds), {}, {}
+    sizes, inputs, causes = _InputSymbols(ports, bounds), {}, {}
     for value, port in ports.items():
         if value.type in _NUMBERS:
             continue
@@ -88,7 +88,7 @@ def _pose(graph: Graph, ports: Mapping[Value, Port], bounds: Mapping[str, int], 
     return Problem(graph, inputs, sizes.kinds, causes, stop_at)
 
 
-class _Sizes:
+class _InputSymbols:
     """A symbol for each dynamic size of the inputs. Sizes that the file gives one name are taken to be equal."""
 
     def __init__(self, ports: Mapping[Value, Port], bounds: Mapping[str, int]) -> None:

@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 
 from fuseline import formats
 from fuseline.errors import FuselineError, InputError, UnsupportedError
-from fuseline.formats.fx.builder import Builder, module_of
+from fuseline.formats.fx.builder import FxBuilder, module_of
 from fuseline.formats.fx.live import Converter
 from fuseline.formats.program import ModuleSource
 from fuseline.formats.source import Source
@@ -110,7 +110,7 @@ class CaptureRunner(Runner):
         self._sizes: dict[Hashable, list[list[set[int]]]] = {}  # The sizes seen on each axis of each tensor.
         self._chosen: dict[Hashable, _Capture] = {}
         self._assumptions: list[Assumptions] = []
-        self._root = module_of(Builder().finish(()))
+        self._root = module_of(FxBuilder().finish(()))
         self._module = ModuleHost(ModuleSource.of(self._root), session)
         first, _, _ = self._prepare(tuple(args), kwargs)
         outputs = Source.from_graph(first.method.function.graph).outputs

@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from fuseline import trace as t
-from fuseline.formats.fx.builder import Builder
+from fuseline.formats.fx.builder import FxBuilder
 from fuseline.formats.fx.conditions import Conditions
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim, Expr
@@ -50,7 +50,7 @@ class _OnDimensions(Conditions):
 def add_checks(graph: Graph, guard: str, alternatives: Sequence[str]) -> None:
     """Make `graph` fail where `guard` does, unless one of `alternatives` holds. All are in PyTorch's words."""
     sizes = {f"{place}_{axis}": size for place, x in enumerate(graph.inputs) for axis, size in enumerate(x.shape)}
-    conditions = _OnDimensions(Builder(), sizes)
+    conditions = _OnDimensions(FxBuilder(), sizes)
 
     def holds(clause: str) -> Item:
         return conditions.read(_SIZE.sub(r"L['\1_\2']", clause))

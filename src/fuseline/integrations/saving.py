@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fuseline.formats.fx.builder import Builder
+from fuseline.formats.fx.builder import FxBuilder
 from fuseline.formats.fx.conditions import Conditions
 from fuseline.formats.program import ModuleSource
 from fuseline.formats.source import Port, Source
@@ -77,7 +77,7 @@ def _parameters(function: Callable[..., Any]) -> tuple[str, ...]:
 
 
 def _guard(one: Assumptions) -> ScriptFunction:
-    builder, count = Builder(), sum(isinstance(leaf, TensorType) for leaf in one.leaves)
+    builder, count = FxBuilder(), sum(isinstance(leaf, TensorType) for leaf in one.leaves)
     names = [f"{query}{place}" for place in range(count) for query in ("size", "stride")]
     text = re.sub(r"L\['t(\d+)'\]\.(size|stride)\(\)", r"L['\2\1']", one.guard)
     text = re.sub(r"L\['t\d+'\]\.storage_offset\(\)", "0", text)  # An array has none.

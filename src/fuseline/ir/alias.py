@@ -198,7 +198,7 @@ class AliasAnalysis:
 
     def _can_swap(self, earlier: Sequence[Node], later: Sequence[Node]) -> bool:
         defined = {value for node in earlier for value in node.outputs}
-        if any(value in defined for node in later for value in (*node.inputs, *node.captures())):
+        if any(value in defined for node in later for value in node.dependencies()):
             return False
         return not any(self.footprint(a).conflict(self.footprint(b)) for a in earlier for b in later)
 

@@ -206,9 +206,19 @@ class Node:
         for block in self.blocks:
             defined.update(block.inputs)
             for node in (*block.nodes, block.end):
-                captured.update((value, None) for value in (*node.inputs, *node.captures()) if value not in defined)
+                captured.update((value, None) for value in node.dependencies() if value not in defined)
                 defined.update(node.outputs)
         return list(captured)
+
+    def dependencies(self) -> tuple[Value, ...]:
+        """The node's inputs, and then its `captures`."""
+        return *self.inputs, *self.captures()
+
+    def walk(self) -> Iterator[Node]:
+        """This node, and then every node in its blocks. A subgraph is not entered."""
+        yield self
+        for block in self.blocks:
+            yield from block.walk()
 
     def copy(self, values: MutableMapping[Value, Value]) -> Node:
         """A copy that is in no block yet. Inputs are looked up in `values`, which gains the copied results."""

@@ -35,7 +35,7 @@ def _partition_block(
     accepted = [node for node in block.nodes if not is_constant(node) and supported(node)]
     groups: set[Node] = set()
     for node in accepted:
-        producers = {value.node for value in (*node.inputs, *node.captures()) if value.node and value.node in groups}
+        producers = {value.node for value in node.dependencies() if value.node and value.node in groups}
         group = None
         for producer in reversed(in_order(producers)):
             if group is None:

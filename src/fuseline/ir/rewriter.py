@@ -222,7 +222,7 @@ class _Rewriter:
         for node in (*reversed(scraps), *reversed(match.nodes), *constants):
             if node.block and not any(value.use_count for value in node.outputs):
                 node.erase()
-        survivors = [inner for node in added if node.block for inner in _with_blocks(node)]
+        survivors = [inner for node in added if node.block for inner in node.walk()]
         if self.repeat:
             self.pending.extend(reversed(survivors))
             self.disturbed.update(dict.fromkeys([*results, *(x for x in operands if not is_constant(x.node))]))
@@ -244,10 +244,6 @@ class _Rewriter:
                 self.aliases.join(new, old)
         elif not self.graph.only_primitives and any(node not in self.trusted and may_write(node) for node in added):
             self.aliases = AliasAnalysis(self.graph.graph)
-
-
-def _with_blocks(node: Node) -> list[Node]:
-    return [node, *(inner for block in node.blocks for inner in block.walk())]
 
 
 def _breaks_type_rules(match: Match) -> bool:

@@ -18,7 +18,7 @@ from fuseline.ir.printer import print_type
 from fuseline.ir.registry import VERSION
 from fuseline.ir.types import FLOATS, TENSOR, ListType, TensorType, contradicts, refine
 
-Source: TypeAlias = str | Graph | Callable[..., Any]
+RuleSide: TypeAlias = str | Graph | Callable[..., Any]
 
 
 class Rule:
@@ -33,8 +33,8 @@ class Rule:
 
     def __init__(
         self,
-        pattern: Source,
-        replacement: Source,
+        pattern: RuleSide,
+        replacement: RuleSide,
         condition: Callable[..., Any] | None = None,
         name: str | None = None,
         shared: bool = False,
@@ -140,7 +140,7 @@ class Rule:
             values = {value: match.bindings[source] for value, source in used.items()}
             for template in graph.nodes:
                 node = template.copy(values).insert_before(match.anchor)
-                for inner in (node, *(inner for block in node.blocks for inner in block.walk())):
+                for inner in node.walk():
                     inner.origin = match.anchor.origin
                     for value in inner.outputs:
                         value.name = ""  # Or it could take the name of one of the graph's own values.
@@ -170,7 +170,7 @@ def _constant(literal: Any, user: Node) -> Node:
     return Node(PRIMITIVE_CONSTANT, (), [TensorType(array.dtype, array.shape)], {"value": array})
 
 
-def _parsed(source: Source, role: str, rule: str | None) -> Graph | Callable[..., Any]:
+def _parsed(source: RuleSide, role: str, rule: str | None) -> Graph | Callable[..., Any]:
     if isinstance(source, str):
         return parse(source, f"{role} of rule '{rule}'" if rule else role)
     if not isinstance(source, Graph) and not callable(source):

@@ -9,7 +9,7 @@ from typing import TypeVar
 from fuseline.errors import FormatError
 from fuseline.ir.spelling import ESCAPES
 
-Item = TypeVar("Item")
+Parsed = TypeVar("Parsed")
 
 _BLANK = re.compile(r"(?:\s+|#.*)*")
 _TOKEN = re.compile(r"[\w%.:]+|\S")
@@ -65,7 +65,7 @@ class Scanner:
             raise self.expected(what)
         return found[0]
 
-    def items(self, item: Callable[[], Item], close: str) -> list[Item]:
+    def items(self, item: Callable[[], Parsed], close: str) -> list[Parsed]:
         """Items between commas, up to and including `close`."""
         items = []
         while not self.accept(close):

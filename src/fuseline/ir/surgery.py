@@ -155,7 +155,7 @@ def _followers(first: Node, between: Sequence[Node], last: Node, aliases: AliasA
     causes: dict[Value, str] = {}
     for node in between:
         footprint = footprint_of(node)
-        used = (*node.inputs, *node.captures())
+        used = node.dependencies()
         cause = next((causes[value] for value in used if value in causes), None)
         if not results.isdisjoint(used):
             cause = f"that would make a cycle through {describe(node)}"
@@ -165,7 +165,7 @@ def _followers(first: Node, between: Sequence[Node], last: Node, aliases: AliasA
             followers.append(node)
             following.add(footprint)
             causes.update(dict.fromkeys(node.outputs, cause))
-    for value in (*last.inputs, *last.captures()):
+    for value in last.dependencies():
         if value in causes:
             return causes[value]
     footprint = footprint_of(last)
@@ -191,7 +191,7 @@ def _twin(value: Value, aliases: AliasAnalysis | None, block: Block | None = Non
 
 def _absorb(node: Node, group: Node, at_start: bool, aliases: AliasAnalysis | None) -> None:
     subgraph = _subgraph_of(group)
-    used = dict.fromkeys((*node.inputs, *node.captures()))
+    used = dict.fromkeys(node.dependencies())
     inside = dict(zip(group.inputs, subgraph.inputs, strict=True))
     inside.update(zip(group.outputs, subgraph.outputs, strict=True))
     arguments = list(group.inputs)

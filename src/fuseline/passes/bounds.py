@@ -23,7 +23,7 @@ from fuseline.lower.calling import is_torch
 from fuseline.lower.lowering import History, Lowering
 from fuseline.lower.state import State
 from fuseline.passes.backend import Backend
-from fuseline.passes.bounds_limits import Limits
+from fuseline.passes.bounds_limits import SizeLimits
 from fuseline.passes.memory import plan_memory
 from fuseline.passes.pipeline import run_passes
 from fuseline.trace import views
@@ -57,19 +57,11 @@ def stopped(graph: Graph, stop_at: Collection[str]) -> dict[Node, str]:
     """The graph's own nodes that hold an operator on the stop list or depend on one, with that operator."""
     found: dict[Node, str] = {}
     for node in graph.nodes:
-        own = (inner.kind for inner in _within(node) if inner.kind in stop_at)
-        inherited = (found[value.node] for value in _operands(node) if value.node in found)
+        own = (inner.kind for inner in node.walk() if inner.kind in stop_at)
+        inherited = (found[value.node] for value in node.dependencies() if value.node in found)
         if kind := next(own, None) or next(inherited, None):
             found[node] = kind
     return found
-
-
-def _within(node: Node) -> list[Node]:
-    return [node, *(inner for block in node.blocks for inner in block.walk())]
-
-
-def _operands(node: Node) -> tuple[Value, ...]:
-    return *node.inputs, *node.captures()
 
 
 class _Recorder(dict[Value, Any]):
@@ -127,9 +119,9 @@ class Inference:
 
     def _attempt(self, node: Node) -> str | None:
         """Lower a node, or say why not."""
-        if cause := next((self.causes[value] for value in _operands(node) if value in self.causes), None):
+        if cause := next((self.causes[value] for value in node.dependencies() if value in self.causes), None):
             return cause
-        for inner in _within(node):
+        for inner in node.walk():
             if inner.kind == "prim::GetAttr" and inner.attrs["name"] in self._state:
                 return f"attribute '{inner.attrs['name']}' changes from call to call"
         try:
@@ -142,12 +134,12 @@ class Inference:
         return None
 
     def _skip(self, node: Node, cause: str) -> None:
-        for inner in _within(node):
+        for inner in node.walk():
             self.causes.update(dict.fromkeys(inner.outputs, cause))
             self.causes.update((value, cause) for block in inner.blocks for value in block.inputs)
         # The node may have appended to a list or resized a tensor, so what is known of those is out of date.
-        is_resizing = any(inner.kind in _RESIZING for inner in _within(node))
-        for value in _operands(node):
+        is_resizing = any(inner.kind in _RESIZING for inner in node.walk())
+        for value in node.dependencies():
             item = self.items.get(value)
             if (isinstance(item, (list, dict)) or (is_resizing and item is not None)) and self._aliases.has_writers(
                 value
@@ -160,7 +152,7 @@ class Inference:
 
     def bounds(self, values: Iterable[Value]) -> dict[Value, Bound]:
         """The bound of each of `values` that is a tensor, or may be."""
-        limits, found = Limits(self.lowered, self.problem.kinds), {}
+        limits, found = SizeLimits(self.lowered, self.problem.kinds), {}
         for value in values:
             if value in self.causes and isinstance(value.type, TensorType):
                 found[value] = Bound(UNKNOWN, value.type.dtype, reason=self.causes[value])
@@ -173,7 +165,7 @@ class Inference:
     def arena_bytes(self, backend: Backend[Any]) -> int:
         """The arena of the partition of all that is known. The walk must be `at_bounds`, and this uses it up."""
         graph, skipped = self.problem.graph, (node for node in self.problem.graph.nodes if self._is_skipped(node))
-        needed = dict.fromkeys((*graph.outputs, *(value for node in skipped for value in _operands(node))))
+        needed = dict.fromkeys((*graph.outputs, *(value for node in skipped for value in node.dependencies())))
         with t.Trace(self.lowered):
             results = [x for value in needed if value not in self.causes for x in _tensors(self.items.get(value))]
             self.lowered.outputs = list(dict.fromkeys(x.value for x in results))
@@ -200,7 +192,7 @@ def _tensors(item: Any) -> list[t.Tensor]:
     return [item] if isinstance(item, t.Tensor) else []
 
 
-def _join(types: Sequence[tuple[DType, Shape]], limits: Limits) -> Bound:
+def _join(types: Sequence[tuple[DType, Shape]], limits: SizeLimits) -> Bound:
     dtype = types[0][0]
     if len({(each, len(shape)) for each, shape in types}) > 1:
         return Bound(UNKNOWN, reason="its rank or dtype changes as a loop runs")

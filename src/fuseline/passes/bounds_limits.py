@@ -51,7 +51,7 @@ def _promise(dim: Dim, box: Box) -> int:
     return int(min(dims.interval(dims.substitute(dim, values))[1] for values in (below_top, narrowed)))
 
 
-class Limits:
+class SizeLimits:
     """`kinds` has the symbols of the graph's inputs. Those bound as it runs take their limits from their sources."""
 
     def __init__(self, graph: Graph, kinds: Mapping[Symbol, str]) -> None:

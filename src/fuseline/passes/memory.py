@@ -13,7 +13,7 @@ from fuseline.prims.control import IF, LOOP
 
 def plan_memory(graph: Graph, all_on_heap: bool = False) -> MemoryPlan:
     """`all_on_heap` gives every tensor, inputs and outputs too, an allocation of its own that can be guarded."""
-    planner = _Planner(all_on_heap)
+    planner = _MemoryPlanner(all_on_heap)
     for number, value in enumerate(graph.inputs):
         planner.plan.buffers[value] = planner.new_heap_slot() if all_on_heap else Buffer("input", number)
     outputs = [
@@ -28,7 +28,7 @@ def is_sized_at_entry(value: Value) -> bool:
     return all(symbol.hint is not None for size in value.shape for symbol in dims.symbols_of(size))
 
 
-class _Planner:
+class _MemoryPlanner:
     def __init__(self, all_on_heap: bool) -> None:
         self.plan, self.all_on_heap = MemoryPlan(), all_on_heap
         self.owners: dict[Value, Value] = {}  # For a reshape or an update in place, the value whose memory it has.

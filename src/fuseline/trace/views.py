@@ -43,12 +43,12 @@ class Number(Tensor):
 
 
 @dataclass(frozen=True)
-class Step:
+class ViewStep:
     """One view of its parent's content. `write(parent, view)` gives the parent with the view's elements replaced."""
 
     read: Callable[[Tensor], Tensor]
     write: Callable[[Tensor, Tensor], Tensor] | None = None  # Left out, it is a scatter to where `read` reads.
-    premises: Sequence[Dim] = ()  # Under these, the view's strides say where its elements are.
+    conditions: Sequence[Dim] = ()  # Under these, the view's strides say where its elements are.
 
     def put(self, parent: Tensor, view: Tensor) -> Tensor:
         if self.write is not None:
@@ -64,7 +64,7 @@ class TorchTensor(Tensor):
     """
 
     def __init__(
-        self, base: Base, steps: tuple[Step, ...], content: Tensor, strides: Shape, offset: Dim, is_complex: bool
+        self, base: Base, steps: tuple[ViewStep, ...], content: Tensor, strides: Shape, offset: Dim, is_complex: bool
     ) -> None:
         self.base, self.steps, self.strides, self.offset, self.is_complex = base, steps, strides, offset, is_complex
         self._first = self._latest = base.content, content
@@ -100,7 +100,7 @@ class TorchTensor(Tensor):
         """The sizes that `content` has beyond `shape`."""
         return (2,) if self.is_complex else ()
 
-    def view(self, step: Step, strides: Sequence[Dim], shift: Dim = 0) -> TorchTensor:
+    def view(self, step: ViewStep, strides: Sequence[Dim], shift: Dim = 0) -> TorchTensor:
         content = step.read(self.content)
         return TorchTensor(
             self.base, (*self.steps, step), content, tuple(strides), self.offset + shift, self.is_complex
@@ -156,7 +156,7 @@ def parts(x: Tensor) -> tuple[Tensor, Tensor]:
 def _layout_questions(x: TorchTensor) -> list[Dim]:
     """What the strides of `x` rest on. An axis of size 1 could have led to others."""
     ones = [dims.equal(size, 1) for size in x.shape if x.strides != strides.contiguous(x.shape)]
-    return ones + [premise for step in x.steps for premise in step.premises]
+    return ones + [condition for step in x.steps for condition in step.conditions]
 
 
 def assume_layout(x: TorchTensor, result: TorchTensor, questions: Sequence[Dim]) -> None:
@@ -176,7 +176,7 @@ def observed_strides(x: TorchTensor) -> Shape:
 
 def has_true_strides(x: TorchTensor) -> bool:
     """Whether the strides and offset of `x` address its elements within its base, guarding the answer."""
-    return all(holds(premise) for step in x.steps for premise in step.premises)
+    return all(holds(condition) for step in x.steps for condition in step.conditions)
 
 
 def has_dense_base(x: TorchTensor) -> bool:
@@ -205,11 +205,11 @@ def reshape_with_strides(x: TorchTensor, shape: Sequence[Dim], layout: Sequence[
     return _reshaped(x, movement.reshape(x.content, (*shape, *x.pair)), layout, ())
 
 
-def _reshaped(x: TorchTensor, content: Tensor, layout: Sequence[Dim], premises: Sequence[Dim]) -> TorchTensor:
-    step = Step(
+def _reshaped(x: TorchTensor, content: Tensor, layout: Sequence[Dim], conditions: Sequence[Dim]) -> TorchTensor:
+    step = ViewStep(
         lambda parent: movement.reshape(parent, content.shape),
         lambda old, new: movement.reshape(new, old.shape),
-        premises,
+        conditions,
     )
     return TorchTensor(x.base, (*x.steps, step), content, tuple(layout), x.offset, x.is_complex)
 
@@ -222,14 +222,14 @@ def with_strides(x: TorchTensor, layout: Sequence[Dim]) -> TorchTensor:
 def transpose(x: TorchTensor, axes: Sequence[int]) -> TorchTensor:
     order = [*map(x.axis, axes), *range(x.rank, x.rank + len(x.pair))]
     inverse = sorted(range(len(order)), key=order.__getitem__)
-    step = Step(lambda parent: movement.transpose(parent, order), lambda _, new: movement.transpose(new, inverse))
+    step = ViewStep(lambda parent: movement.transpose(parent, order), lambda _, new: movement.transpose(new, inverse))
     return x.view(step, [x.strides[axis] for axis in axes])
 
 
 def strided_slice(x: TorchTensor, regions: Mapping[int, tuple[Dim, Dim, Dim]]) -> TorchTensor:
     whole = [regions.get(axis, (0, 1, size)) for axis, size in enumerate(x.shape + x.pair)]
     starts, steps = [region[0] for region in whole], [region[1] for region in whole]
-    step = Step(
+    step = ViewStep(
         lambda parent: movement.strided_slice(parent, regions),
         lambda old, new: movement.update_slice(old, new, starts, steps),
     )
@@ -243,7 +243,7 @@ def rearrange(x: TorchTensor, read: Callable[[Tensor], Tensor], layout: Sequence
     def read_pairs(pairs: Tensor) -> Tensor:
         return movement.stack([read(pairs[..., 0]), read(pairs[..., 1])], -1)
 
-    return x.view(Step(read_pairs if x.is_complex else read), layout, shift)
+    return x.view(ViewStep(read_pairs if x.is_complex else read), layout, shift)
 
 
 def reinterpret(x: TorchTensor, is_complex: bool) -> TorchTensor:

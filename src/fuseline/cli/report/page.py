@@ -39,11 +39,11 @@ def _sections(part: Inspection) -> Iterator[Element]:
     graph = _section("Fused graph", "In the order that it runs.", tag("div", draw_graph(part), class_="tall"))
     arena = _section("Arena over time", "Each block is a tensor, for as long as it is needed.", draw_arena(part))
     yield tag("div", graph, tag("div", _times(part), arena), class_="columns")
-    stages = []
-    for stage in part.stages:
-        remark = tag("span", f"{stage.nodes:,} nodes, {format_duration(stage.seconds)}", class_="quiet")
-        stages.append(tag("details", tag("summary", f"{stage.name} ", remark), tag("pre", stage.text)))
-    yield _section("IR after each pass", "", *stages)
+    snapshots = []
+    for snapshot in part.snapshots:
+        remark = tag("span", f"{snapshot.nodes:,} nodes, {format_duration(snapshot.seconds)}", class_="quiet")
+        snapshots.append(tag("details", tag("summary", f"{snapshot.name} ", remark), tag("pre", snapshot.text)))
+    yield _section("IR after each pass", "", *snapshots)
 
 
 def _section(title: str, remark: str, *content: Element) -> Element:

@@ -20,7 +20,7 @@ def draw_graph(part: Inspection) -> Element:
     steps, slowest = part.steps, max((step.time.seconds for step in part.steps if step.time), default=0.0)
     head = tag("path", d="M0 0L6 3L0 6z")
     arrow = tag("marker", head, id="arrow", markerWidth=6, markerHeight=6, refX=6, refY=3, orient="auto")
-    edges = [_edge(feed, place, steps) for place, step in enumerate(steps) for feed in step.feeds]
+    edges = [_edge(producer, place, steps) for place, step in enumerate(steps) for producer in step.producers]
     boxes = [_box(step, place, slowest) for place, step in enumerate(steps)]
     size = f"0 0 {_MARGIN + _BOX_WIDTH + _BAR + 70} {_ROW * len(steps)}"
     return tag("svg", arrow, *edges, *boxes, viewBox=size, class_="graph", role="img", aria_label="The fused graph")
@@ -69,14 +69,17 @@ def draw_arena(part: Inspection) -> Element:
     blocks = [
         tag(
             "rect",
-            tag("title", f"{format_bytes(stay.size)} from {printable(part.steps[stay.first].name)}, step {stay.first}"),
-            x=_AXIS + stay.first * across,
-            y=_PLOT_HEIGHT + 6 - (stay.offset + stay.size) * up,
-            width=(stay.last - stay.first + 1) * across,
-            height=stay.size * up,
+            tag(
+                "title",
+                f"{format_bytes(block.size)} from {printable(part.steps[block.first].name)}, step {block.first}",
+            ),
+            x=_AXIS + block.first * across,
+            y=_PLOT_HEIGHT + 6 - (block.offset + block.size) * up,
+            width=(block.last - block.first + 1) * across,
+            height=block.size * up,
             class_="tenant",
         )
-        for stay in part.tenancies
+        for block in part.allocations
     ]
     bottom, right = _PLOT_HEIGHT + 6, _AXIS + _PLOT_WIDTH
     labels = [

@@ -21,10 +21,10 @@ from fuseline.cli.support.timing import time_calls
 from fuseline.errors import FuselineError
 from fuseline.prims.define import Array
 
-Call = Callable[[], Any]
+RunModel = Callable[[], Any]
 
 
-def _onnxruntime(path: str, inputs: Mapping[str, Any], threads: int) -> Call:
+def _onnxruntime(path: str, inputs: Mapping[str, Any], threads: int) -> RunModel:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -34,7 +34,7 @@ def _onnxruntime(path: str, inputs: Mapping[str, Any], threads: int) -> Call:
     return lambda: session.run(None, feeds)
 
 
-def _openvino(path: str, inputs: Mapping[str, Any], threads: int) -> Call:
+def _openvino(path: str, inputs: Mapping[str, Any], threads: int) -> RunModel:
     import openvino
 
     core = openvino.Core()
@@ -46,7 +46,7 @@ def _openvino(path: str, inputs: Mapping[str, Any], threads: int) -> Call:
     return lambda: request.infer(feeds, share_inputs=True, share_outputs=True).to_tuple()
 
 
-def _torch(path: str, inputs: Mapping[str, Any], threads: int) -> Call:
+def _torch(path: str, inputs: Mapping[str, Any], threads: int) -> RunModel:
     import torch
 
     torch.set_num_threads(threads)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fuseline.codegen.registers import Number, Register
+from fuseline.codegen.registers import Operand, Register
 from fuseline.ir.types import FLOAT32, FLOAT64, INT32, INT64
 
 
@@ -30,16 +30,16 @@ def magnitude(x: Register) -> Register:
     return x.code.intrinsic("fabs", x)
 
 
-def with_sign(size: Number, sign: Register) -> Register:
+def with_sign(size: Operand, sign: Register) -> Register:
     return sign.code.intrinsic("copysign", size, sign)
 
 
-def at_least(x: Register, limit: Number) -> Register:
+def at_least(x: Register, limit: Operand) -> Register:
     """One instruction on x86. A NaN in `x` stays."""
     return x.code.select(x < limit, limit, x)
 
 
-def at_most(x: Register, limit: Number) -> Register:
+def at_most(x: Register, limit: Operand) -> Register:
     """One instruction on x86. A NaN in `x` stays."""
     return x.code.select(x > limit, limit, x)
 

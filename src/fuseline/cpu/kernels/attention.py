@@ -26,7 +26,7 @@ from fuseline.target import Target
 _BLOCK_TILES = 16  # Tiles of queries in one unit of work.
 _UNPACKED_QUERIES = 2  # As in a decoder's step: packing the keys would cost more than using them.
 _CHUNK = 1024  # Terms of a long sum that a tile adds in float32.
-_Stage = Callable[[Dim, Dim], None]
+_EmitRows = Callable[[Dim, Dim], None]
 
 
 class _Attention:
@@ -71,7 +71,7 @@ class _Attention:
                 self._normalize(start, height)
                 self._either(is_short, self._mix_unpacked, self._mix, start, height)
 
-    def _either(self, condition: Dim, if_true: _Stage, if_false: _Stage, start: Dim, height: Dim) -> None:
+    def _either(self, condition: Dim, if_true: _EmitRows, if_false: _EmitRows, start: Dim, height: Dim) -> None:
         for holds, stage in (condition, if_true), (1 - condition, if_false):
             if holds != 0:
                 with self.frame.when(holds):

@@ -78,7 +78,7 @@ class _Stage:
 
 
 @dataclass
-class _Buffer:
+class _RowBuffer:
     """Rows of a stage's input. `words` holds two row numbers: the buffer's first, and the next to be computed."""
 
     rows: Register
@@ -91,7 +91,7 @@ class _Chain:
         self.frame, self.result, convs = frame, frame.graph.outputs[0], convolutions(frame.graph)
         self.expected = frame.thread_word()  # The unit that this thread's buffers are ready for.
         self.stages: list[_Stage] = []
-        self.buffers: dict[Node, _Buffer] = {}
+        self.buffers: dict[Node, _RowBuffer] = {}
         results = [*(conv.inputs[0] for conv in convs[1:]), self.result]
         for conv, result, stored in zip(convs, results, frame.variant, strict=True):
             graph, sources = _row_graph(conv, result)
@@ -102,7 +102,7 @@ class _Chain:
             stride = conv.attrs["strides"][0]
             capacity = _span(conv) + (_SLIDES - 1) * stride * (_span(conv) > stride)
             rows = frame.scratch(capacity * _row_bytes(conv.inputs[0]), UINT8)
-            self.buffers[conv] = _Buffer(rows, capacity, frame.scratch(2, INT64))
+            self.buffers[conv] = _RowBuffer(rows, capacity, frame.scratch(2, INT64))
 
     def emit(self) -> None:
         frame, code, sizes = self.frame, self.frame.code, self.frame.sizes

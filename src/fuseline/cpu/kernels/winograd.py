@@ -136,7 +136,7 @@ def _emit_output(frame: Frame, node: Node) -> tuple[Dim, Dim]:
     return dims.product(products.shape[1:-1]), dims.product(products.shape) // 2
 
 
-class _Convolution:
+class _FusedWinograd:
     """All three steps for a block of image tiles, whose transforms never leave the thread's own cache."""
 
     def __init__(self, frame: Frame, node: Node) -> None:
@@ -210,7 +210,7 @@ class _Convolution:
 
 
 def _emit_convolution(frame: Frame, node: Node) -> tuple[Dim, Dim]:
-    convolution = _Convolution(frame, node)
+    convolution = _FusedWinograd(frame, node)
     convolution.emit()
     products = convolution.split.total * dims.product(node.inputs[1].shape)
     return convolution.blocks, products // frame.target.lanes

@@ -9,7 +9,7 @@ from __future__ import annotations
 from fuseline.codegen import memory
 from fuseline.codegen.builder import Code, Module
 from fuseline.codegen.memory import WORD
-from fuseline.codegen.registers import POINTER, Number, Register
+from fuseline.codegen.registers import POINTER, Operand, Register
 from fuseline.cpu.launch import descriptors
 from fuseline.cpu.launch.descriptors import INTERRUPTED, MISFIT, MOST_DETAILS, SUCCESS
 from fuseline.cpu.launch.link_table import Links
@@ -42,7 +42,7 @@ class Builtin:
             if name in self._module.declarations:  # Few programs call these.
                 define()
 
-    def _dtype(self, table: Register, number: Number) -> Register:
+    def _dtype(self, table: Register, number: Operand) -> Register:
         """Two words for an input or, after those, an output: NumPy's object for its dtype, and DLPack's code."""
         return memory.offset(self._links.read(table, self._dtypes), number * 2, INT64)
 
@@ -84,7 +84,7 @@ class Builtin:
             code.leave_if((memory.read_word(array, _FLAGS, INT32) & _C_CONTIGUOUS).eq(0))
             rank = code.convert(memory.read_word(array, _RANK, INT32), INT64)
             data, shape = memory.read_word(array, _DATA), memory.read_word(array, _SHAPE)
-            words: list[Number] = [data, descriptors.CPU, memory.read_word(dtype, 1) | rank, shape, 0, 0]
+            words: list[Operand] = [data, descriptors.CPU, memory.read_word(dtype, 1) | rank, shape, 0, 0]
             for field, value in enumerate(words):
                 memory.write_word(memory.offset(tensors, number * descriptors.WORDS, INT64), field, value)
             described.set(number + 1)

@@ -20,8 +20,8 @@ import numpy as np
 from fuseline.codegen import memory
 from fuseline.codegen.builder import Code, Module
 from fuseline.codegen.memory import WORD
-from fuseline.codegen.registers import POINTER, Number, Register
-from fuseline.codegen.sizes import Sizes
+from fuseline.codegen.registers import POINTER, Operand, Register
+from fuseline.codegen.sizes import SizeRegisters
 from fuseline.cpu.launch import descriptors, workspace
 from fuseline.cpu.launch.descriptors import INTERRUPTED, MISFIT, MOST_DETAILS, OUT_OF_MEMORY, SUCCESS
 from fuseline.cpu.launch.links import KeyStream, Service
@@ -47,7 +47,7 @@ class Entry:
         self.graph, self.schedule = graph, schedule
         self.code = Code(module, [POINTER] * 5, INT64)
         self.table, self.inputs, self.outputs, self.details, self.caller = self.code.parameters
-        self.sizes = Sizes(self.code)
+        self.sizes = SizeRegisters(self.code)
 
     def define(self) -> None:
         code = self.code
@@ -130,7 +130,7 @@ class Entry:
         workspace.give_back(record)
         code.finish(self._status.get())
 
-    def _fail_if(self, condition: Register, status: Number) -> None:
+    def _fail_if(self, condition: Register, status: Operand) -> None:
         with self.code.when(condition):
             self._status.set(status)
         self.code.leave_if(condition)
@@ -158,7 +158,7 @@ class Entry:
         return memory.read_word(tensor, descriptors.DATA, POINTER)
 
     def _byte_count(self, record: Register, number: int, value: Value) -> Register:
-        sizes = Sizes(self.code)
+        sizes = SizeRegisters(self.code)
         shape = tuple(
             sizes.bind(Symbol(f"size.{axis}"), memory.read_word(record, self.schedule.field((number, axis))))
             for axis in range(len(value.shape))

@@ -10,8 +10,8 @@ from collections.abc import Callable, Hashable, Sequence
 from fuseline.codegen import memory
 from fuseline.codegen.builder import Code, Module, Variable
 from fuseline.codegen.frame import LINE, Argument, Input
-from fuseline.codegen.registers import POINTER, Number, Register
-from fuseline.codegen.sizes import TOO_MANY_BYTES, Sizes
+from fuseline.codegen.registers import POINTER, Operand, Register
+from fuseline.codegen.sizes import TOO_MANY_BYTES, SizeRegisters
 from fuseline.cpu.kernel_cache import KernelCache
 from fuseline.cpu.launch import workspace
 from fuseline.cpu.launch.descriptors import INTERRUPTED, MOST_DETAILS, OUT_OF_MEMORY
@@ -49,7 +49,7 @@ class Schedule:
         self.slots = workspace.FIRST_HEAP_SLOT + plan.heap_slots
         self.code = Code(module, [POINTER, POINTER], INT64)
         self.workspace, self.table = self.code.parameters
-        self.sizes = Sizes(self.code)
+        self.sizes = SizeRegisters(self.code)
         self._fields: dict[Hashable, int] = {}
         self._argument_words = 0
         self._arena: list[Register] = []
@@ -154,7 +154,7 @@ class Schedule:
         self.messages.append(f"{place}: {message}" if place else message)
         return len(self.messages) - 1
 
-    def _fail_if(self, condition: Register, status: int, *details: Number) -> None:
+    def _fail_if(self, condition: Register, status: int, *details: Operand) -> None:
         with self.code.when(condition):
             for field, detail in enumerate(details[:MOST_DETAILS], workspace.DETAILS):
                 memory.write_word(self.workspace, field, detail)
@@ -322,7 +322,7 @@ class Schedule:
             ):
                 memory.write_word(record, field, word)
 
-    def _count_work(self, cycles: Number) -> Register:
+    def _count_work(self, cycles: Operand) -> Register:
         total = memory.read_word(self.workspace, workspace.WORK_SINCE_POLL) + cycles
         memory.write_word(self.workspace, workspace.WORK_SINCE_POLL, total)
         return total

@@ -43,7 +43,7 @@ class Subgraph:
     inline: Callable[[Sequence[Item]], Sequence[Item]]
 
 
-class Builder:
+class FxBuilder:
     """An operand is a `Value`, a constant, or a list, tuple or dictionary of operands."""
 
     def __init__(self) -> None:

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Mapping
 
 from fuseline.errors import UnsupportedError
-from fuseline.formats.fx.builder import ANY, Builder
+from fuseline.formats.fx.builder import ANY, FxBuilder
 from fuseline.ir.objects import Item
 
 _SIGNS = {
@@ -37,7 +37,7 @@ _QUERIES = ("size", "stride", "storage_offset")
 class Conditions:
     """Reads Python's syntax, in which guards are saved, and SymPy's, in which sizes are. Neither is ever evaluated."""
 
-    def __init__(self, builder: Builder, arguments: Mapping[str, Item]) -> None:
+    def __init__(self, builder: FxBuilder, arguments: Mapping[str, Item]) -> None:
         self._builder, self._arguments = builder, arguments
         self.symbols: dict[str, Item] = {}
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from fuseline.errors import UnsupportedError
-from fuseline.formats.fx.builder import ANY, Builder, Subgraph
+from fuseline.formats.fx.builder import ANY, FxBuilder, Subgraph
 from fuseline.ir.dims import Dim, Symbol
 from fuseline.ir.objects import CPU, Item
 from fuseline.ir.types import INT, TENSOR, TensorType, Type
@@ -63,7 +63,7 @@ class Converter:
     """`weight` gives the array to compile in for a tensor that the graph holds."""
 
     def __init__(self, weight: Callable[[torch.Tensor], Array]) -> None:
-        self.builder = Builder()
+        self.builder = FxBuilder()
         self._weight = weight
 
     def convert(self, module: Any, constants: Mapping[int, torch.Tensor]) -> tuple[list[int], list[Item]]:

@@ -13,7 +13,7 @@ import numpy as np
 
 from fuseline.errors import FormatError, UnsupportedError
 from fuseline.formats.archive import Archive, tensor_over
-from fuseline.formats.fx.builder import ANY, Builder, Subgraph, module_of
+from fuseline.formats.fx.builder import ANY, FxBuilder, Subgraph, module_of
 from fuseline.formats.fx.conditions import Conditions
 from fuseline.formats.program import ModuleSource
 from fuseline.ir.dims import Dim, Symbol
@@ -42,7 +42,7 @@ def read_exported(archive: Archive) -> ModuleSource:
     if not models or "data/weights/model_weights_config.json" not in archive.records:
         raise UnsupportedError(f"it is a .pt2 file in an older layout, or one with several programs. {_RESAVE}")
     try:
-        return _Reader(archive, json.loads(archive.read("models/model.json"))).read()
+        return _ProgramReader(archive, json.loads(archive.read("models/model.json"))).read()
     except (ValueError, TypeError, LookupError, AttributeError, SyntaxError, RecursionError, StopIteration) as error:
         raise FormatError(f"its exported program is damaged ({type(error).__name__}: {error})") from None
 
@@ -77,12 +77,12 @@ def _children(spec: Json) -> list[tuple[Item, Json]]:
     return list(zip(context if is_keyed else range(len(children)), children, strict=True))  # type: ignore[arg-type]
 
 
-class _Reader:
+class _ProgramReader:
     def __init__(self, archive: Archive, program: Json) -> None:
         if program["schema_version"]["major"] != _SCHEMA:
             raise UnsupportedError(f"its program has schema version {program['schema_version']['major']}. {_RESAVE}")
         self._archive, self._program, self._module = archive, program, program["graph_module"]
-        self._builder = Builder()
+        self._builder = FxBuilder()
         self._signature = self._module["module_call_graph"][0]["signature"]
         self._payloads = {
             name: (f"data/{folder}/{entry['path_name']}", entry)

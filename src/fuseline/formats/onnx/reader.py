@@ -32,7 +32,7 @@ _UNNAMED_SIZES = ("", "?", "-1", "None")
 
 
 @dataclass(frozen=True)
-class Scope:
+class Namespace:
     """Where nodes are being put, and what their names mean there."""
 
     block: Block
@@ -55,7 +55,7 @@ def read_onnx(file: BinaryIO, folders: Sequence[Path]) -> Source:
     defaults = [info for info in proto.input if info.name in weights and model.ir_version >= _FIRST_IR_WITH_DEFAULTS]
     reader = GraphReader(TensorReader(file, folders), model.functions)
     # onnxruntime's optimiser does not always import its own domain.
-    reader.read_graph(proto, inputs, Scope(graph, {"com.microsoft": 1} | _opsets(model.opset_import)))
+    reader.read_graph(proto, inputs, Namespace(graph, {"com.microsoft": 1} | _opsets(model.opset_import)))
     outputs = tuple(map(_port, proto.output))
     graph.outputs = [
         value if port.encoding is None else _view(value, UINT8, graph)
@@ -78,7 +78,7 @@ def read_function(function: FunctionProto, present: Sequence[bool], attributes: 
     """A function's body as a graph, with an input for each argument that is `present`."""
     graph, reader = Graph(), GraphReader(TensorReader(), ())
     arguments = [graph.add_input() if given else None for given in present]
-    graph.outputs = reader.inline(function, arguments, attributes, Scope(graph, {"onnx": opset}))
+    graph.outputs = reader.inline(function, arguments, attributes, Namespace(graph, {"onnx": opset}))
     return graph
 
 
@@ -127,7 +127,7 @@ class GraphReader:
         self.functions = {(_domain(f.domain), f.name, f.overload): f for f in functions}
         self.inlined_sizes: dict[tuple[str, str, str], int] = {}
 
-    def read_graph(self, proto: GraphProto, inputs: Sequence[Port], scope: Scope) -> None:
+    def read_graph(self, proto: GraphProto, inputs: Sequence[Port], scope: Namespace) -> None:
         if not scope.depth and self._size(proto.node, 0) > MOST_NODES:
             raise FormatError(f"it has more than the limit of {MOST_NODES:,} nodes")
         for port in inputs:
@@ -144,13 +144,17 @@ class GraphReader:
         scope.block.outputs = [self._look_up(info.name, "a graph's output", scope) for info in proto.output]
 
     def inline(
-        self, function: FunctionProto, arguments: Sequence[Value | None], attributes: Mapping[str, Any], outer: Scope
+        self,
+        function: FunctionProto,
+        arguments: Sequence[Value | None],
+        attributes: Mapping[str, Any],
+        outer: Namespace,
     ) -> list[Value]:
         if len(arguments) > len(function.input):
             raise FormatError(f"function '{function.name}' takes {len(function.input)} inputs, not {len(arguments)}")
         defaults = {attribute.name: self._attribute(attribute) for attribute in function.attribute_proto}
         opsets = {**outer.opsets, **_opsets(function.opset_import)}
-        scope = Scope(outer.block, opsets, ChainMap(), {**defaults, **attributes}, outer.prefix, outer.depth + 1)
+        scope = Namespace(outer.block, opsets, ChainMap(), {**defaults, **attributes}, outer.prefix, outer.depth + 1)
         given = dict(zip(function.input, arguments, strict=False))
         for name in function.input:
             scope.values[name] = given.get(name) or self._absent(scope)
@@ -169,7 +173,7 @@ class GraphReader:
             total += 1 + self.inlined_sizes.get(key, 0) + sum(self._size(g.node, depth + 1) for g in _subgraphs(node))
         return total
 
-    def _read_nodes(self, nodes: Sequence[NodeProto], scope: Scope) -> None:
+    def _read_nodes(self, nodes: Sequence[NodeProto], scope: Namespace) -> None:
         if scope.depth > DEEPEST_NESTING:
             raise FormatError(f"its subgraphs or functions nest more than {DEEPEST_NESTING} deep")
         for proto in _in_order(nodes, scope.values):
@@ -180,7 +184,7 @@ class GraphReader:
                     value.name = value.name or scope.prefix + name
                     self._define(name, value, scope)
 
-    def _read_node(self, proto: NodeProto, output_count: int, scope: Scope) -> Sequence[Value]:
+    def _read_node(self, proto: NodeProto, output_count: int, scope: Namespace) -> Sequence[Value]:
         _require_text(proto.op_type, proto.domain, proto.name, *proto.output, *(a.name for a in proto.attribute))
         domain = _domain(proto.domain)
         origin = Origin(f"{domain}::{proto.op_type}", scope.prefix + (proto.name or next(iter(proto.output), "")))
@@ -242,21 +246,21 @@ class GraphReader:
                 return attribute.tp.SerializeToString().hex()
         raise FormatError(f"attribute '{attribute.name}' has a type, number {attribute.type}, that no operator takes")
 
-    def _constant(self, name: str, array: Array, scope: Scope) -> Value:
+    def _constant(self, name: str, array: Array, scope: Namespace) -> Value:
         attrs = {"value": array, VERSION: scope.opsets.get("onnx", NEWEST_OPSET)}
         node = Node("onnx::Constant", (), (), attrs, Origin("onnx::Constant", name))
         return scope.block.append(node).add_output(TensorType(array.dtype, array.shape), name)
 
-    def _absent(self, scope: Scope) -> Value:
+    def _absent(self, scope: Namespace) -> Value:
         """An optional input that is left out is ONNX's own empty optional, which lowers to None."""
         return scope.block.append(Node("onnx::Optional", (), [NONE])).output
 
-    def _define(self, name: str, value: Value, scope: Scope) -> None:
+    def _define(self, name: str, value: Value, scope: Namespace) -> None:
         if name in scope.values.maps[0]:
             raise FormatError(f"'{name}' is defined twice")
         scope.values[name] = value
 
-    def _look_up(self, name: str, user: object, scope: Scope) -> Value:
+    def _look_up(self, name: str, user: object, scope: Namespace) -> Value:
         try:
             return scope.values[name]
         except KeyError:

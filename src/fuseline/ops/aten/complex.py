@@ -19,7 +19,7 @@ from fuseline.ops.composites import arithmetic
 from fuseline.ops.composites import einsum as summation
 from fuseline.ops.composites.fourier import Parts, multiply
 from fuseline.trace import Tensor, views
-from fuseline.trace.views import Step, TorchTensor, from_parts, parts
+from fuseline.trace.views import TorchTensor, ViewStep, from_parts, parts
 
 
 @view("view_as_real", copies="view_as_real_copy")
@@ -53,7 +53,7 @@ def _conjugate_pairs(pairs: Tensor) -> Tensor:
 
 @view("conj", "_conj", copies="_conj_copy")
 def conj(x: TorchTensor) -> TorchTensor:
-    return x.view(Step(_conjugate_pairs, lambda _, new: _conjugate_pairs(new)), x.strides) if x.is_complex else x
+    return x.view(ViewStep(_conjugate_pairs, lambda _, new: _conjugate_pairs(new)), x.strides) if x.is_complex else x
 
 
 @aten("conj_physical", "_conj_physical", view=True)

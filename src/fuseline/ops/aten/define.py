@@ -19,7 +19,7 @@ from fuseline.ops.aten.arguments import Parameters, is_complex, is_tensor
 from fuseline.trace import Tensor, views
 from fuseline.trace.views import Number, TorchTensor, map_tensors, tensors_in
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Definition = TypeVar("Definition", bound=Callable[..., Any])
 
 _AUGMENTED = ("__iand__", "__ior__", "__ixor__", "__ilshift__", "__irshift__")
 _OUTS = (("out",), ("values", "indices"), ("max", "max_values"), ("min", "min_indices"), ("min", "max"))
@@ -213,14 +213,14 @@ def _resize(out: TorchTensor, result: TorchTensor) -> None:
 _OPERATORS: dict[str, AtenOperator] = {}
 
 
-def aten(*names: str, **declared: Any) -> Callable[[Function], Function]:
+def aten(*names: str, **declared: Any) -> Callable[[Definition], Definition]:
     """Add a function as an overload of each name. `declared` are the fields of `Overload`.
 
     Its parameters are the schema's, in order and by name, though the first may have any name. Overloads are tried in
     the order of their declaration. A name such as `add_` or `__iand__` stores the result in the first argument.
     """
 
-    def declare(function: Function) -> Function:
+    def declare(function: Definition) -> Definition:
         overload = Overload(function, **declared)
         for name in names:
             kind = name if "::" in name else f"aten::{name}"
@@ -231,7 +231,7 @@ def aten(*names: str, **declared: Any) -> Callable[[Function], Function]:
     return declare
 
 
-def pointwise(*names: str, **declared: Any) -> Callable[[Function], Function]:
+def pointwise(*names: str, **declared: Any) -> Callable[[Definition], Definition]:
     return aten(*names, layout=layouts.elementwise, **declared)
 
 

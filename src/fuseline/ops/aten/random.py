@@ -11,7 +11,7 @@ from fuseline.ir.dims import Dim
 from fuseline.ir.types import BOOL, FLOAT32, FLOATS, INT64, DType
 from fuseline.ops.aten import layouts
 from fuseline.ops.aten.arguments import Floating, Ignored, Scalar, Strided
-from fuseline.ops.aten.define import Function, aten
+from fuseline.ops.aten.define import Definition, aten
 from fuseline.ops.aten.dtypes import convert, widened
 from fuseline.ops.aten.factories import declare_family
 from fuseline.ops.composites import arithmetic, random, selection
@@ -141,7 +141,7 @@ def _drop(x: Tensor, p: float, shape: Sequence[Dim]) -> tuple[Tensor, Tensor]:
     return t.cast(t.widen(x) * t.cast(kept, widened(x.dtype)) * (1 / (1 - p) if p < 1 else 0), x.dtype), kept
 
 
-def _dropping(name: str) -> Callable[[Function], Function]:
+def _dropping(name: str) -> Callable[[Definition], Definition]:
     """Outside training, the form that is not in place gives the very tensor that it was given."""
     declared: dict[str, Any] = {"layout": layouts.like_first, "ordered": True, "only_if": "train"}
     return lambda function: aten(name, view=True, **declared)(aten(f"{name}_", **declared)(function))

@@ -20,7 +20,7 @@ from fuseline.ops.composites import recurrent
 from fuseline.ops.composites.recurrent import split_gates
 from fuseline.trace import Tensor, strides, views
 
-Layer = Callable[..., tuple[Tensor, ...]]
+RunLayer = Callable[..., tuple[Tensor, ...]]
 
 
 def _lstm(*operands: Tensor | None, reverse: bool, projection: Tensor | None = None) -> tuple[Tensor, ...]:
@@ -31,7 +31,7 @@ def _lstm(*operands: Tensor | None, reverse: bool, projection: Tensor | None = N
 
 
 def _stack_layers(
-    layer: Layer,
+    layer: RunLayer,
     x: Tensor,
     states: Sequence[Tensor],
     params: Tensors,
@@ -75,7 +75,7 @@ def _pack(padded: Tensor, occupied: Tensor) -> Tensor:
     return t.gather(t.reshape(padded, [occupied.size, *padded.shape[2:]]), [t.true_positions(occupied)])
 
 
-def _declare_layer(name: str, layer: Layer) -> None:
+def _declare_layer(name: str, layer: RunLayer) -> None:
     @aten(name, layout=layouts.own)
     def padded(
         x: Tensor,

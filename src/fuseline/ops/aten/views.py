@@ -12,15 +12,15 @@ from fuseline.ir.dims import Dim
 from fuseline.ir.types import DType
 from fuseline.ops.aten import layouts
 from fuseline.ops.aten.arguments import Ignored, Ints, Sizes, axis_of
-from fuseline.ops.aten.define import Function, aten
+from fuseline.ops.aten.define import Definition, aten
 from fuseline.trace import Tensor, strides, views
-from fuseline.trace.views import Step, TorchTensor, map_tensors
+from fuseline.trace.views import TorchTensor, ViewStep, map_tensors
 
 
-def view(*names: str, copies: str = "") -> Callable[[Function], Function]:
+def view(*names: str, copies: str = "") -> Callable[[Definition], Definition]:
     """Declare a view. `copies` names the forms that give the same elements in new memory."""
 
-    def declare(function: Function) -> Function:
+    def declare(function: Definition) -> Definition:
         def copying(*args: Any, **kwargs: Any) -> Any:
             return map_tensors(function(*args, **kwargs), views.copy)
 
@@ -45,7 +45,9 @@ def view_dtype(x: TorchTensor, dtype: DType) -> TorchTensor:
         return alias(x)
     if x.is_complex or dtype.itemsize != x.dtype.itemsize or "b" in (x.dtype.kind, dtype.kind) or dtype.kind == "c":
         raise UnsupportedError(f"viewing {x.dtype} as {dtype} is not supported")
-    return x.view(Step(lambda parent: t.bitcast(parent, dtype), lambda old, new: t.bitcast(new, old.dtype)), x.strides)
+    return x.view(
+        ViewStep(lambda parent: t.bitcast(parent, dtype), lambda old, new: t.bitcast(new, old.dtype)), x.strides
+    )
 
 
 @view("view", "_unsafe_view", copies="view_copy")
@@ -159,7 +161,7 @@ def expand(x: TorchTensor, size: Sizes, implicit: Ignored = False) -> TorchTenso
     for axis in reversed(range(added if x.rank else 0)):
         layout[axis] = shape[axis + 1] * layout[axis + 1] if shape[axis] == 1 else 0
     kept = [dims.equal(x.shape[axis], shape[added + axis]) for axis in range(x.rank) if layout[added + axis] != 0]
-    return x.view(Step(lambda parent: t.broadcast_to(parent, content.shape), premises=kept), layout)
+    return x.view(ViewStep(lambda parent: t.broadcast_to(parent, content.shape), conditions=kept), layout)
 
 
 @view("expand_as")

@@ -22,7 +22,7 @@ from fuseline.trace.views import Number
 Blocks: TypeAlias = Sequence[Callable[..., list[Item]]]
 Stacks: TypeAlias = Mapping[int, list[Item]]
 Loop: TypeAlias = Callable[..., tuple[Sequence[Item], Stacks]]
-Step: TypeAlias = tuple[Item, Sequence[Item], Sequence[Item]]
+Iteration: TypeAlias = tuple[Item, Sequence[Item], Sequence[Item]]
 
 _NO_LIMIT = 2**63 - 1
 
@@ -53,7 +53,7 @@ def if_else(condition: Item, *, blocks: Blocks, branch: Callable[..., Sequence[I
 def while_loop(
     limit: Item = None, proceed: Item = None, *initial: Item, node: Node, blocks: Blocks, loop: Loop
 ) -> tuple[Item, ...]:
-    def step(iteration: Item, carried: Sequence[Item]) -> Step:
+    def step(iteration: Item, carried: Sequence[Item]) -> Iteration:
         true = operand(np.ones(() if proceed is None else (1,) * len(proceed.shape), BOOL))
         again, *results = blocks[0](_counter(iteration), true, *carried)
         return _flag(again), results[: len(initial)], results[len(initial) :]
@@ -84,7 +84,7 @@ def scan(
     for other in others:
         t.require(dims.equal(length, other), "the scanned inputs differ in length: {} and {}", length, other)
 
-    def step(iteration: Item, carried: Sequence[Item]) -> Step:
+    def step(iteration: Item, carried: Sequence[Item]) -> Iteration:
         results = blocks[0](*carried, *(sequences.at(column, _counter(iteration)) for column in columns))
         return True, results[: len(initial)], results[len(initial) :]
 
@@ -105,7 +105,7 @@ def batched_scan(
     if lengths is not None:
         t.require_all(t.equal(t.cast(lengths, INT64), operands[-1].shape[1]), "Scan does not support ragged lengths")
 
-    def step(item: Tensor, carried: list[Tensor]) -> Step:
+    def step(item: Tensor, carried: list[Tensor]) -> Iteration:
         inputs = [t.gather(x, [item]) for x in operands]
         results = scan(
             *inputs,

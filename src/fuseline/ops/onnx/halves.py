@@ -17,8 +17,8 @@ from fuseline.ir.types import BFLOAT16, FLOAT16, FLOAT32, DType
 from fuseline.prims.movement import VIEWS
 from fuseline.trace import Tensor
 
-Function = Callable[..., Any]
-Definition = TypeVar("Definition", bound=Function)
+AnyCallable = Callable[..., Any]
+Definition = TypeVar("Definition", bound=AnyCallable)
 
 _HALVES = (FLOAT16, BFLOAT16)
 _MOVES = VIEWS | {"fsl::gather", "fsl::concat", "fsl::select", "fsl::update"}
@@ -50,7 +50,7 @@ def as_stored(definition: Definition) -> Definition:
     return definition
 
 
-def in_float32(definition: Function) -> Function:
+def in_float32(definition: AnyCallable) -> AnyCallable:
     """`definition`, computing in float32 wherever the model has half precision."""
     if getattr(definition, "as_stored", False):
         return definition
@@ -82,7 +82,7 @@ def _as_tuple(results: Any) -> tuple[Any, ...]:
     return results if type(results) is tuple else (results,)
 
 
-def _trial(definition: Function, operands: Sequence[Any], attrs: dict[str, Any]) -> tuple[tuple[Any, ...], bool]:
+def _trial(definition: AnyCallable, operands: Sequence[Any], attrs: dict[str, Any]) -> tuple[tuple[Any, ...], bool]:
     """The results in the model's own dtypes, good only for those dtypes; and whether halves were merely moved."""
     scratch = Block()
     try:
@@ -103,7 +103,9 @@ def _narrowed(x: Any, like: Any) -> Any:
     return _Rounded(x, like.dtype) if _is_half(like) else x
 
 
-def _through_blocks(definition: Function, operands: Sequence[Any], blocks: Sequence[Function], **attrs: Any) -> Any:
+def _through_blocks(
+    definition: AnyCallable, operands: Sequence[Any], blocks: Sequence[AnyCallable], **attrs: Any
+) -> Any:
     """Counted from the last, a block's inputs pair with the node's operands, and its results with the node's."""
     latest: list[Any] = []
 
@@ -114,7 +116,7 @@ def _through_blocks(definition: Function, operands: Sequence[Any], blocks: Seque
         padded = [*[None] * len(values), *likes]
         return list(map(_narrowed, values, padded[len(likes) :]))
 
-    def run(block: Function, *inputs: Any) -> list[Any]:
+    def run(block: AnyCallable, *inputs: Any) -> list[Any]:
         latest[:] = block(*narrowed(inputs, operands))
         return widened(latest)
 

@@ -19,7 +19,7 @@ from fuseline.ops.composites.einsum import parse
 from fuseline.trace import Tensor
 from fuseline.trace.views import tensors_in
 
-Rule = TypeVar("Rule", bound=Callable[..., DType | None])
+Policy = TypeVar("Policy", bound=Callable[..., DType | None])
 
 HALVES = (FLOAT16, BFLOAT16)
 ELIGIBLE = (FLOAT32, *HALVES)
@@ -47,8 +47,8 @@ SCRIPT_FLOAT32 = _kinds(
 DISPATCHER_RULES: dict[str, Callable[..., DType | None]] = {}
 
 
-def _rule(names: str) -> Callable[[Rule], Rule]:
-    def declare(rule: Rule) -> Rule:
+def _rule(names: str) -> Callable[[Policy], Policy]:
+    def declare(rule: Policy) -> Policy:
         DISPATCHER_RULES.update(dict.fromkeys(_kinds(names), rule))
         return rule
 
