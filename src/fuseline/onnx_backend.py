@@ -18,8 +18,6 @@ from fuseline.runtime.arguments import match_arguments
 from fuseline.runtime.loading import load
 from fuseline.runtime.model import Model, inputs_of, outputs_of
 
-__all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
-
 _LOAD_OPTIONS = ("threads", "bounds", "strict")
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fuseline import trace as t
 from fuseline.errors import FuselineError
-from fuseline.export import arithmetic, layers, movement
+from fuseline.export import arithmetic, layers, movement  # noqa: F401  # They fill `TRANSLATIONS`.
 from fuseline.export.define import TRANSLATIONS, Site, has_checks
 from fuseline.ir import dims, registry
 from fuseline.ir.dims import Expr, Symbol
@@ -12,8 +12,6 @@ from fuseline.ir.graph import Block, Graph, Node
 from fuseline.prims.control import BIND, IF, LOOP
 from fuseline.trace import Tensor
 from fuseline.trace.composite import as_list
-
-__all__ = ["arithmetic", "layers", "movement", "translate"]
 
 _WRITTEN_AS_THEY_ARE = frozenset(("fsl::constant", "fsl::dims", "fsl::check", BIND, IF, LOOP))
 

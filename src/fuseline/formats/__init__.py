@@ -13,8 +13,6 @@ from fuseline.errors import FormatError, FuselineError
 from fuseline.formats.external import data_folders
 from fuseline.formats.source import Port, Source
 
-__all__ = ["ModelFile", "Port", "Source", "read", "read_graph"]
-
 ModelFile: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview"
 
 _HEAD = 4096

@@ -16,8 +16,6 @@ if TYPE_CHECKING:
     from fuseline.formats import ModelFile
     from fuseline.prims.define import Array
 
-__all__ = ["Predictor"]
-
 
 class Predictor:
     """A class for `Dataset.map_batches`. Each worker loads the model once, on as many threads as Ray gave it CPUs.

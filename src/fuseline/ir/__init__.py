@@ -15,33 +15,15 @@ if _typing.TYPE_CHECKING:
     from fuseline.ir.surgery import can_merge, group_name, merge, unmerge, wrap
 else:
     # Imported when first used, since a model that starts from stored code needs none of them.
-    _HOMES = {"AliasAnalysis": "alias", "parse": "parser", "partition": "partitioner", "rewrite": "rewriter"}
-    _HOMES |= {"Match": "patterns", "op": "patterns", "Rule": "rules"}
+    _MODULES = {"AliasAnalysis": "alias", "parse": "parser", "partition": "partitioner", "rewrite": "rewriter"}
+    _MODULES |= {"Match": "patterns", "op": "patterns", "Rule": "rules"}
+    _MODULES |= dict.fromkeys(("can_merge", "group_name", "merge", "unmerge", "wrap"), "surgery")
+    __all__ = ["Block", "Graph", "Node", "Value", *_MODULES]
 
     def __getattr__(name):
-        if name not in __all__:
+        if name not in _MODULES:
             raise AttributeError(f"module 'fuseline.ir' has no attribute '{name}'")
-        return getattr(_importlib.import_module(f"fuseline.ir.{_HOMES.get(name, 'surgery')}"), name)
+        return getattr(_importlib.import_module(f"fuseline.ir.{_MODULES[name]}"), name)
 
     def __dir__():
-        return sorted({*globals(), *__all__})
-
-
-__all__ = [
-    "AliasAnalysis",
-    "Block",
-    "Graph",
-    "Match",
-    "Node",
-    "Rule",
-    "Value",
-    "can_merge",
-    "group_name",
-    "merge",
-    "op",
-    "parse",
-    "partition",
-    "rewrite",
-    "unmerge",
-    "wrap",
-]
+        return sorted({*globals(), *_MODULES})

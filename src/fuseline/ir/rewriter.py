@@ -12,13 +12,11 @@ from fuseline.ir.constants import is_constant
 from fuseline.ir.effects import assumed_effects, is_pure, known_effects, may_write, with_contents
 from fuseline.ir.graph import NOWHERE, Block, Node, Value, nodes_between
 from fuseline.ir.inference import infer_types
-from fuseline.ir.patterns import Match, op
+from fuseline.ir.patterns import Match
 from fuseline.ir.printer import describe, print_type
 from fuseline.ir.registry import PURE
 from fuseline.ir.rules import Rule
 from fuseline.ir.types import TENSOR, contradicts, without_requires_grad
-
-__all__ = ["Match", "Rule", "op", "rewrite"]
 
 _NEAR = 16
 _REWRITES_PER_NODE = 100  # Rules that need more than this undo each other.

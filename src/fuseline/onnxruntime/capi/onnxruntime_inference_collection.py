@@ -2,5 +2,3 @@
 
 from fuseline.onnxruntime._binding import IOBinding, OrtValue
 from fuseline.onnxruntime._session import InferenceSession
-
-__all__ = ["IOBinding", "InferenceSession", "OrtValue"]
