@@ -96,7 +96,7 @@ def test_external_data_behind_links(tmp_path):
     for name, content in ("m.onnx", with_external_weight("poids é.bin")), ("poids é.bin", WEIGHT.tobytes()):
         (tmp_path / f"blob-{name}").write_bytes(content)
         (tmp_path / "snapshot" / name).symlink_to(f"../blob-{name}")
-    np.testing.assert_array_equal(formats.read_graph(tmp_path / "snapshot/m.onnx").nodes[0].attrs["value"], WEIGHT)
+    np.testing.assert_array_equal(formats.read(tmp_path / "snapshot/m.onnx").graph.nodes[0].attrs["value"], WEIGHT)
 
 
 @pytest.mark.parametrize(

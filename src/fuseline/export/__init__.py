@@ -30,9 +30,7 @@ def trace_for_export(function: TensorFunction, examples: Sequence[t.Example]) ->
     return graph
 
 
-def write_onnx(
-    graph: Graph, path: str | os.PathLike[str], opset: int | None = None, output_names: Sequence[str] = ()
-) -> None:
+def write_onnx(graph: Graph, path: str | os.PathLike[str], opset: int | None, output_names: Sequence[str]) -> None:
     """Write a primitive graph. Its inputs keep their names, and its symbols are the dynamic dimensions."""
     opset = DEFAULT_OPSET if opset is None else opset
     if not isinstance(opset, int) or not OLDEST_OPSET <= opset <= NEWEST_OPSET:

@@ -54,10 +54,6 @@ def read(model: ModelFile) -> Source:
     return source
 
 
-def read_graph(model: ModelFile) -> ir.Graph:
-    return read(model).graph
-
-
 def _read_file(file: BinaryIO, path: Path | None, label: str) -> Source:
     head = file.read(_HEAD)
     file.seek(0)

@@ -33,7 +33,7 @@ class KernelTime:
     flops: float  # Of the matrix products and convolutions that it runs; 0 for other kernels.
 
 
-def profile(tracer: Tracer, session: Session, arrays: Sequence[Array], seconds: float = 1.0) -> list[KernelTime]:
+def profile(tracer: Tracer, session: Session, arrays: Sequence[Array], seconds: float) -> list[KernelTime]:
     """The kernels in the order that they run, each with its median time over about `seconds` of calls."""
     arrays = [row_major(array) for array in arrays]
     graph, _ = tracer.trace(arrays)

@@ -62,8 +62,7 @@ def add_checks(graph: Graph, guard: str, alternatives: Sequence[str]) -> None:
         for clause in _clauses(guard):
             if (condition := dims.maximum(holds(clause), is_excused)) != 1:
                 in_words = _SIZE.sub(lambda size: str(sizes[f"{size[1]}_{size[2]}"]), clause)
-                message = f"the function was captured for {in_words}"
-                trace.emit("fsl::check", (), {"condition": condition, "message": message, "values": ()})
+                trace.check(condition, f"the function was captured for {in_words}")
 
 
 def _clauses(guard: str) -> list[str]:

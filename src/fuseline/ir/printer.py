@@ -34,12 +34,11 @@ from fuseline.ir.types import (
     Type,
 )
 
-LARGEST_PRINTED = 64
+_LARGEST_PRINTED = 64  # Elements. A larger tensor is elided as `<Tensor>`.
 
 
-def print_graph(graph: Block, largest: float = LARGEST_PRINTED) -> str:
-    """The text of `graph`. A tensor of more than `largest` elements is elided as `<Tensor>`."""
-    printer = _Printer(largest)
+def print_graph(graph: Block) -> str:
+    printer = _Printer()
     printer.graph(graph)
     for name, symbol in sorted(printer.symbols.items()):
         low, high = symbol.interval
@@ -49,7 +48,7 @@ def print_graph(graph: Block, largest: float = LARGEST_PRINTED) -> str:
 
 
 def print_type(type: Type) -> str:
-    return _Printer(0).type(type)
+    return _Printer().type(type)
 
 
 def describe(node: Node) -> str:
@@ -108,8 +107,7 @@ def _one_line(text: str) -> str:
 
 
 class _Printer:
-    def __init__(self, largest: float) -> None:
-        self.largest = largest
+    def __init__(self) -> None:
         self.lines: list[str] = []
         self.symbols: dict[str, dims.Symbol] = {}
         self.names: dict[Value, str] = {}
@@ -235,7 +233,7 @@ class _Printer:
             case np.dtype():
                 return value.name
             case np.ndarray():
-                if value.size > self.largest:
+                if value.size > _LARGEST_PRINTED:
                     return "<Tensor>"
                 type = self.tensor_type(TensorType(value.dtype, value.shape))
                 return f"{type}{{{', '.join(map(self.attribute, value.flat))}}}"
@@ -244,9 +242,8 @@ class _Printer:
             case tuple():
                 return f"({', '.join(map(self.attribute, value))}{',' if len(value) == 1 else ''})"
             case dict():
-                return (
-                    f"{{{', '.join(f'{self.attribute(key)}: {self.attribute(item)}' for key, item in value.items())}}}"
-                )
+                entries = (f"{self.attribute(key)}: {self.attribute(item)}" for key, item in value.items())
+                return f"{{{', '.join(entries)}}}"
             case Type():
                 return self.type(value)
             case Opaque(text):

@@ -131,11 +131,6 @@ def operator_of(node: Node) -> Operator | None:
     return find(node.kind, node.attrs.get(VERSION))
 
 
-def operators() -> list[Operator]:
-    """Every operator registered so far."""
-    return [operator for versions in _OPERATORS.values() for operator in versions]
-
-
 def split_keywords(node: Node, operands: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
     """One item for each input of `node`, as the arguments by position and those by name."""
     names = node.attrs.get(KEYWORDS, ())

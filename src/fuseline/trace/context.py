@@ -98,6 +98,10 @@ class Trace:
             self.guards[condition] = None
             self.add_to_prologue("fsl::guard", (), {"condition": condition})
 
+    def check(self, condition: Dim, message: str, values: Sequence[Dim] = ()) -> None:
+        """End the run with an error unless `condition` holds. `values` fill the braces of `message`."""
+        self.emit("fsl::check", (), {"condition": condition, "message": message, "values": tuple(values)})
+
     def symbol(self, stem: str, low: float = 0, high: float = LARGEST_SIZE, hint: int | None = None) -> Symbol:
         """A symbol that the graph does not have yet."""
         stem = re.sub(r"\W+", "_", stem, flags=re.ASCII).strip("_")

@@ -36,11 +36,6 @@ def _require_alike(first: Sequence[Tensor], second: Sequence[Tensor], what: str)
         raise IrregularControlFlow(f"{what} differ in rank or dtype: {list(first)} and {list(second)}")
 
 
-def _fail(error: FuselineError) -> None:
-    message = str(error).replace("{", "{{").replace("}", "}}")
-    current().emit("fsl::check", (), {"condition": 0, "message": message, "values": ()})
-
-
 def cond(condition: Operand, if_true: Branch, if_false: Branch) -> list[Tensor]:
     """The results of one branch. A condition that follows from shapes picks its branch now, under a guard."""
     trace, condition = current(), _flag(condition)
@@ -54,7 +49,7 @@ def cond(condition: Operand, if_true: Branch, if_false: Branch) -> list[Tensor]:
                 try:
                     outcomes.append([Tensor(x.value) for x in branch()])
                 except (OperandError, RunError) as error:  # A branch that is invalid for these types may never run.
-                    _fail(error)
+                    trace.check(0, str(error).replace("{", "{{").replace("}", "}}"))
                     outcomes.append(error)
         valid = [outcome for outcome in outcomes if isinstance(outcome, list)]
         if not valid:

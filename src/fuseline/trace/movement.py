@@ -121,9 +121,9 @@ def flip(x: Tensor, *axes: int) -> Tensor:
     return strided_slice(x, {axis: (x.shape[axis] - 1, -1, x.shape[axis]) for axis in map(x.axis, axes)})
 
 
-def update_slice(x: Tensor, patch: Tensor, starts: Sequence[Dim], steps: Sequence[Dim] | None = None) -> Tensor:
+def update_slice(x: Tensor, patch: Tensor, starts: Sequence[Dim], steps: Sequence[Dim]) -> Tensor:
     """`x` with `patch` written from `starts` on. The caller knows that it fits."""
-    starts, steps = as_shape(starts), as_shape(steps or [1] * x.rank)
+    starts, steps = as_shape(starts), as_shape(steps)
     if patch.shape == x.shape and all(start == 0 for start in starts) and all(step == 1 for step in steps):
         return patch
     return emit("update", x, patch, starts=starts, steps=steps)

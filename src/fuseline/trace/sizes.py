@@ -55,7 +55,7 @@ def require(condition: Dim, message: str, *values: Dim | Shape) -> None:
     message = message.format(*slots) if values else message.replace("{", "{{").replace("}", "}}")
     sizes = tuple(size for value in values for size in (value if isinstance(value, tuple) else (value,)))
     if answer is None:
-        current().emit("fsl::check", (), {"condition": condition, "message": message, "values": sizes})
+        current().check(condition, message, sizes)
     else:
         raise OperandError(message.format(*(size if dims.hint(size) is None else dims.hint(size) for size in sizes)))
 
@@ -63,9 +63,7 @@ def require(condition: Dim, message: str, *values: Dim | Shape) -> None:
 def require_if_reached(condition: Dim, message: str) -> None:
     """As `require`, but the error always waits until run time, since a loop's body may never run."""
     if not (answer := holds(condition)):
-        current().emit(
-            "fsl::check", (), {"condition": condition if answer is None else 0, "message": message, "values": ()}
-        )
+        current().check(condition if answer is None else 0, message)
 
 
 def bind(x: Tensor, low: float = -(2**63), high: float = 2**63 - 1, stem: str = "n") -> Shape:

@@ -1,4 +1,4 @@
-"""Dtypes, sizes and ports in JSON: what both halves of a `.fsl` file need."""
+"""How a `.fsl` file spells types, dtypes, sizes and ports in JSON."""
 
 from __future__ import annotations
 
@@ -8,9 +8,19 @@ import numpy as np
 
 from fuseline.formats.fsl.container import Json
 from fuseline.formats.source import Port
-from fuseline.ir import dims
+from fuseline.ir import dims, types
 from fuseline.ir.dims import Application, Dim, Expr, Symbol
 from fuseline.ir.types import DType
+
+# A type is stored as one of these tags, and then its fields in order. The order is part of the format.
+TYPE_CLASSES = {
+    "tensor_type": types.TensorType,
+    "named_type": types.NamedType,
+    "list_type": types.ListType,
+    "optional_type": types.OptionalType,
+    "tuple_type": types.TupleType,
+    "dict_type": types.DictType,
+}
 
 
 def encode_dtype(dtype: DType | None) -> Json:

@@ -11,22 +11,13 @@ import numpy as np
 
 from fuseline.errors import UnsupportedError
 from fuseline.formats.fsl.container import Json, Reader, reporting_damage
-from fuseline.formats.fsl.signature import decode_dim, decode_dtype, decode_port
+from fuseline.formats.fsl.signature import TYPE_CLASSES, decode_dim, decode_dtype, decode_port
 from fuseline.formats.onnx.functions import define_operators
 from fuseline.formats.program import ModuleSource
 from fuseline.formats.source import Port, Source
 from fuseline.ir import objects, types
 from fuseline.ir.graph import Block, Graph, Node, Origin, Value
 from fuseline.prims.define import Array
-
-_TYPES = {
-    "tensor_type": types.TensorType,
-    "named_type": types.NamedType,
-    "list_type": types.ListType,
-    "optional_type": types.OptionalType,
-    "tuple_type": types.TupleType,
-    "dict_type": types.DictType,
-}
 
 
 def read_source(reader: Reader, inputs: tuple[Port, ...], outputs: tuple[Port, ...]) -> Source:
@@ -126,7 +117,7 @@ class _Decoder:
                     name, _names(parameters), build, self._named(defaults), self.value(returns)
                 )
             case _:
-                made = _TYPES[record[0]](*self._all(record[1:]))
+                made = TYPE_CLASSES[record[0]](*self._all(record[1:]))
         return made
 
     def _tensor(self, dtype: types.DType, shape: Json, strides: Json, storage: int | None, offset: int) -> Array:

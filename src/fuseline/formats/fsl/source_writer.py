@@ -12,7 +12,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from fuseline.errors import FuselineError, UnsupportedError
 from fuseline.formats.fsl.container import Json, Span, Writer
-from fuseline.formats.fsl.signature import encode_dim, encode_dtype, encode_port
+from fuseline.formats.fsl.signature import TYPE_CLASSES, encode_dim, encode_dtype, encode_port
 from fuseline.formats.program import ModuleSource
 from fuseline.formats.source import Source
 from fuseline.ir import types
@@ -21,7 +21,8 @@ from fuseline.ir.graph import Block, Graph, Node, Value
 from fuseline.ir.objects import Device, EnumMember, ScriptClass, ScriptFunction, ScriptObject, Uninitialized
 from fuseline.prims.define import Array
 
-_SHARED = (np.ndarray, list, dict, ScriptFunction, ScriptClass, ScriptObject)  # What has an identity.
+_SHARED = (np.ndarray, list, dict, ScriptFunction, ScriptClass, ScriptObject)  # Stored once, and referred to.
+_TYPE_TAGS = {kind: tag for tag, kind in TYPE_CLASSES.items()}
 
 
 def write_source(source: Source, writer: Writer) -> Span:
@@ -93,28 +94,12 @@ class _Encoder:
                 return ["uninitialized"]
             case Graph():
                 return ["graph", self.block(value, {})]
-            case types.Type():
+            case types.Type() if type(value) in _TYPE_TAGS:
                 if value not in self._types:
-                    self.objects.append(self._type(value))
+                    self.objects.append([_TYPE_TAGS[type(value)], *self._all(vars(value).values())])
                     self._types[value] = ["ref", len(self.objects) - 1]
                 return self._types[value]
         raise UnsupportedError(f"the model holds a {type(value).__name__}, which cannot be saved")
-
-    def _type(self, value: types.Type) -> Json:
-        match value:
-            case types.TensorType(dtype, shape, strides, requires_grad, device, undefined):
-                return ["tensor_type", *self._all((dtype, shape, strides, requires_grad, device, undefined))]
-            case types.NamedType(name):
-                return ["named_type", name]
-            case types.ListType(element):
-                return ["list_type", self.value(element)]
-            case types.OptionalType(element):
-                return ["optional_type", self.value(element)]
-            case types.TupleType(elements, fields):
-                return ["tuple_type", *self._all((elements, fields))]
-            case types.DictType(key, member):
-                return ["dict_type", *self._all((key, member))]
-        raise UnsupportedError(f"the model uses the type {value}, which cannot be saved")
 
     def _shared(self, value: Any) -> Json:
         match value:
