@@ -15,13 +15,6 @@ from fuseline.prims.define import Array
 Dynamic: TypeAlias = "Mapping[Any, Mapping[int, str]] | None"
 
 
-def split_examples(examples: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Example inputs are a tuple or list by position, a dictionary by name, or the only input itself."""
-    if isinstance(examples, Mapping):
-        return (), dict(examples)
-    return tuple(examples) if isinstance(examples, (tuple, list)) else (examples,), {}
-
-
 def declared_dynamic(ports: Sequence[Port]) -> dict[str, dict[int, str]]:
     """The axes that `ports` declare dynamic, each with its name."""
     return {

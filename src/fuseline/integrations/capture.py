@@ -8,7 +8,6 @@ import io
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -21,12 +20,13 @@ from fuseline.formats.fx.builder import FxBuilder, module_of
 from fuseline.formats.fx.live import Converter
 from fuseline.formats.program import ModuleSource
 from fuseline.formats.source import Source
-from fuseline.integrations.saving import Assumptions, as_source, guard_text, input_ports
+from fuseline.integrations.saving import LiveCapture, as_source, guard_of, input_ports
 from fuseline.ir.types import TensorType
 from fuseline.ops.script.autocast import apply_region
 from fuseline.prims.define import Array
+from fuseline.runtime.arguments import split_examples
 from fuseline.runtime.runner import Runner
-from fuseline.runtime.runners.methods import Method, ModuleHost
+from fuseline.runtime.runners.methods import ModuleHost
 from fuseline.runtime.runners.module import ModuleRunner
 from fuseline.runtime.session import BOUNDED_AXES, Session
 from fuseline.runtime.tensors import from_torch, surrounding_autocast, to_tensors
@@ -46,26 +46,10 @@ def capture(function: Any, examples: Any, session: Session) -> Runner:
         function = function.module()
     if not callable(function):
         raise InputError(f"fuseline.compile takes a module or a function, not {type(function).__name__}")
-    if isinstance(examples, Mapping):
-        return CaptureRunner(function, (), examples, session)
-    return CaptureRunner(function, tuple(examples) if isinstance(examples, (tuple, list)) else (examples,), {}, session)
+    return CaptureRunner(function, *split_examples(examples), session)
 
 
-@dataclass
-class _Capture:
-    """`admits` tells whether tensors of the same dtypes and ranks meet its guards. `structure` is of its result.
-
-    `reshapes` says that it changes some tensor's shape in place, so it needs the caller's own tensors.
-    """
-
-    method: Method
-    admits: Callable[[Sequence[torch.Tensor]], bool]
-    structure: Any
-    reshapes: bool
-    guard: str
-
-
-class _Flat(torch.nn.Module):  # type: ignore[misc]
+class _Flattened(torch.nn.Module):  # type: ignore[misc]
     """The function as torch.export sees it: from tensors to leaves, with every other argument built in."""
 
     def __init__(self, function: Any, leaves: Sequence[Any], structure: Any) -> None:
@@ -95,7 +79,7 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
         return self.call(tensors)
 
 
-def _form(leaf: Any) -> tuple[Any, ...]:
+def _argument_key(leaf: Any) -> tuple[Any, ...]:
     """All that a capture fixes of an argument. Of a tensor's sizes, its guards decide."""
     if not isinstance(leaf, np.ndarray):
         return type(leaf), leaf.hex() if isinstance(leaf, float) else leaf
@@ -106,10 +90,10 @@ class CaptureRunner(Runner):
     def __init__(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], session: Session) -> None:
         self._function, self.session = function, session
         self._weights: dict[Hashable, tuple[torch.Tensor, Array]] = {}
-        self._captures: dict[Hashable, list[_Capture]] = {}
+        self._captures: dict[Hashable, list[LiveCapture]] = {}
         self._sizes: dict[Hashable, list[list[set[int]]]] = {}  # The sizes seen on each axis of each tensor.
-        self._chosen: dict[Hashable, _Capture] = {}
-        self._assumptions: list[Assumptions] = []
+        self._by_layout: dict[Hashable, LiveCapture] = {}
+        self._made: list[LiveCapture] = []  # Those for export included.
         self._root = module_of(FxBuilder().finish(()))
         self._module = ModuleHost(ModuleSource.of(self._root), session)
         first, _, _ = self._prepare(tuple(args), kwargs)
@@ -120,29 +104,28 @@ class CaptureRunner(Runner):
         chosen, arrays, gives_arrays = self._prepare(inputs, named_inputs)
         results = chosen.method(*arrays)
         results = results if gives_arrays else to_tensors(results)
-        if chosen.structure.is_leaf():
+        if chosen.result_structure.is_leaf():
             return results
-        count = chosen.structure.num_leaves
-        return chosen.structure.unflatten([results] if count == 1 else results or ())
+        count = chosen.result_structure.num_leaves
+        return chosen.result_structure.unflatten([results] if count == 1 else results or ())
 
     def source(self) -> Source:
-        return as_source(self._root, self._function, self._assumptions, self)
+        return as_source(self._root, self._function, self._made, self)
 
     def trace(self, examples: Any, dynamic: Any) -> Any:
-        from fuseline.export.examples import split_examples
         from fuseline.integrations.export import trace_captured
 
         args, kwargs = self._by_position(*split_examples(examples))
         given, structure = pytree.tree_flatten((args, kwargs))
         leaves = [from_torch(x) if isinstance(x, torch.Tensor) else x for x in given]
 
-        def capture(samples: list[torch.Tensor], axes: list[Any]) -> _Capture:
+        def capture(samples: list[torch.Tensor], axes: list[Any]) -> LiveCapture:
             with _EXPORTING:
-                return self._capture(_Flat(self._function, leaves, structure), samples, axes)
+                return self._capture(_Flattened(self._function, leaves, structure), samples, axes)
 
         return trace_captured(self._function, self._root, capture, args, kwargs, dynamic)
 
-    def _prepare(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[_Capture, list[Array], bool]:
+    def _prepare(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[LiveCapture, list[Array], bool]:
         """The capture for a call, its arrays, and whether the caller gave arrays alone."""
         if kwargs:
             args, kwargs = self._by_position(args, kwargs)
@@ -151,18 +134,18 @@ class CaptureRunner(Runner):
         converted = {id(x): from_torch(x) for x in given if isinstance(x, torch.Tensor)}
         leaves = [converted.get(id(x), x) for x in given]
         arrays = [x for x in leaves if isinstance(x, np.ndarray)]
-        form = (structure, surrounding_autocast(), *map(_form, leaves))
+        form = (structure, surrounding_autocast(), *map(_argument_key, leaves))
         key = (form, *[(array.shape, array.strides) for array in arrays])
         try:
-            chosen = self._chosen.get(key)
+            chosen = self._by_layout.get(key)
         except TypeError as error:
             raise InputError(f"an argument must be a tensor, a container or a constant: {error}") from None
         if chosen is None:
             with _EXPORTING:
                 chosen = self._choose(form, leaves, structure or pytree.tree_structure((args, {})))
-            if len(self._chosen) >= _REMEMBERED_CALLS:
-                self._chosen.clear()
-            self._chosen[key] = chosen
+            if len(self._by_layout) >= _REMEMBERED_CALLS:
+                self._by_layout.clear()
+            self._by_layout[key] = chosen
         if chosen.reshapes:
             arrays = [x for x in given if isinstance(x, _TENSORS)]
         return chosen, arrays, bool(arrays) and not converted
@@ -177,7 +160,7 @@ class CaptureRunner(Runner):
             raise InputError(f"the arguments do not fit the function: {error}") from None
         return bound.args, dict(sorted(bound.kwargs.items()))
 
-    def _choose(self, form: Hashable, leaves: Sequence[Any], structure: Any) -> _Capture:
+    def _choose(self, form: Hashable, leaves: Sequence[Any], structure: Any) -> LiveCapture:
         # Tensors of their own, since torch.export would take one that is passed twice for a single input.
         examples = [_example(x) for x in leaves if isinstance(x, np.ndarray)]
         for existing in self._captures.get(form, ()):
@@ -197,11 +180,11 @@ class CaptureRunner(Runner):
                 sizes.add(size)
             varying = [axis for axis, sizes in enumerate(axes) if len(sizes) > 1 or axis in bounded]
             dynamic.append({axis: torch.export.Dim.AUTO for axis in varying if example.shape[axis] > 1} or None)
-        made = self._capture(_Flat(self._function, leaves, structure), examples, dynamic)
+        made = self._capture(_Flattened(self._function, leaves, structure), examples, dynamic)
         self._captures.setdefault(form, []).append(made)
         return made
 
-    def _capture(self, flat: _Flat, examples: list[torch.Tensor], dynamic: list[Any]) -> _Capture:
+    def _capture(self, flat: _Flattened, examples: list[torch.Tensor], dynamic: list[Any]) -> LiveCapture:
         exported = _export(flat, examples, dynamic)
         held = {**exported.state_dict, **exported.constants}
         specs = exported.graph_signature.input_specs
@@ -216,13 +199,18 @@ class CaptureRunner(Runner):
         self._root.script_class.methods[name] = function
         placeholders = exported.graph.find_nodes(op="placeholder")
         traced = [node.meta["val"] for place, node in enumerate(placeholders) if place not in constants]
-        guard = guard_text(traced, examples)
-        self._assumptions.append(
-            Assumptions(name, flat.structure, flat.types, guard, flat.result_structure(), autocast)
+        made = LiveCapture(
+            name,
+            self._module.method(self._root, name),
+            flat.structure,
+            flat.types,
+            *guard_of(traced, examples),
+            flat.result_structure(),
+            autocast,
+            reshapes=any(torch.Tag.inplace_view in getattr(node.target, "tags", ()) for node in exported.graph.nodes),
         )
-        reshapes = any(torch.Tag.inplace_view in getattr(node.target, "tags", ()) for node in exported.graph.nodes)
-        method = self._module.method(self._root, name)
-        return _Capture(method, _guards(traced, examples), flat.result_structure(), reshapes, guard)
+        self._made.append(made)
+        return made
 
     def _weight(self, tensor: torch.Tensor) -> Array:
         """A copy, made once, so that every capture has the weights as they first were."""
@@ -237,7 +225,7 @@ def _example(array: Array) -> torch.Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
 
 
-def _export(flat: _Flat, examples: list[torch.Tensor], dynamic: list[Any]) -> Any:
+def _export(flat: _Flattened, examples: list[torch.Tensor], dynamic: list[Any]) -> Any:
     shapes = (dynamic,) if any(dynamic) else None
     try:
         with torch.no_grad(), contextlib.redirect_stderr(io.StringIO()):  # It prints the partial graph when it fails.
@@ -253,14 +241,3 @@ def _export(flat: _Flat, examples: list[torch.Tensor], dynamic: list[Any]) -> An
         shown = ", ".join(str(tuple(x.shape)) for x in examples)
         reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
         raise InputError(f"the function cannot be captured for inputs of shapes {shown}: {reason}") from error
-
-
-def _guards(traced: Sequence[Any], examples: Sequence[torch.Tensor]) -> Callable[[Sequence[torch.Tensor]], bool]:
-    sizes = [size for x in traced for size in x.shape]
-    symbolic = next((size for size in sizes if isinstance(size, torch.SymInt)), None)
-    if symbolic is None:
-        fixed = [(x.shape, x.stride()) for x in examples]
-        return lambda tensors: [(x.shape, x.stride()) for x in tensors] == fixed
-    shapes = symbolic.node.shape_env
-    code = shapes.produce_guards_expression(traced, ignore_static=False)
-    return lambda tensors: code is None or bool(shapes.evaluate_guards_expression(code, tensors))

@@ -2,39 +2,64 @@
 
 from __future__ import annotations
 
-import inspect
+import contextlib
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from fuseline.errors import InputError, UnsupportedError
+from fuseline.errors import FuselineError, InputError, UnsupportedError
 from fuseline.export.examples import Dynamic, make_examples
 from fuseline.export.modules import trace_method
 from fuseline.formats.source import Port
-from fuseline.integrations.export_capture import agree, general_capture
 from fuseline.integrations.export_checks import add_checks
+from fuseline.integrations.saving import LiveCapture, positional_parameters
+from fuseline.ir import dims
 from fuseline.ir.graph import Graph
-from fuseline.ir.objects import ScriptObject
-from fuseline.runtime.tensors import to_arrays, to_torch
+from fuseline.ir.objects import ScriptFunction, ScriptObject
+from fuseline.ir.types import FLOATS
+from fuseline.prims.define import Array
+from fuseline.prims.interpreter import interpret
+from fuseline.runtime.tensors import from_torch, to_arrays, to_torch
 from fuseline.trace import Example
 
 _PROBED_SIZES = (1, 2, 3, 8, 33, 64)
 
 
-@general_capture()
+@contextlib.contextmanager
+def _general_capture() -> Iterator[None]:
+    """By default torch assumes that no size is 1, not even a slice's, and unrolls a recurrent layer to type it."""
+    from torch.export._patches import _register_rnn_while_loop_decomposition as typed_by
+    from torch.fx.experimental import _config
+
+    with contextlib.ExitStack() as stack:
+        logger = logging.getLogger("torch._subclasses.fake_tensor")  # It logs each size tried that the model refuses.
+        stack.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.CRITICAL)
+        stack.enter_context(_config.patch(backed_size_oblivious=True))
+        for name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
+            operator = getattr(torch.ops.aten, name).input
+            stack.callback(operator._dispatch_cache.clear)
+            stack.enter_context(typed_by(operator, _recurrent_results))
+            operator._dispatch_cache.clear()
+        yield
+
+
+@_general_capture()
 def trace_captured(
     function: Any,
     root: ScriptObject,
-    capture: Callable[[list[Any], list[Any]], Any],
+    capture: Callable[[list[Any], list[Any]], LiveCapture],
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     dynamic: Dynamic,
 ) -> tuple[Graph, list[str]]:
-    names, arrays = _argument_names(function, len(args)), {}
+    parameters, arrays = positional_parameters(function), {}
+    names = [parameters[place] if place < len(parameters) else f"input{place}" for place in range(len(args))]
     for name, value in (*zip(names, args, strict=True), *kwargs.items()):
         leaves = [to_arrays(leaf) for leaf in pytree.tree_leaves(value)]
         for place, leaf in enumerate(leaves):
@@ -50,13 +75,13 @@ def trace_captured(
 
 
 def _probe(
-    root: ScriptObject, captured: Any, capture: Callable[..., Any], examples: Sequence[Example]
+    root: ScriptObject, captured: LiveCapture, capture: Callable[..., LiveCapture], examples: Sequence[Example]
 ) -> tuple[str, list[str]]:
     """The guard of `captured`, and those of the short cuts at a size of 0 or 1 that give the same results.
 
     A function that takes another path at a small size is refused, since its file would fail for ordinary inputs.
     """
-    found: list[Any] = []
+    found: list[LiveCapture] = []
 
     def covers(sizes: Mapping[str, int]) -> bool:
         samples = _samples(examples, sizes)
@@ -69,7 +94,7 @@ def _probe(
             return True
         except UnsupportedError:
             return False
-        is_alike = all(size <= 1 for size in sizes.values()) and agree(root, captured, other, samples)
+        is_alike = all(size <= 1 for size in sizes.values()) and _agree(root, captured, other, samples)
         if is_alike and not is_admitted:
             found.append(other)
         return is_alike
@@ -100,15 +125,6 @@ def _axes(examples: Sequence[Example], fixed: Mapping[str, int], hint: Any) -> l
     ]
 
 
-def _argument_names(function: Any, count: int) -> list[str]:
-    try:
-        parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
-    except ValueError:
-        return [f"input{place}" for place in range(count)]
-    named = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    return [*named, *(f"input{place}" for place in range(len(named), count))][:count]
-
-
 def _samples(examples: Sequence[Example], sizes: Mapping[str, int]) -> list[Any]:
     """A dynamic size is at least 2, since torch.export takes 0 and 1 for constants."""
     samples = []
@@ -117,3 +133,37 @@ def _samples(examples: Sequence[Example], sizes: Mapping[str, int]) -> list[Any]
         shape = [sizes.get(label, max(size, 2)) if label else size for label, size in axes]
         samples.append(to_torch(np.zeros(shape, x.array.dtype)))
     return samples
+
+
+def _agree(root: ScriptObject, captured: LiveCapture, other: LiveCapture, samples: list[Any]) -> bool:
+    """Whether two captures give the same results at the sizes of `samples`."""
+    try:
+        ours, theirs = (_results(root, x.method.function, samples) for x in (captured, other))
+    except FuselineError:
+        return False
+    return len(ours) == len(theirs) and all(map(_is_close, ours, theirs))
+
+
+def _results(root: ScriptObject, function: ScriptFunction, samples: list[Any]) -> list[Array]:
+    """For seeded floats, and for ones where a tensor may hold indices or a mask."""
+    names = [f"input{place}" for place in range(len(samples))]
+    graph, _ = trace_method(root, function, names, list(map(from_torch, samples)), {})
+    random, arrays = np.random.default_rng(0), []
+    for value in graph.inputs:
+        shape = list(map(dims.traced_value, value.shape))
+        arrays.append(np.asarray(random.normal(size=shape) if value.dtype in FLOATS else np.ones(shape), value.dtype))
+    return list(interpret(graph, arrays))
+
+
+def _is_close(a: Array, b: Array) -> bool:
+    is_alike = (a.dtype, a.shape) == (b.dtype, b.shape)
+    return is_alike and np.allclose(a.astype(float), b.astype(float), rtol=1e-3, atol=1e-4, equal_nan=True)
+
+
+def _recurrent_results(x: Any, hidden: Any, *options: Any) -> tuple[Any, ...]:
+    """Only their types count: the captured graph keeps the operator itself."""
+    *_, bidirectional, batch_first = options
+    states = hidden if isinstance(hidden, (list, tuple)) else [hidden]
+    steps = x.transpose(0, 1) if batch_first else x
+    y = x.new_empty((*steps.shape[:2], states[0].shape[2] * (1 + bidirectional)))
+    return y.transpose(0, 1) if batch_first else y, *(state.new_empty(state.shape) for state in states)

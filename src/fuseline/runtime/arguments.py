@@ -42,6 +42,13 @@ _ACCEPTED: dict[Type, tuple[type, ...]] = {
 }
 
 
+def split_examples(examples: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Example inputs are a tuple or list by position, a dictionary by name, or the only input itself."""
+    if isinstance(examples, Mapping):
+        return (), dict(examples)
+    return tuple(examples) if isinstance(examples, (tuple, list)) else (examples,), {}
+
+
 def match_arguments(ports: Sequence[Port], positional: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
     """One argument for each port, in order."""
     names = [port.name for port in ports]

@@ -14,7 +14,7 @@ from fuseline.ir.objects import map_leaves
 from fuseline.lower.evaluator import unknown_operators
 from fuseline.lower.lowering import History, lower
 from fuseline.ops.microsoft.define import refuse_unhandled
-from fuseline.runtime.arguments import ArgumentReader, as_array, check_against, match_arguments
+from fuseline.runtime.arguments import ArgumentReader, as_array, check_against, match_arguments, split_examples
 from fuseline.runtime.compiler import compiling
 from fuseline.runtime.function import Function
 from fuseline.runtime.runner import Runner
@@ -96,7 +96,7 @@ class GraphRunner(Runner):
 
     def trace(self, examples: Any, dynamic: Dynamic) -> tuple[Graph, list[str]]:
         from fuseline.export import trace_for_export
-        from fuseline.export.examples import make_examples, split_examples
+        from fuseline.export.examples import make_examples
 
         for port in (*self.inputs, *self.outputs):
             if port.containers or port.encoding is not None:

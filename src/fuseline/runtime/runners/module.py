@@ -14,7 +14,7 @@ from fuseline.ir.graph import Graph
 from fuseline.ir.objects import Item, ScriptClass, ScriptFunction, ScriptObject, map_leaves
 from fuseline.ir.types import NamedType
 from fuseline.lower.state import Slot
-from fuseline.runtime.arguments import ArgumentReader
+from fuseline.runtime.arguments import ArgumentReader, split_examples
 from fuseline.runtime.model import model_of
 from fuseline.runtime.runner import Runner
 from fuseline.runtime.runners.methods import ModuleHost
@@ -74,7 +74,6 @@ class ModuleRunner(Runner):
         return {version.key for version in self.function.versions} if _SHADOWED.isdisjoint(self.names()) else ()
 
     def trace(self, examples: Any, dynamic: Dynamic) -> tuple[Graph, list[str]]:
-        from fuseline.export.examples import split_examples
         from fuseline.export.modules import trace_method
 
         if self._forward is None:
