@@ -17,13 +17,10 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
-import numpy as np
-
 import fuseline
 from fuseline import system, target
-from fuseline.cli.support import kernel_times, outputs, peers, trial
+from fuseline.cli.support import kernel_times, options, outputs, peers, trial
 from fuseline.cli.support.inputs import read_inputs
-from fuseline.cli.support.options import add_model_arguments
 from fuseline.cli.support.progress import progress
 from fuseline.cli.support.samples import make_inputs
 from fuseline.cli.support.timing import format_duration, time_calls
@@ -38,23 +35,17 @@ _TOLERANCE, _HALF_TOLERANCE = 1e-3, 5e-2
 
 
 @dataclass
-class _Entrant:
+class _Engine:
     name: str
     time_calls: Callable[[float], list[float]]
-    first: float
+    first_result_seconds: float
     difference: float | None = None
     durations: list[float] = field(default_factory=list)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_arguments(parser)
-    parser.add_argument(
-        "--shape",
-        metavar="NAME=1x3x224x224",
-        action="append",
-        default=[],
-        help="an input's shape, with a dtype if need be (ids=1x128:int64), or the value of a named size (batch=8)",
-    )
+    options.add_call(parser)
+    options.add_shape(parser)
     parser.add_argument(
         "--against",
         choices=peers.ENGINES,
@@ -86,12 +77,12 @@ def run(args: argparse.Namespace) -> None:
     given = read_inputs(args.inputs, inputs_of(model))
     inputs = make_inputs(ports_of(model), args.shape, given)
     for name, value in inputs.items():
-        print("input  ", outputs.describe(name, value) if isinstance(value, np.ndarray) else f"{name}: {value!r}")
+        print("input  ", outputs.describe(name, value))
     call = trial.bind_call(model, inputs)
     with progress("compiling"):
         start = time.perf_counter()
         result = trial.try_call(model, inputs, args.inputs)
-    entrants = [_Entrant("fuseline", functools.partial(time_calls, call), loading + time.perf_counter() - start)]
+    engines = [_Engine("fuseline", functools.partial(time_calls, call), loading + time.perf_counter() - start)]
 
     results = outputs.name_outputs(result, outputs_of(model))
     for name, array in results.items():
@@ -102,21 +93,21 @@ def run(args: argparse.Namespace) -> None:
 
     failures, ours = [], list(results.values())
     with ExitStack() as running:
-        for engine in dict.fromkeys(args.against):
-            peer = running.enter_context(peers.Peer(engine, args.model, inputs, threads))
+        for name in dict.fromkeys(args.against):
+            peer = running.enter_context(peers.Peer(name, args.model, inputs, threads))
             try:
-                theirs, first = peer.first_result()
-                entrants.append(_Entrant(engine, peer.time_calls, first, _difference(ours, theirs)))
+                theirs, seconds = peer.first_result()
+                engines.append(_Engine(name, peer.time_calls, seconds, _difference(ours, theirs)))
             except FuselineError as error:
                 failures.append(str(error))
-        _race(entrants, args.seconds)
-    _report(entrants)
+        _race(engines, args.seconds)
+    _report(engines)
     if args.profile:
         kernel_times.report(args, inputs)
     tolerance = _HALF_TOLERANCE if any(x.dtype in (FLOAT16, BFLOAT16) for x in ours) else _TOLERANCE
     failures += [
         f"the outputs differ from {x.name}'s by more than {tolerance:g} of the largest"
-        for x in entrants
+        for x in engines
         if x.difference is not None and x.difference > tolerance
     ]
     if failures:
@@ -127,25 +118,25 @@ def _difference(ours: Sequence[Array], theirs: Sequence[Array]) -> float:
     return max(map(outputs.difference, ours, theirs), default=0) if len(ours) == len(theirs) else math.inf
 
 
-def _race(entrants: Sequence[_Entrant], seconds: float) -> None:
+def _race(engines: Sequence[_Engine], seconds: float) -> None:
     """Engines take turns, so that a busy machine slows all alike. The first round only warms them up."""
     for turn in range(1 + _ROUNDS):
-        for entrant in entrants:
-            if len(entrants) > 1:
+        for engine in engines:
+            if len(engines) > 1:
                 time.sleep(min(_SETTLE_SECONDS, seconds))
-            durations = entrant.time_calls(seconds / _ROUNDS)
-            entrant.durations += durations if turn else []
+            durations = engine.time_calls(seconds / _ROUNDS)
+            engine.durations += durations if turn else []
 
 
-def _report(entrants: Sequence[_Entrant]) -> None:
+def _report(engines: Sequence[_Engine]) -> None:
     rows = [["engine", "median", "fastest", "first result", "calls"]]
-    rows[0] += ["fuseline's speed", "difference"] if len(entrants) > 1 else []
-    for entrant in entrants:
-        median = statistics.median(entrant.durations)
-        times = map(format_duration, (median, min(entrant.durations), entrant.first))
-        rows.append([entrant.name, *times, str(len(entrant.durations))])
-        if entrant.difference is not None:
-            rows[-1] += [f"{median / statistics.median(entrants[0].durations):.2f}x", f"{entrant.difference:.1e}"]
+    rows[0] += ["fuseline's speed", "difference"] if len(engines) > 1 else []
+    for engine in engines:
+        median = statistics.median(engine.durations)
+        times = map(format_duration, (median, min(engine.durations), engine.first_result_seconds))
+        rows.append([engine.name, *times, str(len(engine.durations))])
+        if engine.difference is not None:
+            rows[-1] += [f"{median / statistics.median(engines[0].durations):.2f}x", f"{engine.difference:.1e}"]
     widths = [max(len(title), 9) + 2 for title in rows[0][1:]]
     for name, *cells in rows:
         print(name.ljust(11) + "".join(map(str.rjust, cells, widths)))

@@ -18,7 +18,7 @@ import numpy as np
 
 import fuseline
 from fuseline import files
-from fuseline.cli.support import trial
+from fuseline.cli.support import options, trial
 from fuseline.cli.support.progress import progress
 from fuseline.errors import FuselineError
 from fuseline.formats.program import ModuleSource
@@ -26,14 +26,16 @@ from fuseline.runtime.model import inputs_of, session_of, source_of, write
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    trial.add_trial_arguments(parser)
+    options.add_call(parser)
+    options.add_shape(parser)
+    options.add_bounds(parser)
     parser.add_argument("-o", "--output", metavar="OUT.fsl", type=Path, required=True, help="the file to write")
 
 
 def run(args: argparse.Namespace) -> None:
-    options = args.threads, trial.bounds_of(args), args.strict
+    settings = args.threads, options.bounds_of(args) or None, args.strict
     with progress("reading") as stage:
-        model = fuseline.load(args.model, *options)
+        model = fuseline.load(args.model, *settings)
         stage("compiling")
         if (inputs := trial.trial_inputs(model, args)) is not None:
             for _ in range(2):  # A module that keeps state may take another path once it has some.
@@ -43,7 +45,7 @@ def run(args: argparse.Namespace) -> None:
         stage("writing")
         source = source_of(model)
         if isinstance(source, ModuleSource):  # The calls above must leave no mark on its state.
-            source = source_of(fuseline.load(args.model, *options))
+            source = source_of(fuseline.load(args.model, *settings))
         with files.writing(args.output) as stream:
             write(model, stream, source)
     versions = session_of(model).code.everything()

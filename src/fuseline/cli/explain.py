@@ -20,7 +20,7 @@ import numpy as np
 from fuseline import formats
 from fuseline.cli.report import page
 from fuseline.cli.report.findings import Findings, describe_port
-from fuseline.cli.support import outputs, trial
+from fuseline.cli.support import options, outputs, trial
 from fuseline.cli.support.progress import progress
 from fuseline.inspect.inspection import Inspection, inspect
 from fuseline.lower.evaluator import unknown_operators
@@ -33,13 +33,15 @@ from fuseline.runtime.tracer import Tracer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    trial.add_trial_arguments(parser)
+    options.add_call(parser)
+    options.add_shape(parser)
+    options.add_bounds(parser)
     parser.add_argument("-o", "--output", metavar="REPORT.html", type=Path, help="write the page here")
 
 
 def run(args: argparse.Namespace) -> None:
     with progress("reading") as stage, warnings.catch_warnings(record=True, action="always") as warned:
-        source, session = read_source(args.model), Session(args.threads, trial.bounds_of(args), args.strict)
+        source, session = read_source(args.model), Session(args.threads, options.bounds_of(args), args.strict)
         model = model_of(runner_for(source, session))  # Not through the disk cache, which would leave nothing to watch.
         stage("compiling and timing" if args.output else "compiling")
         inputs = trial.trial_inputs(model, args)
@@ -78,7 +80,7 @@ def _describe(ports: Sequence[formats.Port], values: dict[str, Any]) -> list[str
     lines = {port.name: describe_port(port) for port in ports if port.name in values or not values}
     declared = {port.name for port in ports if port.shape is not None}
     for name, value in values.items():
-        actual = outputs.describe(name, value) if isinstance(value, np.ndarray) else f"{name}: {value!r}"
+        actual = outputs.describe(name, value)
         is_dynamic = name in declared and actual != lines[name]
         lines[name] = f"{lines[name]}, here {list(np.shape(value))}" if is_dynamic else actual
     return list(lines.values())

@@ -8,14 +8,13 @@ example:
 from __future__ import annotations
 
 import argparse
-import re
 from pathlib import Path
 
 import fuseline
+from fuseline.cli.support import options
 from fuseline.cli.support.inputs import read_inputs
 from fuseline.cli.support.progress import progress
 from fuseline.cli.support.samples import make_inputs
-from fuseline.errors import InputError
 from fuseline.export.examples import declared_dynamic
 from fuseline.runtime.model import inputs_of
 
@@ -24,17 +23,12 @@ _BATCH, _OTHER_SIZE = 2, 128
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a model file, in any format that Fuseline reads")
+    options.add_model(parser)
     parser.add_argument("inputs", metavar="INPUT", nargs="*", help="an example: NAME=FILE.npy, NAME=VALUE or FILE.npz")
     parser.add_argument("-o", "--output", metavar="OUT.onnx", type=Path, required=True, help="the file to write")
     parser.add_argument("--opset", metavar="N", type=int, help="from 9 to the newest (default: 18)")
-    parser.add_argument(
-        "--shape",
-        metavar="NAME=batchx3x224x224[:DTYPE]",
-        action="append",
-        default=[],
-        help="an input's shape, in which a name is a dynamic size; write boxes,4 if a name holds an x",
-    )
+    shape_help = "an input's shape, in which a name is a dynamic size; write boxes,4 if a name holds an x"
+    options.add_shape(parser, "NAME=batchx3x224x224[:DTYPE]", shape_help)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -45,23 +39,15 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _export(model: fuseline.Model, args: argparse.Namespace) -> None:
-    given, specs = read_inputs(args.inputs, inputs_of(model)), []
-    dynamic = declared_dynamic(inputs_of(model))
-    samples: dict[str, int] = {}
+    ports = inputs_of(model)
+    given, dynamic, specs = read_inputs(args.inputs, ports), declared_dynamic(ports), []
+    samples: dict[int | str, int] = {}
     for spec in args.shape:
-        name, sizes, dtype = _parse_shape(spec, inputs_of(model)[0].name if len(inputs_of(model)) == 1 else "")
-        dynamic[name] = {axis: size for axis, size in enumerate(sizes) if not size.isdecimal()}
+        name, sizes, dtype = options.parse_shape(spec, ports, takes_names=True)
+        dynamic[name] = {axis: size for axis, size in enumerate(sizes) if isinstance(size, str)}
         for axis, size in dynamic[name].items():
             samples.setdefault(size, _OTHER_SIZE if axis and "batch" not in size else _BATCH)
         if name not in given:
-            specs.append(f"{name}={'x'.join(str(samples.get(size, size)) for size in sizes)}{dtype}")
-    model.export_onnx(args.output, make_inputs(inputs_of(model), specs, given), args.opset, dynamic)
-
-
-def _parse_shape(spec: str, only_input: str) -> tuple[str, list[str], str]:
-    name, _, text = spec.rpartition("=")
-    text, colon, dtype = text.partition(":")
-    sizes = re.split("," if "," in text else "x(?!_)", text) if text else []
-    if not (name or only_input) or not all(re.fullmatch(r"\d+|[A-Za-z_]\w*", size) for size in sizes):
-        raise InputError(f"--shape takes a name and sizes, such as x=batchx3x224x224, not '{spec}'")
-    return name or only_input, sizes, colon + dtype
+            shape = "x".join(str(samples.get(size, size)) for size in sizes)
+            specs.append(f"{name}={shape}" if dtype is None else f"{name}={shape}:{dtype}")
+    model.export_onnx(args.output, make_inputs(ports, specs, given), args.opset, dynamic)

@@ -14,6 +14,7 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
+from fuseline.cli.support import options
 from fuseline.cli.support.progress import progress
 from fuseline.cli.support.samples import make_inputs
 from fuseline.errors import FormatError, FuselineError
@@ -34,7 +35,7 @@ _LOWER = "lower"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a model in any format, IR text included")
+    options.add_model(parser)
     parser.add_argument(
         "--rewrite",
         metavar="RULE.ir",
@@ -50,13 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="passes to run after the rules, in this order, such as 'guards'",
     )
-    parser.add_argument(
-        "--shape",
-        metavar="NAME=1x3x224x224[:DTYPE]",
-        action="append",
-        default=[],
-        help="an input's shape to lower for, where the model leaves it open",
-    )
+    options.add_shape(parser, help="an input's shape to lower for, where the model leaves it open")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -112,6 +107,5 @@ def _read_rules(path: Path) -> list[Rule]:
 def _lower(source: Source, shapes: list[str]) -> Graph:
     """The primitives of `source.graph`, rewrites included. Without `shapes`, dynamic sizes stay so."""
     model = model_of(runner_for(Source(source.graph, source.inputs, source.outputs), Session(1, None, False)))
-    return primitives_of(
-        model, make_inputs(inputs_of(model), shapes, {}), {} if shapes else declared_dynamic(inputs_of(model))
-    )
+    ports = inputs_of(model)
+    return primitives_of(model, make_inputs(ports, shapes, {}), {} if shapes else declared_dynamic(ports))

@@ -13,15 +13,14 @@ from pathlib import Path
 import numpy as np
 
 import fuseline
-from fuseline.cli.support import outputs
+from fuseline.cli.support import options, outputs
 from fuseline.cli.support.inputs import read_inputs
-from fuseline.cli.support.options import add_model_arguments
 from fuseline.cli.support.progress import progress
 from fuseline.runtime.model import inputs_of, outputs_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_arguments(parser)
+    options.add_call(parser)
     parser.add_argument("-o", "--output", metavar="OUT.npz", type=Path, help="write the outputs here, in order")
 
 

@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import argparse
 import json
-import re
 import sys
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from fuseline.cli.support.inputs import listed
+from fuseline.cli.support import options
 from fuseline.cli.support.progress import progress
 from fuseline.errors import InputError
 from fuseline.formats import Port
@@ -23,34 +22,19 @@ from fuseline.inspect.shapes import Report, infer_bounds
 from fuseline.ir import registry
 from fuseline.ir.dims import LARGEST_SIZE
 from fuseline.ir.graph import Graph
-from fuseline.ir.types import NATIVE_DTYPES
 from fuseline.passes.bounds import STOP_LIST, Bound
 from fuseline.runtime.loading import read_source
 
-_DTYPES = {dtype.name: dtype for dtype in NATIVE_DTYPES}
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a model file, in any format that Fuseline reads")
-    parser.add_argument(
-        "--shape",
-        metavar="NAME=SIZES",
-        action="append",
-        default=[],
-        help="an input's shape, as x=batchx3x224x224 or ids=batchxseq:int64; or a named size's bound, as past=1024",
-    )
-    parser.add_argument("--max-batch", metavar="N", type=_bound, help="the largest batch")
-    parser.add_argument("--max-seq", metavar="N", type=_bound, help="the longest sequence")
+    options.add_model(parser)
+    shape_help = "an input's shape, as x=batchx3x224x224 or ids=batchxseq:int64; or a named size's bound, as past=1024"
+    options.add_shape(parser, "NAME=SIZES", shape_help)
+    options.add_bounds(parser)
     parser.add_argument(
         "--stop-at", metavar="OP", action="append", default=[], help="an operator not to infer past, as aten::repeat"
     )
     parser.add_argument("--json", action="store_true", help="print an object keyed by value name")
-
-
-def _bound(text: str) -> int:
-    if not text.isdecimal() or not 0 < int(text) < LARGEST_SIZE:
-        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number above 0 that a size can be")
-    return int(text)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -58,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
         source = read_source(args.model)
         stage("working out shapes")
         ports, bounds = _declare(args.shape, source.inputs)
-        bounds |= {name: size for name, size in (("batch", args.max_batch), ("seq", args.max_seq)) if size}
+        bounds |= options.bounds_of(args)
         stop_at = {*STOP_LIST, *(kind for name in args.stop_at for kind in _operators_called(name, source.graph))}
         report = infer_bounds(replace(source, inputs=ports), bounds, stop_at)
     if args.json:
@@ -70,36 +54,29 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _declare(specs: Sequence[str], inputs: Sequence[Port]) -> tuple[tuple[Port, ...], dict[str, int]]:
-    ports, sizes = {port.name: port for port in inputs}, {}
+    """The inputs with the shapes that `specs` give them, and the bounds that `specs` give named sizes."""
+    ports, bounds = {port.name: port for port in inputs}, {}
     for spec in specs:
-        name, equals, text = spec.rpartition("=")
-        name = name if equals or len(inputs) != 1 else inputs[0].name
+        name, shape, dtype = options.parse_shape(spec, inputs, takes_names=True)
         if name in ports:
-            ports[name] = _with_shape(ports[name], text)
-        elif name and text.isdecimal() and 0 < int(text) < LARGEST_SIZE:
-            sizes[name] = int(text)
+            _require_fit(spec, shape, ports[name].shape)
+            ports[name] = replace(ports[name], dtype=dtype or ports[name].dtype, shape=shape)
+        elif len(shape) == 1 and isinstance(shape[0], int) and 0 < shape[0] < LARGEST_SIZE:
+            bounds[name] = shape[0]
         else:
-            raise InputError(f"--shape {spec} fits nothing: the model takes {listed(inputs)}")
-    names = dict.fromkeys(size for port in ports.values() for size in port.shape or () if isinstance(size, str))
-    for name in sizes.keys() - names:
-        named = f", with the named sizes {', '.join(names)}" if names else ""
-        raise InputError(f"--shape {name}={sizes[name]} fits nothing: the model takes {listed(inputs)}{named}")
-    return tuple(ports.values()), sizes
+            raise options.unknown_shape(spec, inputs)
+    declared = tuple(ports.values())
+    for name in bounds.keys() - options.size_names(declared):
+        raise options.unknown_shape(f"{name}={bounds[name]}", declared)
+    return declared, bounds
 
 
-def _with_shape(port: Port, spec: str) -> Port:
-    text, _, dtype = spec.partition(":")
-    words = re.split("," if "," in text else "x", text) if text else []
-    if not all(word.isdecimal() or word.isidentifier() for word in words):
-        raise InputError(f"--shape takes sizes or names, such as {port.name}=batchx3x224x224, not '{spec}'")
-    if dtype and dtype not in _DTYPES:
-        raise InputError(f"--shape {port.name}={spec}: '{dtype}' is not one of {', '.join(sorted(_DTYPES))}")
-    shape = tuple(int(word) if word.isdecimal() else word for word in words)
-    stated = shape if port.shape is None else port.shape
+def _require_fit(spec: str, shape: Sequence[int | str], stated: Sequence[int | str | None] | None) -> None:
+    if stated is None:
+        return
     if len(stated) != len(shape) or any(isinstance(a, int) and a != b for a, b in zip(stated, shape, strict=True)):
         takes = ", ".join("?" if size is None else str(size) for size in stated)
-        raise InputError(f"--shape {port.name}={spec} does not fit the shape that the model states, ({takes})")
-    return replace(port, dtype=_DTYPES.get(dtype, port.dtype), shape=shape)
+        raise InputError(f"--shape {spec} does not fit the shape that the model states, ({takes})")
 
 
 def _operators_called(name: str, graph: Graph) -> set[str]:

@@ -21,9 +21,8 @@ def report(args: argparse.Namespace, inputs: Mapping[str, Any]) -> None:
 
     with progress("profiling"):
         session = Session(args.threads, strict=args.strict)
-        model = model_of(
-            runner_for(read_source(args.model), session)
-        )  # Not through the disk cache: it must compile to be watched.
+        # Not through the disk cache, since only a call that compiles can be watched.
+        model = model_of(runner_for(read_source(args.model), session))
         parts, _ = trial.watch_call(
             model, inputs, args.inputs, lambda tracer, arrays, _: profile(tracer, session, arrays, args.seconds / 2)
         )

@@ -37,8 +37,8 @@ def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Array]]:
         yield name, np.asarray(value)
 
 
-def describe(name: str, array: Array) -> str:
-    return f"{name}: {array.dtype}[{', '.join(map(str, array.shape))}]"
+def describe(name: str, value: Any) -> str:
+    return f"{name}: {value.dtype}{list(value.shape)}" if isinstance(value, np.ndarray) else f"{name}: {value!r}"
 
 
 def portable(array: Array) -> Array:

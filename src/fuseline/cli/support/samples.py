@@ -9,16 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from fuseline.cli.support.inputs import listed
+from fuseline.cli.support import options
 from fuseline.errors import InputError
 from fuseline.formats import Port
-from fuseline.ir.types import BOOL, FLOAT32, INTEGERS, NATIVE_DTYPES, DType
+from fuseline.ir.types import BOOL, FLOAT32, INTEGERS, DType
 from fuseline.prims.define import Array
-
-Sizes = tuple[int, ...]
+from fuseline.prims.movement import Sizes
 
 _LENGTH, _IMAGE_SIDE, _COLOURS = 128, 224, 3
-_DTYPES = {dtype.name: dtype for dtype in NATIVE_DTYPES}
 
 
 def make_inputs(ports: Sequence[Port], shape_specs: Sequence[str], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -49,24 +47,17 @@ def _parse_shapes(
     specs: Sequence[str], ports: Sequence[Port]
 ) -> tuple[dict[str, Sizes], dict[str, DType], dict[str, int]]:
     """The shapes and dtypes of inputs, and the values of named sizes."""
-    size_names = dict.fromkeys(size for port in ports for size in port.shape or () if isinstance(size, str))
     shapes, dtypes, sizes = {}, dict[str, DType](), {}
     for spec in specs:
-        name, equals, text = spec.rpartition("=")
-        text, _, dtype = text.partition(":")
-        if dtype and dtype not in _DTYPES:
-            raise InputError(f"--shape {spec}: '{dtype}' is not one of {', '.join(sorted(_DTYPES))}")
-        if not re.fullmatch(r"(\d+([x,]\d+)*)?", text) or not (equals or len(ports) == 1):
-            raise InputError(f"--shape takes a name and sizes, such as x=1x3x224x224, not '{spec}'")
-        name, shape = name or ports[0].name, tuple(map(int, re.findall(r"\d+", text)))
+        name, parsed, dtype = options.parse_shape(spec, ports, takes_names=False)
+        shape = tuple(map(int, parsed))
         if any(port.name == name for port in ports):
             shapes[name] = shape
-            dtypes |= {name: _DTYPES[dtype]} if dtype else {}
-        elif name in size_names and len(shape) == 1:
+            dtypes |= {} if dtype is None else {name: dtype}
+        elif name in options.size_names(ports) and len(shape) == 1:
             sizes[name] = shape[0]
         else:
-            named = f", with the single sizes {', '.join(size_names)}" if size_names else ""
-            raise InputError(f"--shape {spec} fits nothing: the model takes {listed(ports)}{named}")
+            raise options.unknown_shape(spec, ports)
     return shapes, dtypes, sizes
 
 

@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any, TypeVar
 
 from fuseline.cli.support.inputs import read_inputs
-from fuseline.cli.support.options import add_model_arguments, count
 from fuseline.cli.support.samples import make_inputs
 from fuseline.errors import InputError, OperandError, RunError
 from fuseline.formats import Port
@@ -21,23 +20,6 @@ from fuseline.runtime.session import BOUNDED_AXES
 Finding = TypeVar("Finding")
 
 NO_SHAPES = "the model states no shapes for its inputs. Give them, as in --shape x=1x3x224x224, or give an .npz file"
-
-
-def add_trial_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_arguments(parser)
-    parser.add_argument(
-        "--shape",
-        metavar="NAME=1x3x224x224",
-        action="append",
-        default=[],
-        help="the shape of an input, or the value of a named size, as in batch=8",
-    )
-    parser.add_argument("--max-batch", metavar="N", type=count, help="the largest batch that the model will be given")
-    parser.add_argument("--max-seq", metavar="N", type=count, help="the longest sequence that it will be given")
-
-
-def bounds_of(args: argparse.Namespace) -> dict[str, int] | None:
-    return {name: size for name, size in (("batch", args.max_batch), ("seq", args.max_seq)) if size} or None
 
 
 def trial_inputs(model: Model, args: argparse.Namespace) -> dict[str, Any] | None:
