@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from fuseline.errors import FuselineError
 from fuseline.ir.types import DType
 from fuseline.onnxruntime._errors import Refused
 from fuseline.onnxruntime._metadata import tensor_type
@@ -165,7 +166,14 @@ class IOBinding:
     def synchronize_outputs(self) -> None:
         """The CPU has nothing to wait for."""
 
-    def _deliver(self, results: list[Array]) -> None:
+    def run(self, run: Callable[[list[str], dict[str, Any]], list[Array]]) -> None:
+        """For the session: call `run(output_names, feed)` with what is bound, and store its results."""
+        if not self._outputs:
+            raise Refused("no output is bound: call bind_output for at least one")
+        try:
+            results = run(list(self._outputs), self._inputs)
+        except FuselineError as error:
+            raise Refused(*error.args) from None
         for place, (name, target) in enumerate(self._outputs.items()):
             if target is None:
                 continue

@@ -9,7 +9,7 @@ from fuseline.errors import FuselineError
 from fuseline.formats.source import Port
 from fuseline.ir.types import TupleType
 from fuseline.onnxruntime._errors import translate
-from fuseline.onnxruntime._options import SessionOptions
+from fuseline.onnxruntime._options import SessionOptions, settings_of
 from fuseline.onnxruntime.capi import onnxruntime_pybind11_state as state
 from fuseline.runtime.loading import load
 from fuseline.runtime.model import Model, outputs_of, source_of
@@ -18,13 +18,14 @@ from fuseline.runtime.model import Model, outputs_of, source_of
 def open_model(model: str | bytes, options: SessionOptions) -> Model:
     if isinstance(model, str) and not os.path.exists(model):
         raise state.NoSuchFile(f"cannot load '{model}': the file doesn't exist")
-    if options._entries.get("session.disable_cpu_ep_fallback") == "1":
+    entries, edits = settings_of(options)
+    if entries.get("session.disable_cpu_ep_fallback") == "1":
         raise state.Fail("session.disable_cpu_ep_fallback forbids running on the CPU, which is the only provider")
-    data_folder = options._entries.get("session.model_external_initializers_file_folder_path")
-    if options._edits or options.optimized_model_filepath or data_folder:
+    data_folder = entries.get("session.model_external_initializers_file_folder_path")
+    if edits or options.optimized_model_filepath or data_folder:
         from fuseline.onnxruntime._editing import edit
 
-        model = edit(model, options._edits, data_folder)
+        model = edit(model, edits, data_folder)
     try:
         loaded = load(model, threads=options.intra_op_num_threads if options.intra_op_num_threads > 0 else None)
     except FuselineError as error:

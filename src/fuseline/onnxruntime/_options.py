@@ -105,6 +105,11 @@ class SessionOptions:
         raise state.Fail(f"cannot load '{path}': Fuseline does not run libraries of custom operators")
 
 
+def settings_of(options: SessionOptions) -> tuple[dict[str, str], Edits]:
+    """The config entries and the edits. It is no method, since the class's public names are exactly onnxruntime's."""
+    return options._entries, options._edits
+
+
 @dataclass(slots=True, eq=False)
 class RunOptions:
     terminate: bool = False

@@ -14,7 +14,7 @@ from fuseline.errors import FuselineError, InputError
 from fuseline.formats.source import Port
 from fuseline.onnxruntime._binding import IOBinding, OrtValue
 from fuseline.onnxruntime._environment import CPU_PROVIDER, Providers, warn_of_missing
-from fuseline.onnxruntime._errors import MissingInput, Refused, WrongType, translate
+from fuseline.onnxruntime._errors import MissingInput, WrongType, translate
 from fuseline.onnxruntime._loading import open_model, output_ports
 from fuseline.onnxruntime._metadata import ModelMetadata, NodeArg
 from fuseline.onnxruntime._options import RunOptions, SessionOptions
@@ -128,13 +128,7 @@ class InferenceSession:
         return IOBinding(self)
 
     def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
-        if not iobinding._outputs:
-            raise Refused("no output is bound: call bind_output for at least one")
-        try:
-            results = InferenceSession.run(self, list(iobinding._outputs), iobinding._inputs, run_options)
-        except FuselineError as error:
-            raise Refused(*error.args) from None
-        iobinding._deliver(results)
+        iobinding.run(lambda names, feed: InferenceSession.run(self, names, feed, run_options))
 
     def get_inputs(self) -> list[NodeArg]:
         return self._inputs_meta
