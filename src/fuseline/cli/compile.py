@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> None:
             for _ in range(2):  # A module that keeps state may take another path once it has some.
                 trial.try_call(model, inputs, args.inputs)
             with suppress(FuselineError):  # Not every model takes a larger batch in just this way.
-                model(**_in_pairs(model, inputs))
+                model(**_with_batch_of_two(model, inputs))
         stage("writing")
         source = source_of(model)
         if isinstance(source, ModuleSource):  # The calls above must leave no mark on its state.
@@ -53,8 +53,8 @@ def run(args: argparse.Namespace) -> None:
     print(f"wrote {args.output}: {args.output.stat().st_size / 1e6:.1f} MB, with {code}")
 
 
-def _in_pairs(model: fuseline.Model, inputs: dict[str, Any]) -> dict[str, Any]:
-    """A dynamic batch of one made two. A size of one can broadcast, so its code may fit no other size."""
+def _with_batch_of_two(model: fuseline.Model, inputs: dict[str, Any]) -> dict[str, Any]:
+    """The inputs with a dynamic batch of 1 doubled. A size of 1 can broadcast, so its code may fit no other size."""
     larger = dict(inputs)
     for port in inputs_of(model):
         value = inputs.get(port.name)

@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     with progress("reading") as stage, warnings.catch_warnings(record=True, action="always") as warned:
         source, session = read_source(args.model), Session(args.threads, options.bounds_of(args), args.strict)
-        model = model_of(runner_for(source, session))  # Not through the disk cache, which would leave nothing to watch.
+        model = model_of(runner_for(source, session))  # Not through the disk cache: the call must compile.
         stage("compiling and timing" if args.output else "compiling")
         inputs = trial.trial_inputs(model, args)
         parts, results = ([], {}) if inputs is None else _watch(model, inputs, args)

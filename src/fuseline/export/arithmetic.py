@@ -96,7 +96,7 @@ def select(site: Site, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
 @translates("lt")
 def less(site: Site, a: Tensor, b: Tensor) -> Tensor:
     bits = made_by(a, "bitcast")
-    if bits and bits.inputs[0].dtype in FLOATS and b.rank == 0 and b.array == 0:  # The sign bit, minus zero's too.
+    if bits and bits.inputs[0].dtype in FLOATS and b.rank == 0 and b.array == 0:  # The sign bit, which -0.0 has too.
         x = Tensor(bits.inputs[0])
         return (x < 0) | (1 / x < 0)
     return site.op("Less", _common(a), _common(b))
@@ -163,7 +163,7 @@ def atan2(site: Site, y: Tensor, x: Tensor) -> Tensor:
         return site.op("Atan", y)
     unit = t.constant(1, y.dtype)
     y_sign, x_sign = (t.where((v < 0) | (1 / v < 0), -1, unit) for v in (y, x))
-    diagonal = t.where(t.equal(y, 0), 0, y_sign * x_sign)  # Also of two zeros or two infinities, which have no ratio.
+    diagonal = t.where(t.equal(y, 0), 0, y_sign * x_sign)  # y / x where |y| == |x|, even for 0 / 0 and inf / inf.
     angle = site.op("Atan", t.where(t.equal(abs(y), abs(x)), diagonal, y / x))
     return t.where(x_sign < 0, angle + y_sign * math.pi, angle)
 
@@ -199,10 +199,8 @@ def entropy(site: Site, stream: str = "") -> Tensor:
 def reduce(site: Site, x: Tensor, combine: str, axes: tuple[int, ...]) -> Tensor:
     if (pooled := layers.as_pool(site, x, combine, axes)) is not None:
         return pooled
-    wide, shape = (
-        t.cast(x, INT64) if x.dtype == UINT64 and combine in ("add", "mul") else _common(x),
-        site.node.output.shape,
-    )
+    wide = t.cast(x, INT64) if x.dtype == UINT64 and combine in ("add", "mul") else _common(x)
+    shape = site.node.output.shape
     if site.opset >= (13 if combine == "add" else 18):
         total = op(_REDUCTIONS[combine], wide.dtype, shape, wide, t.from_dims(axes))
     else:

@@ -39,7 +39,7 @@ def save(graph: GraphProto, weights: Mapping[str, Array], opset: int, path: str 
 
 
 def _check(model: ModelProto, large: Mapping[str, Array], opset: int) -> None:
-    """The large weights stand as inputs, since only their types count."""
+    """The large weights are declared as inputs, since the checker needs only their types."""
     outline = ModelProto.FromString(model.SerializeToString())
     outline.graph.input.extend(helper.make_tensor_value_info(n, code_of(x.dtype), x.shape) for n, x in large.items())
     try:
@@ -69,12 +69,12 @@ def _save_with_external_data(model: ModelProto, large: Mapping[str, Array], path
         _write_pair(model, large, path, data, like=data)
     finally:
         with suppress(OSError):
-            if not _names(target, spare):
+            if not _refers_to(target, spare):
                 for folder in folders:
                     (folder / spare.name).unlink(missing_ok=True)
 
 
-def _names(model: Path, data: Path) -> bool:
+def _refers_to(model: Path, data: Path) -> bool:
     """Whether a model's file holds the name of `data`, which is too random to be there by chance."""
     return os.fsencode(data.name) in model.read_bytes()
 

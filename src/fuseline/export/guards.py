@@ -1,7 +1,7 @@
-"""What becomes of the assumptions that a graph was lowered under, in a file that cannot recompile.
+"""Guards in an exported graph, which cannot be compiled again when one fails.
 
-One that fixes a dynamic size is an error. Any other is checked as the model runs, but for an operator's assumption
-that its operands are not empty.
+A guard that fixes a dynamic size is an error. An operator's guard that its operands are not empty is dropped. Any other
+becomes a check at run time.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from fuseline.ir.graph import Graph, Node
 from fuseline.prims.control import GUARDS
 
 # The operators through which a model asks about its sizes.
-_QUESTIONS = ("::If", "aten::Bool", "aten::eq", "aten::ne", "aten::lt", "aten::le", "aten::gt", "aten::ge")
+_SIZE_TESTS = ("::If", "aten::Bool", "aten::eq", "aten::ne", "aten::lt", "aten::le", "aten::gt", "aten::ge")
 
 
 def narrows_the_model(graph: Graph) -> bool:
@@ -23,7 +23,7 @@ def narrows_the_model(graph: Graph) -> bool:
     conditions = ((node, node.attrs["condition"]) for node in graph.nodes if node.kind == "fsl::guard")
     return any(
         _fixed_symbols(condition)
-        or node.origin.operator.endswith(_QUESTIONS if _needs_only_data(condition) else "::If")
+        or node.origin.operator.endswith(_SIZE_TESTS if _holds_unless_empty(condition) else "::If")
         for node, condition in conditions
     )
 
@@ -48,14 +48,13 @@ def turn_into_checks(graph: Graph) -> None:
         if fixed := _fixed_symbols(condition):
             sizes = " and ".join(f"'{symbol}' at {symbol.hint}" for symbol in fixed)
             raise UnsupportedError(f"cannot export with these dynamic dimensions: {culprit} fixes {sizes}")
-        if node.origin.operator.endswith(_QUESTIONS) or not _needs_only_data(condition):
+        if node.origin.operator.endswith(_SIZE_TESTS) or not _holds_unless_empty(condition):
             attrs = {"condition": condition, "message": f"the model was exported for {condition}", "values": ()}
             Node("fsl::check", (), (), attrs, node.origin).insert_before(node)
         node.erase()
 
 
-def _needs_only_data(condition: Dim) -> bool:
-    """Whether it holds whenever no input is empty."""
+def _holds_unless_empty(condition: Dim) -> bool:
     sizes = [symbol for symbol in dims.symbols_of(condition) if symbol.interval[0] == 0 and symbol.interval[1] > 1]
     return dims.substitute(condition, {size: Symbol(f"{size}_", 1, size.interval[1]) for size in sizes}) == 1
 

@@ -11,9 +11,8 @@ from fuseline.export.define import Site, are_static, made_by, op, ops, reshaped,
 from fuseline.ir.dims import Shape
 from fuseline.ir.types import FLOAT16, FLOAT32, FLOAT64, FLOATS, INT32, TensorType
 from fuseline.ops.composites.recurrent import reorder_gates
+from fuseline.prims.movement import Sizes
 from fuseline.trace import Tensor
-
-Sizes = Sequence[int]
 
 
 @translates("matmul")
@@ -108,7 +107,9 @@ def layer_norm(site: Site, x: Tensor, *affine: Tensor, axis: int, epsilon: float
     return site.op("LayerNormalization", x, *parts, axis=axis, epsilon=float(epsilon))
 
 
-def _recurrent(name: str, operands: Sequence[Tensor], order: Sizes, reverse: bool, **attrs: Any) -> list[Tensor] | None:
+def _recurrent(
+    name: str, operands: Sequence[Tensor], order: Sequence[int], reverse: bool, **attrs: Any
+) -> list[Tensor] | None:
     count = 2 if name == "LSTM" else 1
     x, states, lengths = operands[0], operands[1 : 1 + count], operands[5 + count :]
     if x.dtype == FLOAT64 or not are_static(states[0].shape[1]):  # Runtimes have these operators only in float32.

@@ -138,7 +138,7 @@ def _examples_in(state: Mapping[Slot, Item]) -> dict[str, t.Example]:
     return {x.name: x for value in state.values() for _, x in _leaves(value, "") if isinstance(x, t.Example)}
 
 
-def _allowing(example: Item, later: Mapping[str, t.Example]) -> Item:
+def _with_growing_axes(example: Item, later: Mapping[str, t.Example]) -> Item:
     """`example`, dynamic along each axis that the next call resizes, as it does a cache of keys."""
     if not isinstance(example, t.Example) or example.name not in later:
         return example
@@ -167,5 +167,7 @@ def trace_method(
     later = _examples_in(tracer.after)
     if not later:  # Only the first call sets tensors, so they are a cache and not state.
         return first
-    tracer.before = {slot: map_leaves(value, lambda x: _allowing(x, later)) for slot, value in tracer.before.items()}
+    tracer.before = {
+        slot: map_leaves(value, lambda x: _with_growing_axes(x, later)) for slot, value in tracer.before.items()
+    }
     return tracer.trace(inputs, for_export=True), tracer.output_names

@@ -27,7 +27,7 @@ def _filled(site: Site, x: Tensor) -> Tensor | None:
     return None if fill is None else site.op("ConstantOfShape", t.from_dims(site.node.output.shape), value=fill)
 
 
-def _spread(x: Tensor, shape: Sequence[Dim]) -> Tensor:
+def _broadcast(x: Tensor, shape: Sequence[Dim]) -> Tensor:
     return x if x.shape == tuple(shape) else t.emit("broadcast", x, shape=tuple(shape))
 
 
@@ -35,7 +35,7 @@ def _spread(x: Tensor, shape: Sequence[Dim]) -> Tensor:
 def iota(site: Site, size: Dim) -> Tensor:
     if site.opset >= 11:
         return site.op("Range", t.constant(0), t.from_dims(size), t.constant(1))
-    return reshaped(op("NonZero", INT64, [1, size], _spread(t.constant(True), [size])), [size])
+    return reshaped(op("NonZero", INT64, [1, size], _broadcast(t.constant(True), [size])), [size])
 
 
 @translates("broadcast")
@@ -53,8 +53,8 @@ def reshape(site: Site, x: Tensor, shape: Shape) -> Tensor:
     if x.shape == shape:
         return x
     if 0 in shape:
-        return _spread(t.constant(0, x.dtype), shape)
-    # A size of 0 asks ONNX to copy the operand's, so an axis that is only added or dropped is said to be.
+        return _broadcast(t.constant(0, x.dtype), shape)
+    # Reshape reads a size of 0 as "copy the operand's", so prefer Squeeze and Unsqueeze, which take no sizes.
     for name, short, long in ("Unsqueeze", x.shape, shape), ("Squeeze", shape, x.shape):
         if axes := _extra_axes(short, long):
             return site.op(name, x, t.from_dims(axes)) if site.opset >= 13 else site.op(name, x, axes=axes)
@@ -113,7 +113,7 @@ def pad(site: Site, x: Tensor, fill: Tensor, before: Shape, after: Shape) -> Ten
     if x.dtype == FLOAT32 and fill.array is not None and are_static(*before, *after):
         return site.op("Pad", x, pads=before + after, value=float(fill.array))
     for axis, amounts in enumerate(zip(before, after, strict=True)):
-        first, last = (_spread(fill, replace_axes(x.shape, {axis: amount})) for amount in amounts)
+        first, last = (_broadcast(fill, replace_axes(x.shape, {axis: amount})) for amount in amounts)
         x = t.concat([first, x, last], axis)
     return x
 
@@ -149,7 +149,7 @@ def update(site: Site, x: Tensor, patch: Tensor, starts: Shape, steps: Shape) ->
 
 
 def _flat_index(x: Tensor, indices: Sequence[Tensor], axis: int) -> Tensor:
-    """One index into the indexed axes taken as one. It is out of range wherever one of `indices` is."""
+    """An index into the indexed axes once they are flattened. It is out of range wherever one of `indices` is."""
     sizes = x.shape[axis : axis + len(indices)]
     flat, valid = t.constant(0), t.constant(True)
     for index, size in zip(indices, sizes, strict=True):
@@ -173,11 +173,9 @@ def scatter(site: Site, x: Tensor, updates: Tensor, *indices: Tensor, axis: int,
         site.need(16 if combine in ("add", "mul") else 18, f"a scatter that combines by {combine}")
     end, count = axis + len(indices), dims.product(common_shape(*(index.shape for index in indices)))
     outer, size, inner = map(dims.product, (x.shape[:axis], x.shape[axis:end], x.shape[end:]))
-    places = _spread(reshaped(_flat_index(x, indices, axis), [count, 1]), [outer, count, inner])
+    places = _broadcast(reshaped(_flat_index(x, indices, axis), [count, 1]), [outer, count, inner])
     dtype = INT32 if x.dtype == BOOL else x.dtype
     target, source = (t.cast(reshaped(y, [outer, n, inner]), dtype) for y, n in ((x, size), (updates, count)))
-    name, attrs = (
-        "ScatterElements" if site.opset >= 11 else "Scatter",
-        {} if combine == "replace" else {"reduction": combine},
-    )
+    name = "ScatterElements" if site.opset >= 11 else "Scatter"
+    attrs = {} if combine == "replace" else {"reduction": combine}
     return reshaped(t.cast(op(name, dtype, target.shape, target, places, source, axis=1, **attrs), x.dtype), x.shape)

@@ -26,8 +26,8 @@ from fuseline.trace.folding import SMALL
 class GraphWriter:
     """`weights` gains every constant by name. A dimension is written as an int64 vector of one element.
 
-    A check gives such a vector too, which holds 0. A block's checks are summed into one more result of its branch or
-    loop, and the graph's into an index that every output is read through. So no check is dead code.
+    A check that passes gives such a vector too, holding 0. So that no runtime prunes a check, those of a block are
+    summed into an extra result of its branch or loop, and the graph's sum indexes every output.
     """
 
     def __init__(self, opset: int) -> None:
@@ -132,10 +132,8 @@ class GraphWriter:
             for place in attrs.pop(OMITTED, ()):
                 inputs.insert(place, "")
             if node.kind == IF:
-                kind, attrs = (
-                    "If",
-                    dict(zip(("then_branch", "else_branch"), map(self._subgraph, node.blocks), strict=True)),
-                )
+                if_true, if_false = map(self._subgraph, node.blocks)
+                kind, attrs = "If", {"then_branch": if_true, "else_branch": if_false}
             elif node.kind == LOOP:
                 kind, attrs = "Loop", {"body": self._subgraph(node.blocks[0])}
             self._origin = node.origin
@@ -178,7 +176,8 @@ class GraphWriter:
         """ONNX cannot raise, so a failed check reads past the end of a tensor, in a node named for the problem."""
         index = self._dim(1 - node.attrs["condition"])
         owner = node.block.owner if node.block else None
-        if owner is not None and isinstance(node.attrs["condition"], int):  # Or a runtime would fail as it folded it.
+        if owner is not None and isinstance(node.attrs["condition"], int):
+            # A runtime would fold a constant check, and fail even if the block never runs. So make it vary.
             varying = owner.inputs[0] if owner.kind == IF else owner.blocks[0].inputs[0]
             index = self._pure("Add", self._pure("Cast", self._names[varying], to=code_of(INT64)), index)
         self._passed.append(self._add("Gather", [self._dim(0), index]))
@@ -220,9 +219,8 @@ class GraphWriter:
             return self._pure("Cast", truth, to=code_of(INT64))
         if self.opset >= 12:
             return self._pure(call.function.title(), left, right)
-        return self._pure(
-            "Where", self._pure("Less" if call.function == "min" else "Greater", left, right), left, right
-        )
+        takes_left = self._pure("Less" if call.function == "min" else "Greater", left, right)
+        return self._pure("Where", takes_left, left, right)
 
     def _floor_divide(self, a: Dim, b: Dim) -> str:
         """ONNX's division truncates, and may trap on zero."""

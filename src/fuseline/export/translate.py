@@ -19,19 +19,23 @@ _WRITTEN_AS_THEY_ARE = frozenset(("fsl::constant", "fsl::dims", "fsl::check", BI
 def translate(graph: Graph, opset: int) -> None:
     """Afterwards only constants, dimensions and control flow are still primitives."""
     with t.Trace(graph):
-        _translate_block(graph, opset, "fsl::transpose", set())  # Transposes wait, so that those round a Conv cancel.
+        _translate_block(graph, opset, "fsl::transpose", set())  # Transposes go last, so those around a Conv cancel.
         _translate_block(graph, opset, "", set())
 
 
-def _translate_block(block: Block, opset: int, waiting: str, needed: set[Symbol]) -> None:
-    """Going backwards, a translation sees its operands' primitives, and what it makes or leaves unused comes next."""
+def _translate_block(block: Block, opset: int, deferred: str, needed: set[Symbol]) -> None:
+    """Translate every node but those of kind `deferred`. `needed` gathers the symbols that later nodes use.
+
+    The walk goes backwards, so a translation's operands are still primitives that it can match. The primitives that it
+    emits, and the nodes that it leaves unused, are visited next.
+    """
     last = block.end
     while (node := last.previous) is not block.end:
         if _is_dead(node, needed):
             node.erase()
-        elif node.kind in _WRITTEN_AS_THEY_ARE or node.kind == waiting or node.kind.startswith("onnx::"):
+        elif node.kind in _WRITTEN_AS_THEY_ARE or node.kind == deferred or node.kind.startswith("onnx::"):
             for inner in node.blocks:
-                _translate_block(inner, opset, waiting, needed)
+                _translate_block(inner, opset, deferred, needed)
             for attribute in node.attrs.values():
                 sizes = attribute if isinstance(attribute, tuple) else (attribute,)
                 needed.update(*(dims.symbols_of(size) for size in sizes if isinstance(size, Expr)))

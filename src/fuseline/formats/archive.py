@@ -15,9 +15,7 @@ from fuseline.ir.types import DType
 from fuseline.prims.define import Array
 
 _CHUNK = 1 << 20
-_LARGEST_EXPANSION = (
-    100  # Unpacked against packed size. Weights are stored as they are, and code shrinks about 10-fold.
-)
+_LARGEST_EXPANSION = 100  # Unpacked size over packed. Weights are not compressed, and code shrinks about 10-fold.
 _ALWAYS_ALLOWED = 1 << 28
 
 

@@ -1,4 +1,4 @@
-"""What the readers of PyTorch's formats give: a module with methods, of which `Source.graph` shows one."""
+"""What the readers of PyTorch's formats give: a module with its attributes and methods."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ def inline(owner: ScriptObject, method: str) -> Graph:
 
 
 def _inlined_size(graph: Graph, arguments: Sequence[Item], depth: int, sizes: dict[Hashable, int]) -> int:
-    """Counted without inlining, since a few lines of calls within calls can come to any number of nodes."""
+    """Counted without inlining, since nested calls can multiply the number of nodes exponentially."""
     key = graph, depth, *map(id, arguments)
     if key not in sizes:
         size, given = 0, dict(zip(graph.inputs, arguments, strict=False))

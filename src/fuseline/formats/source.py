@@ -14,7 +14,7 @@ MOST_NODES = 2_000_000  # In a model, once its calls are inlined.
 
 @dataclass(frozen=True)
 class Port:
-    """An input or output as the model declares it. A declared output's shape is often wrong, so nothing leans on it.
+    """An input or output as the model declares it. A declared output's shape is often wrong, so nothing relies on it.
 
     A size is fixed (an int) or dynamic (its name, or None). `containers` are the "sequence", "optional" or "map"
     around the tensor, outermost first. A type that no primitive holds, such as float8 or int4, is passed as uint8,

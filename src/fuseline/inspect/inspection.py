@@ -34,7 +34,7 @@ class Step:
 
 @dataclass
 class Allocation:
-    """A tensor's stay in the arena, from one step to another."""
+    """A tensor's bytes in the arena, and the first and last steps that need it."""
 
     offset: int
     size: int
@@ -64,7 +64,7 @@ class Inspection:
 
 
 def inspect(tracer: Tracer, session: Session, arrays: Sequence[Array], guards: list[str], in_depth: bool) -> Inspection:
-    """Only `in_depth` are the kernels timed, and the text of the graph kept after each pass."""
+    """With `in_depth`, also time the kernels and keep the graph's text after each pass."""
     inspection, start = Inspection(guards), time.perf_counter()
     graph, _ = tracer.trace(arrays)
     backend = session.backend
@@ -77,9 +77,9 @@ def inspect(tracer: Tracer, session: Session, arrays: Sequence[Array], guards: l
     _StepCollector(inspection, plan_memory(graph)).visit_graph(graph)
     graph.clear()
     if in_depth:
-        waiting = inspection.kernels
+        kernels = inspection.kernels
         for timed in profile(tracer, session, arrays, seconds=0.3):
-            if kernel := next((x for x in waiting if x.time is None and x.name == timed.name), None):
+            if kernel := next((x for x in kernels if x.time is None and x.name == timed.name), None):
                 kernel.time = timed
     return inspection
 
@@ -93,7 +93,7 @@ def _type(value: Value) -> str:
 
 
 class _StepCollector:
-    """Follows the order in which the code runs. A node that runs no code, such as a reshape, is looked through."""
+    """Lists the steps in the order that they run. A node that runs no code, such as a reshape, is no step."""
 
     def __init__(self, inspection: Inspection, plan: MemoryPlan) -> None:
         self._inspection, self._plan = inspection, plan

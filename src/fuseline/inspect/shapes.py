@@ -33,14 +33,16 @@ class Report:
 def infer_bounds(source: Source, bounds: Mapping[str, int], stop_at: Collection[str] = STOP_LIST) -> Report:
     """`bounds` is as for `load`, and `source.inputs` say which sizes are dynamic."""
     graph, stops = source.graph, stopped(source.graph, stop_at)
-    ports = {value: _with_role(value, port, stops) for value, port in zip(graph.inputs, source.inputs, strict=True)}
-    inference, deduced = Inference(_pose(graph, ports, bounds, stop_at)), {}
+    ports = {
+        value: _as_lookup_operand(value, port, stops) for value, port in zip(graph.inputs, source.inputs, strict=True)
+    }
+    inference, deduced = Inference(_make_problem(graph, ports, bounds, stop_at)), {}
     for value, port in ports.items():
         if port.shape is None and (found := deduction.as_layer_input(value, _weight_types(inference), stops)):
             deduced[value] = replace(port, dtype=port.dtype or found[0], shape=found[1])
     if deduced:
-        inference = Inference(_pose(graph, ports | deduced, bounds, stop_at))
-    elif inference.faults:  # After a deduction the fault may be the guess's, and is only a reason to know less.
+        inference = Inference(_make_problem(graph, ports | deduced, bounds, stop_at))
+    elif inference.faults:  # With deduced shapes, a fault may be the deduction's, and only makes values unknown.
         raise inference.faults[0]
     names = value_names(graph)
     values = {names[value]: bound for value, bound in inference.bounds(names).items()}
@@ -62,14 +64,16 @@ def _weight_types(inference: Inference) -> deduction.TypeOf:
     return type_of
 
 
-def _with_role(value: Value, port: Port, stops: Collection[Node]) -> Port:
-    """A pooled lookup's operand is bounded by its role, though its axis is the first."""
+def _as_lookup_operand(value: Value, port: Port, stops: Collection[Node]) -> Port:
+    """An embedding bag's indices are bounded by seq, not by batch, though their only axis is axis 0."""
     is_open = port.shape is None or port.shape == (None,)
     found = deduction.as_lookup_operand(value, stops) if is_open else None
     return replace(port, dtype=port.dtype or found[0], shape=found[1]) if found else port
 
 
-def _pose(graph: Graph, ports: Mapping[Value, Port], bounds: Mapping[str, int], stop_at: Collection[str]) -> Problem:
+def _make_problem(
+    graph: Graph, ports: Mapping[Value, Port], bounds: Mapping[str, int], stop_at: Collection[str]
+) -> Problem:
     sizes, inputs, causes = _InputSymbols(ports, bounds), {}, {}
     for value, port in ports.items():
         if value.type in _NUMBERS:

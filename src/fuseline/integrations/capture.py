@@ -80,7 +80,7 @@ class _Flattened(torch.nn.Module):  # type: ignore[misc]
 
 
 def _argument_key(leaf: Any) -> tuple[Any, ...]:
-    """All that a capture fixes of an argument. Of a tensor's sizes, its guards decide."""
+    """What must be equal for two arguments to share a capture. A tensor's sizes are left to the guard."""
     if not isinstance(leaf, np.ndarray):
         return type(leaf), leaf.hex() if isinstance(leaf, float) else leaf
     return leaf.dtype, leaf.ndim, leaf.flags.c_contiguous
@@ -151,7 +151,7 @@ class CaptureRunner(Runner):
         return chosen, arrays, bool(arrays) and not converted
 
     def _by_position(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Naming an argument must not cost a capture."""
+        """Pass by position whatever can be, so that naming an argument does not cost another capture."""
         try:
             bound = inspect.signature(getattr(self._function, "forward", self._function)).bind(*args, **kwargs)
         except ValueError:

@@ -32,7 +32,7 @@ _PROBED_SIZES = (1, 2, 3, 8, 33, 64)
 
 @contextlib.contextmanager
 def _general_capture() -> Iterator[None]:
-    """By default torch assumes that no size is 1, not even a slice's, and unrolls a recurrent layer to type it."""
+    """Stop torch.export from assuming that no size is 1, and from unrolling a recurrent layer to find its types."""
     from torch.export._patches import _register_rnn_while_loop_decomposition as typed_by
     from torch.fx.experimental import _config
 
@@ -77,7 +77,7 @@ def trace_captured(
 def _probe(
     root: ScriptObject, captured: LiveCapture, capture: Callable[..., LiveCapture], examples: Sequence[Example]
 ) -> tuple[str, list[str]]:
-    """The guard of `captured`, and those of the short cuts at a size of 0 or 1 that give the same results.
+    """The guard of `captured`, and the guards of other captures, at sizes of 0 or 1, that give the same results.
 
     A function that takes another path at a small size is refused, since its file would fail for ordinary inputs.
     """
@@ -145,7 +145,7 @@ def _agree(root: ScriptObject, captured: LiveCapture, other: LiveCapture, sample
 
 
 def _results(root: ScriptObject, function: ScriptFunction, samples: list[Any]) -> list[Array]:
-    """For seeded floats, and for ones where a tensor may hold indices or a mask."""
+    """The results for seeded random floats, and for ones in other tensors, which may be indices or masks."""
     names = [f"input{place}" for place in range(len(samples))]
     graph, _ = trace_method(root, function, names, list(map(from_torch, samples)), {})
     random, arrays = np.random.default_rng(0), []
@@ -161,7 +161,7 @@ def _is_close(a: Array, b: Array) -> bool:
 
 
 def _recurrent_results(x: Any, hidden: Any, *options: Any) -> tuple[Any, ...]:
-    """Only their types count: the captured graph keeps the operator itself."""
+    """Empty tensors of the results' types. The captured graph keeps the operator itself."""
     *_, bidirectional, batch_first = options
     states = hidden if isinstance(hidden, (list, tuple)) else [hidden]
     steps = x.transpose(0, 1) if batch_first else x

@@ -18,7 +18,7 @@ from fuseline.formats.fx.conditions import Conditions
 from fuseline.formats.program import ModuleSource
 from fuseline.formats.source import Port, Source
 from fuseline.ir.objects import Item, ScriptFunction, ScriptObject, like
-from fuseline.ir.types import INT, ListType
+from fuseline.ir.types import INT, ListType, TensorType
 from fuseline.runtime.runner import Runner
 from fuseline.runtime.runners.captures import CAPTURES, PARAMETERS, Capture, by_name
 from fuseline.runtime.runners.methods import Method
@@ -74,7 +74,7 @@ def as_source(
 
 
 def input_ports(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Port, ...]:
-    """From the arguments of one call. They state no shapes, since another capture may take others."""
+    """The ports for one call's arguments. They state no shapes, since another capture may take others."""
     arguments = by_name(positional_parameters(function), args, kwargs)
     plain = {name: from_torch(x) if isinstance(x, torch.Tensor) else x for name, x in arguments.items()}
     return tuple(Port(str(name), x.dtype if isinstance(x, np.ndarray) else None) for name, x in plain.items())

@@ -79,11 +79,11 @@ class Footprint:
     reads: set[Location] = field(default_factory=set)
     writes: set[Location] = field(default_factory=set)
     ordered: bool = False
-    fence: bool = False  # It raises or binds a symbol, and any later node may lean on that.
+    fence: bool = False  # It raises or binds a symbol, so no later node may move before it.
 
     @staticmethod
     def of_order(node: Node) -> Footprint:
-        """A node's footprint among nodes that write nothing, which takes no analysis."""
+        """A node's footprint without its reads and writes. That is enough where no node writes."""
         ordered = [inner for inner in with_contents(node) if assumed_effects(inner).ordered]
         return Footprint(ordered=bool(ordered), fence=any(map(_is_fence, ordered)))
 
@@ -115,7 +115,8 @@ class AliasAnalysis:
         self._written: set[Location] = set()
         self._assumed: dict[Node, Effects] = {}
         self._groups: dict[Node, Footprint] = {}  # Kept, so that a merge does not cost the size of the group.
-        self._changed = self._flows_back = False
+        self._changed = False
+        self._flows_back = False  # A loop or a store can affect earlier nodes, so `adopt` iterates to a fixed point.
         for value in graph.inputs:
             self._extend(value, self._outer_container.contents)
         self.adopt(graph.nodes)

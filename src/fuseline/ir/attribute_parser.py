@@ -28,7 +28,7 @@ _BRACKET = re.compile(r"[^\[\]\n]*([\[\]])")
 
 class AttributeParser(TypeParser):
     def attribute(self, type: Type | None = None) -> Any:
-        """An attribute's value. `type` is what it is a constant of, which tells `1` from `True`, say."""
+        """An attribute's value. `type` is a constant's stated type, which says whether `1` means True, say."""
         type = type.element if isinstance(type, OptionalType) else type
         if table := self.take(_TABLE):
             return self._table(table)

@@ -396,7 +396,7 @@ def nominal(dim: Dim, values: Mapping[Symbol, int] | None = None) -> int:
 
 
 def for_one_sample(dim: Dim) -> int:
-    """`nominal`, at a batch of 1: the case in which threads find the least work to share."""
+    """`nominal` at a batch of 1, where threads have the least work to share."""
     return dim if isinstance(dim, int) else nominal(dim, {symbol: 1 for symbol in dim.symbols if symbol.is_batch})
 
 

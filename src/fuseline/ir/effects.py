@@ -45,7 +45,7 @@ def known_effects(node: Node) -> Effects | None:
     """The effects of the operator itself, its blocks and subgraph aside, or None for an unknown operator."""
     kind = node.kind
     if kind.startswith(PRIMITIVE) and node.attrs.get("symbols"):
-        return Effects(ordered=True)  # It binds them.
+        return Effects(ordered=True)  # It binds those symbols, so it must stay before their uses.
     if kind in _QUERIES or kind in _CONTROL or node.subgraph:
         return PURE
     if kind in _ALIASING:

@@ -297,7 +297,7 @@ class Block:
     def __init__(self) -> None:
         self.inputs: tuple[Value, ...] = ()
         self.owner: Node | None = None
-        self.only_primitives = True  # Nothing else was ever put here, which proves at no cost that nothing here writes.
+        self.only_primitives = True  # False once any other node has been inserted. Primitives never write.
         self.end = Node(RETURN)
         self.end.block = self
 

@@ -79,7 +79,7 @@ def _unpacked(node: Node) -> Sequence[Type] | None:
 
 
 def query_type(node: Node) -> Type | None:
-    """The type of a result that is no tensor, for the operators that ask about one."""
+    """The result type of an operator that gives no tensor, such as `aten::size`."""
     match node.kind, [value.type for value in node.inputs]:
         case "aten::size" | "aten::stride", [_]:
             return ListType(INT)
@@ -91,7 +91,7 @@ def query_type(node: Node) -> Type | None:
 
 
 def _primitive_types(node: Node, rule: Callable[[Node], Sequence[Type] | None]) -> Sequence[Type] | None:
-    """A primitive's rule is a function that trusts its caller, but this node may have been written by hand."""
+    """A primitive's type rule assumes well-formed inputs, which a node in hand-written IR text may not have."""
     for value in node.inputs:
         type = value.type
         if not isinstance(type, TensorType) or type.dtype is None or type.shape is None or None in type.shape:

@@ -42,7 +42,7 @@ class EnumMember:
 class ScriptFunction:
     """A function or method. Its graph is built when first needed, and a method's takes the object first.
 
-    `variants` are its forms under autocast, by the states that they were made for.
+    `variants` caches its copies with autocast applied, keyed by the autocast state.
     """
 
     name: str

@@ -51,7 +51,7 @@ class _Parser(AttributeParser):
             )
         super().__init__(text, source)
         self.visible: dict[str, Value] = {}
-        self.closed: set[str] = set()  # The names of blocks that have ended.
+        self.closed: set[str] = set()  # The names defined in blocks that have ended.
         self.numbered: dict[str, list[Node]] = {}  # Nodes whose kind may be the label of a subgraph that follows.
 
     def whole_graph(self) -> Graph:
@@ -76,7 +76,7 @@ class _Parser(AttributeParser):
             for count, node in enumerate(numbered.pop(label)):
                 node.kind, node.subgraph = label.rpartition("_")[0], subgraph.copy() if count else subgraph
                 assert node.block
-                node.insert_before(node.next)  # Tells the block what it now holds.
+                node.insert_before(node.next)  # Stays in place, but updates the block's `only_primitives`.
         return graph
 
     def body(self, block: Block, terminator: str) -> None:

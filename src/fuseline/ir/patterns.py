@@ -21,8 +21,8 @@ from fuseline.ir.types import FLOATS, TENSOR, TensorType, contradicts
 LITERAL = "pattern::Literal"  # A Python constant in an input's place.
 _TOLERANCE = 1e-6
 
-Bindings: TypeAlias = dict[Value | Node, Any]  # A pattern's values and nodes, and what each stands for.
-Goals: TypeAlias = tuple[tuple[Value, Value], ...]
+Bindings: TypeAlias = dict[Value | Node, Any]  # From a pattern's values and nodes to the graph's.
+Goals: TypeAlias = tuple[tuple[Value, Value], ...]  # Pairs of a pattern's value and the graph's, still to match.
 
 _built: ContextVar[list[Node]] = ContextVar("built")
 
@@ -71,7 +71,7 @@ class Match:
     """One occurrence of a pattern. `match["x"]` is the value, or the attribute, that the pattern calls `x`."""
 
     captures: dict[str, Any]
-    root: Node  # Stands for the pattern's last node.
+    root: Node  # The node that matched the pattern's last node.
     nodes: tuple[Node, ...]  # In the order of the graph, without the constants.
     outputs: tuple[Value, ...]  # The values to replace.
     bindings: Bindings
@@ -143,7 +143,7 @@ class Pattern:
                 (value, path)
                 for sink in pending
                 for value, path in _ancestry(sink).items()
-                if value in bound and not _is_fixed(value.node)
+                if value in bound and not _is_constant_or_literal(value.node)
             )
             route = min(found, key=lambda route: len(route[1]), default=None)
             if route is None:
@@ -157,7 +157,9 @@ class Pattern:
         """Every way in which the pattern fits with its last node at `root`."""
         for partial in self._match_node(self.root, root, (), {}):
             for bindings in self._match_sinks(0, partial):
-                nodes = {bindings[node] for node in self.nodes if node in bindings and not _is_fixed(node)} | {root}
+                nodes = {
+                    bindings[node] for node in self.nodes if node in bindings and not _is_constant_or_literal(node)
+                } | {root}
                 if all(node.block is root.block for node in nodes):
                     captures = {value.name: bindings[value] for value in self.named if value in bindings}
                     outputs = tuple(bindings[value] for value in self.outputs)
@@ -221,7 +223,7 @@ class Pattern:
         return all(_match_attribute(value, node.attrs.get(key), bindings) for key, value in wanted.attrs.items())
 
 
-def _is_fixed(node: Node | None) -> bool:
+def _is_constant_or_literal(node: Node | None) -> bool:
     return node is not None and (node.kind == LITERAL or is_constant(node))
 
 

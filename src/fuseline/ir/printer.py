@@ -209,7 +209,7 @@ class _Printer:
         return str(dims.substitute(dim, quoted) if quoted else dim)
 
     def constant(self, value: Any, type: Type) -> str:
-        """A constant node's value, which leaves to the node's type what that states."""
+        """A constant's value, in TorchScript's short forms (`1` for True, `{0.5}`) where the type says the rest."""
         if isinstance(value, bool) and type == BOOLEAN:
             return str(int(value))
         if isinstance(value, np.ndarray) and value.size == 1 and value.dtype.kind in "biuf":

@@ -72,7 +72,7 @@ def is_lowered_gradient(node: Node) -> bool:
 
 
 class Prover:
-    """A list's or tuple's proved type is a `TupleType` of its members' types."""
+    """Tracks each value's proved type along a walk. For a list or tuple that is a `TupleType` of its members'."""
 
     def __init__(self, graph: Block, aliases: AliasAnalysis) -> None:
         self._graph = graph
@@ -113,7 +113,7 @@ class Prover:
                 types = self._result_types(node)
                 self._compute_integer(node)
                 self._forget_changes(node)
-                if types is None and assumed_effects(node).keeps_types:  # It returns its target, whatever it wrote.
+                if types is None and assumed_effects(node).keeps_types:  # It returns the tensor that it wrote to.
                     types = [self._type_of(node.inputs[0])]
                 self._derive(node.outputs, types)
         if results is not None:
@@ -123,7 +123,7 @@ class Prover:
 
     def _walk_bodies(self, node: Node) -> Iterator[Node]:
         if node.kind not in (IF, GRAD_OF) and not node.subgraph:
-            # A loop's later writes precede its next iteration's earlier nodes, and nothing is proved of them yet.
+            # A write late in a loop's body also precedes the start of the next iteration, so apply it up front.
             for inner in with_contents(node):
                 self._forget_changes(inner, trust=False)
         results: list[list[Type]] = [[] for _ in node.bodies]
@@ -195,7 +195,7 @@ class Prover:
         return _probe(node, inputs) or _probe_each_flag(node, inputs)
 
     def _stand_in(self, value: Value) -> Value:
-        """A value outside the graph, of which all that is stated is proved."""
+        """A detached copy of `value` for a type rule to read, which states only what has been proved."""
         known, producer = self._type_of(value), value.node
         if isinstance(value.type, TensorType):
             return Value(known if isinstance(known, TensorType) else TENSOR)

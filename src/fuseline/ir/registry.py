@@ -113,7 +113,7 @@ def register(operator: Operator) -> Operator:
 
 
 def add_host_overload(kind: str, overload: HostOverload) -> None:
-    """Those that take rows are tried first, and the rest in the order of their declaration."""
+    """Overloads with `takes_rows` are tried first, and the rest in the order of their declaration."""
     (operator,) = _OPERATORS.get(kind) or [Operator(kind)]
     overloads = (overload, *operator.host) if overload.takes_rows else (*operator.host, overload)
     _OPERATORS[kind] = [replace(operator, host=overloads)]

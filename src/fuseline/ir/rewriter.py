@@ -47,9 +47,10 @@ class _Rewriter:
         self.pending = list(graph.walk())[::-1]
         self.limit = _REWRITES_PER_NODE * (len(self.pending) + 10)
         self.count = 0
+        # Without `repeat`, a match may not hold a new node, or an edge that a rewrite has pointed at a new value.
         self.created: set[Node] = set()
         self.redirected: set[tuple[Node, Value]] = set()
-        self.disturbed: dict[Value, None] = {}
+        self.changed: dict[Value, None] = {}  # With `repeat`, the values whose users are to be tried again.
         outermost = graph.graph
         writes = not outermost.only_primitives and any(map(may_write, outermost.nodes))
         self.aliases = AliasAnalysis(outermost) if writes else None
@@ -68,7 +69,7 @@ class _Rewriter:
     def _affected(self) -> list[Node]:
         """The nodes at which the rewrites since the last call may have made a new match."""
         nodes: dict[Node, None] = {}
-        values, self.disturbed = list(self.disturbed), {}
+        values, self.changed = list(self.changed), {}
         for _ in range(self.depth):
             users = dict.fromkeys(use.node for value in values for use in value.uses if use.node not in nodes)
             nodes.update(users)
@@ -139,7 +140,7 @@ class _Rewriter:
         return True
 
     def _impure_between(self, first: Node, last: Node) -> list[Node]:
-        """A long way is looked up, not walked, so that the time does not grow with how far a match is spread."""
+        """Between distant nodes this bisects a cached list, so the time does not grow with the distance."""
         near = list(itertools.islice(nodes_between(first, last), _NEAR))
         if len(near) < _NEAR:
             return [node for node in near if not self._is_pure(node)]
@@ -189,7 +190,7 @@ class _Rewriter:
         owners: dict[Value, Value] = {}
         matched = set(match.nodes)
         for old, new in zip(match.outputs, results, strict=True):
-            # To have been a possible alias is not enough: on the calls where it was none, the write would now show.
+            # The old result must certainly have been a view of that memory. "May alias" is not enough.
             viewed = _bases(old, matched, _assumed_views)
             for base in _bases(new, added, _declared_views):
                 other = owners.setdefault(base, old) if base.node in added else base
@@ -200,12 +201,12 @@ class _Rewriter:
 
     def _commit(self, match: Match, results: Sequence[Value], added: Sequence[Node]) -> None:
         fresh = {value for node in added for value in node.outputs}
-        heirs = {}
+        old_by_new = {}
         for old, new in zip(match.outputs, results, strict=True):
-            if new in fresh and new not in heirs:
+            if new in fresh and new not in old_by_new:
                 new.type, new.name = old.type, old.name
-                heirs[new] = old
-        self._record_effects(match, added, heirs)
+                old_by_new[new] = old
+        self._record_effects(match, added, old_by_new)
         for old, new in zip(match.outputs, results, strict=True):
             if not self.repeat:
                 self.redirected.update((use.node, new) for use in old.uses)
@@ -216,18 +217,18 @@ class _Rewriter:
         operands = [value for node in match.nodes for value in node.inputs]
         constants = [node for wanted, node in match.bindings.items() if isinstance(wanted, Node) and is_constant(node)]
         producers = {value.node for value in results}
-        scraps = [node for node in added if node.outputs and node not in producers and is_pure(node)]
-        for node in (*reversed(scraps), *reversed(match.nodes), *constants):
+        unused = [node for node in added if node.outputs and node not in producers and is_pure(node)]
+        for node in (*reversed(unused), *reversed(match.nodes), *constants):
             if node.block and not any(value.use_count for value in node.outputs):
                 node.erase()
-        survivors = [inner for node in added if node.block for inner in node.walk()]
+        inserted = [inner for node in added if node.block for inner in node.walk()]
         if self.repeat:
-            self.pending.extend(reversed(survivors))
-            self.disturbed.update(dict.fromkeys([*results, *(x for x in operands if not is_constant(x.node))]))
+            self.pending.extend(reversed(inserted))
+            self.changed.update(dict.fromkeys([*results, *(x for x in operands if not is_constant(x.node))]))
         else:
-            self.created.update(survivors)
+            self.created.update(inserted)
 
-    def _record_effects(self, match: Match, added: Sequence[Node], heirs: dict[Value, Value]) -> None:
+    def _record_effects(self, match: Match, added: Sequence[Node], old_by_new: dict[Value, Value]) -> None:
         if not self.graph.only_primitives and all(map(self._is_pure, match.nodes)):
             unknown = [node for outer in added for node in with_contents(outer) if known_effects(node) is None]
             self.trusted.update(unknown)
@@ -238,14 +239,14 @@ class _Rewriter:
             self.impure.clear()
         if self.aliases:
             self.aliases.adopt(added)
-            for new, old in heirs.items():
+            for new, old in old_by_new.items():
                 self.aliases.join(new, old)
         elif not self.graph.only_primitives and any(node not in self.trusted and may_write(node) for node in added):
             self.aliases = AliasAnalysis(self.graph.graph)
 
 
 def _breaks_type_rules(match: Match) -> bool:
-    """Whether the matched nodes' own types defy inference, as a trace's `requires_grad` often does."""
+    """Whether the matched nodes' stated types contradict inference, as a trace's `requires_grad` often does."""
     pairs = (pair for node in match.nodes for pair in zip(node.outputs, infer_types(node) or (), strict=False))
     return any(contradicts(value.type, type) for value, type in pairs)
 
@@ -255,7 +256,7 @@ def _assumed_views(node: Node) -> tuple[int, ...]:
 
 
 def _declared_views(node: Node) -> tuple[int, ...]:
-    """A rule that brings in a write or an unknown operator is taken at its word."""
+    """A replacement's writes and unknown operators are taken to give no views: the rule's author is trusted."""
     effects = known_effects(node)
     return effects.aliases if effects and not effects.writes else ()
 

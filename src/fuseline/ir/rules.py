@@ -160,7 +160,7 @@ def parse_rules(text: str, name: str) -> list[Rule]:
 
 
 def _constant(literal: Any, user: Node) -> Node:
-    """The constant that a literal stands for in a replacement. A primitive's has its neighbour's dtype, if it fits."""
+    """The constant that a literal stands for in a replacement. For a primitive, in another operand's dtype."""
     if not user.kind.startswith(PRIMITIVE):
         return make_constant(list(literal) if isinstance(literal, tuple) else literal)
     array = np.asarray(literal)

@@ -66,7 +66,7 @@ def quote(text: str | bytes, mark: str = '"') -> str:
 
 
 def type_of_braced(number: object, stated: Type | None) -> TensorType:
-    """The type of the tensor `{number}`. Where none is stated it is a Python number's, as a trace's constants are."""
+    """The type of the tensor `{number}`. With no stated dtype it is Double or Long, as in a trace."""
     stated = stated if isinstance(stated, TensorType) else TensorType()
     shape = tuple(size if isinstance(size, int) else 1 for size in stated.shape or ())
     return TensorType(np.asarray(number).dtype if stated.dtype is None else stated.dtype, shape)

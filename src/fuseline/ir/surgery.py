@@ -42,7 +42,7 @@ def merge(node: Node, group: Node, aliases: AliasAnalysis | None = None) -> Node
     """
     subgraph = _subgraph_of(group)
     if is_constant(node) and node.block in (None, subgraph):
-        return group  # It came in with its last user.
+        return group  # The constant was cloned into the group with its last user, and then erased.
     followers = _plan_merge(node, group, aliases)
     if isinstance(followers, str):
         raise GraphError(f"cannot merge {describe(node)} into {describe(group)}: {followers}")
@@ -65,7 +65,7 @@ def can_merge(node: Node, group: Node, aliases: AliasAnalysis | None = None) -> 
 
 
 def unmerge(group: Node, aliases: AliasAnalysis | None = None) -> list[Node]:
-    """Replace a group by its nodes, and return them. Every value that is left is one that `aliases` already knows."""
+    """Replace a group by its nodes, and return them. No value is new, so `aliases` stays up to date."""
     subgraph = _subgraph_of(group)
     _block_of(group)
     if (len(subgraph.inputs), len(subgraph.outputs)) != (len(group.inputs), len(group.outputs)):
@@ -176,17 +176,17 @@ def _followers(first: Node, between: Sequence[Node], last: Node, aliases: AliasA
 
 
 def _take_place(value: Value, old: Value) -> None:
-    """Make `value` the result that `old` is."""
+    """Put `value` in place of `old` among the results of the node that makes `old`."""
     assert old.node
     value.node = old.node
     old.node.outputs = tuple(value if output is old else output for output in old.node.outputs)
 
 
-def _twin(value: Value, aliases: AliasAnalysis | None, block: Block | None = None) -> Value:
-    twin = block.add_input(value.type, value.name) if block else Value(value.type, value.name)
+def _copy_of(value: Value, aliases: AliasAnalysis | None, block: Block | None = None) -> Value:
+    copy = block.add_input(value.type, value.name) if block else Value(value.type, value.name)
     if aliases:
-        aliases.share(twin, value)
-    return twin
+        aliases.share(copy, value)
+    return copy
 
 
 def _absorb(node: Node, group: Node, at_start: bool, aliases: AliasAnalysis | None) -> None:
@@ -201,7 +201,7 @@ def _absorb(node: Node, group: Node, at_start: bool, aliases: AliasAnalysis | No
             if _is_cloned(value.node):
                 inside[value] = _clone(value, node, subgraph, aliases)
             else:
-                inside[value] = _twin(value, aliases, subgraph)
+                inside[value] = _copy_of(value, aliases, subgraph)
                 arguments.append(value)
     _rename_inputs(node, inside)
     for value in used:
@@ -216,7 +216,7 @@ def _absorb(node: Node, group: Node, at_start: bool, aliases: AliasAnalysis | No
     results = [(outer, inner) for outer, inner in zip(group.outputs, subgraph.outputs, strict=True) if outer.use_count]
     for outer in node.outputs:
         if outer.use_count:
-            inner = _twin(outer, aliases)
+            inner = _copy_of(outer, aliases)
             _take_place(inner, outer)
             outer.node = group
             results.append((outer, inner))
@@ -225,7 +225,7 @@ def _absorb(node: Node, group: Node, at_start: bool, aliases: AliasAnalysis | No
     for parameter, position in fed:
         parameter.replace_uses(node.outputs[position])
     if not subgraph.only_primitives:
-        group.insert_before(group.next)  # Tells the block around the group what it now holds.
+        group.insert_before(group.next)  # Stays in place, but updates `only_primitives` around the group.
 
 
 def _rename_inputs(node: Node, renamed: dict[Value, Value]) -> None:

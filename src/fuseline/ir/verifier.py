@@ -11,7 +11,7 @@ from fuseline.ir.inference import infer_types
 from fuseline.ir.printer import describe, print_type
 from fuseline.ir.types import Type, contradicts, without_requires_grad
 
-_DEFERRED = ("prim::fork", "prim::awaitable")  # Their one result stands for all that the subgraph will return.
+_DEFERRED = ("prim::fork", "prim::awaitable")  # Their one result is a future of the subgraph's results.
 
 
 def verify(graph: Block, types: bool = True) -> None:

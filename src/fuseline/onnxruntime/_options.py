@@ -39,7 +39,7 @@ class Edits:
 
     sizes_by_name: dict[str, int] = field(default_factory=dict)
     sizes_by_denotation: dict[str, int] = field(default_factory=dict)
-    shared_weights: dict[str, Array] = field(default_factory=dict)  # For whichever models have such a weight.
+    shared_weights: dict[str, Array] = field(default_factory=dict)  # A name that the model lacks is ignored.
     external_weights: dict[str, Array] = field(default_factory=dict)
 
     def __bool__(self) -> bool:

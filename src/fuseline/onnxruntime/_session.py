@@ -89,7 +89,7 @@ class InferenceSession:
             raise state.InvalidArgument(f"Invalid output name: {error}. The model gives {known}") from None
 
     def __call_by_name(self, feed: Feed) -> Any:
-        """The way of a feed that overrides a weight, leaves out an optional input, or is at fault."""
+        """The slow path, for a feed that overrides a weight, leaves out an optional input, or is invalid."""
         ports = {port.name: port for port in inputs_of(self._sess)}
         if missing := [name for name, port in ports.items() if name not in feed and "optional" not in port.containers]:
             raise MissingInput(f"Required inputs ({missing}) are missing from input feed ({list(feed)}).")

@@ -44,7 +44,7 @@ class Bound:
 
 @dataclass(frozen=True)
 class Problem:
-    """`inputs` has the type of each input that has a whole one, and `causes` says why each other tensor has none."""
+    """`inputs` has the inputs whose types are fully known. `causes` says why each other tensor input is unknown."""
 
     graph: Graph
     inputs: Mapping[Value, TensorType]
@@ -65,7 +65,10 @@ def stopped(graph: Graph, stop_at: Collection[str]) -> dict[Node, str]:
 
 
 class _Recorder(dict[Value, Any]):
-    """Keeps the type of each tensor as it is made: an unrolled loop makes a value often, and `t_` changes one later."""
+    """The lowered values, with every type that each tensor has had.
+
+    One type is not enough: an unrolled loop makes a value many times, and `t_` changes a shape in place.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -126,7 +129,8 @@ class Inference:
                 return f"attribute '{inner.attrs['name']}' changes from call to call"
         try:
             self._lowering.run_node(node, self.items)
-            if node.kind == CONSTANT and isinstance(node.output.type, TensorType):  # It may have no user to make it.
+            # A constant is otherwise lowered only when something uses it.
+            if node.kind == CONSTANT and isinstance(node.output.type, TensorType):
                 self._lowering.value(node.output, self.items)
         except FuselineError as error:
             self.faults += [error] if isinstance(error, OperandError) else []
@@ -141,9 +145,8 @@ class Inference:
         is_resizing = any(inner.kind in _RESIZING for inner in node.walk())
         for value in node.dependencies():
             item = self.items.get(value)
-            if (isinstance(item, (list, dict)) or (is_resizing and item is not None)) and self._aliases.has_writers(
-                value
-            ):
+            may_change = isinstance(item, (list, dict)) or (is_resizing and item is not None)
+            if may_change and self._aliases.has_writers(value):
                 self.causes.update((other, cause) for other, held in self.items.items() if held is item)
 
     @cached_property
@@ -163,7 +166,7 @@ class Inference:
         return found
 
     def arena_bytes(self, backend: Backend[Any]) -> int:
-        """The arena of the partition of all that is known. The walk must be `at_bounds`, and this uses it up."""
+        """The arena for all the known values. It needs `at_bounds`, and runs the passes on `lowered` in place."""
         graph, skipped = self.problem.graph, (node for node in self.problem.graph.nodes if self._is_skipped(node))
         needed = dict.fromkeys((*graph.outputs, *(value for node in skipped for value in node.dependencies())))
         with t.Trace(self.lowered):

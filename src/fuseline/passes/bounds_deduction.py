@@ -11,8 +11,8 @@ from fuseline.ir.graph import Node, Value
 from fuseline.ir.types import FLOAT32, INT32, INT64, DType, TensorType
 
 # A size is fixed, or is "batch", "seq", or `BATCH_AND_ONE` for offsets that also mark the last bag's end.
-Sizes: TypeAlias = tuple[int | str, ...]
-Deduced: TypeAlias = tuple[DType, Sizes]
+DeclaredShape: TypeAlias = tuple[int | str, ...]
+Deduced: TypeAlias = tuple[DType, DeclaredShape]
 TypeOf: TypeAlias = Callable[[Value], tuple[DType, tuple[int, ...]] | None]
 
 BATCH_AND_ONE = "batch+1"
@@ -79,8 +79,8 @@ def as_layer_input(
     return None
 
 
-def bounded_shape(value: Value) -> Sizes | None:
-    """Which axes of an input a model's `bounds` apply to, where a ranker's layers settle that."""
+def bounded_shape(value: Value) -> DeclaredShape | None:
+    """Which axes of an input a model's `bounds` apply to, if a pooled lookup or a Caffe2 FC shows that."""
 
     def stated(weight: Value) -> tuple[DType, tuple[int, ...]] | None:
         shape = weight.type.shape if isinstance(weight.type, TensorType) else None

@@ -21,25 +21,25 @@ Box = Mapping[Symbol, tuple[int, int]]
 def largest_in(dim: Dim, box: Box) -> int:
     """A value that `dim` never exceeds while each symbol keeps to its range. As a rule it is the maximum.
 
-    An interval overestimates where a symbol stands twice, as in `n - n // 2`. So the part of the box that promises
-    most is halved, until a point in it attains the promise.
+    An interval overestimates where a symbol stands twice, as in `n - n // 2`. So this is a branch and bound: the
+    part of the box with the highest upper bound is halved, until a point in it attains that bound.
     """
     order = itertools.count()
-    pending = [(-_promise(dim, box), next(order), box)]
+    pending = [(-_upper_bound(dim, box), next(order), box)]
     for _ in range(_MOST_SPLITS):
-        promise, _, box = pending[0]
-        if dims.evaluate(dim, {symbol: high for symbol, (_, high) in box.items()}) >= -promise:
+        negated_bound, _, box = pending[0]
+        if dims.evaluate(dim, {symbol: high for symbol, (_, high) in box.items()}) >= -negated_bound:
             break
         heapq.heappop(pending)
         widest = max(box, key=lambda symbol: box[symbol][1] - box[symbol][0])
         low, high = box[widest]
         for half in ((low + high) // 2 + 1, high), (low, (low + high) // 2):
             part = {**box, widest: half}
-            heapq.heappush(pending, (max(promise, -_promise(dim, part)), -next(order), part))
+            heapq.heappush(pending, (max(negated_bound, -_upper_bound(dim, part)), -next(order), part))
     return -pending[0][0]
 
 
-def _promise(dim: Dim, box: Box) -> int:
+def _upper_bound(dim: Dim, box: Box) -> int:
     # Counting down from each symbol's top makes its repeats cancel, and keeps the estimate exact at that corner.
     below_top = {
         symbol: high if low == high else high - Symbol(f"below_{symbol}", 0, high - low)
@@ -52,7 +52,7 @@ def _promise(dim: Dim, box: Box) -> int:
 
 
 class SizeLimits:
-    """`kinds` has the symbols of the graph's inputs. Those bound as it runs take their limits from their sources."""
+    """`kinds` has the inputs' symbols. A symbol that is bound at run time takes its limit from what computes it."""
 
     def __init__(self, graph: Graph, kinds: Mapping[Symbol, str]) -> None:
         self._ranges = {symbol: (int(symbol.interval[0]), int(symbol.interval[1])) for symbol in kinds}

@@ -1,4 +1,4 @@
-"""Primitives that steer a run: guards, checks, symbols bound from data, branches and loops.
+"""Control primitives: guards, checks, symbols bound from data, branches and loops.
 
 `fsl::bind[symbols](x)` gives each symbol the value of one element of a small integer or bool tensor.
 

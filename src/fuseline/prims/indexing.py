@@ -16,7 +16,7 @@ from fuseline.ir.types import INT64, TensorType
 from fuseline.prims.define import Array, common_dtype, common_shape, expect, primitive
 
 COMBINERS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
-# Added to a negative index that must not count from the end. No axis is so long, and an error takes it off again.
+# Added to a negative index that must not wrap, to put it out of range. The error message subtracts it again.
 OUT_OF_REACH = -(2**62)
 
 

@@ -107,7 +107,7 @@ def _window_type(x: Value, axes: Axes, counts: Shape, sizes: Shape, strides: Sha
 
 @primitive("window", _window_type)
 def window(x: Array, axes: Axes, counts: Sizes, sizes: Sizes, strides: Sizes, dilations: Sizes) -> Array:
-    """Sliding windows. Each of `axes` comes to count windows, and a new last axis for each runs within one."""
+    """Sliding windows. Each of `axes` then indexes the windows, and gains a new last axis for the offset in one."""
     for axis, count, size, stride, dilation in zip(axes, counts, sizes, strides, dilations, strict=True):
         positions = np.arange(count)[:, None] * stride + np.arange(size) * dilation
         x = np.moveaxis(np.take(x, positions, axis), axis + 1, -1)

@@ -13,7 +13,7 @@ from fuseline.prims.indexing import COMBINERS
 
 
 def identity_of(combine: str, dtype: DType) -> float:
-    """The value that `combine` leaves any other unchanged with, which is also its result over nothing."""
+    """The identity element of `combine`, which is also the result of reducing an empty axis."""
     if combine in ("add", "mul"):
         return int(combine == "mul")
     if dtype in FLOATS:

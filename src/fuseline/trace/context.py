@@ -1,4 +1,4 @@
-"""Where the nodes that an operator's function makes are put."""
+"""`Trace`: the graph that an operator's function adds its nodes to."""
 
 from __future__ import annotations
 
@@ -119,5 +119,5 @@ class Trace:
 
 
 def is_prologue(node: Node) -> bool:
-    """Whether `node` is settled at a call's entry: a guard, or the binding of symbols to an input's elements."""
+    """Whether `node` runs at a call's entry: a guard, or the binding of symbols to an input's elements."""
     return node.kind in GUARDS or (node.kind == BIND and all(s.hint is not None for s in node.attrs["symbols"]))

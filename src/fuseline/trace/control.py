@@ -74,7 +74,7 @@ def cond(condition: Operand, if_true: Branch, if_false: Branch) -> list[Tensor]:
 
 
 def _join(a: Shape, b: Shape, inner: set[Symbol], symbols: list[Symbol]) -> Shape:
-    """The shape that stands for both, with a new symbol where they differ or where a size is private to a block."""
+    """A shape that covers both. A size that differs, or that uses `inner` symbols, becomes a new one in `symbols`."""
     joined: list[Dim] = []
     for first, second in zip(a, b, strict=True):
         if first != second or dims.symbols_of(first) & inner:

@@ -45,7 +45,7 @@ def true_positions(mask: Tensor) -> Tensor:
     trace = current()
     earlier = trace.true_positions.get(mask.value)
     if earlier and earlier.node and earlier.node.block is trace.cursor.block and earlier.node.is_before(trace.cursor):
-        return Tensor(earlier)  # One mask often picks from several tensors, whose sizes are then known to agree.
+        return Tensor(earlier)  # Reusing the symbol shows that tensors indexed by one mask have equal sizes.
     flags = cast(reshape(mask, [mask.size]), BOOL)
     count = bind_size(reduce(cast(flags, INT64), "add"), "count")
     # The other elements all land in one spare slot at the end.

@@ -225,7 +225,7 @@ def stack(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
 def windows(
     x: Tensor, axes: Sequence[int], sizes: Sequence[Dim], strides: Sequence[int], dilations: Sequence[int]
 ) -> Tensor:
-    """Sliding windows. Each of `axes` comes to count windows, and a new last axis for each runs within one."""
+    """Sliding windows. Each of `axes` then indexes the windows, and gains a new last axis for the offset in one."""
     axes = tuple(map(x.axis, axes))
     if min((*strides, *dilations), default=1) < 1:
         raise OperandError(f"strides {tuple(strides)} and dilations {tuple(dilations)} must be positive")

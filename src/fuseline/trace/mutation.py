@@ -26,8 +26,8 @@ class Base:
     def __init__(self, content: Tensor, strides: Shape) -> None:
         self.initial = self.content = content
         self.strides = strides
-        self.age = next(_AGES)
-        self.assumptions: list[Dim] = []  # Conditions that settled what shares this memory. Only a write can tell.
+        self.age = next(_AGES)  # The order of creation: a base from outside a block has a lower one.
+        self.assumptions: list[Dim] = []  # Conditions that decided what shares this memory. A write guards them.
         self.sealed = False  # Whether something that is not tracked may share it, so that a write must be refused.
 
     @property
@@ -75,13 +75,13 @@ def _carrying(bases: list[Base], contents: Sequence[Tensor], run: Callable[[], R
     return result, [reached[base] for base in bases]
 
 
-def _settle(bases: list[Base], results: list[Tensor]) -> list[Tensor]:
+def _write_back(bases: list[Base], results: list[Tensor]) -> list[Tensor]:
     for base, content in zip(bases, results, strict=False):
         base.write(content)
     return results[len(bases) :]
 
 
-def _frozen(tensors: Sequence[Tensor]) -> list[Tensor]:
+def _snapshots(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [Tensor(x.value) for x in tensors]
 
 
@@ -90,7 +90,7 @@ def cond(condition: Operand, if_true: Branch, if_false: Branch) -> list[Tensor]:
     bases: list[Base] = []
 
     def trace_branch(branch: Branch) -> list[Tensor]:
-        results, contents = _carrying(bases, [base.content for base in bases], lambda: _frozen(branch()))
+        results, contents = _carrying(bases, [base.content for base in bases], lambda: _snapshots(branch()))
         return contents + results
 
     while True:
@@ -98,7 +98,7 @@ def cond(condition: Operand, if_true: Branch, if_false: Branch) -> list[Tensor]:
             results = control.cond(condition, lambda: trace_branch(if_true), lambda: trace_branch(if_false))
         except _MoreWrites:
             continue
-        return _settle(bases, results)
+        return _write_back(bases, results)
 
 
 def loop(
@@ -110,7 +110,7 @@ def loop(
     def trace_body(iteration: Tensor, carried: list[Tensor]) -> tuple[Tensor | None, list[Tensor], list[Tensor]]:
         def run() -> tuple[Tensor | None, list[Tensor], list[Tensor]]:
             again, updated, rows = body(iteration, carried[len(bases) :])
-            return None if again is None else Tensor(again.value), _frozen(updated), _frozen(rows)
+            return None if again is None else Tensor(again.value), _snapshots(updated), _snapshots(rows)
 
         (again, updated, rows), contents = _carrying(bases, carried[: len(bases)], run)
         return again, contents + updated, rows
@@ -120,4 +120,4 @@ def loop(
             results, rows = control.loop(limit, proceed, [*(base.content for base in bases), *initial], trace_body)
         except _MoreWrites:
             continue
-        return _settle(bases, results), rows
+        return _write_back(bases, results), rows

@@ -30,7 +30,7 @@ def holds(condition: Dim) -> bool | None:
 
 
 def decide(condition: Dim) -> bool:
-    """As `holds`, for an operator that cannot leave the question to run time."""
+    """As `holds`, but an error where the answer depends on computed data."""
     answer = holds(condition)
     if answer is None:
         raise UnsupportedError(f"'{condition}' must be known when the model is compiled, but depends on computed data")
@@ -153,7 +153,7 @@ def _symbolic_elements(
 
 
 class _Underivable(Exception):
-    """The walk up a value's producers met one that cannot be evaluated."""
+    """A value depends on a node that cannot be evaluated at compile time."""
 
 
 def _derive(

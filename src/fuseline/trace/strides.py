@@ -1,7 +1,7 @@
 """The strides that PyTorch would give a tensor. They place no data in generated code, but decide what shares memory.
 
-Symbolic sizes and strides are compared by their values in the call being compiled. Whoever addresses memory by strides
-must therefore guard the conditions that `agreement` and `view_of` give.
+Symbolic sizes and strides are compared by their values in the call being compiled. Code that addresses memory by
+strides must therefore guard the conditions that `agreement` and `view_of` give.
 """
 
 from __future__ import annotations
@@ -123,16 +123,16 @@ def _ordered_like(shape: Shape, operands: Sequence[Shape]) -> Shape:
 
 
 def view_of(shape: Shape, strides: Shape, target: Shape) -> tuple[Shape | None, list[Dim]]:
-    """The `reshaped` strides, and the questions about this call's sizes whose answers they rest on."""
+    """The `reshaped` strides, and the comparisons of this call's sizes that decided them."""
     if (always := reshaped(shape, strides, target, operator.eq)) is not None:
         return always, []
-    questions: list[Dim] = []
+    comparisons: list[Dim] = []
 
     def same(a: Dim, b: Dim) -> bool:
-        questions.append(dims.equal(a, b))
+        comparisons.append(dims.equal(a, b))
         return _same(a, b)
 
-    return reshaped(shape, strides, target, same), questions
+    return reshaped(shape, strides, target, same), comparisons
 
 
 def reshaped(shape: Shape, strides: Shape, target: Shape, same: Callable[[Dim, Dim], bool] = _same) -> Shape | None:
@@ -143,7 +143,7 @@ def reshaped(shape: Shape, strides: Shape, target: Shape, same: Callable[[Dim, D
         return contiguous(target)
     result: list[Dim] = [1] * len(target)
     place, unit = len(target) - 1, strides[-1]
-    run: Dim = 1  # The elements in a run of axes that memory does not tell apart.
+    run: Dim = 1  # The elements in a run of axes that are contiguous with each other.
     for axis in reversed(range(len(shape))):
         run = run * shape[axis]
         if axis and (same(shape[axis - 1], 1) or same(strides[axis - 1], run * unit)):

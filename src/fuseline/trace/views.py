@@ -47,8 +47,8 @@ class ViewStep:
     """One view of its parent's content. `write(parent, view)` gives the parent with the view's elements replaced."""
 
     read: Callable[[Tensor], Tensor]
-    write: Callable[[Tensor, Tensor], Tensor] | None = None  # Left out, it is a scatter to where `read` reads.
-    conditions: Sequence[Dim] = ()  # Under these, the view's strides say where its elements are.
+    write: Callable[[Tensor, Tensor], Tensor] | None = None  # By default, a scatter to the positions that are read.
+    conditions: Sequence[Dim] = ()  # The view's strides locate its elements only if these hold.
 
     def put(self, parent: Tensor, view: Tensor) -> Tensor:
         if self.write is not None:
@@ -67,8 +67,9 @@ class TorchTensor(Tensor):
         self, base: Base, steps: tuple[ViewStep, ...], content: Tensor, strides: Shape, offset: Dim, is_complex: bool
     ) -> None:
         self.base, self.steps, self.strides, self.offset, self.is_complex = base, steps, strides, offset, is_complex
+        # Each pairs a content of the base with this view's content at that time.
         self._first = self._latest = base.content, content
-        self._home = self._latest_block = current().cursor.block
+        self._defining_block = self._latest_block = current().cursor.block
 
     @property
     def content(self) -> Tensor:
@@ -118,9 +119,9 @@ class TorchTensor(Tensor):
 
     def become(self, other: TorchTensor) -> None:
         """Change shape or base in place, as `t_` and `resize_` do."""
-        if current().cursor.block is not self._home:
+        if current().cursor.block is not self._defining_block:
             raise IrregularControlFlow("a branch or loop changes the shape of a tensor from outside it in place")
-        vars(self).update(vars(other), _home=self._home)
+        vars(self).update(vars(other), _defining_block=self._defining_block)
 
 
 def wrap(content: Tensor, layout: Sequence[Dim] | None = None, is_complex: bool = False) -> TorchTensor:
@@ -153,24 +154,24 @@ def parts(x: Tensor) -> tuple[Tensor, Tensor]:
     return (content[..., 0], content[..., 1]) if x.dtype in PART_OF else (content, movement.full(x.shape, 0, x.dtype))
 
 
-def _layout_questions(x: TorchTensor) -> list[Dim]:
-    """What the strides of `x` rest on. An axis of size 1 could have led to others."""
+def _layout_conditions(x: TorchTensor) -> list[Dim]:
+    """The conditions that the strides of `x` depend on. A size of 1, for example, can give other strides."""
     ones = [dims.equal(size, 1) for size in x.shape if x.strides != strides.contiguous(x.shape)]
     return ones + [condition for step in x.steps for condition in step.conditions]
 
 
-def assume_layout(x: TorchTensor, result: TorchTensor, questions: Sequence[Dim]) -> None:
-    """Note that the strides of `x`, and the answers to `questions`, decided whether `result` shares its memory."""
-    undecided = [question for question in (*_layout_questions(x), *questions) if isinstance(question, Expr)]
+def assume_layout(x: TorchTensor, result: TorchTensor, conditions: Sequence[Dim]) -> None:
+    """Record what decided whether `result` is a view of `x`, to be guarded if either is written."""
+    undecided = [condition for condition in (*_layout_conditions(x), *conditions) if isinstance(condition, Expr)]
     for base in {x.base, result.base}:
         base.assumptions += undecided
 
 
 def observed_strides(x: TorchTensor) -> Shape:
-    """The strides of `x` for a model that asks about them, guarding what they rest on."""
+    """The strides of `x` for a model that asks about them, guarding what they depend on."""
     current().sees_strides = True
-    for question in (*x.base.assumptions, *_layout_questions(x)):
-        holds(question)
+    for condition in (*x.base.assumptions, *_layout_conditions(x)):
+        holds(condition)
     return x.strides
 
 
@@ -188,15 +189,15 @@ def has_dense_base(x: TorchTensor) -> bool:
 def reshape(x: TorchTensor, shape: Sequence[Dim], may_copy: bool = False) -> TorchTensor:
     """A view. With `may_copy` it is a copy where strides cannot express the view, as in PyTorch."""
     content = movement.reshape(x.content, (*shape, *x.pair))
-    layout, questions = strides.view_of(x.shape, x.strides, content.shape[: len(shape)])
+    layout, conditions = strides.view_of(x.shape, x.strides, content.shape[: len(shape)])
     if layout is None and may_copy:
         result = wrap(content, None, x.is_complex)
-    elif layout is None:  # PyTorch refuses this, but may have had other strides.
+    elif layout is None:  # PyTorch would refuse this view, unless its real strides differ from ours.
         result = _reshaped(x, content, strides.contiguous(content.shape[: len(shape)]), [0])
     else:
-        result = _reshaped(x, content, layout, [question for question in questions if dims.hint(question)])
+        result = _reshaped(x, content, layout, [condition for condition in conditions if dims.hint(condition)])
     if may_copy:
-        assume_layout(x, result, questions)
+        assume_layout(x, result, conditions)
     return result
 
 

@@ -1,4 +1,4 @@
-"""What is known of a model after one call, and that in a few lines of text."""
+"""What `fuseline explain` learns of a model from one call, and its summary as text."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _MOST_LINES = 12
 
 @dataclass(frozen=True)
 class Findings:
-    """`parts` are the native calls that one call of the model is made of. `fallbacks` say why each is one."""
+    """`parts` are the native calls that one call of the model is made of. `fallbacks` give each one's reason."""
 
     name: str
     machine: str

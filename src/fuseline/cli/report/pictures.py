@@ -16,7 +16,7 @@ _PLOT_WIDTH, _PLOT_HEIGHT, _AXIS = 520, 150, 62
 
 
 def draw_graph(part: Inspection) -> Element:
-    """A step to a row, in the order that they run. An edge that skips rows bows out to the left."""
+    """One row for each step, in the order that they run. An edge that skips rows bows out to the left."""
     steps, slowest = part.steps, max((step.time.seconds for step in part.steps if step.time), default=0.0)
     head = tag("path", d="M0 0L6 3L0 6z")
     arrow = tag("marker", head, id="arrow", markerWidth=6, markerHeight=6, refX=6, refY=3, orient="auto")

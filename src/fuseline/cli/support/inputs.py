@@ -117,7 +117,5 @@ def _as_numbers(value: Any, dtype: DType, problem: str) -> Array:
 
 def _restore_dtype(value: Any, port: Port | None) -> Any:
     """A NumPy file cannot hold bfloat16, so float32 stands in for it."""
-    stands_in = (
-        port is not None and port.dtype == BFLOAT16 and isinstance(value, np.ndarray) and value.dtype.kind == "f"
-    )
-    return value.astype(BFLOAT16) if stands_in else value
+    is_float = isinstance(value, np.ndarray) and value.dtype.kind == "f"
+    return value.astype(BFLOAT16) if is_float and port and port.dtype == BFLOAT16 else value

@@ -1,4 +1,4 @@
-"""A sign of life on a terminal, for work that takes over a second."""
+"""A spinner on a terminal, for work that takes over a second."""
 
 from __future__ import annotations
 
@@ -30,12 +30,12 @@ def progress(stage: str) -> Iterator[Callable[[str], None]]:
             while not done.wait(_FRAME):
                 spinner.update(text=Text(f"{stages[-1]} ({time.monotonic() - start:.0f} s)"))
 
-    artist = threading.Thread(target=draw)
+    thread = threading.Thread(target=draw)
     if sys.stderr.isatty():
-        artist.start()
+        thread.start()
     try:
         yield stages.append
     finally:
         done.set()
-        if artist.is_alive():
-            artist.join()
+        if thread.is_alive():
+            thread.join()

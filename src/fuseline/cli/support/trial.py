@@ -1,4 +1,4 @@
-"""A call made only so that a model is compiled: its options, and its inputs."""
+"""A sample call, made only so that a model is compiled."""
 
 from __future__ import annotations
 
@@ -66,5 +66,5 @@ def watch_call(
     seen = []
     session_of(model).on_version = lambda *compiled: seen.append((weakref.ref(compiled[-1]), look(*compiled)))
     result = try_call(model, inputs, given)
-    gc.collect()  # A version is dropped when the driver learns that it took too much for granted.
+    gc.collect()  # Frees the versions that the host dropped, such as one that folded an attribute that changes.
     return [finding for version, finding in seen if version()], result

@@ -44,7 +44,7 @@ def _bytes_of(array: Array) -> Array:
 
 @contextmanager
 def reporting_damage(label: str) -> Iterator[None]:
-    """For decoding: whatever does not have the structure that the format gives it is damage."""
+    """Report any error in decoding as damage to the file."""
     try:
         yield
     except FormatError:
@@ -142,7 +142,7 @@ class Reader:
             self._release(span)
 
     def copy(self, span: Span) -> Array:
-        """A writable copy of a blob, which is not resident twice."""
+        """A writable copy of a blob. The mapped pages are released, so that it is not in memory twice."""
         data = self.blob(span).copy()
         self._release(span)
         return data

@@ -90,7 +90,7 @@ class _Decoder:
         return {name: self.value(value) for name, value in table.items()}
 
     def _shared(self, record: Json, place: int) -> Any:
-        """A container is known before its members are read, since one of them may lead back to it."""
+        """A container is registered before its members are read, since a member may refer back to it."""
         made: Any
         match record:
             case ["tensor", dtype, shape, strides, storage, offset]:

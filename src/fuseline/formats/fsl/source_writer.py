@@ -46,7 +46,7 @@ def build_functions(source: Source) -> None:
 class _Encoder:
     def __init__(self) -> None:
         self.objects: list[Json] = []
-        self._places: dict[int, tuple[int, object]] = {}  # The object keeps its identity taken.
+        self._places: dict[int, tuple[int, object]] = {}  # By id. Holding the object stops its id being reused.
         self._types: dict[types.Type, Json] = {}
         self._tensors: list[tuple[Array, list[Json]]] = []
 

@@ -67,7 +67,7 @@ class Converter:
         self._weight = weight
 
     def convert(self, module: Any, constants: Mapping[int, torch.Tensor]) -> tuple[list[int], list[Item]]:
-        """The places of the placeholders that became inputs, and the results. `constants` are given by place.
+        """The indices of the placeholders that became inputs, and the results. `constants` are keyed by index.
 
         A size that is passed beside its tensor is read from the tensor instead, so that the two are known to be equal.
         """

@@ -32,7 +32,7 @@ _MEMORY_FORMATS = {1: 0, 2: 2, 3: 3, 4: 1}
 _STRIDED, _BY_KEYWORD = 7, 2
 _LITERALS = ("as_int", "as_bool", "as_string", "as_ints", "as_bools", "as_strings", "as_int_lists")
 _SYMBOL = re.compile(r"Symbol\('(\w+)'[^()]*\)")
-_SMALLEST_TRACED = 2  # A range starts here only because tracing leaves out 0 and 1, which work as well.
+_SMALLEST_TRACED = 2  # torch.export starts every range at 2, though the program also works for 0 and 1.
 
 
 def read_exported(archive: Archive) -> ModuleSource:
@@ -245,7 +245,7 @@ class _ProgramReader:
         raise UnsupportedError(f"the program has an argument of kind '{tag}', which is not supported")
 
     def _assemble(self, spec: Json, leaves: Iterator[Item]) -> Item:
-        """A result's structure. A class of the model's own, which is not at hand, becomes a dictionary or a tuple."""
+        """A result's structure. A user's class cannot be imported, so it becomes a dictionary or a tuple."""
         if spec["type"] is None:
             return next(leaves)
         items = {key: self._assemble(child, leaves) for key, child in _children(spec)}

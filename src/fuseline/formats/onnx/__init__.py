@@ -1,1 +1,1 @@
-"""Reading and writing ONNX files. Only the modules that need the onnx package import it."""
+"""Reading ONNX files. Only the modules that need the onnx package import it."""

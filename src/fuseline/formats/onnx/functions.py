@@ -12,11 +12,11 @@ from fuseline.ir import registry
 from fuseline.ir.graph import Graph
 from fuseline.lower.lowering import lower
 
-_FIXED_OPERANDS = {("CausalConvWithState", 1)}  # Those whose sizes a body is built from.
+_FIXED_OPERANDS = {("CausalConvWithState", 1)}  # The operands whose sizes ONNX needs to build the body.
 
 
 def define_operators(graph: Graph) -> None:
-    """Register those that `graph` needs."""
+    """Register each such operator that `graph` uses."""
     for kind, version in {(node.kind, node.attrs.get(registry.VERSION)) for node in graph.walk()}:
         if kind.startswith(("onnx::", "ai.onnx.")) and registry.find(kind, version) is None:
             define_from_body(kind)

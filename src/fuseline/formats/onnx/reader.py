@@ -33,7 +33,7 @@ _UNNAMED_SIZES = ("", "?", "-1", "None")
 
 @dataclass(frozen=True)
 class Namespace:
-    """Where nodes are being put, and what their names mean there."""
+    """The block being filled, and the values, opsets and attributes that names refer to in it."""
 
     block: Block
     opsets: Mapping[str, int]
@@ -268,7 +268,7 @@ class GraphReader:
 
 
 def _declare_stacks(node: Node, body: GraphProto) -> None:
-    """A loop on the host that makes no iteration has only these types to give its empty stacked results."""
+    """Give the stacked results their declared types, which the host needs if the loop makes no iteration."""
     is_loop = node.kind == "onnx::Loop"
     carried = max(len(node.inputs) - (2 if is_loop else node.attrs.get("num_scan_inputs", 0)), 0)
     for value, info in zip(node.outputs[carried:], body.output[carried + is_loop :], strict=False):

@@ -51,15 +51,15 @@ def _without_weights(file: BinaryIO, start: int, end: int, message: str, depth: 
             replacement = _encode_varint(number << 3 | _DELIMITED) + _encode_varint(len(inner)) + inner
         else:
             continue
-        pieces += [_read_span(file, copied, field_start), replacement]
+        pieces += [_read_range(file, copied, field_start), replacement]
         copied = field_end
-    return b"".join([*pieces, _read_span(file, copied, end)])
+    return b"".join([*pieces, _read_range(file, copied, end)])
 
 
 def _large_fields(file: BinaryIO, position: int, end: int) -> Iterator[tuple[int, int, int, int]]:
     """The number, start, start of content and end of each large field."""
     while end - position >= _LARGE:
-        head = _read_span(file, position, position + 20)
+        head = _read_range(file, position, position + 20)
         tag, used = _decode_varint(head, 0)
         if tag & 7 in (_VARINT, _DELIMITED):
             value, used = _decode_varint(head, used)
@@ -75,7 +75,7 @@ def _large_fields(file: BinaryIO, position: int, end: int) -> Iterator[tuple[int
         position += used + length
 
 
-def _read_span(file: BinaryIO, start: int, end: int) -> bytes:
+def _read_range(file: BinaryIO, start: int, end: int) -> bytes:
     file.seek(start)
     return file.read(end - start)
 
