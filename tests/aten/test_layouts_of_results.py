@@ -1,5 +1,7 @@
 """Results have eager's strides for operands in any memory order, since `as_strided` and `reshape` can tell."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -78,7 +80,8 @@ def test_strides_of_fourier_transforms():
         assert_traced_strides("fft_rfft", x, None, 1)
         assert_traced_strides("fft_fftn", x, [5, 3], [0, 2])
         assert_traced_strides("fft_irfftn", torch.complex(x, x), None, [1, 2])
-    assert_traced_strides("stft", torch.rand(2, 32), 8, 4, None, torch.ones(8), False, None, True)
+    for x in torch.rand(2, 32), torch.rand(32, 2).T:
+        assert_traced_strides("stft", x, 8, 4, None, torch.ones(8), False, None, True)
 
 
 def test_a_strided_view_of_a_roll_reads_memory_as_eager_does():
@@ -87,3 +90,44 @@ def test_a_strided_view_of_a_roll_reads_memory_as_eager_does():
 
     for x in images()[:2]:
         assert torch.equal(fuseline.compile(peek, (x,), strict=True)(x), peek(x))
+
+
+def shuffled(*shape, dtype=torch.float32):
+    """With its axes in a random order in memory."""
+    order = torch.randperm(len(shape))
+    return torch.rand([shape[axis] for axis in order]).to(dtype).permute(order.argsort().tolist())
+
+
+@pytest.mark.parametrize(
+    "equation", ["ab,bc,cd->da", "dee,bb,b->db", "bea,ac,aed,ec->bdace", "ab,cb,ad->dc", "abc->ca", "abca->cab"]
+)
+def test_strides_of_an_einsum_of_any_number_of_operands(equation):
+    sizes, terms = {"a": 2, "b": 3, "c": 4, "d": 5, "e": 1}, equation.partition("->")[0].split(",")
+    for _ in range(8):
+        assert_traced_strides("einsum", equation, [shuffled(*map(sizes.get, term)) for term in terms])
+
+
+def test_strides_of_kron_and_ldexp():
+    for _ in range(8):
+        assert_traced_strides("kron", shuffled(4, 2, 2), shuffled(1))
+        for dtypes in itertools.product([torch.float32, torch.float64, torch.int32], [torch.float32, torch.int32]):
+            assert_traced_strides("ldexp", shuffled(4, 3, 2, dtype=dtypes[0]), shuffled(3, 1, dtype=dtypes[1]))
+        assert_traced_strides("ldexp", shuffled(1, 3, 1), shuffled(4, 3, 2))
+
+
+@pytest.mark.parametrize(("dtype", "extra"), [(torch.float32, 0), (torch.float32, 1), (torch.float64, 0)])
+def test_strides_of_a_transposed_convolution_of_volumes(dtype, extra):
+    x, weight = torch.rand(2, 5, 5, 5, 4, dtype=dtype).movedim(-1, 1), torch.rand(4, 4, 2, 2, 2, dtype=dtype)
+    assert_traced_strides("conv_transpose3d", x, weight, None, [1] * 3, [0] * 3, [extra] * 3, 1, [2] * 3)
+
+
+def test_an_einsum_that_sums_nothing_is_a_view():
+    def double_diagonal(x):
+        torch.einsum("iji->ji", x).mul_(2)
+        torch.einsum("ijk->ji", x).mul_(3)
+        return x + 1
+
+    x = torch.rand(3, 2, 3)
+    model, copy = fuseline.compile(double_diagonal, (x.clone(),), strict=True), x.clone()
+    assert torch.equal(model(x), double_diagonal(copy))
+    assert torch.equal(x, copy)

@@ -174,3 +174,22 @@ def test_a_check_inside_a_loop_and_a_branch_stays(path, opset):
     assert "Loop" in {node.op_type for node in onnx.load(path).graph.node}
     good, bad = (np.float32([[1, -1], [20, sign], [2, 2]]) for sign in (1, -1))
     check_file(path, Nested(), [good, (5, 2)], [bad])
+
+
+@pytest.mark.parametrize(
+    ("short_cut", "x"), [(lambda x: x.clamp(-10, 10), torch.ones(4, 3)), (lambda x: x * x, torch.ones(4, 3).long())]
+)
+def test_a_short_cut_that_agrees_only_on_plain_values_is_refused(path, short_cut, x):
+    model = fuseline.compile(lambda x: short_cut(x) if x.shape[0] == 1 else x + 0, (x,))
+    with pytest.raises(fuseline.FuselineError, match="does not hold at size 1"):
+        model.export_onnx(path, (x,), dynamic={0: {0: "rows"}})
+
+
+class Filter(torch.nn.Module):
+    def forward(self, x):
+        return torch.fft.irfft(torch.fft.rfft(x) * 2)
+
+
+def test_a_fourier_transform_is_exported_for_every_length(path):
+    fuseline.load(saved(Filter())).export_onnx(path, floats(2, 100), dynamic={0: {1: "length"}})
+    check_file(path, Filter(), [(2, 30), (2, 600)], [])

@@ -14,6 +14,8 @@ WEIGHTS = {
     "w": np.float16(30 + floats(16, 16)),
     "tiny": np.float16(1e-3),
     "large": np.float16(1000),
+    "gain": np.float16([6e4] * 16),
+    "middle": np.int64([1]),
     "two": np.float16(2),
     "steps": np.int64(3),
     "order": np.int64([3, 1, 0, 2]),
@@ -45,6 +47,10 @@ AS_ON_ONNXRUNTIME = {
     "fused alpha": "y = com.microsoft.FusedMatMul<alpha=0.001>(x, w)",
     "transposes": "a = Mul(x, x)  b = Transpose(a)  c = Sqrt(b)  y = Transpose(c)",
     "cast to itself": "a = Mul(x, x)  b = Cast<to=10>(a)  y = Div(b, x)",
+    "embeddings": """
+        wide = ArgMax<axis=1>(x)  ids = Cast<to=6>(wide)
+        a, counts = com.microsoft.EmbedLayerNormalization(ids, , w, w, , gain, gain)  b = Mul(a, tiny)
+        y = ReduceSum<keepdims=0>(b, middle)""",
     "constants": "a = Mul(large, large)  y = Div(a, x)",
 }
 # onnxruntime has float16 kernels for some of these, and rounds around them. Its float32 run is the oracle.

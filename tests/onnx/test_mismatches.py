@@ -34,6 +34,25 @@ def test_last_operand_is_not_broadcast(name, attrs, operands):
         model(*operands[:-1], operands[-1][..., :1])
 
 
+@pytest.mark.parametrize(
+    ("name", "attrs", "shapes"),
+    [
+        *(("BatchNormalization", {}, [[1] if n == short else [3] for n in range(4)]) for short in range(4)),
+        ("InstanceNormalization", {}, [[1], [3]]),
+        ("LayerNormalization", {}, [[4, 1, 1, 5]]),
+        ("Conv", {"kernel_shape": [2]}, [[1, 3, 3]]),
+        ("ConvTranspose", {"kernel_shape": [2]}, [[3, 1, 3]]),
+    ],
+)
+def test_a_parameter_of_the_wrong_shape_is_refused(name, attrs, shapes):
+    weights = {f"w{place}": np.ones(shape, np.float32) for place, shape in enumerate(shapes)}
+    proto = make_model(
+        [node(name, ["x", *weights], ["y"], **attrs)], [declare("x", "float32", [2, 3, 5])], ["y"], **weights
+    )
+    with pytest.raises(FuselineError, match=f"{name}.*shape"):
+        fuseline.load(proto.SerializeToString())(floats(2, 3, 5))
+
+
 def test_updates_are_checked_against_a_count_from_data():
     nodes = [node("NonZero", ["x"], ["i"]), node("Transpose", ["i"], ["j"]), node("ScatterND", ["x", "j", "u"], ["y"])]
     proto = make_model(nodes, [declare("x", "float32", [3])], ["y"], u=np.float32([7]))

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
-from support.onnx_models import floats
+from support.onnx_models import check_against_onnxruntime, declare, floats, make_model, node
 
 import fuseline
 
@@ -55,6 +55,10 @@ def test_norms_of_constant_and_offset_rows(name):
     exact = x.astype(np.float64).reshape(shape)
     exact = (exact - exact.mean(axes, keepdims=True)) / exact.std(axes, keepdims=True)
     np.testing.assert_allclose(model(x), exact.reshape(SHAPE), atol=1e-3)  # The mean is good to 5e-4 in float32.
+    huge = floats(*SHAPE) * 1e25  # Its squares overflow float32.
+    exact = huge.astype(np.float64).reshape(shape)
+    exact = (exact - exact.mean(axes, keepdims=True)) / exact.std(axes, keepdims=True)
+    np.testing.assert_allclose(model(huge), exact.reshape(SHAPE), atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["layer", "batch"])
@@ -73,3 +77,17 @@ def test_the_mean_of_integers_is_exact(dtype):
     means = load("y = ReduceMean<keepdims=0>(x, last)", x, last=np.int64([-1]))(x)
     assert means.dtype == dtype
     assert means.tolist() == [abs(sum(row)) // 3 * (-1 if sum(row) < 0 else 1) for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("name", "row"),
+    [
+        ("Sum", [2**31 - 1, 2**31 - 1, 1 - 2**31]),
+        ("Prod", [2**30, 2**30, 0]),
+        ("L2", [50_000, 50_000, 0]),
+    ],
+)
+def test_an_integer_reduction_may_overflow_on_the_way(name, row):
+    x = np.int32([row])
+    nodes = [node(f"Reduce{name}", ["x"], ["y"])]
+    check_against_onnxruntime(make_model(nodes, [declare("x", "int32", x.shape)], ["y"]), [x], tolerance=0)

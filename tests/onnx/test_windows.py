@@ -40,12 +40,25 @@ def test_transposed_convolution(kernel, attrs):
     x = declare("x", "float32", ["n", 4, *"dhw"[: len(kernel)]])
     model = make_model([node("ConvTranspose", ["x", "w"], ["y"], **attrs)], [x], ["y"], w=floats(4, 3, *kernel))
     check(model, spoiled(2, 4, *[5] * len(kernel)), floats(1, 4, *[1] * len(kernel)))
+    weight = spoiled(4, 3, *kernel)
+    check(
+        make_model([node("ConvTranspose", ["x", "w"], ["y"], **attrs)], [x], ["y"], w=weight),
+        floats(2, 4, *[5] * len(kernel)),
+    )
 
 
-@pytest.mark.parametrize("stride", [1, 2, 3])
-def test_transposed_convolution_with_an_infinite_weight(stride):
-    operator = node("ConvTranspose", ["x", "w"], ["y"], strides=[stride], output_padding=[stride - 1])
-    check(make_model([operator], [declare("x", "float32", [1, 2, 5])], ["y"], w=spoiled(2, 3, 4)), floats(1, 2, 5))
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_transposed_convolution_with_an_infinite_weight(dtype, tmp_path):
+    operator, x, weight = node("ConvTranspose", ["x", "w"], ["y"], strides=[2]), floats(1, 4, 5), spoiled(4, 5, 4)
+    inputs = [declare("x", dtype, [1, 4, "n"]), declare("w", dtype, weight.shape)]
+    x, weight, given = x.astype(dtype), weight.astype(dtype), make_model([operator], inputs, ["y"])
+    model = fuseline.load(given.SerializeToString(), strict=True)
+    model.export_onnx(tmp_path / "again.onnx", (x, weight), 11)
+    for w in weight, np.ones_like(weight):
+        (expected,) = run_oracle(session(given), [x, w])
+        constant = fuseline.load(make_model([operator], inputs[:1], ["y"], w=w).SerializeToString(), strict=True)
+        for y in model(x, w), constant(x), run_oracle(session(tmp_path / "again.onnx"), [x, w])[0]:
+            np.testing.assert_allclose(y, expected, atol=1e-4, rtol=2e-3, strict=True)
 
 
 def test_transposed_convolution_with_weights_as_an_input():

@@ -6,6 +6,7 @@ import pytest
 import torch
 from support.scripted import assert_same, random
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from fuseline.integrations.torch_backend import stats
 
@@ -123,3 +124,15 @@ def test_a_float_argument_that_changes():
     model = compiled(function)
     for gain in (0.5, 0.25, 0.1):
         assert_same(model(random(3), gain), function(random(3), gain))
+
+
+@pytest.mark.parametrize("drop", [nn.functional.dropout, lambda x: x * (torch.rand_like(x) < 0.5) * 2])
+def test_a_checkpoint_inside_the_graph_keeps_its_mask(drop):
+    def twice(x):
+        return [checkpoint(lambda x: drop(x.sin()).exp(), x, use_reentrant=False) for _ in range(2)]
+
+    x = (torch.rand(64) + 0.1).requires_grad_()
+    first, second = compiled(twice)(x)
+    (first + second).sum().backward()
+    assert not torch.equal(first, second)
+    torch.testing.assert_close(x.grad, sum(y * (y != 1) for y in (first, second)) * 2 * x.cos())

@@ -57,3 +57,34 @@ def test_norms_of_a_constant_are_zero():
 
     x = torch.full((2, 4, 6, 50), 17.3)
     assert not any(y.any() for y in fuseline.compile(norms, (x,), strict=True)(x))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_bias_is_added_before_a_convolution_is_rounded(dtype):
+    def layers(x, weight, bias):
+        return (
+            F.conv1d(x, weight, bias),
+            F.conv_transpose1d(x, weight.transpose(0, 1), bias),
+            F.bilinear(x[..., 0], torch.ones_like(x[:, 0]), weight, bias),
+        )
+
+    shapes = ((4, 63, 1), 33), ((8, 63, 1), 33.25), ((8,), -64512)
+    operands = tuple(torch.full(shape, n, dtype=dtype) for shape, n in shapes)
+    for y in fuseline.compile(layers, operands, strict=True)(*operands):
+        assert torch.equal(y, torch.full_like(y, 63 * 33 * 33.25 - 64512))
+
+
+def test_a_mean_is_taken_before_it_is_rounded():
+    def means(x, halves):
+        return x.mean(dtype=torch.float16), halves.nanmean()
+
+    operands = torch.tensor([1e5, 0, 0, 0]), torch.tensor([6e4, torch.nan, 6e4]).half()
+    assert [y.item() for y in fuseline.compile(means, operands, strict=True)(*operands)] == [24992, 6e4]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64], ids=str)
+def test_ldexp_holds_where_the_power_alone_overflows(dtype):
+    limits = torch.finfo(dtype)
+    x = torch.tensor([[0], [1.5], [limits.tiny], [-limits.max], [torch.inf]], dtype=dtype).repeat(1, 10)
+    shifts = torch.tensor([0, 3, 20, -20, 140, -160, 1500, -1500, 10**6, -(10**6)])
+    assert torch.equal(fuseline.compile(lambda x, n: x.ldexp(n), (x, shifts), strict=True)(x, shifts), x.ldexp(shifts))

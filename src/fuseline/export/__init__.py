@@ -21,10 +21,15 @@ OLDEST_OPSET, DEFAULT_OPSET = 9, 18
 
 def trace_for_export(function: TensorFunction, examples: Sequence[t.Example]) -> Graph:
     """As `trace_function`, but a branch on a dynamic size stays a branch wherever both sides can be lowered."""
-    graph = t.trace_function(function, examples)
+
+    def for_export(inputs: list[t.Tensor]) -> Sequence[t.Tensor]:
+        t.current().for_export = True
+        return function(inputs)
+
+    graph = t.trace_function(for_export, examples)
     if guards.narrows_the_model(graph):
         with contextlib.suppress(FuselineError):
-            general = t.trace_function(function, examples, hinted=False)
+            general = t.trace_function(for_export, examples, hinted=False)
             if not guards.checks_fix_a_size(general, graph):
                 return general
     return graph

@@ -20,7 +20,7 @@ from fuseline.integrations.export_checks import add_checks
 from fuseline.integrations.saving import LiveCapture, positional_parameters
 from fuseline.ir import dims
 from fuseline.ir.graph import Graph
-from fuseline.ir.objects import ScriptFunction, ScriptObject
+from fuseline.ir.objects import ScriptObject
 from fuseline.ir.types import FLOATS
 from fuseline.prims.define import Array
 from fuseline.prims.interpreter import interpret
@@ -136,28 +136,34 @@ def _samples(examples: Sequence[Example], sizes: Mapping[str, int]) -> list[Any]
 
 
 def _agree(root: ScriptObject, captured: LiveCapture, other: LiveCapture, samples: list[Any]) -> bool:
-    """Whether two captures give the same results at the sizes of `samples`."""
+    """Whether two captures give the same results at the sizes of `samples`, for plain values and for varied ones."""
+    names, arrays = [f"input{place}" for place in range(len(samples))], list(map(from_torch, samples))
     try:
-        ours, theirs = (_results(root, x.method.function, samples) for x in (captured, other))
+        graphs = [trace_method(root, x.method.function, names, arrays, {})[0] for x in (captured, other)]
     except FuselineError:
         return False
-    return len(ours) == len(theirs) and all(map(_is_close, ours, theirs))
+    plain, varied = ([_results(graph, *values) for graph in graphs] for values in ((1, [1]), (100, [2, 0, 3, 1])))
+    return bool(plain[0]) and _are_close(plain[0], plain[1], 1e-4) and _are_close(varied[0], varied[1], 1e-2)
 
 
-def _results(root: ScriptObject, function: ScriptFunction, samples: list[Any]) -> list[Array]:
-    """The results for seeded random floats, and for ones in other tensors, which may be indices or masks."""
-    names = [f"input{place}" for place in range(len(samples))]
-    graph, _ = trace_method(root, function, names, list(map(from_torch, samples)), {})
+def _results(graph: Graph, scale: float, integers: Sequence[int]) -> list[Array]:
+    """For seeded floats of this scale, and `integers` over and over. Empty if the graph refuses those as indices."""
     random, arrays = np.random.default_rng(0), []
     for value in graph.inputs:
         shape = list(map(dims.traced_value, value.shape))
-        arrays.append(np.asarray(random.normal(size=shape) if value.dtype in FLOATS else np.ones(shape), value.dtype))
-    return list(interpret(graph, arrays))
+        elements = random.normal(0, scale, shape) if value.dtype in FLOATS else np.resize(integers, shape)
+        arrays.append(np.asarray(elements, value.dtype))
+    try:
+        return list(interpret(graph, arrays))
+    except FuselineError:
+        return []
 
 
-def _is_close(a: Array, b: Array) -> bool:
-    is_alike = (a.dtype, a.shape) == (b.dtype, b.shape)
-    return is_alike and np.allclose(a.astype(float), b.astype(float), rtol=1e-3, atol=1e-4, equal_nan=True)
+def _are_close(ours: Sequence[Array], theirs: Sequence[Array], tolerance: float) -> bool:
+    return [(x.dtype, x.shape) for x in ours] == [(x.dtype, x.shape) for x in theirs] and all(
+        np.allclose(a.astype(float), b.astype(float), rtol=1e-3, atol=tolerance, equal_nan=True)
+        for a, b in zip(ours, theirs, strict=True)
+    )
 
 
 def _recurrent_results(x: Any, hidden: Any, *options: Any) -> tuple[Any, ...]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,9 +11,11 @@ from typing import Any
 import torch
 from torch._decomp import _core_aten_decompositions_post_autograd, decomposition_table
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import default_partition
 from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.checkpoint import CheckpointPolicy
 
 from fuseline.errors import FuselineError, UnsupportedError
 from fuseline.formats.fx.builder import module_of
@@ -46,10 +49,20 @@ def backend(graph: Any, example_inputs: Sequence[Any], options: Mapping[str, Any
         fw_compiler=compile_forward,
         inference_compiler=functools.partial(compile_forward, freeze=bool(options.get("freeze"))),
         bw_compiler=lambda module, inputs: _compile(module, session, (), 0),
+        partition_fn=_partition,
         decompositions=_decompositions(),
         keep_inference_input_mutations=True,
     )
     return compilers(graph, example_inputs)
+
+
+def _partition(joint: Any, inputs: Any, **options: Any) -> Any:
+    """A checkpoint keeps its random draws. To replay them it would restore PyTorch's generator in mid-graph."""
+    for node in joint.graph.nodes:
+        if "recompute" in node.meta and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            for kept in node, *(user for user in node.users if user.target is operator.getitem):
+                kept.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    return default_partition(joint, inputs, **options)
 
 
 @functools.cache
@@ -58,7 +71,7 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
     gradients = {op: rule for op, rule in decomposition_table.items() if "backward" in str(op)}
     offered = {**gradients, **_core_aten_decompositions_post_autograd()}
     ours = {op: registry.find(op.name().partition(".")[0]) for op in offered}
-    return {op: offered[op] for op, operator in ours.items() if operator is None or operator.lower is None}
+    return {op: offered[op] for op, found in ours.items() if found is None or found.lower is None}
 
 
 def _compile(module: Any, session: Session, frozen: Sequence[int], visible: int) -> Any:

@@ -41,6 +41,7 @@ class Trace:
         self.cursor = graph.end
         self.origin = NOWHERE
         self.sees_strides = False  # Whether a result may depend on how the inputs lie in memory.
+        self.for_export = False  # There a guard is a limit on the file, so none may be added only for speed.
         self.known_elements: dict[Value, Array] = {}
         self.true_positions: dict[Value, Value] = {}
         self.guards: dict[Dim, None] = {}  # The conditions assumed so far, in order.

@@ -10,6 +10,7 @@ from fuseline import trace as t
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ir.graph import Graph, Node, Value
+from fuseline.ir.types import FLOAT64
 from fuseline.ops.composites.normalization import precise_mean
 from fuseline.passes.rules import operands, producer
 from fuseline.passes.simplifications.views import reshaped, with_rank
@@ -69,9 +70,10 @@ def _normalize(x: Tensor, groups: Dim, epsilon: float) -> Tensor:
 
     wide, pixels = t.widen(x), range(2, x.rank)
     means = precise_mean(wide, pixels)
-    deviations = wide - means
+    deviations = t.cast(wide - means, FLOAT64)  # Their squares may overflow float32.
     group_means = _per_channel(over_group(means), x)
     # The variance within each channel, plus that between the channels of a group.
-    between = means - group_means
+    between = t.cast(means - group_means, FLOAT64)
     variance = over_group(t.mean(deviations * deviations, pixels, keepdims=True) + between * between)
-    return t.cast((wide - group_means) * _per_channel(1 / t.sqrt(variance + epsilon), x), x.dtype)
+    inverse = t.cast(1 / t.sqrt(variance + epsilon), wide.dtype)
+    return t.cast((wide - group_means) * _per_channel(inverse, x), x.dtype)

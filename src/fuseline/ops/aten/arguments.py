@@ -36,6 +36,7 @@ Ints: TypeAlias = list[int]  # One int stands for a list of it.
 Sizes: TypeAlias = list[Dim]
 Floats: TypeAlias = list[float]
 Tensors: TypeAlias = list[Tensor]
+Single: TypeAlias = list[TorchTensor]  # A list of just one.
 Indices: TypeAlias = list[Tensor | None]
 Nested: TypeAlias = Any  # A number, or lists of numbers to any depth.
 Strided: TypeAlias = int | None  # A `torch.layout`, which must be the dense one.
@@ -123,6 +124,7 @@ _KINDS = {
     "Floats": _list_of(_Kind(_is_number, _to_float)),
     "Tensors": _list_of(_Kind(_is_real_tensor)),
     "list[TorchTensor]": _list_of(_Kind(is_tensor)),
+    "Single": _Kind(lambda x: isinstance(x, list) and len(x) == 1 and is_tensor(x[0])),
     "Indices": _list_of(_Kind(lambda x: x is None or _is_real_tensor(x))),
     "Nested": _Kind(_is_nested),
     "Strided": _Kind(lambda x: x is None or (type(x) is int and x == 0)),

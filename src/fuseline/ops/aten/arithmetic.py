@@ -11,12 +11,14 @@ from fuseline.ir.types import BOOL, FLOAT64, FLOATS, INT64
 from fuseline.ops.aten import layouts
 from fuseline.ops.aten.arguments import Compared, Floating, Promoted, Scalar
 from fuseline.ops.aten.define import aten, pointwise
-from fuseline.ops.aten.dtypes import convert, dtype_of, float_limits, result_type, widened
+from fuseline.ops.aten.dtypes import convert, dtype_of, float_limits, floating, result_type, widened
 from fuseline.ops.composites import arithmetic
 from fuseline.ops.composites.arithmetic import checked_divisor
 from fuseline.trace import Tensor
 
 Binary = Callable[[Tensor, Tensor], Tensor]
+
+_WIDEST_SHIFT = 2100  # Takes any float64 to zero or to infinity.
 
 
 def with_in_place(names: str) -> list[str]:
@@ -138,7 +140,6 @@ _floating("hypot", arithmetic.hypot)
 _floating("copysign", arithmetic.copy_sign)
 _floating("logaddexp", arithmetic.log_add_exp)
 _floating("logaddexp2", lambda a, b: arithmetic.log_add_exp(a * math.log(2), b * math.log(2)) / math.log(2))
-_floating("ldexp", lambda a, b: a * t.power(2, b))
 _floating("xlogy special_xlogy", _times_logarithm(t.log))
 _floating("special_xlog1py", _times_logarithm(t.log1p))
 
@@ -170,6 +171,17 @@ def _of_two_tensors(name: str, function: Binary) -> None:
 
 _of_two_tensors("max", t.maximum)
 _of_two_tensors("min", t.minimum)
+
+
+@aten("ldexp", "ldexp_", layout=layouts.times_power)
+def ldexp(x: Tensor, other: Tensor) -> Tensor:
+    dtype = floating(result_type(x, other))
+    if other.dtype in FLOATS:
+        return t.cast(t.cast(x, widened(dtype)) * t.power(2, t.cast(other, widened(dtype))), dtype)
+    # The power may overflow where the result does not, so it is applied in three parts.
+    whole = t.clamp(t.cast(other, INT64), -_WIDEST_SHIFT, _WIDEST_SHIFT)
+    third, rest = (t.power(2, t.cast(part, FLOAT64)) for part in (whole / 3, whole - whole / 3 * 2))
+    return t.cast(t.cast(x, FLOAT64) * third * third * rest, dtype)
 
 
 @pointwise("_add_relu", "_add_relu_")

@@ -10,11 +10,11 @@ from fuseline.errors import OperandError, UnsupportedError
 from fuseline.ir import dims
 from fuseline.ir.types import BOOL
 from fuseline.ops.aten import layouts
-from fuseline.ops.aten.arguments import Complex, Ints, Numeric
+from fuseline.ops.aten.arguments import Complex, Ints, Numeric, Single
 from fuseline.ops.aten.arithmetic import with_in_place
 from fuseline.ops.aten.define import aten, pointwise
 from fuseline.ops.aten.dtypes import convert
-from fuseline.ops.aten.views import select, transpose_matrices, view
+from fuseline.ops.aten.views import diagonal, select, transpose_matrices, view
 from fuseline.ops.composites import arithmetic
 from fuseline.ops.composites import einsum as summation
 from fuseline.ops.composites.fourier import Parts, multiply
@@ -192,6 +192,21 @@ def _product(function: Callable[[Tensor, Tensor], Tensor], x: Tensor, other: Ten
 @aten("matmul", "mm", "bmm", "mv", "dot")
 def matmul(x: Complex, other: Complex) -> Tensor:
     return _product(t.matmul, x, other)
+
+
+@aten("einsum", layout=layouts.einsum, view=True, source=1)
+def einsum_of_one(equation: str, tensors: Single, path: Ints | None = None) -> Tensor:
+    """With nothing to sum it is a view."""
+    (x,), ((labels,), wanted) = tensors, summation.parse(equation, tensors)
+    if set(labels) != set(wanted):
+        return einsum(equation, tensors)
+    while repeated := next((label for label in labels if labels.count(label) > 1), None):
+        first = labels.index(repeated)
+        second = labels.index(repeated, first + 1)
+        t.require(dims.equal(x.shape[first], x.shape[second]), "shape {} has no diagonal for this equation", x.shape)
+        x = diagonal(x, 0, first, second)
+        labels = [*(label for axis, label in enumerate(labels) if axis not in (first, second)), repeated]
+    return views.transpose(x, [labels.index(label) for label in wanted])
 
 
 @aten("einsum", layout=layouts.einsum)

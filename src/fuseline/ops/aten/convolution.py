@@ -48,8 +48,10 @@ def convolution(
         before = after = per_axis([0] if isinstance(padding, str) else padding, rank)
     if transposed:
         after = [amount - extra for amount, extra in zip(after, per_axis(output_padding, rank), strict=True)]
-    y = (conv_transpose if transposed else t.conv)(x, weight, stride, dilation, before, after, groups)
-    return y if bias is None else y + t.reshape(bias, [y.shape[1], *[1] * rank])
+    if x.dtype != weight.dtype or (bias is not None and bias.dtype != x.dtype):
+        raise OperandError(f"the weight and the bias must have the input's dtype, which is {x.dtype}")
+    y = (conv_transpose if transposed else t.conv)(t.widen(x), t.widen(weight), stride, dilation, before, after, groups)
+    return t.cast(y if bias is None else y + t.reshape(t.widen(bias), [y.shape[1], *[1] * rank]), x.dtype)
 
 
 @aten("conv1d", "conv2d", "conv3d", "_convolution_mode", **_DECLARED)

@@ -30,7 +30,7 @@ class Overload:
     """One function of an operator, and what `aten` declares of it.
 
     layout: the strides of its new tensors.
-    view: its results may share memory with its first argument. Other results never do.
+    view: its results may share memory with the argument at `source`. Other results never do.
     writes: the positions of the arguments that the function itself writes.
     ordered: it draws random numbers, or raises depending on data.
     only_if: a flag without which it neither writes nor is ordered.
@@ -43,6 +43,7 @@ class Overload:
     function: Callable[..., Any]
     layout: layouts.Layout | layouts.ByArguments = layouts.contiguous
     view: bool = False
+    source: int = 0
     writes: tuple[int, ...] = ()
     ordered: bool = False
     only_if: str = ""
@@ -166,7 +167,7 @@ class AtenOperator:
         writes = {position for overload in active for position in overload.writes}
         writes |= {0} if self.in_place else set()
         writes |= self._out_positions(node) if node else set()
-        aliases = writes | {0} if any(overload.view for overload in self.overloads) else writes
+        aliases = writes | {overload.source for overload in self.overloads if overload.view}
         ordered = any(overload.ordered for overload in active)
         keeps_types = self.in_place and not any(overload.view or overload.writes for overload in self.overloads)
         return registry.Effects(tuple(sorted(aliases)), tuple(sorted(writes)), ordered, keeps_types=keeps_types)

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+import operator
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from fuseline.errors import OperandError
 from fuseline.ir import dims
-from fuseline.ir.dims import Shape
+from fuseline.ir.dims import Dim, Shape
+from fuseline.ir.types import BFLOAT16, FLOAT32, FLOATS
 from fuseline.ops.composites.einsum import parse
 from fuseline.trace import strides
 from fuseline.trace.views import TorchTensor
 
 Layout: TypeAlias = Callable[[Shape, Sequence[TorchTensor]], Shape]
+_Strided: TypeAlias = tuple[Shape, Shape]  # A shape and its strides.
 
 CONTIGUOUS_FORMAT, PRESERVE_FORMAT, CHANNELS_LAST, CHANNELS_LAST_3D = range(4)
 _SMALL_CONVOLUTION = 20480
@@ -98,10 +101,16 @@ def signal(shape: Shape, operands: Sequence[TorchTensor]) -> Shape:
     return strides.channels_last(shape) if is_last else strides.contiguous(shape)
 
 
-def _suits_onednn(x: TorchTensor, weight: TorchTensor) -> bool:
-    """PyTorch leaves a small convolution of one sample to a kernel of its own, which for volumes is row-major."""
+def _suits_onednn(x: TorchTensor, weight: TorchTensor, given: Mapping[str, Any]) -> bool:
+    """PyTorch's own kernel, whose volumes are row-major, takes what oneDNN cannot, and small single samples.
+
+    That is with several threads, on a CPU without float16 arithmetic. Eager's strides depend on both.
+    """
     sizes, kernel = [1, *map(dims.traced_value, x.shape)][-weight.rank :], list(map(dims.traced_value, weight.shape))
-    return sizes[0] > 1 or min(kernel[-2:]) > 3 or math.prod(sizes[:4]) > _SMALL_CONVOLUTION
+    is_large = sizes[0] > 1 or min(kernel[-2:]) > 3 or math.prod(sizes[:4]) > _SMALL_CONVOLUTION
+    extra, stride = (list(map(dims.traced_value, _listed(given.get(name)))) for name in ("output_padding", "stride"))
+    overshoots = any(map(operator.ge, extra * 3, (stride or [1]) * 3))  # One value may stand for all three axes.
+    return x.dtype in (FLOAT32, BFLOAT16) and (is_large or given.get("groups", 1) != 1) and not overshoots
 
 
 @ByArguments
@@ -110,7 +119,7 @@ def convolution(shape: Shape, operands: Sequence[TorchTensor], given: Mapping[st
     rank = operands[1].rank
     if not any(strides.looks_channels_last(*_as_image(x.shape, x.strides, rank)) for x in operands[rank == 3 : 2]):
         return strides.contiguous(shape)
-    if rank == 5 and given.get("groups", 1) == 1 and not _suits_onednn(operands[0], operands[1]):
+    if rank == 5 and not _suits_onednn(operands[0], operands[1], given):
         return strides.contiguous(shape)
     return strides.channels_last((1,) * (rank - len(shape)) + shape)[-len(shape) :]
 
@@ -189,21 +198,59 @@ def inner(shape: Shape, operands: Sequence[TorchTensor]) -> Shape:
     return strides.contiguous(shape) if all(x.rank for x in operands) else elementwise(shape, operands)
 
 
-def _einsum(shape: Shape, operands: Sequence[TorchTensor], given: Mapping[str, Any]) -> Shape:
+def kronecker(shape: Shape, operands: Sequence[TorchTensor]) -> Shape:
+    """A view of the elementwise product, in which the operands' axes alternate."""
+    factors = []
+    for place, x in enumerate(operands):
+        sizes: list[Dim] = [1] * (2 * len(shape))
+        sizes[2 * (len(shape) - x.rank) + place :: 2] = x.shape
+        factors.append((tuple(sizes), strides.reshaped(x.shape, x.strides, tuple(sizes)) or (0,) * len(sizes)))
+    product = tuple(a * b for a, b in zip(factors[0][0], factors[1][0], strict=True))
+    return strides.reshaped(product, strides.elementwise(product, factors), shape) or strides.contiguous(shape)
+
+
+def times_power(shape: Shape, operands: Sequence[TorchTensor]) -> Shape:
+    """Unless `ldexp` has a kernel or a dtype to keep, it multiplies by a row-major tensor of powers."""
+    x, power = operands[0], operands[-1]
+    if x.dtype in FLOATS and (x.dtype != FLOAT32 or power.dtype not in FLOATS):
+        return elementwise(shape, operands)
+    return strides.elementwise(shape, [(x.shape, x.strides), (power.shape, strides.contiguous(power.shape))])
+
+
+def _summed(x: _Strided, axes: Collection[int]) -> _Strided:
+    shape = tuple(1 if axis in axes else size for axis, size in enumerate(x[0]))
+    return x if shape == x[0] else (shape, strides.contiguous(shape))
+
+
+def _contracted(a: _Strided, b: _Strided, unused: set[int]) -> _Strided:
     """A matrix product has the shared axes outermost, then those of each operand. With no sum it is elementwise."""
+    in_a, in_b = ({axis for axis, size in enumerate(x[0]) if dims.hint(size) != 1} for x in (a, b))
+    a, b, depth = _summed(a, unused & in_a - in_b), _summed(b, unused & in_b - in_a), unused & in_a & in_b
+    shape = tuple(1 if axis in unused else (a if axis in in_a else b)[0][axis] for axis in range(len(a[0])))
+    if not depth:
+        return shape, strides.elementwise(shape, [a, b])
+    shared, left = sorted(in_a & in_b - depth), sorted(in_a - in_b - unused)
+    right = sorted(set(range(len(shape))) - {*shared, *left, *depth})
+    left, right = (right, left) if left and right and right[-1] < left[0] else (left, right)
+    return shape, strides.dense(shape, [*shared, *left, *sorted(depth), *right])
+
+
+def _einsum(shape: Shape, operands: Sequence[TorchTensor], given: Mapping[str, Any]) -> Shape:
+    """PyTorch gives each operand an axis for every label, the result's first, and then contracts them in pairs."""
     terms, wanted = parse(given["equation"], operands)
-    steps = [
-        {label: step for label, size, step in zip(labels, x.shape, x.strides, strict=True) if size != 1}
-        for labels, x in zip(terms, operands, strict=True)
-    ]
-    if all(set(wanted) >= labelled.keys() for labelled in steps):
-        return strides.elementwise(shape, [(shape, tuple(one.get(label, 0) for label in wanted)) for one in steps])
-    if len(steps) != 2 or set(wanted) >= steps[0].keys() & steps[1].keys():
-        return strides.contiguous(shape)
-    left, right = ([axis for axis, label in enumerate(wanted) if label not in other] for other in steps[::-1])
-    right = [axis for axis in right if axis not in left]
-    shared = [axis for axis in range(len(shape)) if axis not in left + right]
-    return strides.dense(shape, shared + (right + left if left and right and right[-1] < left[0] else left + right))
+    labels = wanted + sorted(set[str]().union(*terms) - set(wanted))
+    factors: list[_Strided] = []
+    for term, x in zip(terms, operands, strict=True):
+        places = [[axis for axis, name in enumerate(term) if name == label] for label in labels]
+        sizes = tuple(x.shape[axes[0]] if axes else 1 for axes in places)
+        factors.append((sizes, tuple(sum(x.strides[axis] for axis in axes) if axes else 1 for axes in places)))
+    summed, path = range(len(wanted), len(labels)), list(map(dims.traced_value, given.get("path") or ()))
+    for step in range(len(factors) - 1):
+        first, second = sorted(path[2 * step : 2 * step + 2] or (0, 1))
+        b, a = factors.pop(second), factors.pop(first)
+        unused = {axis for axis in summed if all(dims.hint(later[0][axis]) == 1 for later in factors)}
+        factors.insert(len(factors) if path else 0, _contracted(a, b, unused))
+    return strides.contiguous(shape) if len(operands) == 1 else factors[0][1][: len(shape)]
 
 
 einsum = ByArguments(_einsum, certain=False)

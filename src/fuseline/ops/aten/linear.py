@@ -80,8 +80,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 @aten("bilinear")
 def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    y = summation.einsum("...i,oij,...j->...o", [input1, weight, input2])
-    return y if bias is None else y + bias
+    y = summation.einsum("...i,oij,...j->...o", list(map(t.widen, (input1, weight, input2))))
+    return t.cast(y if bias is None else y + t.widen(bias), input1.dtype)
 
 
 def _product_plus(
@@ -144,7 +144,7 @@ def matrix_power(x: Tensor, n: int) -> Tensor:
     return x if n == 1 else matrix_power(x, n - 1) @ x if n % 2 else matrix_power(x @ x, n // 2)
 
 
-@aten("kron")
+@aten("kron", layout=layouts.kronecker)
 def kron(x: Promoted, other: Promoted) -> Tensor:
     rank = max(x.rank, other.rank)
     outer_sizes, inner_sizes = ([*[1] * (rank - y.rank), *y.shape] for y in (x, other))

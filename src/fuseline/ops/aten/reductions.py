@@ -13,7 +13,7 @@ from fuseline.ir.types import BOOL, FLOATS, INT64, UINT8, DType
 from fuseline.ops.aten.arguments import Floating, Ints, Sizes, axis_of, with_an_axis
 from fuseline.ops.aten.arithmetic import power
 from fuseline.ops.aten.define import aten
-from fuseline.ops.aten.dtypes import require_float
+from fuseline.ops.aten.dtypes import require_float, widened
 from fuseline.ops.aten.views import diagonal
 from fuseline.ops.composites import arithmetic
 from fuseline.ops.composites.normalization import log_sum_exp, moments
@@ -84,15 +84,16 @@ def mean_all(x: Tensor, dtype: DType | None = None) -> Tensor:
 
 @aten("mean", linear=True)
 def mean(x: Tensor, dim: Ints | None, keepdim: bool = False, dtype: DType | None = None) -> Tensor:
-    x = t.cast(x, dtype or x.dtype)
-    require_float(x)
-    return t.mean(x, axes_of(x, dim), keepdim)
+    dtype = dtype or x.dtype
+    wide = t.cast(x, widened(dtype))
+    require_float(wide)
+    return t.cast(t.mean(wide, axes_of(x, dim), keepdim), dtype)
 
 
 @aten("nanmean")
 def nanmean(x: Tensor, dim: Ints | None = None, keepdim: bool = False, dtype: DType | None = None) -> Tensor:
-    total = nansum(x, dim, keepdim, dtype)
-    return total / t.cast(sum_(~t.is_nan(x), dim, keepdim), total.dtype)
+    total = nansum(x, dim, keepdim, widened(dtype or x.dtype))
+    return t.cast(total / t.cast(sum_(~t.is_nan(x), dim, keepdim), total.dtype), dtype or x.dtype)
 
 
 @aten("count_nonzero")

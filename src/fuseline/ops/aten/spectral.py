@@ -151,9 +151,12 @@ def stft(
 ) -> Tensor:
     real, imaginary = _split(x)
     taper, onesided = _taper(window, win_length, n_fft, real.dtype), not x.is_complex if onesided is None else onesided
-    spectra = fourier.stft(real, imaginary, taper, n_fft, n_fft // 4 if hop_length is None else hop_length, onesided)
+    hop = n_fft // 4 if hop_length is None else hop_length
+    spectra = fourier.stft(real, imaginary, taper, n_fft, hop, onesided)
     y = views.from_parts(*(_normalize(t.swap_axes(part, -1, -2), [n_fft], int(normalized)) for part in spectra))
-    y = views.copy(y, strides.dense(y.shape, [*range(y.rank - 2), y.rank - 1, y.rank - 2]))  # Frame after frame.
+    is_batch_inner = x.rank == 2 and dims.traced_value(x.strides[0]) < hop * dims.traced_value(x.strides[1])
+    order = [2, 0, 1] if is_batch_inner else [*range(y.rank - 2), y.rank - 1, y.rank - 2]
+    y = views.copy(y, strides.dense(y.shape, order))  # A frame's frequencies are together.
     return y if (x.is_complex if return_complex is None else return_complex) else views.reinterpret(y, False)
 
 

@@ -2,7 +2,8 @@
 
 Output position `block * stride + phase` sums `x[block - j] * weight[j * stride + phase]` over `j`. So each phase is an
 ordinary convolution, phases with equally many taps are one with that many times the channels, and neither the input
-nor the weights are stuffed with zeros, which would turn an infinity into NaN outside its window.
+nor the weights are stuffed with zeros, which would turn an infinity into NaN outside its window. The
+input is still padded at its borders, so weights that are not all finite take a slower way that needs no padding.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from fuseline import trace as t
 from fuseline.errors import OperandError
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
+from fuseline.ir.types import FLOAT32, FLOATS
 from fuseline.trace import Tensor
 
 
@@ -55,23 +57,75 @@ def conv_transpose(
     rank = x.rank - 2
     if rank < 1 or {weight.rank - 2, len(strides), len(dilations), len(before), len(after)} != {rank}:
         raise OperandError(f"cannot convolve shape {x.shape} with weights of shape {weight.shape}, strides {strides}")
-    inputs, outputs, *kernel = shape = [t.specialize(size) for size in weight.shape]
+    inputs, _, *kernel = shape = [t.specialize(size) for size in weight.shape]
     if min(*strides, *dilations, *kernel, groups) < 1 or inputs % groups:
         raise OperandError(f"strides, dilations and kernel must be positive, and {groups} groups must divide {inputs}")
     weight = t.assume_shape(weight, shape)
-    firsts, blocks, regions = [], [], {}  # Of the blocks that the crop keeps.
-    for axis, (size, stride) in enumerate(zip(x.shape[2:], strides, strict=True)):
-        length = (size - 1) * stride + (kernel[axis] - 1) * dilations[axis] + 1 - before[axis] - after[axis]
+    spacing = zip(x.shape[2:], strides, kernel, dilations, before, after, strict=True)
+    lengths = [(n - 1) * stride + (k - 1) * dilation + 1 - low - high for n, stride, k, dilation, low, high in spacing]
+    for length in lengths:
         t.require(dims.less(0, length), "the padding leaves nothing of the result for shape {}", x.shape)
+    pixels = t.move_axis(x, 1, -1)  # Channels are last on both sides of the branch, so that transposes can cancel.
+    (y,) = t.cond(
+        _is_finite(weight),
+        lambda: [_by_phases(t.move_axis(pixels, -1, 1), weight, strides, dilations, before, lengths, groups)],
+        lambda: [_by_taps(t.move_axis(pixels, -1, 1), weight, strides, dilations, before, lengths, groups)],
+    )
+    return t.move_axis(y, -1, 1)
+
+
+def _is_finite(weight: Tensor) -> Tensor | bool:
+    if weight.dtype not in FLOATS:
+        return True
+    node = weight.value.node  # A constant that is widened from half precision is not folded yet.
+    stored = Tensor(node.inputs[0]) if node and node.kind == "fsl::cast" and weight.dtype == FLOAT32 else weight
+    if stored.array is not None:
+        return bool(np.isfinite(stored.array).all())
+    return t.reduce(abs(weight) < math.inf, "min")
+
+
+def _by_taps(
+    x: Tensor,
+    weight: Tensor,
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    before: Sequence[Dim],
+    lengths: Sequence[Dim],
+    groups: int,
+) -> Tensor:
+    """Channels last. Each pixel is multiplied by every tap, and the products are then summed where they land."""
+    (inputs, outputs, *kernel), rank = weight.shape, len(lengths)
+    planes = t.swap_axes(t.reshape(weight, [groups, inputs // groups, outputs * dims.product(kernel)]), 1, 2)
+    planes = t.reshape(planes, [groups * planes.shape[1], inputs // groups, *[1] * rank])
+    y = t.conv(x, planes, [1] * rank, [1] * rank, [0] * rank, [0] * rank, groups)
+    y = t.reshape(y, [x.shape[0], groups * outputs, *kernel, *x.shape[2:]])
+    for axis, size in enumerate(x.shape[2:]):
+        taps = t.iota(kernel[axis])
+        reach = t.iota(lengths[axis])[:, None] + before[axis] - taps * dilations[axis]
+        source = reach / strides[axis]
+        lands = t.equal(source * strides[axis], reach) & (source >= 0) & (source < size)
+        y = t.move_axis(t.move_axis(y, 2 + rank - axis, -1), 2, -2)
+        y = t.reduce(t.where(lands, t.gather(y, [taps, t.where(lands, source, 0)], y.rank - 2), 0), "add", [-1])
+    return t.move_axis(y, 1, -1)
+
+
+def _by_phases(
+    x: Tensor,
+    weight: Tensor,
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    before: Sequence[Dim],
+    lengths: Sequence[Dim],
+    groups: int,
+) -> Tensor:
+    """Channels last."""
+    firsts, blocks, regions = [], [], {}  # Of the blocks that the crop keeps.
+    for axis, (length, stride) in enumerate(zip(lengths, strides, strict=True)):
         firsts.append(before[axis] // stride)
         blocks.append((before[axis] + length - 1) // stride + 1 - firsts[axis])
-        regions[axis + 2] = before[axis] - firsts[axis] * stride, 1, length
-
-    # An infinite weight must not meet the zeros around the input, and a convolution with one tap needs none.
-    is_finite = weight.array is None or bool(np.isfinite(weight.array).all())
-    kinds = list(itertools.product(*map(_group_phases, kernel, strides, dilations, [not is_finite] * rank)))
-    crops_input = is_finite and len(kinds) == 1
-    parts = []
+        regions[axis + 1] = before[axis] - firsts[axis] * stride, 1, length
+    kinds = list(itertools.product(*map(_group_phases, map(t.specialize, weight.shape[2:]), strides, dilations)))
+    crops_input, parts = len(kinds) == 1, []
     for kind in kinds:
         lows, highs, ahead, behind = list[Dim](), list[Dim](), list[Dim](), list[Dim]()
         for axis, phases in enumerate(kind):
@@ -84,11 +138,11 @@ def conv_transpose(
             behind += [0 if crops_input else trail, strides[axis] - phase - phases.count]
         parts.append(t.pad(_convolve(x, weight, kind, lows, highs, groups), [0, *ahead, 0, 0], [0, *behind, 0, 0]))
     y = functools.reduce(operator.add, parts)
-    y = t.reshape(y, [y.shape[0], *map(operator.mul, y.shape[1:-2:2], strides), groups * outputs])
-    return t.strided_slice(t.move_axis(y, -1, 1), regions)
+    y = t.reshape(y, [y.shape[0], *map(operator.mul, y.shape[1:-2:2], strides), groups * weight.shape[1]])
+    return t.strided_slice(y, regions)
 
 
-def _group_phases(size: int, stride: int, dilation: int, tap_by_tap: bool) -> list[_Phases]:
+def _group_phases(size: int, stride: int, dilation: int) -> list[_Phases]:
     """Every element of a kernel of `size` is a tap of exactly one of these."""
     common = math.gcd(stride, dilation)
     period, spacing = stride // common, dilation // common
@@ -99,8 +153,6 @@ def _group_phases(size: int, stride: int, dilation: int, tap_by_tap: bool) -> li
             found[-1] = replace(found[-1], count=found[-1].count + 1)
         else:
             found.append(_Phases(start, 1, taps, period, spacing))
-    if tap_by_tap:
-        return [replace(each, start=each.start + tap * period, taps=1) for each in found for tap in range(each.taps)]
     return found
 
 

@@ -39,10 +39,17 @@ def multiply(a: Parts, b: Parts) -> Parts:
     return a[0] * b[0] - a[1] * b[1], a[0] * b[1] + a[1] * b[0]
 
 
+def _is_long(length: Dim) -> bool:
+    """A long transform is compiled for its one length, which an exported file cannot be."""
+    return (isinstance(length, int) or not t.current().for_export) and bool(
+        t.holds(dims.less(_LONGEST_PRODUCT, length))
+    )
+
+
 def _transform(real: Tensor, imaginary: Tensor | None, inverse: bool, count: Dim) -> Parts:
     """The first `count` unscaled coefficients along the last axis."""
     length = real.shape[-1]
-    if t.holds(dims.less(_LONGEST_PRODUCT, length)):
+    if _is_long(length):
         length = t.specialize(length)
     # A lone factor of two is split off first, as NumPy's FFT does: half the products, and rounding closer to its own.
     if imaginary is not None and isinstance(length, int) and 2 < length <= _LONGEST_PRODUCT and length % 4 == 2:
@@ -126,7 +133,7 @@ def real_dft(real: Tensor, imaginary: Tensor, axis: int, length: Dim, inverse: b
     alone = is_own_mirror(count, length)
     a, b = (resize(t.move_axis(t.widen(x), axis, -1), -1, count) for x in (real, imaginary))
     a, b = t.where(alone, a, a * 2), t.where(alone, 0, b * 2)
-    if not t.holds(dims.less(_LONGEST_PRODUCT, length)):
+    if not _is_long(length):
         cosine, sine = _roots(count, length, length, inverse, a.dtype)
         y = a @ cosine - b @ sine
     else:

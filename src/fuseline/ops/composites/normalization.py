@@ -69,11 +69,16 @@ def inverse_rms(x: Tensor, axis: int, epsilon: float) -> Tensor:
     return 1 / t.sqrt(t.mean(wide * wide, range(axis, x.rank), keepdims=True) + epsilon)
 
 
+def _inverse_deviation(centred: Tensor, axis: int, epsilon: float) -> Tensor:
+    """In float64, since a square that overflowed would turn the whole row into zeros."""
+    return t.cast(inverse_rms(t.cast(centred, FLOAT64), axis, epsilon), centred.dtype)
+
+
 def layer_statistics(x: Tensor, axis: int, epsilon: float) -> tuple[Tensor, Tensor]:
     """The mean that `layer_norm` subtracts, and the inverse deviation that it multiplies by."""
     wide = t.widen(x)
     mean = precise_mean(wide, range(axis, x.rank))
-    return mean, inverse_rms(wide - mean, axis, epsilon)
+    return mean, _inverse_deviation(wide - mean, axis, epsilon)
 
 
 def _affine(x: Tensor, scale: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -88,7 +93,7 @@ def layer_norm(
     """Normalises over every axis from `axis` on."""
     wide = t.widen(x)
     centred = wide - precise_mean(wide, range(axis, x.rank))
-    return t.cast(_affine(centred * inverse_rms(centred, axis, epsilon), scale, bias), x.dtype)
+    return t.cast(_affine(centred * _inverse_deviation(centred, axis, epsilon), scale, bias), x.dtype)
 
 
 def rms_norm(x: Tensor, scale: Tensor | None, axis: int, epsilon: float) -> Tensor:
@@ -130,9 +135,11 @@ def batch_norm(
 ) -> Tensor:
     """With stored statistics it is one product and one sum, which fold into a convolution before it."""
     wide = t.widen(x)
+    scale, bias = (None if vector is None else _per_channel(vector, x) for vector in (scale, bias))
+    mean, variance = _per_channel(mean, x), _per_channel(variance, x)
     gain = _affine(1 / t.sqrt(t.cast(variance, wide.dtype) + epsilon), scale, None)
     shift = _affine(-t.cast(mean, wide.dtype), gain, bias)
-    return t.cast(channel_affine(wide, gain, shift), x.dtype)
+    return t.cast(_affine(wide, gain, shift), x.dtype)
 
 
 def batch_norm_in_training(

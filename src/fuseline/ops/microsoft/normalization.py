@@ -9,7 +9,7 @@ from fuseline.ops.composites.normalization import inverse_rms, layer_norm, layer
 from fuseline.ops.microsoft.define import microsoft, plus, rows_of
 from fuseline.ops.onnx.define import onnx
 from fuseline.ops.onnx.dtypes import dtype_of
-from fuseline.ops.onnx.halves import as_stored
+from fuseline.ops.onnx.halves import as_stored, rounded
 from fuseline.ops.onnx.layers import rms_normalization
 from fuseline.trace import Tensor
 
@@ -77,4 +77,4 @@ def embed_layer_norm(
         total = total + t.widen(rows_of(segments, segment_ids))
     y = layer_norm(total, t.widen(gamma), t.widen(beta), axis=2, epsilon=epsilon)
     counts = t.full([batch], 0, INT32) if mask is None else t.reduce(t.cast(t.equal(mask, 1), INT32), "add", [1])
-    return t.cast(y, words.dtype), counts, t.cast(total, words.dtype)
+    return rounded(y, words.dtype), counts, rounded(total, words.dtype)

@@ -44,6 +44,11 @@ def unrounded(x: Tensor) -> Tensor:
     return x.unrounded if isinstance(x, _Rounded) else x
 
 
+def rounded(x: Tensor, dtype: DType) -> Tensor:
+    """The result of an operator that is `as_stored`, and has itself computed `x` in float32."""
+    return _Rounded(x, dtype) if dtype in _HALVES else x
+
+
 def as_stored(definition: Definition) -> Definition:
     """Exempt an operator from `in_float32`: a conversion, say, or one that reads a few rows of a large table."""
     definition.__dict__["as_stored"] = True

@@ -75,7 +75,7 @@ def layer_normalization(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> tuple[Tensor, ...]:
-    y = normalization.layer_norm(x, scale, bias, axis=x.axis(axis), epsilon=epsilon)
+    y = t.assume_shape(normalization.layer_norm(x, scale, bias, axis=x.axis(axis), epsilon=epsilon), x.shape)
     if outputs == 1:
         return (y,)
     return y, *(t.cast(each, dtype_of(stash_type)) for each in normalization.layer_statistics(x, x.axis(axis), epsilon))
@@ -85,7 +85,7 @@ def layer_normalization(
 def rms_normalization(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
-    return t.cast(normalization.rms_norm(x, scale, x.axis(axis), epsilon), scale.dtype)
+    return t.cast(t.assume_shape(normalization.rms_norm(x, scale, x.axis(axis), epsilon), x.shape), scale.dtype)
 
 
 @onnx("BatchNormalization")
@@ -110,7 +110,7 @@ def batch_normalization(
     if not training_mode:
         return (t.reshape(normalization.batch_norm(x, scale, bias, mean, variance, epsilon), shape),)
     y, *current = normalization.batch_norm_in_training(x, scale, bias, epsilon)
-    pairs = zip((mean, variance), current, strict=True)
+    pairs = ((t.assume_shape(old, new.shape), new) for old, new in zip((mean, variance), current, strict=True))
     return t.reshape(y, shape), *(normalization.running_average(old, new, 1 - momentum) for old, new in pairs)
 
 

@@ -49,6 +49,10 @@ def window_of(
     return Window(kernel_shape, strides, dilations, before, after, auto_pad == "VALID" and bool(ceil_mode))
 
 
+def _kernel_of(weight: Tensor, stated: Ints) -> Sequence[Dim]:
+    return (t.assume_shape(weight, [*weight.shape[:2], *stated]) if stated else weight).shape[2:]
+
+
 def with_bias(y: Tensor, bias: Tensor | None) -> Tensor:
     return y if bias is None else y + along(t.assume_shape(t.reshape(bias, [bias.size]), y.shape[1:2]), 1, y.rank)
 
@@ -57,7 +61,7 @@ def with_bias(y: Tensor, bias: Tensor | None) -> Tensor:
 def conv(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, *, group: int = 1, kernel_shape: Ints = (), **spacing: Any
 ) -> Tensor:
-    window = window_of(x.shape[2:], kernel_shape=weight.shape[2:], **spacing)
+    window = window_of(x.shape[2:], kernel_shape=_kernel_of(weight, kernel_shape), **spacing)
     return with_bias(t.conv(x, weight, window.strides, window.dilations, window.before, window.after, group), bias)
 
 
@@ -75,7 +79,7 @@ def conv_transpose(
     **spacing: Any,
 ) -> Tensor:
     sizes, auto_pad = x.shape[2:], pick("auto_pad", auto_pad or "NOTSET", _PADDINGS)
-    window = window_of(sizes, kernel_shape=weight.shape[2:], **spacing)
+    window = window_of(sizes, kernel_shape=_kernel_of(weight, kernel_shape), **spacing)
     before, after, extra = window.before, window.after, output_padding or [0] * len(sizes)
     if output_shape or auto_pad.startswith("SAME"):
         wanted: Sequence[Dim] = [*output_shape[-len(sizes) :]] or [
