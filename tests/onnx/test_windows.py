@@ -32,6 +32,8 @@ def check(model, *inputs):
         ([5], {"strides": [4], "dilations": [6], "pads": [13, 2]}),
         ([4], {"strides": [2], "dilations": [3], "pads": [0, 8]}),
         ([3], {"strides": [2], "pads": [1, 1], "output_padding": [1], "group": 4}),
+        ([2, 2], {"strides": [2, 2], "pads": [1, 0, 0, 1]}),
+        ([2], {"strides": [2], "output_padding": [1]}),
         ([1], {"strides": [3], "output_padding": [2]}),
         ([2, 3, 1], {"strides": [2, 2, 1], "auto_pad": "SAME_UPPER"}),
     ],

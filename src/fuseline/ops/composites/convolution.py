@@ -65,9 +65,10 @@ def conv_transpose(
     lengths = [(n - 1) * stride + (k - 1) * dilation + 1 - low - high for n, stride, k, dilation, low, high in spacing]
     for length in lengths:
         t.require(dims.less(0, length), "the padding leaves nothing of the result for shape {}", x.shape)
+    needs_no_padding = kernel == list(strides) and set(dilations) == {1} and all(dims.at_most(0, n) == 1 for n in after)
     pixels = t.move_axis(x, 1, -1)  # Channels are last on both sides of the branch, so that transposes can cancel.
     (y,) = t.cond(
-        _is_finite(weight),
+        needs_no_padding or _is_finite(weight),
         lambda: [_by_phases(t.move_axis(pixels, -1, 1), weight, strides, dilations, before, lengths, groups)],
         lambda: [_by_taps(t.move_axis(pixels, -1, 1), weight, strides, dilations, before, lengths, groups)],
     )
