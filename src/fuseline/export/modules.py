@@ -17,8 +17,8 @@ from fuseline.ir import dims
 from fuseline.ir.dims import Expr, Symbol
 from fuseline.ir.graph import Graph
 from fuseline.ir.objects import Item, ScriptFunction, ScriptObject, map_leaves
-from fuseline.lower.lowering import History, Lowering
-from fuseline.lower.signals import Replan
+from fuseline.lower.lowering import Lowering
+from fuseline.lower.replan import History, Replan
 from fuseline.lower.state import Slot, State
 from fuseline.trace import numbers, rows, views
 from fuseline.trace.views import Number, TorchTensor

@@ -26,7 +26,7 @@ from fuseline.ops.script.autocast import apply_region
 from fuseline.prims.define import Array
 from fuseline.runtime.arguments import split_examples
 from fuseline.runtime.runner import Runner
-from fuseline.runtime.runners.methods import ModuleHost
+from fuseline.runtime.runners.methods import LoadedModule
 from fuseline.runtime.runners.module import ModuleRunner
 from fuseline.runtime.session import BOUNDED_AXES, Session
 from fuseline.runtime.tensors import from_torch, surrounding_autocast, to_tensors
@@ -95,7 +95,7 @@ class CaptureRunner(Runner):
         self._by_layout: dict[Hashable, LiveCapture] = {}
         self._made: list[LiveCapture] = []  # Those for export included.
         self._root = module_of(FxBuilder().finish(()))
-        self._module = ModuleHost(ModuleSource.of(self._root), session)
+        self._module = LoadedModule(ModuleSource.of(self._root), session)
         first, _, _ = self._prepare(tuple(args), kwargs)
         outputs = Source.from_graph(first.method.function.graph).outputs
         super().__init__(session, input_ports(function, *self._by_position(tuple(args), kwargs)), outputs)

@@ -1,4 +1,4 @@
-"""Lowers a branch: decided where that is possible, and otherwise native. Also what passes through a native loop."""
+"""Lowers a branch: decided where that is possible, and otherwise native. Also the helpers that loops share."""
 
 from __future__ import annotations
 
@@ -13,17 +13,17 @@ from fuseline.ir.objects import UNINITIALIZED, Item, like
 from fuseline.ir.types import BOOL
 from fuseline.lower.evaluator import Branch, Env
 from fuseline.lower.homes import Homes
-from fuseline.lower.signals import Replan
+from fuseline.lower.replan import History, Replan
 from fuseline.trace import IrregularControlFlow, Tensor, mutation, numbers, views
 from fuseline.trace.mutation import Base
 from fuseline.trace.rows import Rows, has_rows
 from fuseline.trace.views import Number, TorchTensor
 
-_PASSED = (Tensor, Expr, int, float)
+_PASSED = (Tensor, Expr, int, float)  # What can pass through a native branch or loop, as a tensor.
 
 
 class TraceAgain(Exception):
-    """A block showed that more has to pass through its node than was thought."""
+    """A branch or loop must be traced again, since its block showed that more values pass through it."""
 
 
 def same(a: Item, b: Item) -> bool:
@@ -61,7 +61,8 @@ def private(env: Env) -> Iterator[None]:
 
 
 def require_same_kind(a: Item, b: Item) -> None:
-    if [getattr(x, "is_complex", None) for x in (a, b)].count(getattr(a, "is_complex", None)) < 2:
+    """Both are numbers, or real tensors, or complex tensors."""
+    if getattr(a, "is_complex", None) != getattr(b, "is_complex", None):
         raise IrregularControlFlow("a value is of different types on different paths")
 
 
@@ -82,19 +83,20 @@ class Appends:
 
 
 class ControlFlow:
-    """`sealed` has each base whose sharing of memory a native branch or loop hides, with that node.
+    """After `y = a if flag else b`, only the run knows whether `y` shares memory with `a`, so all three are `sealed`.
 
-    A write to one cannot be followed, so the node joins `not_native` and the partition is lowered again.
+    That maps each such base to its branch or loop. A write to one cannot be followed, so that node joins the history's
+    `not_native`, and the partition is lowered again.
     """
 
-    def __init__(self, homes: Homes, not_native: set[Node], is_functional: bool) -> None:
-        self.homes, self.not_native, self.is_functional = homes, not_native, is_functional
+    def __init__(self, homes: Homes, history: History, is_functional: bool) -> None:
+        self.homes, self.history, self.is_functional = homes, history, is_functional
         self.appends: list[Appends] = []  # For each native loop that is being traced, outermost first.
         self.sealed: dict[Base, Node] = {}
 
     def give_up_sealed(self, tensors: Sequence[TorchTensor]) -> None:
         if nodes := {self.sealed[x.base] for x in tensors if x.base in self.sealed}:
-            self.not_native |= nodes
+            self.history.not_native |= nodes
             raise Replan
 
     def seal(self, x: Item, node: Node) -> None:
@@ -127,7 +129,7 @@ class ControlFlow:
             condition = condition if answer is None else answer
         if not isinstance(condition, Tensor):
             return if_true() if condition else if_false()
-        if node in self.not_native:
+        if node in self.history.not_native:
             raise IrregularControlFlow("what a branch's results share memory with depends on data")
         samples: dict[int, tuple[Item, list[Item]]] = {}
         while True:

@@ -25,7 +25,7 @@ from fuseline.lower.evaluator import Body, Env, Stacks
 from fuseline.trace import IrregularControlFlow, Tensor, mutation
 from fuseline.trace.mutation import Base
 from fuseline.trace.rows import Rows
-from fuseline.trace.views import Number, TorchTensor
+from fuseline.trace.views import Number, TorchTensor, wrap
 
 _ALWAYS_UNROLLED = 3
 _MOST_UNROLLED = 64  # Iterations that make primitives. A longer loop that cannot be native runs on the host.
@@ -36,16 +36,16 @@ _NATIVE_ATTEMPTS = 2  # A first iteration often differs from the rest: its state
 def lower_loop(
     control: ControlFlow, node: Node, env: Env, limit: Dim, proceed: Item, carried: Sequence[Item], body: Body
 ) -> tuple[Sequence[Item], Stacks]:
-    trace, unrolled, failure = t.current(), 0, None
+    trace, unrolled, failure, is_guarded = t.current(), 0, None, False
     stacks: Stacks = {}
     for iteration in range(_MOST_EVALUATED):
-        left = limit - iteration
+        left, is_peeling = limit - iteration, iteration + 1 < _NATIVE_ATTEMPTS
         is_over = proceed is False or (isinstance(left, int) and left <= 0)
         is_short = is_over or (isinstance(left, int) and left <= _ALWAYS_UNROLLED and not isinstance(proceed, Number))
         # A script's short loop is unrolled for the numbers and lists that it settles. A functional graph has only
         # tensors, and needs its body traced for the types of its stacks even if it never runs.
         prefers_native = not is_short or (control.is_functional and iteration == 0)
-        if prefers_native and iteration < _NATIVE_ATTEMPTS and node not in control.not_native:
+        if prefers_native and iteration < _NATIVE_ATTEMPTS and node not in control.history.not_native:
             try:
                 carried, rows = _NativeLoop(control, node, env, body, iteration, carried).lower(left, proceed)
             except (UnsupportedError, OperandError, RunError) as error:
@@ -53,13 +53,25 @@ def lower_loop(
             else:
                 return carried, {place: [*stacks.get(place, ()), Rows(x)] for place, x in enumerate(rows)}
         if is_over:
-            return carried, stacks
-        peeling = iteration + 1 < _NATIVE_ATTEMPTS
-        if isinstance(proceed, Number) or unrolled > _MOST_UNROLLED or dims.hint(left) is None:
+            goes_on: Dim = 0
+        elif unrolled > _MOST_UNROLLED or dims.hint(left) is None:
             break
-        if unrolled and not peeling and (isinstance(left, Expr) or _MOST_UNROLLED < left < LARGEST_SIZE):
+        elif control.is_functional:
+            goes_on = dims.less(0, left) * (t.to_dims(proceed)[0] if isinstance(proceed, Number) else 1)
+            if isinstance(limit, Expr) and not is_peeling:
+                limit, is_guarded = t.specialize(limit), True
+            is_guarded |= isinstance(goes_on, Expr)
+        elif isinstance(proceed, Number):
+            break
+        elif unrolled and not is_peeling and (isinstance(left, Expr) or _MOST_UNROLLED < left < LARGEST_SIZE):
             break  # Unrolling would cost a long compilation, or one for each length.
-        if not t.holds(dims.less(0, left)):
+        else:
+            goes_on = dims.less(0, left)
+        if (answer := t.holds(goes_on)) is None:
+            break
+        if not answer:
+            if is_guarded:
+                control.history.fix_length(node, iteration)
             return carried, stacks
         last = trace.cursor.previous
         proceed, carried, row = body(iteration, carried)
@@ -150,8 +162,10 @@ class _NativeLoop:
         assert body is not None
         if self._may_unroll and not isinstance(again, Number) and not _computes(body, leaving):
             raise IrregularControlFlow("it computes only numbers, which are more use when they are known")
-        stacks = [t.stack(list(map(to_tensor, appended))) for _, _, appended in self._appends.lists.values()]
-        self._require_steady(stacks, carried, body)
+        changing = {symbol for node in body.walk() for symbol in node.attrs.get("symbols", ())}
+        for place, x in zip(self._varying, carried, strict=True):
+            changing |= set(x.shape) - set(getattr(self._initial[place], "shape", ()))
+        stacks = [_stack(appended, changing) for _, _, appended in self._appends.lists.values()]
         proceed = None if again is True else t.as_tensor(again, BOOL)
         return (
             proceed,
@@ -168,14 +182,6 @@ class _NativeLoop:
         appended += grown[len(items) :]
         self._updated[place] = items
 
-    def _require_steady(self, stacks: list[Tensor], carried: list[Tensor], body: Block) -> None:
-        """What is appended to a list must have no size that one iteration could change."""
-        changing = {symbol for node in body.walk() for symbol in node.attrs.get("symbols", ())}
-        for place, x in zip(self._varying, carried, strict=True):
-            changing |= set(x.shape) - set(getattr(self._initial[place], "shape", ()))
-        if any(dims.symbols_of(size) & changing for x in stacks for size in x.shape):
-            raise IrregularControlFlow("the tensors that a loop appends may differ in size")
-
     def _appended(self) -> list[Item]:
         return [x for _, _, appended in self._appends.lists.values() for x in appended]
 
@@ -187,9 +193,20 @@ class _NativeLoop:
             options = [self._updated[place], *[self._initial[place]] * may_skip]
             control.hide_sharing(self._node, leaves[place], options, every, self._age)
         for (_, rows, appended), x in zip(self._appends.lists.values(), stacks, strict=False):
-            rows.stacked = from_tensor(t.reshape(x, [x.shape[0] * x.shape[1], *x.shape[2:]]), appended[0])
+            members = t.reshape(x, [x.shape[0] * x.shape[1], *x.shape[2:]])
+            rows.stacked = members if control.is_functional else wrap(members)
             control.hide_sharing(self._node, rows.stacked, list(appended), every, self._age)
         return list(control.rebuild(self._structure, iter(leaves)))
+
+
+def _stack(appended: list[Item], changing: set[Dim]) -> Tensor:
+    """What one iteration appends to a list, as one tensor. `changing` has the symbols that an iteration may change."""
+    parts = [x.tensor if isinstance(x, Rows) else t.unsqueeze(to_tensor(x), 0) for x in appended]
+    is_steady = not any(dims.symbols_of(size) & changing for x in parts for size in x.shape)
+    sizes = (pair for x in parts for pair in zip(x.shape[1:], parts[0].shape[1:], strict=False))
+    if not is_steady or not all(t.holds(dims.equal(*pair)) for pair in sizes):
+        raise IrregularControlFlow("the tensors that a loop appends may differ in size")
+    return t.concat(parts, 0)
 
 
 def _computes(body: Block, leaving: list[Item]) -> bool:

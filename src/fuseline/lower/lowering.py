@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -20,24 +19,13 @@ from fuseline.lower.control import ControlFlow
 from fuseline.lower.evaluator import Body, Branch, Env, Evaluator, Stacks
 from fuseline.lower.homes import Homes
 from fuseline.lower.primitives import is_plain_primitive, lower_primitive, resolve_sizes
+from fuseline.lower.replan import History
 from fuseline.lower.state import Slot, State
 from fuseline.trace import rows, views
 from fuseline.trace.views import map_tensors, tensors_in
 
 _GROWS = ("aten::append", "aten::extend", "aten::add_")
-_MOST_LENGTHS = 2  # A sequence operator that has fixed more lengths than this runs on the host from then on.
-
-
-@dataclass
-class History:
-    """What earlier lowerings of a model have learnt.
-
-    not_native: the branches and loops that cannot be native, since a later write needs to know what shares memory.
-    lengths: for each operator on sequences, the guards under which it has fixed their lengths.
-    """
-
-    not_native: set[Node] = field(default_factory=set)
-    lengths: dict[Node, set[Hashable]] = field(default_factory=dict)
+_IDENTITY_TESTS = ("aten::__is__", "aten::__isnot__")
 
 
 def lower(
@@ -53,6 +41,8 @@ class Lowering(Evaluator):
     slots: the value of each changing attribute that the partition was given or has assigned.
     missing: changing attributes that it read but was not given, for which it must be lowered again.
     constants: by identity, the host's array or container that each lifted constant stands for.
+    weights: each lifted array, as its tensor and itself.
+    compared: the pairs of tensors that `is` has compared.
     computes: whether it has met any work for native code.
     is_stale: whether it folded an attribute that turned out to change.
     """
@@ -64,9 +54,10 @@ class Lowering(Evaluator):
         self.missing: dict[Slot, None] = {}
         self.constants: dict[int, Item] = {}
         self.weights: list[tuple[views.TorchTensor, Item]] = []
+        self.compared: list[Sequence[Item]] = []
         self.computes = self.is_stale = False
         self.homes = Homes(state)
-        self.control = ControlFlow(self.homes, history.not_native, is_functional)
+        self.control = ControlFlow(self.homes, history, is_functional)
         self._history, self._keep_origin = history, keep_origin
         self._trace = t.current()
         self._lifted: dict[int, Item] = {}
@@ -166,21 +157,17 @@ class Lowering(Evaluator):
         stated = resolve_sizes(node, self._stated_sizes) if node.kind.startswith("fsl::") else node
         results = self.apply(operator.lower or lower_primitive, stated, args, env)
         self.computes |= not operator.host or self._trace.cursor.previous is not last
-        if operator.host and any(type(x) is list for x in (*args, *results)):
-            self._limit_lengths(node, tuple(itertools.islice(self._trace.guards, guards, None)))
+        takes_sequences = node.kind == "onnx::SequenceMap" or (operator.host and not node.blocks)
+        if takes_sequences and len(self._trace.guards) > guards and any(type(x) is list for x in (*args, *results)):
+            self._history.fix_length(node, tuple(itertools.islice(self._trace.guards, guards, None)))
         return results if self.is_functional else map_tensors(results, views.wrap)
-
-    def _limit_lengths(self, node: Node, guards: tuple[Dim, ...]) -> None:
-        if guards:
-            seen = self._history.lengths.setdefault(node, set())
-            seen.add(guards)
-            if len(seen) > _MOST_LENGTHS:
-                raise t.IrregularControlFlow("its sequence keeps changing in length, and each would cost a compilation")
 
     def _torch_operator(self, node: Node, args: list[Item]) -> Sequence[Item]:
         operator = registry.operator_of(node)
         if operator is None:
             raise UnsupportedError(f"{node.kind} is not supported")
+        if node.kind in _IDENTITY_TESTS and all(isinstance(x, views.TorchTensor) for x in args):
+            self.compared.append(args)
         if node.kind in _GROWS and type(args[0]) is list:
             if self.control.append(args[0], args[1:] if node.kind == "aten::append" else args[1]):
                 return calling.as_results(node, args[0])

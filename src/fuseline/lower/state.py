@@ -37,6 +37,7 @@ class Slot:
 class State:
     """`fixed` holds, by identity, the module's objects and the arrays and containers that have never changed.
 
+    `known` holds all that has ever been fixed, so that no id is used again.
     `has_changed` is set before anything in the module first changes, whether or not code had folded it.
     """
 

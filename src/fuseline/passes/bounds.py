@@ -20,7 +20,8 @@ from fuseline.ir.dims import Expr, Shape
 from fuseline.ir.graph import Graph, Node, Value
 from fuseline.ir.types import BOOL, FLOAT, FLOAT64, INT, DType, TensorType
 from fuseline.lower.calling import is_torch
-from fuseline.lower.lowering import History, Lowering
+from fuseline.lower.lowering import Lowering
+from fuseline.lower.replan import History
 from fuseline.lower.state import State
 from fuseline.passes.backend import Backend
 from fuseline.passes.bounds_limits import SizeLimits

@@ -35,8 +35,8 @@ def compiling() -> Iterator[None]:
     with COMPILING, whole_imports(), reporting_memory():
         # Most of what a compilation makes lives until its end, so collecting on the way would only take time.
         was_collecting = gc.isenabled()
-        gc.disable()
         try:
+            gc.disable()
             yield
         finally:
             if was_collecting:

@@ -23,7 +23,10 @@ MOST_VERSIONS = 16  # Past this, the one that was used longest ago is dropped.
 
 
 class Version:
-    """One compilation, linked into this process. `entry(*arrays)` gives the results, or None if a guard fails."""
+    """One compilation, linked into this process. `entry(*arrays)` gives the results, or None if a guard fails.
+
+    `note` is what the traced function left with its results: for a partition, its epilogue.
+    """
 
     def __init__(self, data: VersionData, session: Session, note: Any = None) -> None:
         self.key, self.note = data.key, note
@@ -41,19 +44,22 @@ class Function:
 
     `is_whole_call` says that the function is the session's whole model. One without a `tracer` never compiles.
     `latest` is the entry of the version used last, for a caller that cannot afford another Python frame.
+    `generation` counts the calls of `clear`, so that a call that was under way then cannot put its version back.
     """
 
     def __init__(self, session: Session, tracer: Tracer | None = None, is_whole_call: bool = False) -> None:
         self._session, self._tracer, self._is_whole_call = session, tracer, is_whole_call
         self.versions: tuple[Version, ...] = ()
         self.latest: Callable[..., Any] = _no_entry
+        self.generation = 0
 
     def run(self, arrays: Sequence[Any]) -> tuple[Version, Any] | None:
         """The first version in memory that takes `arrays` as they are, and its results."""
+        generation = self.generation
         for version in self.versions:
             if (results := version.entry(*arrays)) is not None:
                 if version.entry is not self.latest:
-                    self.add(version)
+                    self.add(version, generation)
                 return version, results
         return None
 
@@ -69,12 +75,13 @@ class Function:
             return self.call(arrays)
         raise InputError(f"the call fits no compiled version: {version and version.key.signature.failed_guard(arrays)}")
 
-    def add(self, version: Version) -> None:
-        self.versions = (version, *(other for other in self.versions if other is not version))[:MOST_VERSIONS]
-        self.latest = version.entry
+    def add(self, version: Version, generation: int) -> None:
+        versions = (version, *(other for other in self.versions if other is not version))[:MOST_VERSIONS]
+        if generation == self.generation:
+            self.versions, self.latest = versions, version.entry
 
     def clear(self) -> None:
-        self.versions, self.latest = (), _no_entry
+        self.versions, self.latest, self.generation = (), _no_entry, self.generation + 1
 
     def prepare(self, arrays: Sequence[Array]) -> Version | None:
         """Have a version in memory for these row-major arrays, if that is possible. Runs under `compiling`."""
@@ -85,7 +92,7 @@ class Function:
         fitting = (version for version in self.versions if version.key.signature.failed_guard(arrays) is None)
         version = next(fitting, None) or self._load_whole_call(arrays) or (tracer and self._trace(tracer, arrays))
         if version:
-            self.add(version)
+            self.add(version, self.generation)
         return version or None
 
     def _load_whole_call(self, arrays: Sequence[Array]) -> Version | None:

@@ -120,7 +120,7 @@ class Model:
         return found and (to_tensors(found[1]) if has_torch else found[1])
 
     def _unless_shadowed(self, name: str, ports: tuple[Port, ...]) -> Any:
-        """A module that has one of these names stores no whole call, so it is never left unread."""
+        """A module's own attribute, if it has one. Such a module is always read at once, so it has a runner."""
         return self._runner.attribute(name, self) if self._runner and name in self._runner.names() else ports
 
     def __getattr__(self, name: str) -> Any:
@@ -188,7 +188,7 @@ def write(model: Model, stream: BinaryIO, source: Source | None = None) -> None:
     """Write the model as a `.fsl` file. `source` stands in for its own, and must be what it was loaded from."""
     with whole_imports(), reporting_memory():
         runner, session = model._start(), model._session
-        whole_calls = runner.whole_calls() if source is None else session.code.whole_calls
+        whole_calls = runner.whole_call_keys() if source is None else session.code.whole_calls
         file.write(stream, source or runner.source(), session.code.everything(), whole_calls, session)
 
 

@@ -31,7 +31,7 @@ class Runner(abc.ABC):
     def source(self) -> Source:
         """The graph and weights as they are now."""
 
-    def whole_calls(self) -> Collection[VersionKey]:
+    def whole_call_keys(self) -> Collection[VersionKey]:
         """The keys of the versions that are a whole call of `source`."""
         return ()
 

@@ -23,7 +23,8 @@ def row_major(array: Array) -> Array:
 
 
 def is_torch_tensor(value: object) -> bool:
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+    """`sys.modules` holds None for a module that is blocked, and an incomplete one while another thread imports it."""
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def surrounding_autocast() -> str | None:

@@ -29,7 +29,8 @@ def integers(x: Item) -> Shape:
 
 def _place(count: int, position: Item, or_end: bool = False) -> int:
     """`position`, counted from the front of a sequence of `count`."""
-    (place,) = t.to_ints(position) if isinstance(position, Tensor) else [position.item()]
+    (given,) = integers(position)
+    place = given if isinstance(given, int) else t.specialize(given)
     if not -count <= place < count + or_end:
         raise OperandError(f"position {place} is out of range for a sequence of {count}")
     return place + count if place < 0 else place

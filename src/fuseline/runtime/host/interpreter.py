@@ -17,8 +17,7 @@ from fuseline.ir.graph import Block, Graph, Node, Value
 from fuseline.ir.objects import Item, ScriptObject
 from fuseline.lower import calling
 from fuseline.lower.evaluator import STRUCTURAL, Body, Branch, Env, Evaluator, Stacks, has_body, is_constant
-from fuseline.lower.lowering import History
-from fuseline.lower.signals import CannotLower, NodeByNode, TooManyForms
+from fuseline.lower.replan import CannotLower, History, NodeByNode, TooManyForms
 from fuseline.lower.state import Slot, State
 from fuseline.runtime.function import Version
 from fuseline.runtime.host import reshapes

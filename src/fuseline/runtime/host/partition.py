@@ -16,14 +16,14 @@ from fuseline.ir.graph import Node, Value
 from fuseline.ir.objects import Item
 from fuseline.ir.types import NATIVE_DTYPES
 from fuseline.lower.evaluator import Env, has_body, is_constant
-from fuseline.lower.lowering import History, Lowering
-from fuseline.lower.signals import CannotLower, NodeByNode, Replan, TooManyForms
+from fuseline.lower.lowering import Lowering
+from fuseline.lower.replan import CannotLower, History, NodeByNode, Replan, TooManyForms
 from fuseline.lower.state import Slot, State
 from fuseline.prims.define import Array
 from fuseline.runtime.function import Function, Version
 from fuseline.runtime.host import reshapes
 from fuseline.runtime.host.forms import ROWS, Arguments, Rebuilder
-from fuseline.runtime.host.results import Epilogue, Planner, Run
+from fuseline.runtime.host.results import Epilogue, EpilogueBuilder, Run
 from fuseline.runtime.session import BOUNDED_AXES, Session
 from fuseline.runtime.tracer import Tracer
 from fuseline.trace.numbers import from_tensor
@@ -223,14 +223,14 @@ class Partition:
         env = {value: rebuilder.next() for value in self.inputs}
         lowering.slots = {slot: rebuilder.next() for slot in slots}
         lowering.homes.settle((*env.values(), *lowering.slots.values()), None)
-        planner, position = Planner(lowering, rebuilder.shared), 0
+        builder, position = EpilogueBuilder(lowering, rebuilder.shared), 0
         try:
             for position, node in enumerate(self.nodes):  # noqa: B007
                 lowering.run_node(node, env)
             results = [lowering.value(value, env) for value in self.outputs]
             for value, result in zip(self.outputs, results, strict=True) if lowering.is_functional else ():
                 self._require_tensor(value, result)
-            epilogue = planner.plan(results, self._is_last)
+            epilogue = builder.build(results, self._is_last)
         except FuselineError as error:
             self._learn(lowering)
             if isinstance(error, UnsupportedError):
@@ -239,10 +239,10 @@ class Partition:
         self._learn(lowering)
         if not lowering.computes and not (tensors and any(map(has_body, self.nodes))):
             raise NodeByNode
-        return planner.outputs or [t.constant(0)], epilogue
+        return builder.outputs or [t.constant(0)], epilogue
 
     def _learn(self, lowering: Lowering) -> None:
-        """Start again if the attempt took something for a constant that is not, or was not told strides that matter."""
+        """Raise `Replan` if the attempt folded something that changes, or lacked an attribute or an input's strides."""
         lacked_strides = t.current().sees_strides and self._has_met_strides and not self._sees_layout
         self._sees_layout |= t.current().sees_strides
         written = [array for x, array in lowering.weights if x.base.written or x.steps]

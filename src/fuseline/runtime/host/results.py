@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
@@ -67,7 +68,7 @@ def _once(recipe: Recipe) -> Recipe:
     return lambda run: run.made[recipe] if recipe in run.made else run.made.setdefault(recipe, recipe(run))
 
 
-class Planner:
+class EpilogueBuilder:
     """`outputs` are the tensors that the traced function returns. `inputs` are the shared arguments as they came in."""
 
     def __init__(self, lowering: Lowering, inputs: Sequence[Item]) -> None:
@@ -80,12 +81,13 @@ class Planner:
         self._sharers: collections.Counter[Base] = collections.Counter()
         self._bare: list[TorchTensor] = []
 
-    def plan(self, results: Sequence[Item], is_whole_call: bool) -> Epilogue:
+    def build(self, results: Sequence[Item], is_last: bool) -> Epilogue:
+        """Unless the partition `is_last`, the host could write to a result, so it must know what that shares."""
         lowering = self._lowering
         self._weights = {x.base: array for x, array in lowering.weights}
         state = [lowering.slots[slot] for slot in lowering.assigned]
         tensors = list({id(x): x for x in self._tensors_in((*results, *state))}.values())
-        if not is_whole_call:
+        if not is_last:
             lowering.control.give_up_sealed(tensors)
         self._sharers.update(x.base for x in tensors)
         epilogue = Epilogue([self._recipe(value) for value in results])
@@ -96,8 +98,11 @@ class Planner:
             if x.steps or x.base is not base:
                 epilogue.reshapes.append((place, self._recipe(x)))
         returned = results[0] if len(results) == 1 and type(results[0]) is tuple and len(results[0]) > 1 else results
-        same = len(returned) == len(self._bare) == len(self.outputs) and all(map(_is, returned, self._bare))
-        epilogue.is_plain = same and bool(returned) and not (epilogue.assignments or epilogue.reshapes)
+        is_bare = len(returned) == len(self._bare) == len(self.outputs) and all(map(operator.is_, returned, self._bare))
+        # The entry cannot tell `f(x, y)` from `f(x, x)`, which only the form does.
+        sees_identity = any(id(a) in self._places and id(b) in self._places for a, b in lowering.compared)
+        has_more_to_do = epilogue.assignments or epilogue.reshapes or sees_identity
+        epilogue.is_plain = is_bare and bool(returned) and not has_more_to_do
         return epilogue
 
     def _tensors_in(self, value: Item) -> Iterator[TorchTensor]:
@@ -196,7 +201,3 @@ class Planner:
             return lambda run: sizes
         place = self._output(t.from_dims(sizes))
         return lambda run: run.outputs[place].tolist()
-
-
-def _is(a: Item, b: Item) -> bool:
-    return a is b

@@ -14,7 +14,7 @@ from fuseline.ir.objects import Item, map_leaves
 from fuseline.ir.types import TensorType
 from fuseline.prims.define import Array
 from fuseline.runtime.runner import Runner
-from fuseline.runtime.runners.methods import ModuleHost
+from fuseline.runtime.runners.methods import LoadedModule
 from fuseline.runtime.session import Session
 from fuseline.runtime.tensors import from_torch, is_torch_tensor, surrounding_autocast, to_tensors
 
@@ -39,7 +39,7 @@ class Capture(NamedTuple):
 class SavedCaptureRunner(Runner):
     def __init__(self, source: ModuleSource, session: Session) -> None:
         super().__init__(session, source.inputs, source.outputs)
-        self._module, constants = ModuleHost(source, session), source.root.script_class.constants
+        self._module, constants = LoadedModule(source, session), source.root.script_class.constants
         self._captures = [Capture(*capture) for capture in constants[CAPTURES]]
         self._parameters: tuple[str, ...] = constants[PARAMETERS]
         self._admitted: dict[Hashable, bool] = {}

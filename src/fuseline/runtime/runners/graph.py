@@ -12,7 +12,8 @@ from fuseline.errors import UnsupportedError
 from fuseline.formats.source import Source
 from fuseline.ir.objects import map_leaves
 from fuseline.lower.evaluator import unknown_operators
-from fuseline.lower.lowering import History, lower
+from fuseline.lower.lowering import lower
+from fuseline.lower.replan import History
 from fuseline.ops.microsoft.define import refuse_unhandled
 from fuseline.runtime.arguments import ArgumentReader, as_array, check_against, match_arguments, split_examples
 from fuseline.runtime.compiler import compiling
@@ -21,6 +22,7 @@ from fuseline.runtime.runner import Runner
 from fuseline.runtime.session import Session
 from fuseline.runtime.tensors import is_torch_tensor, row_major, to_torch
 from fuseline.runtime.tracer import Tracer
+from fuseline.trace import Tensor
 
 if TYPE_CHECKING:
     from fuseline.export.examples import Dynamic
@@ -32,9 +34,10 @@ if TYPE_CHECKING:
 class GraphRunner(Runner):
     def __init__(self, source: Source, session: Session, is_whole_call: bool = False) -> None:
         super().__init__(session, source.inputs, source.outputs)
-        refuse_unhandled(graph := source.graph)
-        self._source, self._history = source, (history := History())
-        tracer = Tracer(lambda inputs: (lower(graph, inputs, history), None), source.inputs, session.bounds)
+        graph, history = source.graph, History()
+        refuse_unhandled(graph)
+        self._source, self._history = source, history
+        tracer = Tracer(lambda inputs: (_lower_whole(source, inputs, history), None), source.inputs, session.bounds)
         self.function = Function(session, tracer, is_whole_call)
         self._overriding: dict[frozenset[str], GraphRunner] = {}
         self._host: Host | None = None  # Set once the graph has proved not to be one native call.
@@ -91,7 +94,7 @@ class GraphRunner(Runner):
     def source(self) -> Source:
         return self._source
 
-    def whole_calls(self) -> Collection[VersionKey]:
+    def whole_call_keys(self) -> Collection[VersionKey]:
         return self.session.code.whole_calls
 
     def trace(self, examples: Any, dynamic: Dynamic) -> tuple[Graph, list[str]]:
@@ -106,4 +109,14 @@ class GraphRunner(Runner):
         for port, array in zip(self.inputs, arrays, strict=True):
             check_against(port, array)
         inputs = make_examples(self.inputs, arrays, dynamic, [port.name for port in self.inputs])
-        return trace_for_export(lambda xs: lower(self._source.graph, xs), inputs), [port.name for port in self.outputs]
+        graph = trace_for_export(lambda tensors: _lower_whole(self._source, tensors, History()), inputs)
+        return graph, [port.name for port in self.outputs]
+
+
+def _lower_whole(source: Source, inputs: list[Tensor], history: History) -> list[Tensor]:
+    """An output that declares no type may turn out to be a sequence or an empty optional."""
+    results = lower(source.graph, inputs, history)
+    for port, result in zip(source.outputs, results, strict=True):
+        if not isinstance(result, Tensor):
+            raise UnsupportedError(f"output '{port.name}' is not a tensor")
+    return results

@@ -30,7 +30,7 @@ class Method:
     `whole_calls` has each version that turned out to be all of a call, so that the next can skip the interpreter.
     """
 
-    def __init__(self, module: ModuleHost, owner: ScriptObject, function: ScriptFunction) -> None:
+    def __init__(self, module: LoadedModule, owner: ScriptObject, function: ScriptFunction) -> None:
         self.whole_calls = Function(module.session)
         self._module, self._owner, self.function = module, owner, function
         self._inputs = function.graph.inputs[1:]
@@ -58,7 +58,7 @@ class Method:
         return args
 
     def call(self, inputs: tuple[Any, ...], named_inputs: Mapping[str, Any]) -> Any:
-        module, reader = self._module, ArgumentReader()
+        module, reader, generation = self._module, ArgumentReader(), self.whole_calls.generation
         is_complete = len(inputs) == len(self._ports) and not named_inputs
         args = [self._owner, *self.arguments(inputs, named_inputs, reader)]
         gives_tensors = reader.has_torch or (module.prefers_torch and not reader.has_arrays)
@@ -73,7 +73,7 @@ class Method:
                     if is_torch_tensor(given) and (changed := reshapes.apply(changes, array)) is not array:
                         given.data = to_tensors(changed)
         if version is not None and is_complete and not dtype and (inputs or not module.prefers_torch):
-            self.whole_calls.add(version)
+            self.whole_calls.add(version, generation)
             module.note_whole_call(self, version)
         result = results[0] if len(results) == 1 else tuple(results) or None
         result = result if version is not None else map_leaves(result, module.hand_out)
@@ -85,10 +85,12 @@ class Method:
         return function
 
 
-class ModuleHost:
-    """`stored_method` is the one whose whole calls a file may offer in place of calls of the model.
+class LoadedModule:
+    """A module's source, with the host and the methods that it and its submodules share.
 
-    `as_model` gives what a caller gets for one of the module's objects.
+    stored_method: the root's `forward`, if a warm start may answer with its whole calls without reading the module.
+    as_model: wraps one of the module's objects for a caller.
+    prefers_torch: a call without any array or tensor gives tensors.
     """
 
     def __init__(self, source: ModuleSource, session: Session, prefers_torch: bool = False) -> None:
@@ -106,7 +108,7 @@ class ModuleHost:
         self.host.state.adopt(source.root)
 
     def _forget_whole_calls(self) -> None:
-        for method in self._methods.values():
+        for method in list(self._methods.values()):
             method.whole_calls.clear()
 
     def note_whole_call(self, method: Method, version: Version) -> None:
@@ -128,11 +130,11 @@ class ModuleHost:
 
     def method(self, owner: ScriptObject, name: str) -> Method:
         if (owner, name) not in self._methods:
-            self._methods[owner, name] = Method(self, owner, owner.script_class.methods[name])
+            self._methods.setdefault((owner, name), Method(self, owner, owner.script_class.methods[name]))
         return self._methods[owner, name]
 
     def hand_out(self, value: Item) -> Item:
-        """A leaf as a caller gets it. VersionData code has folded the weights, so a caller never gets their memory."""
+        """A leaf as a caller gets it. Compiled code has folded the weights, so a caller never gets their memory."""
         if isinstance(value, np.ndarray) and self.host.state.is_constant(value):
             return value.copy()
         return self.as_model(value) if isinstance(value, ScriptObject) else value

@@ -17,7 +17,7 @@ from fuseline.lower.state import Slot
 from fuseline.runtime.arguments import ArgumentReader, split_examples
 from fuseline.runtime.model import model_of
 from fuseline.runtime.runner import Runner
-from fuseline.runtime.runners.methods import ModuleHost
+from fuseline.runtime.runners.methods import LoadedModule
 from fuseline.runtime.session import Session
 
 if TYPE_CHECKING:
@@ -25,11 +25,11 @@ if TYPE_CHECKING:
     from fuseline.runtime.code_cache import VersionKey
 
 _CONVERSIONS = ("cpu", "eval", "float", "to")  # As in PyTorch, each changes the model and returns it.
-_SHADOWED = {"inputs", "outputs"}  # `Model` has these too, and must read the module to let it keep its own.
+_SHADOWED = {"inputs", "outputs"}  # A module with one of these stores no whole call, or `Model`'s own would hide it.
 
 
 class ModuleRunner(Runner):
-    def __init__(self, module: ModuleHost, target: ScriptObject) -> None:
+    def __init__(self, module: LoadedModule, target: ScriptObject) -> None:
         is_root = target is module.source.root
         super().__init__(module.session, module.source.inputs * is_root, module.source.outputs * is_root)
         self._module, self._object, constants = module, target, target.script_class.constants
@@ -42,7 +42,7 @@ class ModuleRunner(Runner):
     @classmethod
     def of(cls, source: Source, session: Session, prefers_torch: bool = False) -> ModuleRunner:
         source = source if isinstance(source, ModuleSource) else _as_module(source)
-        module = ModuleHost(source, session, prefers_torch)
+        module = LoadedModule(source, session, prefers_torch)
         module.as_model = lambda target: model_of(cls(module, target))
         runner = cls(module, source.root)
         module.stored_method = runner._forward if _SHADOWED.isdisjoint(runner.names()) else None
@@ -68,7 +68,7 @@ class ModuleRunner(Runner):
         source = self._module.source
         return source if self._object is source.root else ModuleSource.of(self._object)
 
-    def whole_calls(self) -> Collection[VersionKey]:
+    def whole_call_keys(self) -> Collection[VersionKey]:
         if self._object is self._module.source.root and self._module.is_as_loaded:
             return self.session.code.whole_calls
         return {version.key for version in self.function.versions} if _SHADOWED.isdisjoint(self.names()) else ()
@@ -106,6 +106,8 @@ class ModuleRunner(Runner):
     def assign(self, name: str, value: Any) -> bool:
         target = self._object
         if name in target.attributes:
+            if isinstance(target.attributes[name], ScriptObject):
+                raise InputError(f"'{name}' is a submodule or an object, which cannot be replaced. Set its attributes")
             value = ArgumentReader().take(value, target.script_class.attribute_types.get(name, NamedType("Any")), name)
             self._module.host.assign(Slot(target.attributes, name), target, value)
         return name in target.attributes
