@@ -85,7 +85,7 @@ def _states_strides(kind, result):
 def check_call(operator, args, kwargs, *, symbolic=False, positional=False, strides=False, run=interpret):
     """Run one call in PyTorch and in Fuseline, compare results, aliasing and writes, and give PyTorch's result."""
     kind, passed = operator._schema.name, (args, kwargs)
-    if registry.find(kind) is None:
+    if getattr(registry.find(kind), "lower", None) is None:
         raise UnsupportedError(f"{kind} is not supported")
     if positional:  # As TorchScript's IR has them.
         passed = [*args, *(kwargs.get(p.name, p.default_value) for p in operator._schema.arguments[len(args) :])], {}
