@@ -24,6 +24,9 @@ class Target:
     vector_bytes: int
     registers: int
     converts_half: bool  # It has instructions between float16 and float32.
+    # The left operand of its instruction that adds four products of bytes to each lane: "uint8" for x86's VNNI, and
+    # "int8" for Arm's dot product. Without one, pairs of "int16" are multiplied.
+    byte_operand: str = "int16"
     fma_rate: int = 2  # Vector multiply-adds that a core starts in a cycle.
     l2_bytes: int = 512 << 10
     l3_bytes: int = 4 << 20  # What one core can count on in the shared cache, however large that is.
@@ -42,8 +45,12 @@ class Target:
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
 
 LEVELS = ("baseline", "avx2", "avx512")
+VNNI = {"avx2": "avxvnni", "avx512": "avx512vnni"}  # The feature that gives each level its product of bytes.
 _NEEDS = {
     "baseline": ("sse4.2", "ssse3", "popcnt", "cx16"),
     "avx2": ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"),
@@ -57,7 +64,7 @@ def generic_target(level: str, triple: str) -> Target:
         return Target("baseline", triple, "generic", "", vector_bytes=16, registers=32, converts_half=True)
     rank = LEVELS.index(level)
     registers, fma_rate = 32 if level == "avx512" else 16, 1 if level == "baseline" else 2
-    return Target(level, triple, f"x86-64-v{rank + 2}", "", 16 << rank, registers, rank > 0, fma_rate)
+    return Target(level, triple, f"x86-64-v{rank + 2}", "", 16 << rank, registers, rank > 0, fma_rate=fma_rate)
 
 
 def host_levels() -> list[str]:
@@ -90,6 +97,10 @@ def _host_target(cap: str) -> Target:
     target = generic_target(cap if cap in levels else levels[-1], llvm.get_process_triple())
     l3_bytes = min(system.cache_bytes(3) or target.l3_bytes, target.l3_bytes)
     target = replace(target, l2_bytes=system.cache_bytes(2) or target.l2_bytes, l3_bytes=l3_bytes)
+    features = llvm.get_host_cpu_features()
+    if not target.is_x86:
+        return replace(target, features="+dotprod", byte_operand="int8") if features.get("dotprod") else target
     if target.level != levels[-1] or target.level == "baseline":
         return target
-    return replace(target, cpu=llvm.get_host_cpu_name(), features=llvm.get_host_cpu_features().flatten())
+    byte_operand = "uint8" if features.get(VNNI[target.level]) else target.byte_operand
+    return replace(target, cpu=llvm.get_host_cpu_name(), features=features.flatten(), byte_operand=byte_operand)

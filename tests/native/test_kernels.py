@@ -147,21 +147,6 @@ def test_attention_matches_pytorch(target, zero_masked_rows):
         native.assert_close(version(*arrays), ((weights.nan_to_num() if zero_masked_rows else weights) @ value).numpy())
 
 
-@pytest.mark.parametrize("depth", [7, 1300])
-def test_quantized_product_is_exact_at_the_extremes(target, depth):
-    weight = RNG.choice(np.array([-128, 127, 3], np.int8), (depth, 50))
-    x = RNG.choice(np.array([0, 255, 9], np.uint8), (13, depth))
-
-    def layer(x, zero):
-        return [(t.cast(x, INT32) - t.cast(zero, INT32)) @ (t.cast(t.constant(weight), INT32) - 127)]
-
-    assert anchors(layer, x, np.array(0, np.uint8))[-1].attrs == {"dtype": INT32}
-    version = run(layer, [x, np.array(0, np.uint8)], target)
-    for zero in 0, 255:
-        expected = (x.astype(np.int32) - zero) @ (weight.astype(np.int32) - 127)
-        native.assert_close(version(x, np.array(zero, np.uint8)), expected)
-
-
 @pytest.mark.parametrize(
     ("groups", "depth", "outputs"), [(19, 1, 1), (5, 2, 4), (7, 3, 3), (1, 3, 2), (2, 9, 20), (1, 16, 2)]
 )

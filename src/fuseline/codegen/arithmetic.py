@@ -5,6 +5,8 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from fuseline.codegen import halves, math
 from fuseline.codegen.math.floats import at_least, at_most, from_bits, magnitude, to_bits
 from fuseline.codegen.registers import Register
@@ -43,6 +45,17 @@ def bitcast(x: Register, source: DType, target: DType) -> Register:
     if target in halves.HALVES:
         return halves.widen(x.code.bitcast(bits, UINT16), target)
     return x.code.bitcast(bits, target)
+
+
+def quantize(x: Register, scale: Register, zero: Register) -> Register:
+    """`fsl::quantize`. The dtype of `zero` is the result's."""
+    code, limits = x.code, np.iinfo(zero.dtype)
+    offset = code.convert(zero, INT32) if zero.literal is None else code.constant(zero.literal, INT32)
+    steps, shift = x if scale.literal == 1 else x / scale, code.convert(offset, FLOAT32)
+    steps = code.select(steps > limits.min - shift, steps, limits.min - shift)
+    steps = code.select(steps < limits.max - shift, steps, limits.max - shift)
+    # Adding 1.5 * 2**23 rounds to a whole number, which is then the sum's low bits.
+    return code.convert(code.bitcast(steps + 1.5 * 2**23, INT32) + offset, zero.dtype)
 
 
 def _round_to_odd(x: Register) -> Register:

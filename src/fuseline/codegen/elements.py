@@ -71,6 +71,8 @@ class Elements:
         operands = self._operands(node, index, site)
         if name in ("cast", "bitcast"):
             return (arithmetic.cast if name == "cast" else arithmetic.bitcast)(operands[0], node.inputs[0].dtype, dtype)
+        if name == "quantize":
+            return arithmetic.quantize(*operands)
         return math.gelu(operands[0]) if name == "gelu" else arithmetic.apply(name, operands)
 
     def _constant(self, node: Node, index: Index, site: VectorSite) -> Register:

@@ -154,8 +154,13 @@ class Frame:
             yield tuple(self.named(digit, size) for digit, size in zip(digits, grid, strict=True))
 
     @contextmanager
-    def on_change(self, key: Dim) -> Iterator[None]:
-        """Run only for a call's first unit, and for those whose `key` differs from the one before."""
+    def on_change(self, key: Dim, thread_word: Register | None = None) -> Iterator[None]:
+        """Run only for units whose `key` differs from the one before, in this call or else on this thread."""
+        if thread_word is not None:
+            with self.code.when((self.sizes(key) + 1).ne(memory.read_word(thread_word, 0))):
+                memory.write_word(thread_word, 0, self.sizes(key) + 1)
+                yield
+            return
         with self.code.outside(0):
             previous = self.code.variable(-1)
         with self.code.when(self.sizes(key).ne(previous.get())):

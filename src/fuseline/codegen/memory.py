@@ -62,10 +62,10 @@ def load(
     operands = [pointer] if mask is None else [pointer, mask]
     bits = code.pure(text, stored, lanes, *operands, weight=weight) if constant else code.effect(text, stored, lanes)
     # LLVM 22 folds a masked load into a user with the same mask, and may later split it off again without the mask.
-    return _decode(_fenced(bits) if mask is not None and code.target.level == "avx512" else bits, dtype)
+    return _decode(fenced(bits) if mask is not None and code.target.level == "avx512" else bits, dtype)
 
 
-def _fenced(x: Register) -> Register:
+def fenced(x: Register) -> Register:
     """The same bits, which LLVM cannot trace to their source. It is no instruction."""
     code = x.code
     floats = code.bitcast(x, FLOAT32)
@@ -82,7 +82,7 @@ def _hidden(mask: Register, dtype: DType) -> Register:
     code = mask.code
     if code.target.level != "avx2" or dtype.itemsize < 4 or mask.lanes * dtype.itemsize <= _AVX2_BYTES:
         return mask
-    return _fenced(code.select(mask, -1, 0, INT64 if dtype.itemsize == WORD else INT32)) < 0
+    return fenced(code.select(mask, -1, 0, INT64 if dtype.itemsize == WORD else INT32)) < 0
 
 
 def load_strided(

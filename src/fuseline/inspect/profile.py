@@ -15,6 +15,7 @@ from fuseline.cpu.probes import CpuProbes
 from fuseline.ir import dims
 from fuseline.ir.graph import Graph, Node
 from fuseline.ops.composites.winograd import TILE
+from fuseline.passes.groups import CONVOLUTIONS
 from fuseline.prims.define import Array
 from fuseline.runtime.compiler import place_weights
 from fuseline.runtime.session import Session
@@ -62,7 +63,7 @@ def _describe(group: Node, seconds: float, runs: float) -> KernelTime:
 def sources_of(body: Graph) -> tuple[str, ...]:
     """The source operators that were fused into a kernel. One that gave it several convolutions has their count."""
     nodes = [node for node in body.nodes if node.origin.operator and node.kind != "fsl::constant"]
-    counts = collections.Counter(node.origin.operator for node in nodes if node.kind == "fsl::conv")
+    counts = collections.Counter(node.origin.operator for node in nodes if node.kind in CONVOLUTIONS)
     operators = dict.fromkeys(node.origin.operator for node in nodes)
     return tuple(f"{operator} ({counts[operator]})" if counts[operator] > 1 else operator for operator in operators)
 
@@ -74,6 +75,6 @@ def _flops(node: Node) -> float:
     if node.kind == "fsl::winograd_conv":
         tiles = result[0] * math.prod(math.ceil(length / TILE) for length in result[1:3])
         return 2 * tiles * math.prod(operands[1])
-    if node.kind == "fsl::conv":
+    if node.kind in CONVOLUTIONS:
         return 2 * math.prod(result) * math.prod(operands[1][:-1])
-    return 2 * math.prod(result) * operands[0][-1] if node.kind == "fsl::matmul" else 0
+    return 2 * math.prod(result) * operands[0][-1] if node.kind in ("fsl::matmul", "fsl::byte_matmul") else 0

@@ -65,7 +65,7 @@ def _fuse_block(block: Block, kernels: KernelSet) -> None:
 def _epilogue(anchor: Node, order: dict[Node, int], claimed: set[Node], kernels: KernelSet) -> list[Node]:
     """`anchor` and the longest run of its users that has one result and keeps one element for each of the anchor's."""
     moves: dict[Value, tuple[Node, ...]] = {anchor.output: ()}
-    chain, length, open_uses = [anchor], 1, 0
+    chain, length, narrow, open_uses = [anchor], 1, 0, 0
     pending: list[tuple[int, Node]] = []
     while len(chain) < MOST_NODES // 2:
         users = [use.node for use in chain[-1].output.uses]
@@ -77,6 +77,8 @@ def _epilogue(anchor: Node, order: dict[Node, int], claimed: set[Node], kernels:
                 heapq.heappush(pending, (order[user], user))
         _, node = heapq.heappop(pending)
         inside = [value for value in node.inputs if value in moves]
+        if node in claimed:  # The other kernel can dequantise this result itself, so it is stored as bytes.
+            length = narrow or length
         if node in claimed or not kernels.is_inlined(node):
             break
         if len({moves[value] for value in inside}) > 1 or not _follows(node, inside):
@@ -85,6 +87,7 @@ def _epilogue(anchor: Node, order: dict[Node, int], claimed: set[Node], kernels:
         chain.append(node)
         open_uses -= len(inside)
         length = length if open_uses else len(chain)
+        narrow = length if node.kind == "fsl::quantize" else narrow
     return chain[:length]
 
 

@@ -8,7 +8,8 @@ from fuseline.passes.backend import Absorbs, KernelSet
 from fuseline.prims.elementwise import ELEMENTWISE
 
 FUSED = "fsl::fused"
-POINTWISE = frozenset(ELEMENTWISE | {"fsl::gelu"})
+POINTWISE = frozenset(ELEMENTWISE | {"fsl::gelu", "fsl::quantize"})
+CONVOLUTIONS: tuple[str, ...] = ("fsl::conv", "fsl::byte_conv")
 
 
 def anchor_of(body: Graph, kernels: KernelSet) -> Node:

@@ -6,43 +6,41 @@ import numpy as np
 
 from fuseline.ir.dims import Dim, Shape
 from fuseline.ir.graph import Value
-from fuseline.ir.types import BOOL, INT16, INT32, DType, TensorType
+from fuseline.ir.types import BOOL, TensorType
 from fuseline.prims import movement
 from fuseline.prims.define import Array, common_dtype, common_shape, expect, primitive
 from fuseline.prims.elementwise import widen
 from fuseline.prims.movement import Sizes
 
 
-def _matmul_type(a: Value, b: Value, dtype: DType | None = None) -> TensorType:
+def _matmul_type(a: Value, b: Value) -> TensorType:
     fits = min(len(a.shape), len(b.shape)) >= 2 and a.shape[-1] == b.shape[-2] and a.dtype != BOOL
     expect(fits, f"cannot multiply {a.dtype} matrices of shapes {a.shape} and {b.shape}")
-    expect(dtype is None or (common_dtype(a, b), dtype) == (INT16, INT32), f"cannot sum {a.dtype} as {dtype}")
-    return TensorType(
-        dtype or common_dtype(a, b), (*common_shape(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
-    )
+    return TensorType(common_dtype(a, b), (*common_shape(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]))
 
 
 @primitive("matmul", _matmul_type)
-def matmul(a: Array, b: Array, dtype: DType | None = None) -> Array:
-    """Leading axes broadcast. A `dtype` of int32 sums the products of int16 operands without wrapping them."""
-    return np.asarray(np.matmul(widen(a), widen(b), dtype=dtype), dtype or a.dtype)
+def matmul(a: Array, b: Array) -> Array:
+    """Leading axes broadcast."""
+    return np.asarray(np.matmul(widen(a), widen(b)), a.dtype)
 
 
 def window_count(size: Dim, kernel: Dim, stride: int, dilation: int, padding: Dim) -> Dim:
     return (size + padding - dilation * (kernel - 1) - 1) // stride + 1
 
 
-def _conv_type(
-    x: Value, weight: Value, strides: Sizes, dilations: Sizes, before: Shape, after: Shape, groups: int
-) -> TensorType:
-    fits = len(x.shape) == len(weight.shape) == len(strides) + 2 and x.shape[-1] == weight.shape[-2] * groups
-    expect(fits and weight.shape[-1] % groups == 0, f"cannot convolve {x.shape} with {weight.shape} in {groups} groups")
+def conv_shape(
+    x: Shape, weight: Shape, strides: Sizes, dilations: Sizes, before: Shape, after: Shape, groups: int
+) -> Shape:
+    fits = len(x) == len(weight) == len(strides) + 2 and x[-1] == weight[-2] * groups
+    expect(fits and weight[-1] % groups == 0, f"cannot convolve {x} with {weight} in {groups} groups")
     paddings = [low + high for low, high in zip(before, after, strict=True)]
-    counts = map(window_count, x.shape[1:-1], weight.shape, strides, dilations, paddings)
-    return TensorType(common_dtype(x, weight), (x.shape[0], *counts, weight.shape[-1]))
+    return x[0], *map(window_count, x[1:-1], weight, strides, dilations, paddings), weight[-1]
 
 
-@primitive("conv", _conv_type)
+@primitive(
+    "conv", lambda x, weight, **attrs: TensorType(common_dtype(x, weight), conv_shape(x.shape, weight.shape, **attrs))
+)
 def conv(x: Array, weight: Array, strides: Sizes, dilations: Sizes, before: Sizes, after: Sizes, groups: int) -> Array:
     """Channels last: `x` is (batch, *spatial, in) and `weight` is (*kernel, in / groups, out). Padding is zeros."""
     *kernel, depth, channels = weight.shape

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 from fuseline.ir import dims, registry
-from fuseline.ir.graph import Block, Graph
-from fuseline.ir.types import TensorType
+from fuseline.ir.graph import Block, Graph, Node
+from fuseline.ir.types import TensorType, Type
 from fuseline.prims.define import Array
 from fuseline.prims.interpreter import interpret
 from fuseline.trace.context import Trace, current
@@ -21,14 +21,10 @@ def as_list(results: Tensor | Sequence[Tensor]) -> list[Tensor]:
     return [results] if isinstance(results, Tensor) else list(results)
 
 
-def composite(definition: Definition) -> Definition:
-    """Make calls to `definition` give one `fsl::` node of its name.
-
-    Tensors go by position, and only trailing ones may be None. Attributes go by keyword and have no default but
-    None, so that a node states all that it has. Where a result's shape uses a symbol that the definition binds, it is
-    inlined instead.
-    """
-    kind = f"fsl::{definition.__name__}"
+def register(
+    definition: Callable[..., Any], name: str = "", infer: Callable[[Node], Sequence[Type]] | None = None
+) -> str:
+    """Make `definition` the meaning of a kind of node, and give that kind. With `infer`, `emit` can make one."""
 
     def reference(*arrays: Array, **attrs: Any) -> list[Array]:
         graph = Graph()
@@ -36,6 +32,19 @@ def composite(definition: Definition) -> Definition:
         with Trace(graph):
             graph.outputs = [x.value for x in as_list(definition(*inputs, **attrs))]
         return interpret(graph, arrays)
+
+    kind = f"fsl::{name or definition.__name__}"
+    return registry.register(registry.Operator(kind, infer=infer, evaluate=reference, lower=definition)).kind
+
+
+def composite(definition: Definition) -> Definition:
+    """Make calls to `definition` give one `fsl::` node of its name.
+
+    Tensors go by position, and only trailing ones may be None. Attributes go by keyword and have no default but
+    None, so that a node states all that it has. Where a result's shape uses a symbol that the definition binds, it is
+    inlined instead.
+    """
+    kind = register(definition)
 
     @functools.wraps(definition)
     def call(*operands: Tensor | None, **attrs: Any) -> Any:
@@ -55,5 +64,4 @@ def composite(definition: Definition) -> Definition:
         node = trace.insert(kind, [x.value for x in tensors], [x.value.type for x in as_list(sample)], attrs)
         return Tensor(node.output) if isinstance(sample, Tensor) else tuple(map(Tensor, node.outputs))
 
-    registry.register(registry.Operator(kind, evaluate=reference, lower=definition))
     return cast(Definition, call)

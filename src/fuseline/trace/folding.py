@@ -21,14 +21,14 @@ from fuseline.prims.movement import VIEWS
 from fuseline.prims.sources import constant_of
 
 SMALL = 64  # Elements. A tensor of sizes has about as many as a shape has axes.
-_SOURCES = ("fsl::constant", "fsl::entropy")
+_NEVER_FOLDED = ("fsl::constant", "fsl::entropy", "fsl::dequantize")  # A quantised weight stays so for its kernel.
 _MOVES = VIEWS | {"fsl::concat", "fsl::pad", "fsl::update"}
 _EXACT = (BOOL, INT32, INT64)  # Sizes do not wrap in these.
 
 
 def fold(node: Node) -> Node | None:
     """A constant or `fsl::dims` node with the same result as `node`, where that can be had now."""
-    if len(node.outputs) != 1 or node.kind in _SOURCES or node.blocks or node.subgraph or not is_static(node):
+    if len(node.outputs) != 1 or node.kind in _NEVER_FOLDED or node.blocks or node.subgraph or not is_static(node):
         return None
     arrays = [array for value in node.inputs if (array := constant_of(value)) is not None]
     if len(arrays) == len(node.inputs):

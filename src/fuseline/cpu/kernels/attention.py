@@ -12,7 +12,8 @@ from fuseline.codegen.frame import Frame, VectorSite
 from fuseline.codegen.registers import Register
 from fuseline.codegen.sums import is_long, precise_sum
 from fuseline.cpu.kernels import epilogue
-from fuseline.cpu.kernels.contraction import pack_panel, row_or_zeros
+from fuseline.cpu.kernels.contraction import pack_panel
+from fuseline.cpu.kernels.products import row_or_zeros
 from fuseline.cpu.kernels.tile import Operands, RowSplit, add_to_totals, choose_tile, multiply
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim

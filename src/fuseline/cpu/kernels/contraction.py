@@ -7,8 +7,8 @@ the kernel, through a table of pointers; a tap that falls in the padding points 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -21,9 +21,11 @@ from fuseline.codegen.sums import is_long
 from fuseline.cpu import cost
 from fuseline.cpu.kernel_cache import KernelFrame
 from fuseline.cpu.kernels import epilogue
+from fuseline.cpu.kernels.blocks import Blocks, even_step
+from fuseline.cpu.kernels.products import product_of, row_or_zeros
 from fuseline.cpu.kernels.tile import Operands, RowSplit, Tile, add_to_totals, choose_tile, multiply
 from fuseline.ir import dims
-from fuseline.ir.dims import Dim, Shape, likely
+from fuseline.ir.dims import Dim, likely
 from fuseline.ir.graph import Node, Value
 from fuseline.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT64, DType
 from fuseline.passes.backend import Absorbs, KernelSpec
@@ -33,105 +35,8 @@ from fuseline.prims.indices import Index
 from fuseline.target import Target
 
 _CHUNK_BYTES = 48 * 1024  # This much of a panel is multiplied with all of a block's rows before more is read.
-_BLOCK_SHARE_OF_L2 = 0.25
-_LEAST_BLOCK_TILES, _MOST_BLOCK_TILES = 4, 36
-_FEW_PANELS = 4  # With fewer panels than this for each thread, one panel more or less unbalances the threads.
 _PREFETCH_FROM_BYTES = 64 * 1024
 _FEW_ROWS = 24  # With more, a product is bound by arithmetic, and widening weights in the tile only adds to that.
-_MOST_ALTERNATING = 4  # Alternating sweeps help until a thread's weights are this many times its L2 cache.
-
-
-@dataclass(frozen=True)
-class Product:
-    """`result[batch, row, n]` sums `left[batch, row, tap][k] * right[batch, tap * run + k, n]` over tap and k."""
-
-    batch: Shape
-    rows: Shape
-    columns: Dim
-    taps: tuple[int, ...]
-    run: Dim
-    left: Callable[[Index, Index, Index], tuple[Index, list[Dim]]]  # A run's start, and when it is not padding.
-    right: Callable[[Index, Dim, Dim], Index]
-    result: Callable[[Index, Index, Dim], Index]
-    matrix: Callable[[Index], Dim]  # Which of a packed right operand's matrices a batch uses.
-    row_footprint: Dim  # Elements of the left operand that one more row touches.
-    batch_rank: int = 0
-    groups: int = 1
-
-
-def _matmul_product(node: Node) -> Product:
-    (a, b), shape = node.inputs, node.output.shape
-    run = a.shape[-1] * a.dtype.itemsize // node.output.dtype.itemsize  # A pair of int16 goes as one int32.
-    # Trailing batch axes along which the right operand repeats are just more rows.
-    right_batch = (1,) * (len(shape) - len(b.shape)) + b.shape[:-2]
-    split = max((axis + 1 for axis, size in enumerate(right_batch) if size != 1), default=0)
-
-    def right_matrix(batch: Index) -> Index:
-        return indices.broadcast_index((*batch, *[0] * (len(right_batch) - split)), b.shape[:-2])
-
-    return Product(
-        batch=shape[:split],
-        rows=shape[split:-1],
-        columns=shape[-1],
-        taps=(),
-        run=run,
-        left=lambda batch, row, tap: (indices.broadcast_index((*batch, *row, 0), a.shape), []),
-        right=lambda batch, k, column: (*right_matrix(batch), k, column),
-        result=lambda batch, row, column: (*batch, *row, column),
-        matrix=lambda batch: indices.linearize(right_matrix(batch), b.shape[:-2]),
-        row_footprint=run,
-        batch_rank=len(b.shape) - 2,
-    )
-
-
-def tap_source(node: Node, pixel: Index, tap: Index, shift: int = 0) -> tuple[Index, list[Dim]]:
-    """The input position that a convolution's `tap` reads for an output `pixel`, and when that is not padding.
-
-    `shift` moves it along the last axis.
-    """
-    attrs, position, inside = node.attrs, list[Dim](), list[Dim]()
-    for axis, size in enumerate(node.inputs[0].shape[1:-1]):
-        before, after = attrs["before"][axis], attrs["after"][axis]
-        position.append(pixel[axis] * attrs["strides"][axis] + tap[axis] * attrs["dilations"][axis] - before)
-        position[-1] += shift * (axis == len(pixel) - 1)
-        inside += [dims.at_most(0, position[-1])] * (before != 0) + [dims.less(position[-1], size)] * (after != 0)
-    return tuple(position), [condition for condition in inside if condition != 1]
-
-
-def row_or_zeros(frame: Frame, x: Value, index: Index, inside: Sequence[Dim], length: Dim) -> Register:
-    """The address of the element of `x` at `index` if the conditions `inside` hold, and else of `length` zeros."""
-    source, offset = indices.locate(x, index)
-    pointer = frame.sizes.address(frame.pointer(source), offset, x.dtype)
-    mask = frame.mask(VectorSite().guarded(*dict.fromkeys(inside)), 1)
-    if mask is None:
-        return pointer
-    return frame.code.select(mask, pointer, memory.zeros(frame.code, likely(length) * x.dtype.itemsize))
-
-
-def _conv_product(node: Node) -> Product:
-    (x, weight), attrs, groups = node.inputs, node.attrs, node.attrs["groups"]
-    *kernel, depth, channels = map(dims.nominal, weight.shape)
-    # Without padding between them, the taps of one kernel row are one contiguous run.
-    unbroken = attrs["before"][-1] == attrs["after"][-1] == 0 and attrs["dilations"][-1] == groups == 1
-    joined = kernel[-1] if unbroken and indices.stride_of(x, -2) == depth else 1
-
-    def left(batch: Index, row: Index, tap: Index) -> tuple[Index, list[Dim]]:
-        position, inside = tap_source(node, row[1:], tap)
-        return (row[0], *position, batch[0] * depth), inside
-
-    return Product(
-        batch=(groups,),
-        rows=node.output.shape[:-1],
-        columns=channels // groups,
-        taps=(*kernel[:-1], kernel[-1] // joined),
-        run=depth * joined,
-        left=left,
-        right=lambda batch, k, n: (*indices.delinearize(k, (*kernel, depth)), batch[0] * (channels // groups) + n),
-        result=lambda batch, row, column: (*row, batch[0] * (channels // groups) + column),
-        matrix=lambda batch: batch[0],
-        row_footprint=depth * math.prod(map(min, kernel, attrs["strides"])),
-        groups=groups,
-    )
 
 
 def pack_panel(
@@ -178,19 +83,12 @@ def pack_panel(
         epilogue.over_panel(frame, tile, panel, columns, depth, copy)
 
 
-def _even_step(total: Dim, most: int, multiple: int = 1) -> int:
-    """A step of at most about `most` that cuts `total` into equal pieces."""
-    if not isinstance(total, int):
-        return most
-    return math.ceil(total / math.ceil(total / most) / multiple) * multiple
-
-
 class _Contraction:
     """A unit of work is one block of rows times one panel."""
 
     def __init__(self, frame: Frame, node: Node, stored: DType | None, threads: int) -> None:
         self.frame, self.node, self.is_packed = frame, node, stored is not None
-        self.product = product = _conv_product(node) if node.kind == "fsl::conv" else _matmul_product(node)
+        self.product = product = product_of(node)
         self.taps = math.prod(product.taps)
         self.depth = self.taps * product.run
         may_fold = self.is_packed and product.run % 2 == 0 and likely(self.depth) >= cost.LEAST_FOLDED_DEPTH
@@ -203,83 +101,31 @@ class _Contraction:
         self.wide_split = RowSplit(self.split.total, replace(tile, stored=tile.dtype), least=_FEW_ROWS + 1)
 
         chunk = _CHUNK_BYTES // (tile if self.is_widened == 0 else self.wide_split.tile).row_bytes
-        self.run_step = _even_step(product.run, chunk, tile.unroll)
-        self.tap_step = _even_step(self.taps, max(chunk // self.run_step, 1))
+        self.run_step = even_step(product.run, chunk, tile.unroll)
+        self.tap_step = even_step(self.taps, max(chunk // self.run_step, 1))
         self.weight_bytes = self.panels * self.depth * tile.row_bytes
-        self._divide_among(threads)
+        row_bytes = product.row_footprint * tile.dtype.itemsize
+        sharing = 1 if self.is_widened == 0 else 2  # A block's tiles share the cost of widening.
+        self.blocks = Blocks(frame, product, self.split, row_bytes, self.weight_bytes, threads, self.is_packed, sharing)
 
-        self.table = frame.scratch(self.most_tiles * self.taps * tile.rows, INT64)
-        self.sums = frame.scratch(self.most_tiles * tile.rows * tile.width, tile.dtype)
+        self.table = frame.scratch(self.blocks.most_tiles * self.taps * tile.rows, INT64)
+        self.sums = frame.scratch(self.blocks.most_tiles * tile.rows * tile.width, tile.dtype)
         self.is_long = is_long(self.depth, tile.dtype)  # Each chunk is then summed afresh, and added to `totals`.
         if self.is_long != 0:
-            self.totals = frame.scratch(self.most_tiles * tile.rows * tile.width, FLOAT64)
+            self.totals = frame.scratch(self.blocks.most_tiles * tile.rows * tile.width, FLOAT64)
         if not self.is_packed or self.is_widened != 0:
             self.packed = frame.scratch(self.tap_step * self.run_step * tile.width, tile.dtype)
 
-    def _divide_among(self, threads: int) -> None:
-        """Lay out the units. Every choice is a condition on the sizes, so symbolic ones are settled at each call."""
-        product, target, tiles = self.product, self.frame.target, self.split.tiles
-        row_bytes = product.row_footprint * self.tile.dtype.itemsize
-        fitting = int(target.l2_bytes * _BLOCK_SHARE_OF_L2) // (likely(row_bytes) * self.tile.rows)
-        fewest = _LEAST_BLOCK_TILES * (1 if self.is_widened == 0 else 2)  # A block's tiles share the cost of widening.
-        self.most_tiles = _even_step(tiles, min(max(fitting, fewest), _MOST_BLOCK_TILES))
-
-        keeps_rows, across = self._keeps_rows(row_bytes, threads), dims.product(product.batch) * self.panels
-        is_uneven = dims.less(0, across % threads) * dims.less(across, _FEW_PANELS * threads)
-        is_balanced = dims.maximum(keeps_rows, is_uneven)  # Each thread then gets as many blocks as the others.
-        blocks = dims.minimum(dims.ceil_divide(dims.ceil_divide(tiles, self.most_tiles), threads) * threads, tiles)
-        self.block_tiles = dims.choose(is_balanced, dims.ceil_divide(tiles, dims.maximum(blocks, 1)), self.most_tiles)
-        self.blocks = dims.ceil_divide(tiles, dims.maximum(self.block_tiles, 1))
-
-        # Threads take consecutive units. They divide whichever operand is larger, and each reads all of the other.
-        # A strip of the weights stays in the last cache while every block of rows passes it.
-        outweighs = dims.less(self.split.total * row_bytes, self.weight_bytes) if isinstance(self.panels, int) else 0
-        by_columns, share = outweighs * (1 - keeps_rows), likely(self.weight_bytes) / threads
-        self.strips = dims.maximum(by_columns * threads * math.ceil(share / target.l3_bytes), 1)
-        self.strip_panels = dims.ceil_divide(self.panels, self.strips)
-        self.units = dims.product(product.batch) * self.strips * self.blocks * self.strip_panels
-
-        # In a loop, weights that just overflow the cache would all be evicted before their next use. Every other
-        # iteration therefore takes the panels last first, and starts with those that are still there.
-        self.backwards: Dim = 0
-        if self.is_packed and by_columns != 0 and 0.5 < share / target.l2_bytes <= _MOST_ALTERNATING:
-            is_odd = self.frame.symbol(self.frame.argument("iteration", INT64) & 1, 2)
-            self.backwards = self.frame.named(is_odd * by_columns, 2)
-
-    def _keeps_rows(self, row_bytes: Dim, threads: int) -> Dim:
-        """The condition for dividing by rows: each thread reads all the weights, and keeps its rows in its cache."""
-        if not self.is_packed or threads == 1 or likely(self.weight_bytes) > self.frame.target.l2_bytes:
-            return 0
-        # Divided by columns, a thread reads every row, and its share of the result goes to another core and back.
-        moved = row_bytes + 2 * self.product.columns * self.tile.dtype.itemsize // threads
-        return dims.at_most(2 * threads, self.split.tiles) * dims.at_most(self.weight_bytes, self.split.total * moved)
-
     def emit(self) -> None:
-        frame, product = self.frame, self.product
-        strips, blocks, strip_panels = map(frame.named, (self.strips, self.blocks, self.strip_panels))
-        block_tiles = frame.named(self.block_tiles)
-        with frame.units((*product.batch, strips, blocks, strip_panels)) as (*batch, strip, block, place):
-            first = block * block_tiles
-            tiles = frame.named(dims.minimum(self.split.tiles - first, block_tiles), self.most_tiles + 1)
-            with frame.on_change(indices.linearize((*batch, block), (*product.batch, blocks))):
-                self._fill_table(tuple(batch), first, tiles)
-            panel = strip * strip_panels + place + self.backwards * (strip_panels - 1 - 2 * place)
-            with frame.when(dims.less(panel, self.panels)):
-                self._multiply_panel(tuple(batch), first, tiles, frame.named(panel, self.panels))
-
-    def _tile_rows(self, number: Dim) -> tuple[Dim, Dim]:
-        split = self.split
-        return self.frame.named(split.start(number), split.total), self.frame.named(split.height(number))
-
-    def _row_index(self, row: Dim) -> Index:
-        return indices.delinearize(self.frame.named(row, self.split.total), self.product.rows)
+        with self.blocks.units(self._fill_table) as (batch, first, tiles, panel):
+            self._multiply_panel(batch, first, tiles, panel)
 
     def _fill_table(self, batch: Index, first: Dim, tiles: Dim) -> None:
         frame, product, tile = self.frame, self.product, self.tile
         with frame.loop(tiles) as number:
-            start, height = self._tile_rows(first + number)
+            start, height = self.blocks.tile_rows(first + number)
             with frame.loop(height) as row:
-                row_index = self._row_index(start + row)
+                row_index = self.blocks.row_index(start + row)
                 with frame.nest(product.taps) as tap:
                     pointer = row_or_zeros(
                         frame, self.node.inputs[0], *product.left(batch, row_index, tap), product.run
@@ -304,9 +150,9 @@ class _Contraction:
             # While this chunk is multiplied, each tile prefetches its share of the next one.
             stride = frame.named(dims.ceil_divide(tile.unroll * tile.row_bytes, tiles))
             is_last = dims.equal(tap_chunk + run_chunk + 2, sum(chunks))
-            following = (taps * run - self.backwards * is_last * 2 * self.depth) * tile.row_bytes
+            following = (taps * run - self.blocks.backwards * is_last * 2 * self.depth) * tile.row_bytes
             with frame.loop(tiles) as number:
-                start, height = self._tile_rows(first + number)
+                start, height = self.blocks.tile_rows(first + number)
                 place = (number if chunks != (1, 1) else 0) * tile.rows * tile.width
                 sums, is_later = sizes.address(self.sums, place, tile.dtype), dims.less(0, tap_chunk + run_chunk)
                 operands = Operands(
@@ -332,14 +178,14 @@ class _Contraction:
                         totals = sizes.address(self.totals, place, FLOAT64)
                         add_to_totals(tile, sums, totals, sizes(height), sizes.condition(is_later))
                 with frame.when(is_last):
-                    self._finish(batch, start, height, panel, sums)
+                    self.blocks.finish(self.node, batch, start, height, panel, sums)
 
     def _chunk(self, batch: Index, panel: Dim, start: Dim, depth: Dim) -> Register:
         frame, product, tile, right = self.frame, self.product, self.tile, self.node.inputs[1]
         if self.is_packed:
             packed = frame.pointer(right, tile.packing(product.batch_rank, product.groups))
             row = (product.matrix(batch) * self.panels + panel) * self.depth + start
-            return frame.sizes.address(packed, row * tile.width, tile.loaded)
+            return frame.sizes.address(packed, row * tile.width, tile.stored)
 
         def element(row: Dim, column: Dim) -> Index:
             return product.right(batch, start + row if transposed else frame.named(start + row, self.depth), column)
@@ -361,21 +207,9 @@ class _Contraction:
         if not self.is_packed or likely(self.weight_bytes) < _PREFETCH_FROM_BYTES or height <= 2:
             return 0
         tiles = 1 if 2 * height <= self.tile.rows else 3  # A guess: a short tile is usually alone in its block.
-        if isinstance(self.block_tiles, int) and isinstance(self.blocks, int):
-            tiles = self.block_tiles
+        if isinstance(self.blocks.block_tiles, int) and isinstance(self.blocks.count, int):
+            tiles = self.blocks.block_tiles
         return math.ceil(self.tile.unroll * self.tile.row_bytes / LINE / tiles)
-
-    def _finish(self, batch: Index, start: Dim, height: Dim, panel: Dim, sums: Register) -> None:
-        frame, tile = self.frame, self.tile
-
-        def finish(row: Dim, place: Dim, column: Dim, site: VectorSite) -> None:
-            result = memory.load(
-                frame.sizes.address(sums, row * tile.width + place, tile.dtype), tile.dtype, tile.lanes
-            )
-            index = self.product.result(batch, self._row_index(start + row), column)
-            epilogue.finish(frame, self.node, index, site, result)
-
-        epilogue.over_panel(frame, tile, panel, self.product.columns, height, finish)
 
 
 def _emit(frame: KernelFrame, node: Node) -> tuple[Dim, Dim]:
@@ -384,7 +218,7 @@ def _emit(frame: KernelFrame, node: Node) -> tuple[Dim, Dim]:
     product, tile = contraction.product, contraction.tile
     # A few rows take as long as four, since loading the weights is then what bounds them.
     steps = dims.product(product.batch) * dims.maximum(contraction.split.total, 4) * contraction.panels * tile.vectors
-    return contraction.units, steps * (contraction.depth + 8) // 2
+    return contraction.blocks.unit_count, steps * (contraction.depth + 8) // 2
 
 
 def _cycles(node: Node, target: Target) -> float:
@@ -410,7 +244,7 @@ def _weight_storage(node: Node, constants: Mapping[Value, Array]) -> DType | Non
 
 
 def _is_exact(weight: Array, dtype: DType) -> bool:
-    # In pieces, so that an ordinary weight is transposed down at once and a large one is never copied whole.
+    # In pieces, so that an ordinary weight is turned down at once and a large one is never copied whole.
     with np.errstate(all="ignore"):
         pieces = np.nditer(weight, ["external_loop", "buffered"], buffersize=1 << 16)
         return all(np.array_equal(np.asarray(piece).astype(dtype).astype(FLOAT32), piece) for piece in pieces)

@@ -2,6 +2,8 @@
 
 Channels lie across the lanes, and a tile of neighbouring pixels share their loads. Where a group has several channels,
 a shuffle hands each lane the inputs of its own group.
+
+Bytes are multiplied in float32, where a sum of so few of their products is exact.
 """
 
 from __future__ import annotations
@@ -9,6 +11,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+from collections.abc import Callable
 
 from fuseline.codegen import memory
 from fuseline.codegen.elements import Elements
@@ -18,16 +21,20 @@ from fuseline.codegen.registers import Register
 from fuseline.codegen.sums import is_long
 from fuseline.cpu import cost
 from fuseline.cpu.kernels import epilogue
-from fuseline.cpu.kernels.contraction import row_or_zeros, tap_source
+from fuseline.cpu.kernels.byte_product import run_of, zero_point
+from fuseline.cpu.kernels.products import row_or_zeros, tap_source
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim, likely
 from fuseline.ir.graph import Node
-from fuseline.ir.types import FLOAT64
+from fuseline.ir.types import FLOAT32, FLOAT64, DType
 from fuseline.passes.backend import Absorbs, KernelSpec
+from fuseline.prims import indices
+from fuseline.prims.define import Array
 from fuseline.prims.indices import Index
 from fuseline.target import Target
 
 MOST_UNROLLED = 64  # Multiplications for each pixel. Beyond that, all but the kernel's last axis are loops.
+_LONGEST_EXACT_SUM = 2**24 // (2 * 255 * 255)  # Of products of bytes, with the zero point's share.
 
 
 def has_narrow_groups(target: Target, conv: cost.Convolution) -> bool:
@@ -42,10 +49,14 @@ class _Depthwise:
 
     def __init__(self, frame: Frame, node: Node) -> None:
         self.frame, self.node, self.elements = frame, node, Elements(frame)
-        self.x, self.weight = node.inputs
+        self.x, self.weight = node.inputs[:2]
+        self.is_bytes = node.kind == "fsl::byte_conv"
         *lines, self.length, self.channels = node.output.shape
         *self.kernel, self.depth, channels = map(dims.nominal, self.weight.shape)
-        self.dtype, self.outputs = register_dtype(self.x.dtype), channels // node.attrs["groups"]
+        self.dtype, self.outputs = (
+            FLOAT32 if self.is_bytes else register_dtype(self.x.dtype),
+            channels // node.attrs["groups"],
+        )
         self.lanes = frame.target.vector_bytes // self.dtype.itemsize
         self.looped = 0 if math.prod(self.kernel) * self.depth <= MOST_UNROLLED else len(self.kernel) - 1
         length = likely(self.length)
@@ -56,6 +67,8 @@ class _Depthwise:
         self.source, self.read = functools.cache(self._source), functools.cache(self._read)
 
     def emit(self) -> None:
+        self.zero = zero_point(self.frame, self.node) if self.is_bytes else None
+        self.padding = None if self.zero is None else run_of(self.frame, self.zero, dims.nominal(self.x.shape[-1]))
         with self.frame.units(self.grid) as (*line, step):
             first = (*line, step * self.pixels)
             if not self.looped:  # Stated here, they are computed once for the whole vectors and the last, partial one.
@@ -72,7 +85,7 @@ class _Depthwise:
         """The input pixel that lies `shift` further along its line than the one that the tile reads first."""
         position, inside = tap_source(self.node, first[1:], (*outer, 0), shift)
         inside += [dims.less(position[-1], self.x.shape[-2])] * self.overhangs  # It then reads past even the padding.
-        return row_or_zeros(self.frame, self.x, (first[0], *position, 0), inside, self.x.shape[-1])
+        return row_or_zeros(self.frame, self.x, (first[0], *position, 0), inside, self.x.shape[-1], self.padding)
 
     def _read(self, pointer: Register, channel: Dim, member: int, site: VectorSite) -> Register:
         """For each lane, input number `member` of its group."""
@@ -88,12 +101,15 @@ class _Depthwise:
     def _convolve(self, first: Index, channel: Dim, site: VectorSite) -> None:
         frame, code, kernel = self.frame, self.frame.code, self.kernel
         dtype = FLOAT64 if is_long(math.prod(kernel) * self.depth, self.dtype) == 1 else self.dtype
-        totals = [code.variable(0, dtype, self.lanes) for _ in range(self.pixels)]
+        start = code.constant(0, dtype, self.lanes)
+        if self.zero is not None and self.zero.literal != 0:  # (x - zero) * w is x * w less zero times w.
+            start = self._factor((kernel[0], *[0] * len(kernel), channel), site) * -code.convert(self.zero, dtype)
+        totals = [code.variable(start) for _ in range(self.pixels)]
         with frame.nest(kernel[: self.looped]) as outer:
             sums, unrolled = [total.get() for total in totals], (*kernel[self.looped : -1], self.depth, kernel[-1])
             for *middle, member, last in itertools.product(*map(range, unrolled)):
                 tap = *outer, *middle, last
-                factor = code.convert(self.elements(self.weight, (*tap, member, channel), site), dtype)
+                factor = code.convert(self._factor((*tap, member, channel), site), dtype)
                 inputs = [self.read(pointer, channel, member, site) for pointer in self._sources(first, tap)]
                 sums = [code.fma(code.convert(x, dtype), factor, total) for x, total in zip(inputs, sums, strict=True)]
             for total, value in zip(totals, sums, strict=True):
@@ -101,9 +117,22 @@ class _Depthwise:
         for pixel, total in enumerate(totals):
             column = first[-1] + pixel
             with frame.when(dims.less(column, self.length) if self.overhangs else 1):
-                epilogue.finish(
-                    frame, self.node, (*first[:-1], column, channel), site, code.convert(total.get(), self.dtype)
-                )
+                result = code.convert(total.get(), register_dtype(self.node.output.dtype))
+                epilogue.finish(frame, self.node, (*first[:-1], column, channel), site, result)
+
+    def _factor(self, index: Index, site: VectorSite) -> Register:
+        if not self.is_bytes:
+            return self.elements(self.weight, index, site)
+        weights = self.frame.pointer(self.weight, _with_totals)
+        return self.frame.read(weights, indices.linearize(index, self.weight.shape), FLOAT32, site)
+
+
+def _with_totals(array: Array, allocate: Callable[[tuple[int, ...], DType], Array]) -> Array:
+    """Integer weights as float32, followed by each channel's total."""
+    factors = array.reshape(-1, array.shape[-1])
+    packed = allocate((len(factors) + 1, array.shape[-1]), FLOAT32)
+    packed[:-1], packed[-1] = factors, factors.sum(0)
+    return packed
 
 
 def _emit(frame: Frame, node: Node) -> tuple[Dim, Dim]:
@@ -117,13 +146,16 @@ def _accepts(node: Node, target: Target) -> bool:
     return node.attrs["groups"] > 1 and has_narrow_groups(target, cost.Convolution.of(node))
 
 
+def _accepts_bytes(node: Node, target: Target) -> bool:
+    return _accepts(node, target) and dims.nominal(dims.product(node.inputs[1].shape[:-1])) <= _LONGEST_EXACT_SUM
+
+
+def _cycles(node: Node, target: Target) -> float:
+    return cost.across_channels(target, cost.Convolution.of(node))
+
+
+_ABSORBS = Absorbs.VIEWS | Absorbs.PRODUCERS | Absorbs.EPILOGUE
 KERNELS = [
-    KernelSpec(
-        ["fsl::conv"],
-        _emit,
-        _accepts,
-        cost=lambda node, target: cost.across_channels(target, cost.Convolution.of(node)),
-        absorbs=Absorbs.VIEWS | Absorbs.PRODUCERS | Absorbs.EPILOGUE,
-        in_memory=[0],
-    )
+    KernelSpec(["fsl::conv"], _emit, _accepts, _cycles, _ABSORBS, in_memory=[0]),
+    KernelSpec(["fsl::byte_conv"], _emit, _accepts_bytes, _cycles, _ABSORBS, in_memory=[0, 1]),
 ]

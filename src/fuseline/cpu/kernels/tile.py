@@ -19,15 +19,9 @@ from fuseline.codegen.registers import POINTER, Register
 from fuseline.cpu import cost
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim, likely
-from fuseline.ir.types import BOOL, FLOAT32, FLOAT64, FLOATS, INT16, INT32, INT64, DType
+from fuseline.ir.types import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64, DType
 from fuseline.prims.define import Array
 from fuseline.target import Target
-
-_PAIR_INSTRUCTIONS = {
-    16: ("baseline", "llvm.x86.sse2.pmadd.wd"),
-    32: ("avx2", "llvm.x86.avx2.pmadd.wd"),
-    64: ("avx512", "llvm.x86.avx512.pmaddw.d.512"),
-}
 
 
 @dataclass(frozen=True)
@@ -38,15 +32,6 @@ class Tile:
     dtype: DType
     stored: DType  # A panel's type, which may be narrower than the arithmetic.
     fold: int = 1  # With 2, each column takes two lanes of a register, for neighbours in depth.
-
-    @property
-    def is_paired(self) -> bool:
-        """Whether each element of a row, and of a panel, is two int16 that are neighbours in depth."""
-        return self.stored == INT16
-
-    @property
-    def loaded(self) -> DType:
-        return self.dtype if self.is_paired else self.stored
 
     @property
     def unroll(self) -> int:
@@ -60,10 +45,10 @@ class Tile:
     @property
     def row_bytes(self) -> int:
         """The size of one row of a panel."""
-        return self.width * self.loaded.itemsize
+        return self.width * self.stored.itemsize
 
     def packing(self, batch_rank: int, groups: int = 1) -> Panels:
-        return Panels(self.width, self.stored, 2 if self.is_paired else self.fold, batch_rank, groups)
+        return Panels(self.width, self.stored, self.fold, batch_rank, groups)
 
 
 def choose_tile(
@@ -75,8 +60,7 @@ def choose_tile(
     `may_fold` promises that the panels are packed by `Tile.packing`, and that every call's skip and depth are even.
     """
     lanes = target.vector_bytes // dtype.itemsize
-    spare = 2 if stored == INT16 else 1  # For a row's element, and for a product that is not added in place.
-    _, rows, vectors, fold = cost.cheapest_tile(target, likely(columns), lanes, may_fold and dtype == FLOAT32, spare)
+    _, rows, vectors, fold = cost.cheapest_tile(target, likely(columns), lanes, may_fold and dtype == FLOAT32)
     return Tile(rows, vectors, lanes // fold, dtype, stored or dtype, fold)
 
 
@@ -222,7 +206,7 @@ def _add_neighbours(x: Register) -> Register:
 def _step(tile: Tile, lefts: list[Register], right: Register, step: int, sums: dict[tuple[int, int], Variable]) -> None:
     code, lanes = right.code, tile.lanes * tile.fold
     places = (step * tile.width + column * lanes for column in range(tile.vectors))
-    columns = [memory.load(memory.offset(right, place, tile.loaded), tile.loaded, lanes) for place in places]
+    columns = [memory.load(memory.offset(right, place, tile.stored), tile.stored, lanes) for place in places]
     for row, pointer in enumerate(lefts):
         address = memory.offset(pointer, step, tile.dtype)
         if tile.fold == 1:
@@ -230,15 +214,4 @@ def _step(tile: Tile, lefts: list[Register], right: Register, step: int, sums: d
         else:  # One load spreads both, as if they were a single wider number.
             left = code.bitcast(code.spread(memory.load(address, FLOAT64), FLOAT64, tile.lanes), tile.dtype)
         for column, weights in enumerate(columns):
-            total = sums[row, column].get()
-            total = total + _multiply_pairs(left, weights) if tile.is_paired else code.fma(left, weights, total)
-            sums[row, column].set(total)
-
-
-def _multiply_pairs(left: Register, right: Register) -> Register:
-    """In each lane, the sum of two products of int16. With VNNI, LLVM fuses this and the addition that follows."""
-    code, target = left.code, left.code.target
-    pairs = [code.bitcast(x, INT16) for x in code.alike(left, right)]
-    if target.is_x86 and target.level == _PAIR_INSTRUCTIONS[target.vector_bytes][0]:
-        return code.pure_call(_PAIR_INSTRUCTIONS[target.vector_bytes][1], right, *pairs)
-    return _add_neighbours(code.convert(pairs[0], INT32) * code.convert(pairs[1], INT32))
+            sums[row, column].set(code.fma(left, weights, sums[row, column].get()))

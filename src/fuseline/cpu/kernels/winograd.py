@@ -13,7 +13,7 @@ from fuseline.codegen.elements import Elements
 from fuseline.codegen.frame import LINE, Frame, VectorSite
 from fuseline.codegen.registers import Register
 from fuseline.cpu.kernels import epilogue
-from fuseline.cpu.kernels.contraction import row_or_zeros
+from fuseline.cpu.kernels.products import row_or_zeros
 from fuseline.cpu.kernels.tile import Operands, RowSplit, choose_tile, multiply
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim

@@ -13,7 +13,7 @@ from typing import Any
 from fuseline import trace as t
 from fuseline.ir import dims
 from fuseline.ir.graph import Graph, Node, Value
-from fuseline.passes.groups import POINTWISE
+from fuseline.passes.groups import CONVOLUTIONS, POINTWISE
 from fuseline.prims.define import Axes
 from fuseline.trace import Tensor
 
@@ -28,8 +28,7 @@ def choose_layouts(graph: Graph) -> None:
     with t.Trace(graph) as trace:
         for node in graph.walk():
             if node.kind == "fsl::transpose":
-                follows_conv = node.inputs[0].node is not None and node.inputs[0].node.kind == "fsl::conv"
-                if follows_conv or (node in feeding_conv and _is_to_channels_first(node)):
+                if _is_convolved(node.inputs[0]) or (node in feeding_conv and _is_to_channels_first(node)):
                     sinking.add(node.output)
                 continue
             with trace.at(node, node.origin):
@@ -45,9 +44,17 @@ def choose_layouts(graph: Graph) -> None:
                 sinking.add(result.value)
 
 
+def _is_convolved(value: Value) -> bool:
+    """Whether it is a convolution's result. One of bytes has its sums corrected and scaled before its transpose."""
+    node, kinds = value.node, CONVOLUTIONS
+    while node is not None and node.kind in ("fsl::mul", "fsl::cast", "fsl::sub"):
+        node, kinds = node.inputs[0].node, ("fsl::byte_conv",)
+    return node is not None and node.kind in kinds
+
+
 def _feeding_convolutions(graph: Graph) -> set[Node]:
     """The nodes from which a transpose might be pushed down as far as the one before a convolution."""
-    entries = [node.inputs[0].node for node in graph.walk() if node.kind == "fsl::conv"]
+    entries = [node.inputs[0].node for node in graph.walk() if node.kind in CONVOLUTIONS]
     pending = [node.inputs[0].node for node in entries if node is not None and node.kind == "fsl::transpose"]
     found: set[Node] = set()
     while pending:

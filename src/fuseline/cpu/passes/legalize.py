@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,13 +9,13 @@ from fuseline import trace as t
 from fuseline.cpu.passes.convolution_forms import in_cheapest_form
 from fuseline.ir import dims
 from fuseline.ir.graph import Graph, Node
-from fuseline.ir.types import FLOAT32, FLOATS, INT8, INT16, INT32, UINT8
+from fuseline.ir.types import FLOAT32, FLOATS, INT32
 from fuseline.passes.backend import Backend
-from fuseline.prims.movement import VIEWS
 from fuseline.target import Target
 from fuseline.trace import Tensor
 
 _FEW_ROWS = 2
+_FEW_CHANNELS = 8
 
 
 def legalize(graph: Graph, backend: Backend[Any]) -> None:
@@ -46,31 +45,13 @@ def _widen(node: Node, left: Tensor, right: Tensor) -> Tensor | None:
     return t.cast(_again(node, t.cast(left, wide), t.cast(right, wide)), left.dtype)
 
 
-def _magnitude(x: Tensor) -> float:
-    """A limit on the absolute value of an integer tensor's elements."""
-    node = x.value.node
-    if x.array is not None:
-        return max(-int(x.array.min()), int(x.array.max()))
-    if node is None or x.dtype not in (INT32, INT16):
-        return 1 << (8 * x.dtype.itemsize)
-    operands = [Tensor(value) for value in node.inputs]
-    if node.kind == "fsl::sub" and not any(y.value.node and y.value.node.kind == node.kind for y in operands):
-        return sum(map(_magnitude, operands))
-    if node.kind in VIEWS or (node.kind == "fsl::cast" and operands[0].dtype in (INT8, UINT8)):
-        return _magnitude(operands[0])
-    return math.inf
-
-
-def _quantized_product(node: Node, left: Tensor, right: Tensor) -> Tensor | None:
-    """Bytes less their zero points fit int16, of which one instruction multiplies and adds two pairs in each lane."""
-    if left.dtype != INT32 or right.array is None or right.shape[-1] == 1:
+def _padded_bytes(node: Node, x: Tensor, weight: Tensor, zero: Tensor) -> Tensor | None:
+    """With few channels, as in a picture, a padded copy lets each row of taps be packed as one run of memory."""
+    before, after, none = node.attrs["before"], node.attrs["after"], (0,) * (x.rank - 2)
+    if node.attrs["groups"] > 1 or dims.nominal(x.shape[-1]) > _FEW_CHANNELS or before[-1] == after[-1] == 0:
         return None
-    if max(_magnitude(left), _magnitude(right)) >= 2**15:
-        return None
-    odd = right.shape[-2] % 2
-    left = t.pad(t.cast(left, INT16), [0] * left.rank, [*[0] * (left.rank - 1), odd])
-    right = t.pad(t.cast(right, INT16), [0] * right.rank, [*[0] * (right.rank - 2), odd, 0])
-    return _again(node, left, right, dtype=INT32)
+    padded = t.pad(x, (0, *before, 0), (0, *after, 0), zero)
+    return t.emit("byte_conv", padded, weight, zero, **node.attrs | {"before": none, "after": none})
 
 
 def _thin_product(node: Node, left: Tensor, right: Tensor) -> Tensor | None:
@@ -81,7 +62,7 @@ def _thin_product(node: Node, left: Tensor, right: Tensor) -> Tensor | None:
     return t.reduce(t.unsqueeze(left, -1) * t.unsqueeze(right, -3), "add", [-2])
 
 
-def _steps(target: Target) -> list[tuple[Callable[[Node, Tensor, Tensor], Tensor | None], tuple[str, ...]]]:
+def _steps(target: Target) -> list[tuple[Callable[..., Tensor | None], tuple[str, ...]]]:
     def choose_form(node: Node, x: Tensor, weight: Tensor) -> Tensor | None:
         return in_cheapest_form(node, target)
 
@@ -90,6 +71,6 @@ def _steps(target: Target) -> list[tuple[Callable[[Node, Tensor, Tensor], Tensor
         (_widen, ("fsl::matmul", "fsl::conv")),
         (choose_form, ("fsl::conv",)),  # Before the products, since one form makes a product.
         (choose_form, ("fsl::conv",)),  # Some forms leave a convolution, which may take another.
-        (_quantized_product, ("fsl::matmul",)),
+        (_padded_bytes, ("fsl::byte_conv",)),
         (_thin_product, ("fsl::matmul",)),
     ]

@@ -15,6 +15,7 @@ from fuseline.passes.dead_code import remove_dead_code
 from fuseline.passes.expand import expand_composites
 from fuseline.passes.fuse import fuse
 from fuseline.passes.hoist import hoist_products
+from fuseline.passes.quantized import keep_bytes
 from fuseline.passes.recognize import recognize_composites
 from fuseline.passes.simplify import simplify
 from fuseline.passes.unify import unify_sizes
@@ -24,6 +25,7 @@ PIPELINE = (
     Pass.portable("unify", unify_sizes),
     Pass.portable("cse", merge_duplicates),
     Pass.portable("simplify", simplify),
+    Pass.portable("bytes", keep_bytes),  # Before expansion, which would fold each quantised weight to float32.
     Pass.portable("recognize", recognize_composites),  # After simplify, which leaves fewer spellings to know.
     Pass.portable("group-norm", split_group_norms),
     Pass("expand", expand_composites),

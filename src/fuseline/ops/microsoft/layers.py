@@ -5,8 +5,9 @@ from __future__ import annotations
 from fuseline import trace as t
 from fuseline.ir.types import FLOAT32
 from fuseline.ops.composites.activations import gelu
+from fuseline.ops.composites.quantization import quantize_dynamically
 from fuseline.ops.microsoft.define import microsoft, plus
-from fuseline.ops.onnx.quantization import dynamic_quantize, matmul_integer
+from fuseline.ops.onnx.quantization import matmul_integer
 from fuseline.trace import Tensor
 
 microsoft("Gelu")(lambda x: gelu(x, approximate=False))
@@ -57,5 +58,5 @@ def matmul_integer_to_float(
 def dynamic_quantize_matmul(
     a: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor | None = None, bias: Tensor | None = None
 ) -> Tensor:
-    quantized, a_scale, a_zero = dynamic_quantize(a)
+    quantized, a_scale, a_zero = quantize_dynamically(a)
     return matmul_integer_to_float(quantized, b, a_scale, b_scale, a_zero, b_zero, bias)

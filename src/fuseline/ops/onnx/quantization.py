@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from fuseline import trace as t
-from fuseline.ir.types import FLOAT32, INT32, UINT8, DType
-from fuseline.ops.composites import resize
+from fuseline.ir.types import FLOAT32, INT32, UINT8
+from fuseline.ops.composites import quantization, resize
+from fuseline.ops.composites.quantization import QUANTIZED, centred
 from fuseline.ops.onnx import windows
 from fuseline.ops.onnx.casts import Narrow, convert, decode
 from fuseline.ops.onnx.define import along, onnx, scalar
@@ -25,14 +26,12 @@ def _spread(parameter: Tensor | Narrow, x: Tensor, axis: int, block_size: int = 
     return t.narrow(resize.repeat(values, axis, block_size), axis, 0, x.shape[axis])
 
 
-def _round(x: Tensor, zero_point: Tensor | None, dtype: DType) -> Any:
-    limits, rounded = limits_of(dtype), t.round_even(t.widen(x))
-    rounded = rounded if zero_point is None else rounded + t.cast(zero_point, rounded.dtype)
-    return convert(t.clamp(rounded, limits.min, limits.max), dtype)
-
-
-def _centred(x: Tensor, zero_point: Tensor | None) -> Tensor:
-    return t.cast(x, INT32) if zero_point is None else t.cast(x, INT32) - t.cast(zero_point, INT32)
+def _requantized(steps: Tensor, zero: Tensor | Narrow) -> Any:
+    """`steps` rounded, moved by `zero` and saturated to its type."""
+    if isinstance(zero, Tensor) and zero.dtype in QUANTIZED:
+        return quantization.quantize(steps, t.constant(1.0), zero)
+    limits, rounded = limits_of(zero.dtype), t.round_even(t.widen(steps))
+    return convert(t.clamp(rounded + t.cast(decode(zero), rounded.dtype), limits.min, limits.max), zero.dtype)
 
 
 @onnx("QuantizeLinear")
@@ -50,10 +49,12 @@ def quantize(
     dtype = zero_point.dtype if zero_point is not None else dtype_of(output_dtype) if output_dtype else UINT8
     step = _spread(scale, x, axis, block_size)
     working = dtype_of(precision) if precision else FLOAT32 if step.dtype == INT32 else step.dtype
-    steps = t.cast(x, working) / t.cast(step, working)
     zero = None if zero_point is None else _spread(zero_point, x, axis, block_size)
+    if working == FLOAT32 and dtype in QUANTIZED:
+        return quantization.quantize(x, step, t.constant(0, dtype) if zero is None else zero)
+    steps = t.cast(x, working) / t.cast(step, working)
     if dtype not in NARROW_FLOATS:
-        return _round(steps, zero, dtype)
+        return _requantized(steps, convert(t.constant(0) if zero is None else zero, dtype))
     return convert(steps if zero is None else steps + t.cast(zero, working), dtype, bool(saturate))
 
 
@@ -71,21 +72,13 @@ def dequantize(
     values = decode(x)
     step = _spread(scale, values, axis, block_size)
     zero = None if zero_point is None else _spread(zero_point, values, axis, block_size)
-    if x.dtype not in NARROW_FLOATS:
-        values = _centred(values, zero)
-    elif zero is not None:
-        values = values - zero
-    return t.cast(
-        t.cast(values, FLOAT32) * t.cast(step, FLOAT32), dtype_of(output_dtype) if output_dtype else step.dtype
-    )
+    dtype, step = dtype_of(output_dtype) if output_dtype else step.dtype, t.cast(step, FLOAT32)
+    if x.dtype in NARROW_FLOATS:
+        return t.cast((values if zero is None else values - zero) * step, dtype)
+    return t.cast(quantization.dequantize(values, step, zero), dtype)
 
 
-@onnx("DynamicQuantizeLinear")
-def dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    low, high = t.minimum(t.reduce(x, "min"), 0), t.maximum(t.reduce(x, "max"), 0)
-    scale = t.where(t.equal(low, high), 1, (high - low) / 255)
-    zero_point = _round(-low / scale, None, UINT8)
-    return _round(x / scale, zero_point, UINT8), scale, zero_point
+onnx("DynamicQuantizeLinear")(quantization.quantize_dynamically)
 
 
 def _per_row(parameter: Tensor) -> Tensor:
@@ -98,8 +91,8 @@ def _per_column(parameter: Tensor) -> Tensor:
 
 @onnx("MatMulInteger")
 def matmul_integer(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
-    left = _centred(a, None if a_zero is None else _per_row(a_zero))
-    return left @ _centred(b, None if b_zero is None else _per_column(b_zero))
+    left = centred(a, None if a_zero is None else _per_row(a_zero))
+    return left @ centred(b, None if b_zero is None else _per_column(b_zero))
 
 
 @onnx("QLinearMatMul")
@@ -107,15 +100,15 @@ def quantized_matmul(
     a: Tensor, a_scale: Tensor, a_zero: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor, scale: Tensor, zero: Tensor
 ) -> Any:
     gain = _per_row(t.widen(a_scale)) * _per_column(t.widen(b_scale)) / _per_row(t.widen(scale))
-    return _round(t.cast(matmul_integer(a, b, a_zero, b_zero), FLOAT32) * gain, _per_row(zero), zero.dtype)
+    return _requantized(t.cast(matmul_integer(a, b, a_zero, b_zero), FLOAT32) * gain, _per_row(zero))
 
 
 @onnx("ConvInteger")
 def conv_integer(
     x: Tensor, weight: Tensor, x_zero: Tensor | None = None, weight_zero: Tensor | None = None, **attrs: Any
 ) -> Tensor:
-    centred = _centred(weight, None if weight_zero is None else _spread(weight_zero, weight, 0))
-    return windows.conv(_centred(x, None if x_zero is None else scalar(x_zero)), centred, **attrs)
+    factors = centred(weight, None if weight_zero is None else _spread(weight_zero, weight, 0))
+    return windows.conv(centred(x, None if x_zero is None else scalar(x_zero)), factors, **attrs)
 
 
 @onnx("QLinearConv")
@@ -134,4 +127,4 @@ def quantized_conv(
     y = conv_integer(x, weight, x_zero, weight_zero, **attrs)
     y = y if bias is None else y + along(bias, 1, y.rank)
     gain = scalar(x_scale) * _spread(weight_scale, y, 1) / scalar(scale)
-    return _round(t.cast(y, FLOAT32) * gain, scalar(zero), zero.dtype)
+    return _requantized(t.cast(y, FLOAT32) * gain, scalar(zero))

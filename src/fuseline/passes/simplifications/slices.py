@@ -68,7 +68,7 @@ def slice_before_elementwise(whole: Tensor, node: Node) -> Tensor | None:
 def _is_epilogue(x: Tensor, depth: int) -> bool:
     """Whether a contraction's kernel can compute `x` in its registers, where the whole of it costs next to nothing."""
     node = x.value.node
-    if producer(x, "matmul", "conv"):
+    if producer(x, "matmul", "conv", "byte_matmul", "byte_conv"):
         return True
     if node is None or depth == 0 or node.kind not in (*ELEMENTWISE, "fsl::reshape", "fsl::transpose"):
         return False

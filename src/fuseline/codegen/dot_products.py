@@ -1,0 +1,29 @@
+"""Sums of neighbouring products of small integers, in each 32-bit lane. All are exact, and each has a generic twin."""
+
+from __future__ import annotations
+
+from fuseline.codegen.registers import Register
+from fuseline.ir.types import INT8, INT16, INT32, UINT8
+from fuseline.target import VNNI
+
+_PAIRS = {
+    16: ("baseline", "llvm.x86.sse2.pmadd.wd"),
+    32: ("avx2", "llvm.x86.avx2.pmadd.wd"),
+    64: ("avx512", "llvm.x86.avx512.pmaddw.d.512"),
+}
+
+
+def add_products(total: Register, left: Register, right: Register) -> Register:
+    """`total` plus the products that share its lanes. `right` is int8 for a `left` of bytes, and otherwise int16."""
+    code, target, size = total.code, total.code.target, 4 * total.lanes
+    if left.dtype == INT16 and target.is_x86 and size == target.vector_bytes and target.level == _PAIRS[size][0]:
+        return total + code.pure_call(_PAIRS[size][1], total, left, right)
+    if left.dtype == UINT8 and target.has(VNNI.get(target.level, "")):
+        words = (code.bitcast(x, INT32) for x in (left, right))
+        return code.pure_call(f"llvm.x86.avx512.vpdpbusd.{8 * size}", total, total, *words)
+    if left.dtype == INT8 and target.has("dotprod"):
+        return code.pure_call("llvm.aarch64.neon.sdot.v4i32.v16i8", total, total, left, right)
+    products, count = code.convert(left, INT32) * code.convert(right, INT32), left.lanes // total.lanes
+    for first in range(count):
+        total += code.shuffle(products, products, range(first, left.lanes, count))
+    return total

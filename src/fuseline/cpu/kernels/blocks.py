@@ -1,0 +1,128 @@
+"""How a product is cut into units of work, each one block of rows times one panel, and shared among threads."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from fuseline.codegen import memory
+from fuseline.codegen.frame import Frame, VectorSite
+from fuseline.codegen.registers import Register
+from fuseline.cpu.kernels import epilogue
+from fuseline.cpu.kernels.products import Product
+from fuseline.cpu.kernels.tile import RowSplit
+from fuseline.ir import dims
+from fuseline.ir.dims import Dim, likely
+from fuseline.ir.graph import Node
+from fuseline.ir.types import INT64
+from fuseline.prims import indices
+from fuseline.prims.indices import Index
+
+_BLOCK_SHARE_OF_L2 = 0.25
+_LEAST_BLOCK_TILES, _MOST_BLOCK_TILES = 4, 36
+_FEW_PANELS = 4  # With fewer panels than this for each thread, one panel more or less unbalances the threads.
+_MOST_ALTERNATING = 4  # Alternating sweeps help until a thread's weights are this many times its L2 cache.
+
+
+def even_step(total: Dim, most: int, multiple: int = 1) -> int:
+    """A step of at most about `most` that cuts `total` into equal pieces."""
+    if not isinstance(total, int):
+        return most
+    return math.ceil(total / math.ceil(total / most) / multiple) * multiple
+
+
+class Blocks:
+    """Every choice is a condition on the sizes, so symbolic ones are settled at each call.
+
+    `row_bytes` is what one more row of a block takes in the cache. `is_packed` says that the weights are constants in
+    panels. A block has at least `sharing` times the usual number of tiles.
+    """
+
+    def __init__(
+        self,
+        frame: Frame,
+        product: Product,
+        split: RowSplit,
+        row_bytes: Dim,
+        weight_bytes: Dim,
+        threads: int,
+        is_packed: bool = True,
+        sharing: int = 1,
+    ) -> None:
+        self.frame, self.product, self.split = frame, product, split
+        target, tile, tiles = frame.target, split.tile, split.tiles
+        self.panels = dims.ceil_divide(product.columns, tile.width)
+        fitting = int(target.l2_bytes * _BLOCK_SHARE_OF_L2) // (likely(row_bytes) * tile.rows)
+        self.most_tiles = even_step(tiles, min(max(fitting, _LEAST_BLOCK_TILES * sharing), _MOST_BLOCK_TILES))
+
+        keeps_rows = self._keeps_rows(row_bytes, weight_bytes, threads) if is_packed else 0
+        across = dims.product(product.batch) * self.panels
+        is_uneven = dims.less(0, across % threads) * dims.less(across, _FEW_PANELS * threads)
+        is_balanced = dims.maximum(keeps_rows, is_uneven)  # Each thread then gets as many blocks as the others.
+        blocks = dims.minimum(dims.ceil_divide(dims.ceil_divide(tiles, self.most_tiles), threads) * threads, tiles)
+        self.block_tiles = dims.choose(is_balanced, dims.ceil_divide(tiles, dims.maximum(blocks, 1)), self.most_tiles)
+        self.count = dims.ceil_divide(tiles, dims.maximum(self.block_tiles, 1))
+
+        # Threads take consecutive units. They divide whichever operand is larger, and each reads all of the other.
+        # A strip of the weights stays in the last cache while every block of rows passes it.
+        outweighs = dims.less(split.total * row_bytes, weight_bytes) if isinstance(self.panels, int) else 0
+        by_columns, share = outweighs * (1 - keeps_rows), likely(weight_bytes) / threads
+        self._strips = dims.maximum(by_columns * threads * math.ceil(share / target.l3_bytes), 1)
+        self._strip_panels = dims.ceil_divide(self.panels, self._strips)
+        self.unit_count = dims.product(product.batch) * self._strips * self.count * self._strip_panels
+
+        # In a loop, weights that just overflow the cache would all be evicted before their next use. Every other
+        # iteration therefore takes the panels last first, and starts with those that are still there.
+        self.backwards: Dim = 0
+        if is_packed and by_columns != 0 and 0.5 < share / target.l2_bytes <= _MOST_ALTERNATING:
+            is_odd = frame.symbol(frame.argument("iteration", INT64) & 1, 2)
+            self.backwards = frame.named(is_odd * by_columns, 2)
+
+    def _keeps_rows(self, row_bytes: Dim, weight_bytes: Dim, threads: int) -> Dim:
+        """The condition for dividing by rows: each thread reads all the weights, and keeps its rows in its cache."""
+        if threads == 1 or likely(weight_bytes) > self.frame.target.l2_bytes:
+            return 0
+        # Divided by columns, a thread reads every row, and its share of the result goes to another core and back.
+        moved = row_bytes + 2 * self.product.columns * self.split.tile.dtype.itemsize // threads
+        return dims.at_most(2 * threads, self.split.tiles) * dims.at_most(weight_bytes, self.split.total * moved)
+
+    @contextmanager
+    def units(
+        self, prepare: Callable[[Index, Dim, Dim], None], prepared: Register | None = None
+    ) -> Iterator[tuple[Index, Dim, Dim, Dim]]:
+        """The loop over units. It gives each one's batch, its block's first tile and number of tiles, and its panel.
+
+        `prepare` gets the first three whenever the block changes. With `prepared`, which is `Frame.thread_word`, its
+        work also lasts from one of a thread's calls to the next.
+        """
+        frame, product = self.frame, self.product
+        strips, blocks, strip_panels = map(frame.named, (self._strips, self.count, self._strip_panels))
+        block_tiles = frame.named(self.block_tiles)
+        with frame.units((*product.batch, strips, blocks, strip_panels)) as (*batch, strip, block, place):
+            first = block * block_tiles
+            tiles = frame.named(dims.minimum(self.split.tiles - first, block_tiles), self.most_tiles + 1)
+            with frame.on_change(indices.linearize((*batch, block), (*product.batch, blocks)), prepared):
+                prepare(tuple(batch), first, tiles)
+            panel = strip * strip_panels + place + self.backwards * (strip_panels - 1 - 2 * place)
+            with frame.when(dims.less(panel, self.panels)):
+                yield tuple(batch), first, tiles, frame.named(panel, self.panels)
+
+    def tile_rows(self, number: Dim) -> tuple[Dim, Dim]:
+        """The first row of a tile, and how many it has."""
+        split = self.split
+        return self.frame.named(split.start(number), split.total), self.frame.named(split.height(number))
+
+    def row_index(self, row: Dim) -> Index:
+        return indices.delinearize(self.frame.named(row, self.split.total), self.product.rows)
+
+    def finish(self, node: Node, batch: Index, start: Dim, height: Dim, panel: Dim, sums: Register) -> None:
+        """Pass a tile's `sums` through the epilogue of `node`."""
+        frame, tile = self.frame, self.split.tile
+
+        def finish(row: Dim, place: Dim, column: Dim, site: VectorSite) -> None:
+            address = frame.sizes.address(sums, row * tile.width + place, tile.dtype)
+            result = memory.load(address, tile.dtype, tile.lanes)
+            epilogue.finish(frame, node, self.product.result(batch, self.row_index(start + row), column), site, result)
+
+        epilogue.over_panel(frame, tile, panel, self.product.columns, height, finish)

@@ -1,0 +1,120 @@
+"""A matrix product or a channels-last convolution, as rows that are each read in a few runs, times columns."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from fuseline.codegen import memory
+from fuseline.codegen.frame import Frame, VectorSite
+from fuseline.codegen.registers import Register
+from fuseline.ir import dims
+from fuseline.ir.dims import Dim, Shape, likely
+from fuseline.ir.graph import Node, Value
+from fuseline.passes.groups import CONVOLUTIONS
+from fuseline.prims import indices
+from fuseline.prims.indices import Index
+
+
+@dataclass(frozen=True)
+class Product:
+    """`result[batch, row, n]` sums `left[batch, row, tap][k] * right[batch, tap * run + k, n]` over tap and k."""
+
+    batch: Shape
+    rows: Shape
+    columns: Dim
+    taps: tuple[int, ...]
+    run: Dim
+    left: Callable[[Index, Index, Index], tuple[Index, list[Dim]]]  # A run's start, and when it is not padding.
+    right: Callable[[Index, Dim, Dim], Index]
+    result: Callable[[Index, Index, Dim], Index]
+    matrix: Callable[[Index], Dim]  # Which of a packed right operand's matrices a batch uses.
+    row_footprint: Dim  # Elements of the left operand that one more row touches.
+    batch_rank: int = 0
+    groups: int = 1
+
+
+def product_of(node: Node) -> Product:
+    return _conv_product(node) if node.kind in CONVOLUTIONS else _matmul_product(node)
+
+
+def _matmul_product(node: Node) -> Product:
+    (a, b, *_), shape = node.inputs, node.output.shape
+    # Trailing batch axes along which the right operand repeats are just more rows.
+    right_batch = (1,) * (len(shape) - len(b.shape)) + b.shape[:-2]
+    split = max((axis + 1 for axis, size in enumerate(right_batch) if size != 1), default=0)
+
+    def right_matrix(batch: Index) -> Index:
+        return indices.broadcast_index((*batch, *[0] * (len(right_batch) - split)), b.shape[:-2])
+
+    return Product(
+        batch=shape[:split],
+        rows=shape[split:-1],
+        columns=shape[-1],
+        taps=(),
+        run=a.shape[-1],
+        left=lambda batch, row, tap: (indices.broadcast_index((*batch, *row, 0), a.shape), []),
+        right=lambda batch, k, column: (*right_matrix(batch), k, column),
+        result=lambda batch, row, column: (*batch, *row, column),
+        matrix=lambda batch: indices.linearize(right_matrix(batch), b.shape[:-2]),
+        row_footprint=a.shape[-1],
+        batch_rank=len(b.shape) - 2,
+    )
+
+
+def tap_source(node: Node, pixel: Index, tap: Index, shift: int = 0) -> tuple[Index, list[Dim]]:
+    """The input position that a convolution's `tap` reads for an output `pixel`, and when that is not padding.
+
+    `shift` moves it along the last axis.
+    """
+    attrs, position, inside = node.attrs, list[Dim](), list[Dim]()
+    for axis, size in enumerate(node.inputs[0].shape[1:-1]):
+        before, after = attrs["before"][axis], attrs["after"][axis]
+        position.append(pixel[axis] * attrs["strides"][axis] + tap[axis] * attrs["dilations"][axis] - before)
+        position[-1] += shift * (axis == len(pixel) - 1)
+        inside += [dims.at_most(0, position[-1])] * (before != 0) + [dims.less(position[-1], size)] * (after != 0)
+    return tuple(position), [condition for condition in inside if condition != 1]
+
+
+def row_or_zeros(
+    frame: Frame, x: Value, index: Index, inside: Sequence[Dim], length: Dim, padding: Register | None = None
+) -> Register:
+    """The address of the element of `x` at `index` if the conditions `inside` hold, and else of `length` zeros.
+
+    `padding` takes the place of the zeros.
+    """
+    source, offset = indices.locate(x, index)
+    pointer = frame.sizes.address(frame.pointer(source), offset, x.dtype)
+    mask = frame.mask(VectorSite().guarded(*dict.fromkeys(inside)), 1)
+    if mask is None:
+        return pointer
+    return frame.code.select(
+        mask, pointer, memory.zeros(frame.code, likely(length) * x.dtype.itemsize) if padding is None else padding
+    )
+
+
+def _conv_product(node: Node) -> Product:
+    (x, weight, *_), attrs, groups = node.inputs, node.attrs, node.attrs["groups"]
+    *kernel, depth, channels = map(dims.nominal, weight.shape)
+    # Without padding between them, the taps of one kernel row are one contiguous run.
+    unbroken = attrs["before"][-1] == attrs["after"][-1] == 0 and attrs["dilations"][-1] == groups == 1
+    joined = kernel[-1] if unbroken and indices.stride_of(x, -2) == depth else 1
+
+    def left(batch: Index, row: Index, tap: Index) -> tuple[Index, list[Dim]]:
+        position, inside = tap_source(node, row[1:], tap)
+        return (row[0], *position, batch[0] * depth), inside
+
+    return Product(
+        batch=(groups,),
+        rows=node.output.shape[:-1],
+        columns=channels // groups,
+        taps=(*kernel[:-1], kernel[-1] // joined),
+        run=depth * joined,
+        left=left,
+        right=lambda batch, k, n: (*indices.delinearize(k, (*kernel, depth)), batch[0] * (channels // groups) + n),
+        result=lambda batch, row, column: (*row, batch[0] * (channels // groups) + column),
+        matrix=lambda batch: batch[0],
+        row_footprint=depth * math.prod(map(min, kernel, attrs["strides"])),
+        groups=groups,
+    )

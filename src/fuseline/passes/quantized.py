@@ -1,0 +1,218 @@
+"""Keeps quantised tensors in bytes, from one layer to the next.
+
+A product or convolution of dequantised operands becomes one of integers, with its scales applied to the sums. Work that
+only moves or picks elements, such as a pool, is done on the bytes. Dividing by the next scale folds into the factors.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from fuseline import trace as t
+from fuseline.ir import dims
+from fuseline.ir.graph import Graph, Node
+from fuseline.ir.types import FLOAT32, INT8, INT16, INT32, UINT8
+from fuseline.ops.composites.quantization import dequantize, quantize
+from fuseline.passes.dead_code import remove_dead_code
+from fuseline.passes.rules import apply_rules, fsl, is_private, operands, producer, rebuild, rule, uniform_value
+from fuseline.passes.simplifications.views import reshaped
+from fuseline.prims.define import replace_axes
+from fuseline.prims.movement import VIEWS
+from fuseline.trace import Tensor
+
+_LONGEST_SUM = 2**31 // (255 * 255)  # A longer one might not fit in int32.
+_DEPTH = 12  # Of the searches, which keeps the pass linear.
+
+
+class Quantized(NamedTuple):
+    """The operands of `dequantize`. `scale` and `zero` are scalars, or have the rank of `bytes`."""
+
+    bytes: Tensor
+    scale: Tensor
+    zero: Tensor
+
+    @property
+    def is_per_tensor(self) -> bool:
+        return not self.scale.rank and not self.zero.rank
+
+    def varies_along(self, *axes: int) -> bool:
+        return any(x.rank and x.shape[axis] != 1 for x in (self.scale, self.zero) for axis in axes)
+
+
+def keep_bytes(graph: Graph) -> None:
+    if any(node.kind in ("fsl::dequantize", "fsl::quantize") for node in graph.walk()):
+        for rules in (pool_bytes, gather_bytes, window_bytes, byte_product, byte_convolution), (requantize,):
+            apply_rules(graph, rules)
+            remove_dead_code(graph)
+
+
+def as_quantized(x: Tensor, depth: int = _DEPTH, for_maximum: bool = False) -> Quantized | None:
+    """`x` in bytes, if it only moves the elements of a dequantised tensor. `for_maximum` allows padding with -inf."""
+    node = x.value.node
+    if node is not None and node.kind == "fsl::dequantize":
+        return Quantized(*operands(node))
+    if node is None or depth == 0 or not (node.kind in VIEWS or node.kind == "fsl::pad"):
+        return None
+    if (source := as_quantized(Tensor(node.inputs[0]), depth - 1, for_maximum)) is None:
+        return None
+    if node.kind == "fsl::pad":
+        fill, least = (
+            uniform_value(Tensor(node.inputs[1])),
+            t.constant(np.iinfo(source.zero.dtype).min, source.zero.dtype),
+        )
+        if source.is_per_tensor and (fill == 0 or (for_maximum and fill == -math.inf)):
+            return source._replace(bytes=rebuild(node, source.bytes, source.zero if fill == 0 else least))
+        return None
+    scale, zero = _moved(source.scale, node), _moved(source.zero, node)
+    return None if scale is None or zero is None else Quantized(rebuild(node, source.bytes), scale, zero)
+
+
+def _moved(parameter: Tensor, view: Node) -> Tensor | None:
+    """A scale or zero point for the result of `view`, unless that mixes or cuts the axes that it varies along."""
+    if not parameter.rank:
+        return parameter
+    if view.kind == "fsl::transpose":
+        return rebuild(view, parameter)
+    before, after = view.inputs[0].shape, view.output.shape
+    if view.kind != "fsl::reshape" or [n for n in before if n != 1] != [n for n in after if n != 1]:
+        return None
+    sizes = (own for own, size in zip(parameter.shape, before, strict=True) if size != 1)
+    return reshaped(parameter, tuple(1 if size == 1 else next(sizes) for size in after))
+
+
+def _is_positive(scale: Tensor) -> bool:
+    return scale.array is not None and bool(np.all((scale.array > 0) & np.isfinite(scale.array)))
+
+
+@rule(lambda x: fsl.reduce(x, combine="max"))
+def pool_bytes(x: Tensor, node: Node) -> Tensor | None:
+    source = as_quantized(x, for_maximum=True)
+    if source is None or not source.is_per_tensor or not _is_positive(source.scale):
+        return None
+    return dequantize(rebuild(node, source.bytes), source.scale, source.zero)
+
+
+@rule("fsl::window")
+def window_bytes(node: Node) -> Tensor | None:
+    """Windows that overlap would otherwise have the whole tensor dequantised into memory first."""
+    source = as_quantized(Tensor(node.output))
+    return source and dequantize(*source)
+
+
+@rule("fsl::gather")
+def gather_bytes(node: Node) -> Tensor | None:
+    """A table of embeddings stays in bytes."""
+    table, *keys = operands(node)
+    if (source := as_quantized(table)) is None:
+        return None
+    picked = {axis: table.shape[axis] for axis in range(node.attrs["axis"], node.attrs["axis"] + len(keys))}
+    parts = (rebuild(node, t.broadcast_to(x, replace_axes(x.shape, picked)), *keys) if x.rank else x for x in source)
+    return dequantize(*parts)
+
+
+class _Weight(NamedTuple):
+    """A constant weight as int8, with a scale and what is left of its zero point for each output."""
+
+    values: Tensor
+    scale: Tensor
+    zero: Tensor
+
+
+def _as_weight(x: Tensor, may_be_wide: bool = False) -> _Weight | None:
+    found = as_quantized(x)
+    if found is None or found.bytes.array is None or found.zero.array is None or 0 in x.shape:
+        return None
+    if found.varies_along(*range(x.rank - 1)) or (x.dtype != INT32 and found.bytes.array[..., 0].size > _LONGEST_SUM):
+        return None
+    values, zero = found.bytes.array, found.zero.array.reshape(-1).astype(INT16)
+    if zero.any() and may_be_wide:
+        values, zero = values - zero, zero * 0
+    elif values.dtype == UINT8:  # Flipping the top bit subtracts 128.
+        values, zero = (values ^ np.uint8(128)).view(INT8), zero - 128
+    scale = t.reshape(found.scale, [found.scale.size][: found.scale.rank])
+    return _Weight(t.constant(values), scale, t.constant(zero.astype(INT32)))
+
+
+def _rescaled(sums: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    return t.cast(sums, left.dtype) * (left * right)
+
+
+@rule(lambda a, b: fsl.matmul(a, b))
+def byte_product(a: Tensor, b: Tensor, node: Node) -> Tensor | None:
+    """With zero points y and z: (a - y) @ (b - z) = (a - y) @ b - z * (the sum of each row of a - y)."""
+    x = as_quantized(a) if dims.product(b.shape[:-2]) == 1 else None
+    if x is None or x.varies_along(-1) or (weight := _as_weight(b)) is None:
+        return None
+    values = t.reshape(weight.values, b.shape[-2:])
+    if x.zero.rank:
+        totals = t.reduce(t.cast(values, INT32), "add", [0])
+        sums = t.emit("byte_matmul", x.bytes, values, t.constant(0, x.zero.dtype)) - t.cast(x.zero, INT32) * totals
+    else:
+        sums = t.emit("byte_matmul", x.bytes, values, x.zero)
+    if uniform_value(weight.zero) != 0:
+        rows = t.reduce(t.cast(x.bytes, INT32), "add", [-1], keepdims=True) - t.cast(x.zero, INT32) * a.shape[-1]
+        sums = sums - rows * weight.zero
+    return reshaped(_rescaled(sums, x.scale, weight.scale), node.output.shape)
+
+
+@rule(lambda image, factors: fsl.conv(image, factors))
+def byte_convolution(image: Tensor, factors: Tensor, node: Node) -> Tensor | None:
+    """As `byte_product`. A convolution with ones gives the sum of each window."""
+    x, groups = as_quantized(image), node.attrs["groups"]
+    if x is None or x.zero.rank or x.varies_along(*range(1, image.rank)):
+        return None
+    if (weight := _as_weight(factors, may_be_wide=groups == factors.shape[-1] != 1 and factors.shape[-2] == 1)) is None:
+        return None
+    sums = t.emit("byte_conv", x.bytes, weight.values, x.zero, **node.attrs)
+    if uniform_value(weight.zero) != 0:
+        ones = t.constant(np.ones([*map(dims.nominal, factors.shape[:-1]), groups], INT8))
+        windows = t.emit("byte_conv", x.bytes, ones, x.zero, **node.attrs)
+        if groups > 1:
+            windows = t.gather(windows, [t.iota(sums.shape[-1]) / (sums.shape[-1] // groups)], sums.rank - 1)
+        sums = sums - windows * weight.zero
+    return _rescaled(sums, x.scale, weight.scale)
+
+
+@rule(lambda x, scale, zero: fsl.quantize(x, scale, zero))
+def requantize(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor | None:
+    """Quantising what came from bytes needs no division. That rounds differently only at a tie, as in every runtime."""
+    if scale.rank or zero.rank:
+        return None
+    if (joined := producer(x, "concat")) is not None and is_private(x):
+        return rebuild(joined, *(quantize(part, scale, zero) for part in operands(joined)))
+    if not _is_positive(scale):
+        return None
+    source = as_quantized(x)
+    if source and source.zero.dtype == zero.dtype and _is_same(source.scale, scale) and _is_same(source.zero, zero):
+        return source.bytes
+    steps = None if uniform_value(scale) == 1 else _divided(x, scale, _DEPTH)
+    return None if steps is None else quantize(steps, t.constant(1.0), zero)
+
+
+def _is_same(a: Tensor, b: Tensor) -> bool:
+    return a.value is b.value or (a.array is not None and b.array is not None and np.array_equal(a.array, b.array))
+
+
+def _divided(x: Tensor, divisor: Tensor, depth: int) -> Tensor | None:
+    """`x / divisor` at no cost, if `x` is made of rescaled integers and constants."""
+    node = x.value.node
+    if x.array is not None:
+        return x / divisor
+    if node is None or depth == 0 or x.dtype != FLOAT32:
+        return None
+    parts = operands(node)
+    if node.kind == "fsl::dequantize":
+        return dequantize(parts[0], parts[1] / divisor, parts[2])
+    if not is_private(x):
+        return None
+    if node.kind == "fsl::mul":
+        for y, factor in parts, parts[::-1]:
+            if factor.array is not None and (cast := producer(y, "cast")) and cast.inputs[0].dtype == INT32:
+                return y * (factor / divisor)
+    if node.kind in VIEWS or node.kind in ("fsl::add", "fsl::sub", "fsl::max", "fsl::min"):
+        divided = [new for part in parts if (new := _divided(part, divisor, depth - 1)) is not None]
+        return rebuild(node, *divided) if len(divided) == len(parts) else None
+    return None
