@@ -11,6 +11,11 @@ _PAIRS = {
     32: ("avx2", "llvm.x86.avx2.pmadd.wd"),
     64: ("avx512", "llvm.x86.avx512.pmaddw.d.512"),
 }
+_BYTE_PAIRS = {
+    16: ("baseline", "llvm.x86.ssse3.pmadd.ub.sw.128"),
+    32: ("avx2", "llvm.x86.avx2.pmadd.ub.sw"),
+    64: ("avx512", "llvm.x86.avx512.pmaddubs.w.512"),
+}
 
 
 def add_products(total: Register, left: Register, right: Register) -> Register:
@@ -27,3 +32,13 @@ def add_products(total: Register, left: Register, right: Register) -> Register:
     for first in range(count):
         total += code.shuffle(products, products, range(first, left.lanes, count))
     return total
+
+
+def byte_pairs(left: Register, right: Register) -> Register:
+    """Each two neighbouring products of uint8 `left` and int8 `right`, summed. The sums must fit in int16."""
+    code, target, size = left.code, left.code.target, left.lanes
+    if target.is_x86 and size == target.vector_bytes and target.level == _BYTE_PAIRS[size][0]:
+        return code.pure_call(_BYTE_PAIRS[size][1], code.constant(0, INT16, size // 2), left, right)
+    products = code.convert(left, INT16) * code.convert(right, INT16)
+    even, odd = (code.shuffle(products, products, range(first, size, 2)) for first in (0, 1))
+    return even + odd

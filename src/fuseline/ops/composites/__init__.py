@@ -1,5 +1,23 @@
 """Functions over primitives that source operators of every domain share. Importing the package registers them."""
 
-from fuseline.ops.composites import activations, attention, normalization, quantization, recurrent, segments, winograd
+from fuseline.ops.composites import (
+    activations,
+    attention,
+    block_quantization,
+    normalization,
+    quantization,
+    recurrent,
+    segments,
+    winograd,
+)
 
-__all__ = ["activations", "attention", "normalization", "quantization", "recurrent", "segments", "winograd"]
+__all__ = [
+    "activations",
+    "attention",
+    "block_quantization",
+    "normalization",
+    "quantization",
+    "recurrent",
+    "segments",
+    "winograd",
+]
