@@ -18,7 +18,7 @@ from fuseline.runtime.arguments import match_arguments
 from fuseline.runtime.loading import load
 from fuseline.runtime.model import Model, inputs_of, outputs_of
 
-_LOAD_OPTIONS = ("threads", "bounds", "strict")
+_LOAD_OPTIONS = ("threads", "bounds", "strict", "precision")
 
 
 class PreparedModel(BackendRep):

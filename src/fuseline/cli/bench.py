@@ -1,6 +1,7 @@
 """Time a model, alone or against other engines.
 
-Inputs that are not given are made up from the model's signature.
+Inputs that are not given are made up from the model's signature. With --precision, the model is also timed in float,
+and the gain and the error are printed.
 
 example:
   fuseline bench model.onnx --shape input_ids=8x64 --against onnxruntime
@@ -13,9 +14,10 @@ import functools
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import fuseline
 from fuseline import system, target
@@ -27,7 +29,9 @@ from fuseline.cli.support.timing import format_duration, time_calls
 from fuseline.errors import FuselineError
 from fuseline.ir.types import BFLOAT16, FLOAT16
 from fuseline.prims.define import Array
-from fuseline.runtime.model import inputs_of, outputs_of, ports_of
+from fuseline.runtime.loading import read_source, runner_for
+from fuseline.runtime.model import inputs_of, model_of, outputs_of, ports_of, session_of
+from fuseline.runtime.session import Session
 
 _ROUNDS = 4
 _SETTLE_SECONDS = 0.2  # Longer than any engine's threads keep spinning after a call.
@@ -69,7 +73,7 @@ def _seconds(text: str) -> float:
 def run(args: argparse.Namespace) -> None:
     threads, start = args.threads or system.usable_cores(), time.perf_counter()
     with progress("reading"):
-        model = fuseline.load(args.model, threads=threads, strict=args.strict)
+        model = fuseline.load(args.model, threads=threads, strict=args.strict, precision=args.precision)
         loading = time.perf_counter() - start
     for engine in args.against:
         peers.require_usable(engine, args.model)
@@ -92,6 +96,11 @@ def run(args: argparse.Namespace) -> None:
     print(f"code    {level}, threads: {threads}, kernels: {model.stats.kernels}, fallbacks: {fallbacks}\n", flush=True)
 
     failures, ours = [], list(results.values())
+    if precision := session_of(model).precision:
+        with progress("compiling in float"):
+            engine, exact = _in_float(args, inputs, threads)
+        engines.append(replace(engine, difference=_difference(ours, exact)))
+        rms_error = max(map(outputs.rms_error, ours, exact), default=0)
     with ExitStack() as running:
         for name in dict.fromkeys(args.against):
             peer = running.enter_context(peers.Peer(name, args.model, inputs, threads))
@@ -102,16 +111,28 @@ def run(args: argparse.Namespace) -> None:
                 failures.append(str(error))
         _race(engines, args.seconds)
     _report(engines)
+    if precision:
+        gain = statistics.median(engines[1].durations) / statistics.median(engines[0].durations)
+        print(f"\n{precision} runs at {gain:.2f}x the speed of float, with an rms error of {rms_error:.2%}")
     if args.profile:
-        kernel_times.report(args, inputs)
+        kernel_times.report(args, inputs, precision)
     tolerance = _HALF_TOLERANCE if any(x.dtype in (FLOAT16, BFLOAT16) for x in ours) else _TOLERANCE
     failures += [
         f"the outputs differ from {x.name}'s by more than {tolerance:g} of the largest"
         for x in engines
-        if x.difference is not None and x.difference > tolerance
+        if x.difference is not None and x.difference > tolerance and not precision
     ]
     if failures:
         raise FuselineError("; ".join(failures))
+
+
+def _in_float(args: argparse.Namespace, inputs: Mapping[str, Any], threads: int) -> tuple[_Engine, list[Array]]:
+    """The model at its own precision, and its results. `load` would keep the precision of a saved file."""
+    start = time.perf_counter()
+    model = model_of(runner_for(read_source(args.model), Session(threads, strict=args.strict)))
+    results = outputs.name_outputs(trial.try_call(model, inputs, args.inputs), outputs_of(model))
+    timer = functools.partial(time_calls, trial.bind_call(model, inputs))
+    return _Engine("float", timer, time.perf_counter() - start), list(results.values())
 
 
 def _difference(ours: Sequence[Array], theirs: Sequence[Array]) -> float:

@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     settings = args.threads, options.bounds_of(args) or None, args.strict
     with progress("reading") as stage:
-        model = fuseline.load(args.model, *settings)
+        model = fuseline.load(args.model, *settings, precision=args.precision)
         stage("compiling")
         if (inputs := trial.trial_inputs(model, args)) is not None:
             for _ in range(2):  # A module that keeps state may take another path once it has some.

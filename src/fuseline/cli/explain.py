@@ -26,9 +26,10 @@ from fuseline.inspect.inspection import Inspection, inspect
 from fuseline.lower.evaluator import unknown_operators
 from fuseline.prims.define import Array
 from fuseline.runtime.function import Version
-from fuseline.runtime.loading import read_source, runner_for
+from fuseline.runtime.loading import runner_for
 from fuseline.runtime.model import Model, inputs_of, model_of, outputs_of, session_of
 from fuseline.runtime.session import Session
+from fuseline.runtime.store.file import SavedFile
 from fuseline.runtime.tracer import Tracer
 
 
@@ -41,7 +42,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     with progress("reading") as stage, warnings.catch_warnings(record=True, action="always") as warned:
-        source, session = read_source(args.model), Session(args.threads, options.bounds_of(args), args.strict)
+        saved = SavedFile.open(args.model)
+        source = saved.source() if saved else formats.read(args.model)
+        precision = args.precision or (saved.precision if saved else None)
+        session = Session(args.threads, options.bounds_of(args), args.strict, precision)
         model = model_of(runner_for(source, session))  # Not through the disk cache: the call must compile.
         stage("compiling and timing" if args.output else "compiling")
         inputs = trial.trial_inputs(model, args)

@@ -20,14 +20,14 @@ if TYPE_CHECKING:
 
 
 class CpuBackend:
-    def __init__(self, target: Target, threads: int) -> None:
-        self.target, self.threads = target, threads
+    def __init__(self, target: Target, threads: int, precision: str | None = None) -> None:
+        self.target, self.threads, self.precision = target, threads, precision
 
     @property
     def passes(self) -> Sequence[Pass]:
-        from fuseline.cpu.passes.pipeline import PIPELINE
+        from fuseline.cpu.passes.pipeline import PIPELINES
 
-        return PIPELINE
+        return PIPELINES[self.precision]
 
     @cached_property
     def kernels(self) -> KernelSet:

@@ -19,12 +19,14 @@ def compile(
     threads: int | None = None,
     bounds: Mapping[str, int] | None = None,
     strict: bool = False,
+    *,
+    precision: str | None = None,
 ) -> Model:
     """Capture a PyTorch module or function, with its weights as they are now. The options are those of `load`.
 
     `example_inputs` is a tuple of arguments, a dictionary of named ones, or a single tensor.
     """
-    session = Session(threads, bounds, strict)
+    session = Session(threads, bounds, strict, precision)
     if importlib.util.find_spec("torch") is None:
         raise FuselineError("fuseline.compile needs PyTorch. Install it, or use fuseline.load on a saved model")
     with whole_imports(), reporting_memory():

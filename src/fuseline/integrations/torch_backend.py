@@ -29,19 +29,31 @@ from fuseline.runtime.tensors import from_torch, to_tensors
 
 stats = Stats()  # Of every graph that the backend has been given in this process.
 
-_OPTIONS = ("freeze", "strict", "threads")
+_OPTIONS = ("freeze", "precision", "strict", "threads")
 _MOST_FROZEN = 256  # Modules of one class share a graph. Past this many, their weights are ordinary inputs.
 
 
 def backend(graph: Any, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None, **modes: Any) -> Any:
-    """`options` may have `freeze`, a promise that the weights will not change, and `strict` and `threads`."""
+    """`options` are `freeze`, a promise that the weights will not change, `precision`, `strict` and `threads`."""
     options = options or {}
     if unknown := [name for name in options if name not in _OPTIONS]:
         raise FuselineError(f"the fuseline backend has no option '{unknown[0]}'. It has {', '.join(_OPTIONS)}")
-    session = Session(options.get("threads") or torch.get_num_threads(), strict=bool(options.get("strict")))
+    threads = options.get("threads") or torch.get_num_threads()
+    session = Session(threads, strict=bool(options.get("strict")), precision=options.get("precision"))
+    if session.precision and not options.get("freeze"):
+        raise FuselineError(
+            f"precision '{session.precision}' needs constant weights. Add \"freeze\": True to the options, "
+            "which promises that they will not change"
+        )
     session.stats = stats
 
     def compile_forward(module: Any, inputs: Sequence[Any], freeze: bool = False) -> Any:
+        if session.precision and not freeze:
+            warnings.warn(
+                f"a graph that needs gradients has no constant weights, so precision '{session.precision}' leaves "
+                "them as they are. Call the model under torch.no_grad()",
+                stacklevel=2,
+            )
         facts = TracingContext.get().fw_metadata
         return _compile(module, session, facts.static_input_indices if freeze else (), facts.num_forward_returns)
 

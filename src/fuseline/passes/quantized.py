@@ -23,7 +23,7 @@ from fuseline.prims.define import replace_axes
 from fuseline.prims.movement import VIEWS
 from fuseline.trace import Tensor
 
-_LONGEST_SUM = 2**31 // (255 * 255)  # A longer one might not fit in int32.
+LONGEST_SUM = 2**31 // (255 * 255)  # A longer one might not fit in int32.
 _DEPTH = 12  # Of the searches, which keeps the pass linear.
 
 
@@ -125,7 +125,7 @@ def _as_weight(x: Tensor, may_be_wide: bool = False) -> _Weight | None:
     found = as_quantized(x)
     if found is None or found.bytes.array is None or found.zero.array is None or 0 in x.shape:
         return None
-    if found.varies_along(*range(x.rank - 1)) or (x.dtype != INT32 and found.bytes.array[..., 0].size > _LONGEST_SUM):
+    if found.varies_along(*range(x.rank - 1)) or (x.dtype != INT32 and found.bytes.array[..., 0].size > LONGEST_SUM):
         return None
     values, zero = found.bytes.array, found.zero.array.reshape(-1).astype(INT16)
     if zero.any() and may_be_wide:

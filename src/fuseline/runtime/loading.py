@@ -25,18 +25,22 @@ def load(
     threads: int | None = None,
     bounds: Mapping[str, int] | None = None,
     strict: bool = False,
+    *,
+    precision: str | None = None,
 ) -> Model:
     """Read a model, whose format is told by its content.
 
     `threads` defaults to the cores that the process may use. `bounds` maps a dimension's name, or "batch" or "seq", to
     its largest size. `strict` refuses a model that would run any tensor arithmetic outside generated code.
-    A saved model keeps its `bounds`, and a `threads` of 1, unless others are given.
+    `precision="int8"` runs large products and convolutions in bytes, which is faster and less accurate.
+    A saved model keeps its `bounds`, its `precision` and a `threads` of 1, unless others are given.
     """
     with whole_imports(), reporting_memory():
         started, saved = time.time_ns(), open_saved(path_or_bytes)
         if saved:
             threads = saved.threads if threads is None else threads
-        session = Session(threads, saved.bounds if saved and bounds is None else bounds, strict)
+            precision = saved.precision if precision is None else precision
+        session = Session(threads, saved.bounds if saved and bounds is None else bounds, strict, precision)
         model = _start(path_or_bytes, saved, session, started)
     if bounds:
         session.warn_of_unused_bounds(inputs_of(model))
@@ -90,7 +94,7 @@ def runner_for(source: Source, session: Session) -> Runner:
 
 
 def _reduce(model: Model) -> tuple[Any, ...]:
-    """Stored pickles call `load` by this module's name, with these four arguments."""
+    """Stored pickles call `load` by this module's name, with these four arguments. The bytes hold the rest."""
     session = session_of(model)
     return load, (to_bytes(model), session.requested_threads, None, session.strict)
 

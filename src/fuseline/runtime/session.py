@@ -21,6 +21,7 @@ from fuseline.target import host_target
 if TYPE_CHECKING:
     from fuseline.formats import Port, Source
 
+PRECISIONS = ("int8",)
 BOUNDED_AXES = ("batch", "seq")  # What bounds an axis that has no bound of its own, by position.
 
 
@@ -42,12 +43,19 @@ def _is_count(value: object) -> bool:
 
 class Session:
     def __init__(
-        self, threads: int | None = None, bounds: Mapping[str, int] | None = None, strict: bool = False
+        self,
+        threads: int | None = None,
+        bounds: Mapping[str, int] | None = None,
+        strict: bool = False,
+        precision: str | None = None,
     ) -> None:
         if threads is not None and not _is_count(threads):
             raise FuselineError(f"threads must be a positive integer or None, not {threads!r}")
         if bounds is not None and not (isinstance(bounds, Mapping) and all(map(_is_count, bounds.values()))):
             raise FuselineError(f"bounds must map each dimension's name to a positive integer, but is {bounds!r}")
+        if precision is not None and not (isinstance(precision, str) and precision in PRECISIONS):
+            raise FuselineError(f"precision must be 'int8', or None for the model's own, not {precision!r}")
+        self.precision = precision
         self.requested_threads = threads
         self.threads = min(int(threads or system.usable_cores()), MOST_THREADS)
         self.bounds = {str(name): int(size) for name, size in (bounds or {}).items()}
@@ -63,7 +71,7 @@ class Session:
 
     @property
     def backend(self) -> CpuBackend:
-        return CpuBackend(self.target, self.threads)
+        return CpuBackend(self.target, self.threads, self.precision)
 
     def warn_of_unused_bounds(self, inputs: Iterable[Port]) -> None:
         """Called by a public function, whose caller the warning points at."""

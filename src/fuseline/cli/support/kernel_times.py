@@ -15,12 +15,12 @@ from fuseline.runtime.model import model_of
 from fuseline.runtime.session import Session
 
 
-def report(args: argparse.Namespace, inputs: Mapping[str, Any]) -> None:
+def report(args: argparse.Namespace, inputs: Mapping[str, Any], precision: str | None) -> None:
     from fuseline.cpu.probes import CpuProbes
     from fuseline.inspect.profile import profile
 
     with progress("profiling"):
-        session = Session(args.threads, strict=args.strict)
+        session = Session(args.threads, strict=args.strict, precision=precision)
         # Not through the disk cache, since only a call that compiles can be watched.
         model = model_of(runner_for(read_source(args.model), session))
         parts, _ = trial.watch_call(

@@ -11,6 +11,7 @@ from fuseline.errors import InputError
 from fuseline.formats import Port
 from fuseline.ir.dims import LARGEST_SIZE
 from fuseline.ir.types import NATIVE_DTYPES, DType
+from fuseline.runtime.session import PRECISIONS
 
 _DTYPES = {dtype.name: dtype for dtype in NATIVE_DTYPES}
 _CALL_SHAPE = "an input's shape, with a dtype if need be (ids=1x128:int64), or the value of a named size (batch=8)"
@@ -32,6 +33,9 @@ def add_call(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--threads", metavar="N", type=_count, help="threads to run on (default: every usable core)")
     parser.add_argument("--strict", action="store_true", help="refuse a model that needs any fallback")
+    parser.add_argument(
+        "--precision", choices=PRECISIONS, help="run large products and convolutions in bytes: faster, less accurate"
+    )
 
 
 def add_shape(parser: argparse.ArgumentParser, metavar: str = "NAME=1x3x224x224", help: str = _CALL_SHAPE) -> None:

@@ -84,3 +84,12 @@ def difference(actual: Array, expected: Array) -> float:
         return math.inf
     wanted = expected[finite].astype(np.float64)
     return float(abs(actual[finite] - wanted).max(initial=0) / (abs(wanted).max(initial=0) or 1))
+
+
+def rms_error(actual: Array, expected: Array) -> float:
+    """As `difference`, for the root mean square of the differences and of what is expected."""
+    if (largest := difference(actual, expected)) in (0, math.inf):
+        return largest
+    finite = np.isfinite(portable(expected))
+    got, wanted = (portable(x)[finite].astype(np.float64) for x in (actual, expected))
+    return float(np.linalg.norm(got - wanted) / (np.linalg.norm(wanted) or 1))

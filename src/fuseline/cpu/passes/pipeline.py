@@ -15,12 +15,13 @@ from fuseline.passes.dead_code import remove_dead_code
 from fuseline.passes.expand import expand_composites
 from fuseline.passes.fuse import fuse
 from fuseline.passes.hoist import hoist_products
+from fuseline.passes.int8 import quantize_products
 from fuseline.passes.quantized import keep_bytes
 from fuseline.passes.recognize import recognize_composites
 from fuseline.passes.simplify import simplify
 from fuseline.passes.unify import unify_sizes
 
-PIPELINE = (
+_TO_PRIMITIVES = (
     Pass.portable("dead-code", remove_dead_code),  # Lowering leaves much behind, and a dead user blocks a rewrite.
     Pass.portable("unify", unify_sizes),
     Pass.portable("cse", merge_duplicates),
@@ -35,6 +36,15 @@ PIPELINE = (
     Pass.portable("cse", merge_duplicates),
     Pass.portable("simplify", simplify),  # Cancels the transposes that layout brought together, then folds batch norm.
     Pass.portable("hoist", hoist_products),
+)
+_TO_INT8 = (
+    Pass.portable("int8", quantize_products),  # After batch norm is in the weights, and products have left their loops.
+    Pass.portable("cse", merge_duplicates),  # Products that share an input quantise it once.
+    Pass.portable("bytes", keep_bytes),
+    Pass("expand", expand_composites),
+    Pass.portable("simplify", simplify),
+)
+_TO_KERNELS = (
     Pass("winograd", use_winograd),  # After simplify, which folds scales into the weights as they were.
     Pass("legalize", legalize),  # After simplify, which would put padding back into convolutions.
     Pass("separate-pools", separate_pools),
@@ -45,3 +55,5 @@ PIPELINE = (
     Pass.portable("dead-code", remove_dead_code),
     Pass("chain", chain_convolutions),  # After fusion, since a stage is a convolution with its epilogue.
 )
+
+PIPELINES = {None: (*_TO_PRIMITIVES, *_TO_KERNELS), "int8": (*_TO_PRIMITIVES, *_TO_INT8, *_TO_KERNELS)}  # By precision.

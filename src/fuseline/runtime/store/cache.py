@@ -57,7 +57,13 @@ class CacheEntry:
         self._due: float | None = None
         self._writer: threading.Thread | None = None
         self.hurry = threading.Event()
-        options = [self._content.size, native.tag_of(session.target), session.threads, session.bounds]
+        options = [
+            self._content.size,
+            native.tag_of(session.target),
+            session.threads,
+            session.bounds,
+            session.precision,
+        ]
         self.prefix = hashlib.sha256(json.dumps(options, sort_keys=True).encode()).hexdigest()[:16]
 
     @classmethod

@@ -34,6 +34,8 @@ def write(
     writer, index = Writer(file), {"bounds": session.bounds, **more}
     if session.requested_threads == 1:
         index["threads"] = 1
+    if session.precision:
+        index["precision"] = session.precision
     if versions:  # First, so that a start reads one stretch of the file.
         tag, threads = native.tag_of(session.target), session.threads
         index["native"] = {
@@ -57,6 +59,7 @@ class SavedFile:
             self.inputs = tuple(map(decode_port, reader.index.get("inputs", ())))
             self.outputs = tuple(map(decode_port, reader.index.get("outputs", ())))
             self.threads = 1 if reader.index.get("threads") == 1 else None
+            self.precision: str | None = reader.index.get("precision")
             self.bounds = {name: int(size) for name, size in reader.index["bounds"].items()}
 
     @classmethod
@@ -93,7 +96,8 @@ class SavedFile:
             code = self.reader.index["native"]
             # Code that was made for several threads runs on any number of them.
             is_wide_enough = code["threads"] > 1 or session.threads == 1
-            if code["tag"] == native.tag_of(session.target) and self.bounds == session.bounds and is_wide_enough:
+            has_same_options = (self.bounds, self.precision) == (session.bounds, session.precision)
+            if code["tag"] == native.tag_of(session.target) and has_same_options and is_wide_enough:
                 session.code.add_stored(native.read_versions(code["versions"], self.reader))
                 return True
         return False
