@@ -38,6 +38,8 @@ bench: .venv-all/ready
 	$(ALL)/python benchmarks/race.py $(WORKLOADS) $(BENCH_ARGS)
 ifeq ($(WORKLOADS),)
 	$(ALL)/python benchmarks/race.py --held-out --engines onnxruntime openvino fuseline --rounds 3
+	$(ALL)/python benchmarks/race.py --quantized
+	$(ALL)/python benchmarks/precision.py
 	$(ALL)/python benchmarks/start.py
 	$(ALL)/python benchmarks/sharing.py
 	$(ALL)/python benchmarks/symbolic.py

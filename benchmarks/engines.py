@@ -1,7 +1,7 @@
 """One engine on one workload, in a process of its own. `race.py` starts it and reads its replies.
 
-Every engine computes in float32, at the best settings that its documentation recommends. Nothing here imports Fuseline
-unless it is the engine, which would add to a peer's start-up time and memory.
+Every engine computes floats in float32, at the best settings that its documentation recommends. Nothing here imports
+Fuseline unless it is the engine, which would add to a peer's start-up time and memory.
 """
 
 from __future__ import annotations
@@ -124,12 +124,15 @@ def fuseline_torch(stem: Path, inputs: Arrays, threads: int) -> Call:
     return lambda: model(*args)
 
 
-def error(result: Any, expected: np.ndarray) -> float:
-    """The largest difference, as a fraction of the largest expected magnitude."""
+def errors(result: Any, expected: np.ndarray) -> dict[str, float]:
+    """The largest difference and the root mean square one, each over the same measure of what is expected."""
     first = np.asarray(result[0] if isinstance(result, (list, tuple)) else result)
     if first.shape != expected.shape or not np.isfinite(first).all():
-        return float("inf")
-    return float(np.abs(first - expected).max() / np.abs(expected).max())
+        return {"error": float("inf"), "rms": float("inf")}
+    return {
+        "error": float(np.abs(first - expected).max() / np.abs(expected).max()),
+        "rms": float(np.linalg.norm(first - expected) / np.linalg.norm(expected)),
+    }
 
 
 def durations(call: Call, budget: float) -> list[float]:
@@ -154,7 +157,7 @@ def peak_megabytes() -> float:
 
 
 def read_case(stem: Path) -> tuple[Arrays, np.ndarray]:
-    """A workload's inputs, and eager PyTorch's result."""
+    """A workload's inputs, and the result of its float model."""
     with np.load(f"{stem}.npz") as saved:
         return [saved[f"arr_{i}"] for i in range(len(saved.files) - 1)], saved["y"]
 
@@ -164,7 +167,7 @@ def main(name: str, stem: Path, threads: int) -> None:
     os.dup2(2, 1)  # Whatever an engine prints stays out of the replies.
     inputs, expected = read_case(stem)
     call = ENGINES[name](stem, inputs, threads)
-    print(json.dumps({"error": error(call(), expected)}), file=replies)
+    print(json.dumps(errors(call(), expected)), file=replies)
     for budget in sys.stdin:
         times = durations(call, float(budget))
         figures = {"seconds": statistics.median(times), "mean": statistics.fmean(times), "mb": peak_megabytes()}

@@ -1,4 +1,4 @@
-"""MiniLM as it is really shipped: plain, quantised, and rewritten by onnxruntime's optimiser.
+"""MiniLM as it is really shipped: plain, and rewritten by onnxruntime's optimiser.
 
 python benchmarks/minilm_files.py
 """
@@ -15,7 +15,6 @@ import fuseline
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-import onnxruntime
 from onnxruntime.transformers import fusion_options, optimizer
 
 
@@ -26,16 +25,11 @@ def optimized(path: str, multi_head: bool) -> bytes:
 
 
 if __name__ == "__main__":
-    plain, quantized = (
-        hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/model{end}.onnx") for end in ("", "_quantized")
-    )
+    plain = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     files = {"plain": plain, "Attention": optimized(plain, False), "MultiHeadAttention": optimized(plain, True)}
     models = [fuseline.load(file) for file in files.values()]
-    ours, peer = fuseline.load(quantized), onnxruntime.InferenceSession(quantized)
     for shape in (1, 128), (1, 16), (8, 64):
         feeds = token_feeds(*shape)
         ratios = time_ratios(*(partial(model, **feeds) for model in models))
         for name, ratio in zip(list(files)[1:], ratios, strict=True):
-            print(f"{shape!s:9} {name:19} takes {ratio:.2f} times as long as the plain file")
-        (ratio,) = time_ratios(partial(ours, **feeds), partial(peer.run, None, feeds), settle=0.15)
-        print(f"{shape!s:9} {'quantised':19} runs at {ratio:.2f}x onnxruntime", flush=True)
+            print(f"{shape!s:9} {name:19} takes {ratio:.2f} times as long as the plain file", flush=True)

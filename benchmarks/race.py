@@ -5,12 +5,16 @@
 Each engine has its own process and an empty compile cache. They take turns in short rounds, so a
 noisy neighbour hits all alike. "first" runs from process start, imports included. A workload is exported
 once, which downloads its weights. The exit status is 1 if one of Fuseline's engines fails or is wrong.
+
+A right result is within 1e-4 of the float model's. A quantised file cannot be, so it may have 1.25 times the rms error
+that onnxruntime has on it. onnxruntime therefore enters every such race.
 """
 
 from __future__ import annotations
 
 import argparse
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -36,8 +40,13 @@ HELD_OUT = [
     *("resnet18", "efficientnet_b0", "regnet", "convnext", "densenet", "unet", "segformer"),
     *("vit_small", "distilbert", "llama", "whisper_encoder", "wav2vec2", "gru"),
 ]
+QUANTIZED = [
+    *("resnet50_int8", "resnet50_qlinear", "mobilenet_v2_int8"),
+    *("minilm_int8", "minilm_int8_batch", "minilm_int4"),
+]
 FROM_TORCHSCRIPT = {"dlrm", "custom_lstm"}  # Their ONNX exports lose their structure.
 TOLERANCE = 1e-4
+RMS_ALLOWANCE = 1.25
 SETTLE_SECONDS = 0.25  # Longer than any engine's threads keep spinning after a call.
 
 
@@ -46,7 +55,7 @@ class Entrant:
     engine: str
     process: subprocess.Popen[str]
     first: float
-    error: float
+    errors: dict[str, float]
     rounds: list[float] = field(default_factory=list)
     mb: float = 0.0
 
@@ -65,7 +74,7 @@ class Entrant:
         return reply["seconds"]
 
     def figures(self) -> dict[str, float]:
-        return {"ms": statistics.median(self.rounds) * 1e3, "first": self.first, "mb": self.mb, "error": self.error}
+        return {"ms": statistics.median(self.rounds) * 1e3, "first": self.first, "mb": self.mb, **self.errors}
 
 
 def enter(engine: str, stem: Path, threads: int, cache: str) -> Entrant | None:
@@ -79,7 +88,7 @@ def enter(engine: str, stem: Path, threads: int, cache: str) -> Entrant | None:
         )
         assert process.stdout
         if line := process.stdout.readline():
-            return Entrant(engine, process, time.perf_counter() - start, json.loads(line)["error"])
+            return Entrant(engine, process, time.perf_counter() - start, json.loads(line))
         process.wait()
         log.seek(0)
         print(f"{stem.name}: {engine} failed: {log.read().strip()[-300:]}", file=sys.stderr)
@@ -99,13 +108,27 @@ def race(stem: Path, engines: list[str], threads: int, rounds: int) -> dict[str,
     return {entrant.engine: entrant.figures() for entrant in entrants}
 
 
+def right_engines(name: str, results: dict[str, dict[str, float]]) -> set[str]:
+    if name not in QUANTIZED:
+        return {engine for engine, r in results.items() if r["error"] <= TOLERANCE}
+    allowed = RMS_ALLOWANCE * results.get("onnxruntime", {}).get("rms", 0)
+    return {engine for engine, r in results.items() if r["rms"] <= allowed < math.inf}
+
+
+def engines_for(name: str, chosen: list[str] | None) -> list[str]:
+    if name in QUANTIZED:  # These are ONNX files only.
+        return list(dict.fromkeys(["onnxruntime", *(chosen or ["openvino", "fuseline"])]))
+    return chosen or [*PEERS, "fuseline_pt" if name in FROM_TORCHSCRIPT else "fuseline"]
+
+
 def report(name: str, results: dict[str, dict[str, float]]) -> None:
-    right = [r["ms"] for engine, r in results.items() if engine in PEERS and r["error"] <= TOLERANCE]
+    right = right_engines(name, results)
+    peers = [results[engine]["ms"] for engine in right if engine in PEERS]
     for engine, r in results.items():
-        verdict = "WRONG" if r["error"] > TOLERANCE else f"{min(right) / r['ms']:.2f}x the best peer" if right else ""
+        verdict = "WRONG" if engine not in right else f"{min(peers) / r['ms']:.2f}x the best peer" if peers else ""
         print(
-            f"{name:13} {engine:15} {r['ms']:9.4f} ms  first {r['first']:5.1f} s  {r['mb']:5.0f} MB  "
-            f"error {r['error']:.0e}  {verdict}",
+            f"{name:17} {engine:15} {r['ms']:9.4f} ms  first {r['first']:5.1f} s  {r['mb']:5.0f} MB  "
+            f"error {r['error']:.0e}  rms {r['rms']:.1e}  {verdict}",
             flush=True,
         )
 
@@ -113,7 +136,8 @@ def report(name: str, results: dict[str, dict[str, float]]) -> None:
 def exported(name: str, folder: Path) -> Path:
     """The path, less its suffix, of a workload's files."""
     if not (folder / f"{name}.npz").exists():
-        export = subprocess.run([sys.executable, HERE / "export.py", name, folder], capture_output=True, text=True)
+        script = HERE / ("quantized.py" if name in QUANTIZED else "export.py")
+        export = subprocess.run([sys.executable, script, name, folder], capture_output=True, text=True)
         if export.returncode:  # Otherwise the exporters' many warnings would bury the results.
             sys.exit(f"{export.stderr}\n{name} could not be exported")
     return folder / name
@@ -122,9 +146,13 @@ def exported(name: str, folder: Path) -> Path:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument(
-        "workloads", nargs="*", default=WORKLOADS, help="names from workloads.py (default: all) or held_out.py"
+        "workloads",
+        nargs="*",
+        default=WORKLOADS,
+        help="names from workloads.py (default: all), held_out.py or quantized.py",
     )
     parser.add_argument("--held-out", action="store_true", help="race all of held_out.py's workloads")
+    parser.add_argument("--quantized", action="store_true", help="race all of quantized.py's workloads")
     parser.add_argument("--engines", nargs="+", choices=ENGINES, help="default: every peer, and Fuseline")
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--rounds", type=int, default=5)
@@ -132,12 +160,11 @@ def main() -> int:
     parser.add_argument("--json", type=Path, help="also write the figures here")
     args = parser.parse_args()
     results, sound = {}, True
-    for name in HELD_OUT if args.held_out else args.workloads:
-        engines = args.engines or [*PEERS, "fuseline_pt" if name in FROM_TORCHSCRIPT else "fuseline"]
+    for name in HELD_OUT * args.held_out + QUANTIZED * args.quantized or args.workloads:
+        engines = engines_for(name, args.engines)
         figures = results[name] = race(exported(name, args.models), engines, args.threads, args.rounds)
         report(name, figures)
-        ours = [engine for engine in engines if engine not in PEERS]
-        sound &= all(engine in figures and figures[engine]["error"] <= TOLERANCE for engine in ours)
+        sound &= {*engines} - {*PEERS} <= right_engines(name, figures)
     if args.json:
         args.json.write_text(json.dumps(results, indent=1))
     return 0 if sound else 1

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -12,14 +11,13 @@ from engines import median_seconds
 ROUNDS = 9
 
 
-def time_ratios(baseline: Callable[[], Any], *calls: Callable[[], Any], settle: float = 0) -> list[float]:
-    """Each call's time over the baseline's. `settle` lets another engine's threads stop spinning."""
+def time_ratios(baseline: Callable[[], Any], *calls: Callable[[], Any]) -> list[float]:
+    """Each call's time over the baseline's."""
     times = np.empty((ROUNDS, 1 + len(calls)))
     for turn in times:
         for place, call in enumerate((baseline, *calls)):
             call()
             turn[place] = median_seconds(call, 0.1)
-            time.sleep(settle)
     return np.median(times[:, 1:] / times[:, :1], axis=0).tolist()
 
 
