@@ -207,6 +207,8 @@ class GraphReader:
                 f"{origin} is from opset {scope.opsets[domain]}, in which it had another meaning. "
                 f"Export the model again for opset {_FIRST_MODERN_OPSET} or later"
             )
+        if VERSION in attrs:  # QLinearSoftmax has an attribute of this name.
+            attrs[f"own_{VERSION}"] = attrs.pop(VERSION)
         graphs = {name: attrs.pop(name) for name, value in list(attrs.items()) if isinstance(value, GraphProto)}
         node = Node(origin.operator, inputs, [TENSOR] * output_count, attrs | {VERSION: scope.opsets[domain]}, origin)
         names = sorted(graphs, key=lambda name: name != "then_branch")

@@ -14,21 +14,33 @@ from typing import TypeAlias
 from fuseline import trace as t
 from fuseline.errors import OperandError
 from fuseline.ir import dims
+from fuseline.ops.composites.quantization import dequantize, quantize_dynamically
 from fuseline.trace import Tensor, composite
 
 Activation: TypeAlias = Callable[[Tensor], Tensor]
+Linear: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 Cell: TypeAlias = Callable[[Tensor, list[Tensor]], list[Tensor]]
+
+
+def _linear(x: Tensor, weight: Tensor) -> Tensor:
+    return x @ t.swap_axes(weight, 0, 1)
+
+
+def quantized_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """For a dequantised `weight`. `x` is quantised over its own range, so that the product is one of bytes."""
+    return _linear(dequantize(*quantize_dynamically(x)), weight)
 
 
 @dataclass(frozen=True)
 class LstmVariant:
     """The activations of the gates, candidate and output; peepholes for the input, forget and output gates; whether
-    the forget gate is one minus the input gate; and a matrix that projects each output."""
+    the forget gate is one minus the input gate; a matrix that projects each output; and how weights are applied."""
 
     activations: tuple[Activation, Activation, Activation] = (t.sigmoid, t.tanh, t.tanh)
     peepholes: Tensor | None = None
     coupled: bool = False
     projection: Tensor | None = None
+    linear: Linear = _linear
 
 
 def split_gates(x: Tensor, count: int, axis: int = -1) -> list[Tensor]:
@@ -43,18 +55,21 @@ def reorder_gates(x: Tensor, order: Sequence[int]) -> Tensor:
     return t.concat([gates[place] for place in order], 0)
 
 
-def _linear(x: Tensor, weight: Tensor) -> Tensor:
-    return x @ t.swap_axes(weight, 0, 1)
-
-
 def _run(
-    cell: Cell, x: Tensor, weight: Tensor, bias: Tensor, states: list[Tensor], lengths: Tensor | None, reverse: bool
+    cell: Cell,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    states: list[Tensor],
+    lengths: Tensor | None,
+    reverse: bool,
+    linear: Linear = _linear,
 ) -> tuple[Tensor, ...]:
     if x.rank != 3:
         raise OperandError(f"a recurrent layer takes (time, batch, features), not shape {x.shape}")
     steps, batch = x.shape[:2]
     states = [t.assume_shape(state, [batch, state.shape[-1]]) for state in states]
-    projected = _linear(x, weight) + bias  # For every step at once.
+    projected = linear(x, weight) + bias  # For every step at once.
     if lengths is not None:
         lengths = t.assume_shape(lengths, [batch])
         t.require_all((lengths >= 0) & (lengths <= steps), "a sequence's length is out of range")
@@ -138,7 +153,7 @@ def general_lstm(
 
     def cell(projected: Tensor, states: list[Tensor]) -> list[Tensor]:
         hidden, memory = states
-        admit, forget, candidate, emit = split_gates(_linear(hidden, recurrence) + projected, 4)
+        admit, forget, candidate, emit = split_gates(variant.linear(hidden, recurrence) + projected, 4)
         if peepholes:
             admit, forget = admit + peepholes[0] * memory, forget + peepholes[1] * memory
         admit = gate(admit)
@@ -146,7 +161,7 @@ def general_lstm(
         hidden = gate(emit + peepholes[2] * memory if peepholes else emit) * squash_output(memory)
         return [hidden if variant.projection is None else _linear(hidden, variant.projection), memory]
 
-    return _run(cell, x, weight, bias + recurrent_bias, [hidden, memory], lengths, reverse)
+    return _run(cell, x, weight, bias + recurrent_bias, [hidden, memory], lengths, reverse, variant.linear)
 
 
 @composite

@@ -18,7 +18,9 @@ from fuseline.ops.composites.attention import (
     split_heads,
 )
 from fuseline.ops.microsoft.define import microsoft, plus
+from fuseline.ops.microsoft.layers import matmul_integer_to_float
 from fuseline.ops.onnx.define import Ints, along
+from fuseline.ops.onnx.quantization import per_tensor
 from fuseline.trace import Tensor
 
 _MASKED = -10000.0
@@ -85,8 +87,52 @@ def attention(
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> tuple[Tensor, ...]:
-    sizes = qkv_hidden_sizes or [t.specialize(weights.shape[1]) // 3] * 3
-    query, key, value = (split_heads(part, num_heads) for part in _parts(plus(x @ weights, bias), sizes))
+    options = num_heads, mask_filter_value, scale, unidirectional, qkv_hidden_sizes
+    return _self_attention(plus(x @ weights, bias), mask_index, past, attention_bias, outputs, *options)
+
+
+@microsoft("QAttention", do_rotary=[0], past_present_share_buffer=[0])
+def quantized_attention(
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor,
+    x_scale: Tensor,
+    weight_scale: Tensor,
+    mask_index: Tensor | None = None,
+    x_zero: Tensor | None = None,
+    weight_zero: Tensor | None = None,
+    past: Tensor | None = None,
+    *,
+    outputs: int,
+    num_heads: int,
+    do_rotary: int = 0,
+    mask_filter_value: float = _MASKED,
+    past_present_share_buffer: int = 0,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+) -> tuple[Tensor, ...]:
+    x_scale = per_tensor("input's scale", x_scale)
+    x_zero = None if x_zero is None else per_tensor("input's zero point", x_zero)
+    projected = matmul_integer_to_float(x, weights, x_scale, weight_scale, x_zero, weight_zero, bias)
+    options = num_heads, mask_filter_value, scale, unidirectional
+    return _self_attention(projected, mask_index, past, None, outputs, *options)
+
+
+def _self_attention(
+    projected: Tensor,
+    mask_index: Tensor | None,
+    past: Tensor | None,
+    attention_bias: Tensor | None,
+    outputs: int,
+    num_heads: int,
+    mask_filter_value: float,
+    scale: float,
+    unidirectional: int,
+    sizes: Ints = (),
+) -> tuple[Tensor, ...]:
+    """`projected` has each token's query, key and value side by side."""
+    sizes = sizes or [t.specialize(projected.shape[-1]) // 3] * 3
+    query, key, value = (split_heads(part, num_heads) for part in _parts(projected, sizes))
     if past is not None:
         key, value = t.concat([past[0], key], 2), t.concat([past[1], value], 2)
     causal_from = key.shape[2] - query.shape[2] if unidirectional else None

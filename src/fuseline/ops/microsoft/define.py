@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -31,11 +32,13 @@ def microsoft(name: str, **only: Sequence[Any]) -> Callable[[Definition], Defini
     def declare(definition: Definition) -> Definition:
         parameters = inspect.signature(definition).parameters
         names = [key for key, parameter in parameters.items() if parameter.kind is not parameter.KEYWORD_ONLY]
+        is_variadic = any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters.values())
+        most = sys.maxsize if is_variadic else len(names)
 
         def objections(inputs: Sequence[Any], attributes: Mapping[str, Any]) -> list[str]:
             given = {key: x for key, x in zip(names, inputs, strict=False) if x is not None}
             found = [f"input '{key}'" for key in given if key in only]
-            found += [f"input {place}" for place, x in enumerate(inputs) if place >= len(names) and x is not None]
+            found += [f"input {place}" for place, x in enumerate(inputs) if place >= most and x is not None]
             return found + [
                 f"attribute '{key}' = {value!r}"
                 for key, value in attributes.items()
@@ -46,7 +49,7 @@ def microsoft(name: str, **only: Sequence[Any]) -> Callable[[Definition], Defini
         def lower(*inputs: Any, **attributes: Any) -> Any:
             if found := objections(inputs, attributes):
                 raise UnsupportedError(f"not supported: {', '.join(found)}")
-            return definition(*inputs[: len(names)], **attributes)
+            return definition(*inputs[:most], **attributes)
 
         _OBJECTIONS[DOMAIN + name] = objections
         onnx(DOMAIN + name)(lower)

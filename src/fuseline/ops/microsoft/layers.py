@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from fuseline import trace as t
-from fuseline.ir.types import FLOAT32
 from fuseline.ops.composites.activations import gelu
 from fuseline.ops.composites.quantization import quantize_dynamically
 from fuseline.ops.microsoft.define import microsoft, plus
-from fuseline.ops.onnx.quantization import matmul_integer
+from fuseline.ops.onnx.quantization import matmul_integer, rescaled
 from fuseline.trace import Tensor
 
 microsoft("Gelu")(lambda x: gelu(x, approximate=False))
@@ -50,7 +49,7 @@ def matmul_integer_to_float(
     b_zero: Tensor | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:
-    y = t.cast(matmul_integer(a, b, a_zero, b_zero), FLOAT32) * (t.widen(a_scale) * t.widen(b_scale))
+    y = rescaled(matmul_integer(a, b, a_zero, b_zero), t.widen(a_scale) * t.widen(b_scale))
     return plus(t.cast(y, a_scale.dtype), bias)
 
 

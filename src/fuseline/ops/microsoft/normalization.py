@@ -13,7 +13,7 @@ from fuseline.ops.onnx.halves import as_stored, rounded
 from fuseline.ops.onnx.layers import rms_normalization
 from fuseline.trace import Tensor
 
-_EPSILON = 1e-12
+EPSILON = 1e-12
 
 
 @onnx("SimplifiedLayerNormalization")  # onnxruntime puts it in the standard domain.
@@ -33,7 +33,7 @@ def skip_layer_norm(
     bias: Tensor | None = None,
     *,
     outputs: int,
-    epsilon: float = _EPSILON,
+    epsilon: float = EPSILON,
 ) -> tuple[Tensor, ...]:
     total = plus(x, bias) + skip  # The bias goes first, beside the product that made `x`.
     y = layer_norm(total, gamma, beta, axis=total.rank - 1, epsilon=epsilon)
@@ -44,7 +44,7 @@ def skip_layer_norm(
 
 @microsoft("SkipSimplifiedLayerNormalization")
 def skip_simplified_layer_norm(
-    x: Tensor, skip: Tensor, gamma: Tensor, bias: Tensor | None = None, *, epsilon: float = _EPSILON
+    x: Tensor, skip: Tensor, gamma: Tensor, bias: Tensor | None = None, *, epsilon: float = EPSILON
 ) -> tuple[Tensor, ...]:
     total = plus(x, bias) + skip
     y, inverse = simplified_layer_norm(total, gamma, epsilon=epsilon)
@@ -64,7 +64,7 @@ def embed_layer_norm(
     mask: Tensor | None = None,
     position_ids: Tensor | None = None,
     *,
-    epsilon: float = _EPSILON,
+    epsilon: float = EPSILON,
     mask_index_type: int = 1,
 ) -> tuple[Tensor, ...]:
     """The embeddings, each row's count of tokens that the mask keeps, and the sum before the norm."""

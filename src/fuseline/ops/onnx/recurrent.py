@@ -37,6 +37,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
     "affine": (_affine, ("alpha", "beta")),
     "scaledtanh": (_scaled_tanh, ("alpha", "beta")),
 }
+LSTM_ACTIVATIONS = ("sigmoid", "tanh", "tanh")
 _DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
 
@@ -163,11 +164,24 @@ def lstm(
     input_forget: int = 0,
     **attrs: Any,
 ) -> tuple[Tensor, ...]:
-    layer, results = Layer(x, weights, recurrence, biases, lengths, ["sigmoid", "tanh", "tanh"], **attrs), []
+    layer = Layer(x, weights, recurrence, biases, lengths, LSTM_ACTIVATIONS, **attrs)
+    return run_lstm(layer, hidden, cell, peepholes, input_forget)
+
+
+def run_lstm(
+    layer: Layer,
+    hidden: Tensor | None,
+    cell: Tensor | None,
+    peepholes: Tensor | None,
+    input_forget: int,
+    **options: Any,
+) -> tuple[Tensor, ...]:
+    """`options` are further fields of `LstmVariant`."""
+    results = []
     for place, reverse in enumerate(layer.directions):
         states = layer.state(hidden, place), layer.state(cell, place)
         operands: list[Any] = [layer.x, *states, *layer.parameters(place, [0, 2, 3, 1]), layer.lengths]
-        if layer.is_usual and peepholes is None and not input_forget:
+        if layer.is_usual and peepholes is None and not input_forget and not options:
             results.append(recurrent.lstm(*operands, reverse=reverse))
             continue
         gate, candidate, output = layer.activations[place]
@@ -175,6 +189,7 @@ def lstm(
             (layer.clipped(gate), layer.clipped(candidate), output),
             None if peepholes is None else recurrent.reorder_gates(peepholes[place], [0, 2, 1]),
             bool(input_forget),
+            **options,
         )
         results.append(recurrent.general_lstm(*operands, reverse=reverse, variant=variant))
     return layer.join(results)
