@@ -143,17 +143,12 @@ def writes_a_file(x):
     return x
 
 
-def quantised():
-    return torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(2, 2)))
-
-
 @pytest.mark.parametrize(
     ("make", "message"),
     [
         (lambda: torch_saved(nn.Linear(2, 2).state_dict()), "state_dict.*fuseline.compile"),
         (lambda: torch_saved(nn.Linear(2, 2)), "whole module"),
         (packaged, "torch.package"),
-        (lambda: saved(quantised()), "quantised"),
         (lambda: saved(differentiates), "autograd"),
         (lambda: saved(writes_a_file), "may not touch files"),
         (lambda: saved(nn.Linear(2, 2))[:-40], "cut short"),

@@ -13,7 +13,7 @@ from fuseline.ir.types import Type
 
 VERSION = "opset"  # The attribute in which a node of a versioned domain states its version.
 KEYWORDS = "keywords"  # The attribute that names a node's last inputs, where they were passed by keyword.
-TORCH_DOMAINS = ("aten::", "prim::", "prims::", "profiler::", "torchvision::")
+TORCH_DOMAINS = ("aten::", "prim::", "prims::", "profiler::", "quantized::", "torchvision::")
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,9 @@ _OPERATORS: dict[str, list[Operator]] = {}
 # The modules that register each domain's operators. They lie above this package, and are imported when first needed.
 _MODULES = {
     "fsl": ("fuseline.prims", "fuseline.ops.composites"),
-    **dict.fromkeys(("aten", "prim", "profiler", "torchvision"), ("fuseline.ops.script",)),  # It imports ops.aten.
+    **dict.fromkeys(("prim", "profiler", "torchvision"), ("fuseline.ops.script",)),  # It imports ops.aten.
+    "aten": ("fuseline.ops.script", "fuseline.ops.quantized"),
+    "quantized": ("fuseline.ops.quantized",),
     "onnx": ("fuseline.ops.onnx", "fuseline.ops.microsoft"),
     "com.microsoft": ("fuseline.ops.microsoft",),
     "caffe2": ("fuseline.ops.caffe2",),

@@ -20,15 +20,40 @@ from fuseline.errors import FuselineError, GraphError, OperandError, RunError, U
 from fuseline.ir import registry
 from fuseline.ir.graph import Node, Origin
 from fuseline.ir.objects import Item
+from fuseline.ir.quantized import any_quantized
 from fuseline.ir.registry import TORCH_DOMAINS, VERSION
 from fuseline.lower.upgrades import is_outdated, upgrade
 
 # What an operator's function raises when an operand or attribute is of a kind that no valid model gives it.
 _MALFORMED = (TypeError, ValueError, AttributeError, LookupError, ArithmeticError)
+# These take a quantised tensor as they would any value, without looking inside it.
+_HOLDERS = frozenset(
+    [
+        "prim::ListConstruct",
+        "prim::TupleConstruct",
+        "prim::DictConstruct",
+        "prim::unchecked_cast",
+        "prim::unchecked_unwrap_optional",
+        "prim::isinstance",
+        "aten::_unwrap_optional",
+        "aten::__is__",
+        "aten::__isnot__",
+        "aten::wait",
+    ]
+)
 
 
 def is_torch(node: Node) -> bool:
     return node.kind.startswith(TORCH_DOMAINS)
+
+
+def operator_for(node: Node, args: Sequence[Item]) -> registry.Operator | None:
+    """The operator that runs `node` on these operands. As in PyTorch, quantised ones have operators of their own."""
+    operator = registry.operator_of(node)
+    if not any_quantized(args) or node.kind in _HOLDERS or node.kind.startswith("quantized::"):
+        return operator
+    is_on_container = type(args[0]) in (list, dict) and operator and operator.host_overload(args)
+    return registry.find(f"quantized::{node.kind}") or (operator if is_on_container else None)
 
 
 def origin_of(node: Node) -> Origin:

@@ -89,6 +89,9 @@ class Evaluator(abc.ABC):
     @abc.abstractmethod
     def onnx_constant(self, node: Node) -> Item: ...
 
+    def has_attribute(self, owner: ScriptObject, name: str) -> bool:
+        return name in owner.attributes
+
     def apply(self, function: Callable[..., Item], node: Node, args: list[Item], env: Env) -> Sequence[Item]:
         """Run the definition of an operator that takes its attributes by name, as ONNX's do."""
         extras: dict[str, Item] = {"node": node, "outputs": len(node.outputs)}
@@ -137,7 +140,7 @@ class Evaluator(abc.ABC):
         match node.kind, args:
             case _ if node.subgraph:
                 return self.enter(node.subgraph, args, {})
-            case "prim::GetAttr", [ScriptObject() as owner] if node.attrs["name"] in owner.attributes:
+            case "prim::GetAttr", [ScriptObject() as owner] if self.has_attribute(owner, node.attrs["name"]):
                 return [self.read(Slot(owner.attributes, node.attrs["name"]), owner)]
             case "prim::GetAttr", [EnumMember() as member] if node.attrs["name"] in ("name", "value"):
                 return [getattr(member, node.attrs["name"])]

@@ -100,6 +100,10 @@ class Lowering(Evaluator):
     def onnx_constant(self, node: Node) -> Item:
         return self.operate(node, [], {})[0]
 
+    def has_attribute(self, owner: ScriptObject, name: str) -> bool:
+        """A `__setstate__` may read what it has just assigned, which the object gains only after the partition."""
+        return name in owner.attributes or Slot(owner.attributes, name) in self.slots
+
     def read(self, slot: Slot, owner: ScriptObject | None) -> Item:
         if owner is None:
             if type(slot.get()) is list and not any(isinstance(item, np.ndarray) for item in slot.get()):
@@ -163,7 +167,7 @@ class Lowering(Evaluator):
         return results if self.is_functional else map_tensors(results, views.wrap)
 
     def _torch_operator(self, node: Node, args: list[Item]) -> Sequence[Item]:
-        operator = registry.operator_of(node)
+        operator = calling.operator_for(node, args)
         if operator is None:
             raise UnsupportedError(f"{node.kind} is not supported")
         if node.kind in _IDENTITY_TESTS and all(isinstance(x, views.TorchTensor) for x in args):

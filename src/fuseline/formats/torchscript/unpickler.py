@@ -12,15 +12,11 @@ import numpy as np
 from fuseline.errors import FormatError, UnsupportedError
 from fuseline.formats.archive import Archive, tensor_over
 from fuseline.formats.torchscript.code import CodeTable, Enum
+from fuseline.formats.torchscript.packed import PACKED_CLASSES, SCHEMES, quantized_tensor
 from fuseline.ir import types
 from fuseline.ir.objects import CPU, Item, ScriptClass, ScriptObject, named_tuple
 from fuseline.ir.types import DType, TupleType
 from fuseline.prims.define import Array
-
-QUANTISED = (
-    "it holds packed quantised weights, which only PyTorch's own kernels can read. "
-    "Save the float model instead, or quantise its ONNX export"
-)
 
 _STORAGES: dict[str, DType] = {
     "BoolStorage": types.BOOL,
@@ -32,6 +28,9 @@ _STORAGES: dict[str, DType] = {
     "UInt16Storage": types.UINT16,
     "UInt32Storage": types.UINT32,
     "UInt64Storage": types.UINT64,
+    "QUInt8Storage": types.UINT8,
+    "QInt8Storage": types.INT8,
+    "QInt32Storage": types.INT32,
     "HalfStorage": types.FLOAT16,
     "BFloat16Storage": types.BFLOAT16,
     "FloatStorage": types.FLOAT32,
@@ -57,6 +56,13 @@ class _Storage:
     data: Array
 
 
+@dataclass(frozen=True)
+class _PackedClass:
+    """It also stands for its object, until `build` is given that object's state."""
+
+    build: Callable[[Item], Item]
+
+
 def _tensor(storage: _Storage, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], *rest: Item) -> Array:
     array = tensor_over(storage.data, storage.dtype, offset, shape, strides)
     pending = rest[2] if len(rest) > 2 else {}  # A lazy conjugation or negation, after requires_grad and the hooks.
@@ -71,6 +77,7 @@ def _first(value: Item, *ignored: Item) -> Item:
 _CONSTRUCTORS: dict[str, Callable[..., Item]] = {
     "torch._utils._rebuild_tensor_v2": _tensor,
     "torch._utils._rebuild_tensor": _tensor,
+    "torch._utils._rebuild_qtensor": lambda *state: quantized_tensor(_tensor(*state[:4]), state[4]),
     "torch._utils._rebuild_parameter": _first,
     "torch.jit._pickle.restore_type_tag": _first,
     **{f"torch.jit._pickle.build_{kind}list": _first for kind in ("int", "double", "bool", "tensor")},
@@ -139,6 +146,9 @@ class Unpickler:
                     stack.append(_Storage(dtype, self._archive.storage(f"{folder}/{key}")))
                 case "REDUCE" | "NEWOBJ":
                     stack.append(_construct(*take(-2)))
+                case "BUILD" if isinstance(stack[-2], _PackedClass):
+                    unbuilt, state = take(-2)
+                    stack.append(unbuilt.build(state))
                 case "BUILD":
                     state = stack.pop()
                     self._restore(stack[-1], state)
@@ -153,8 +163,12 @@ class Unpickler:
             return _CONSTRUCTORS[name]
         if name.removeprefix("torch.") in _STORAGES:
             return _STORAGES[name.removeprefix("torch.")]
-        if name.startswith(("torch.QInt", "torch.QUInt", "torch._utils._rebuild_qtensor")) or "PackedParams" in name:
-            raise UnsupportedError(QUANTISED)
+        if name in SCHEMES:
+            return name
+        if name in PACKED_CLASSES:
+            return _PackedClass(PACKED_CLASSES[name])
+        if name.startswith("torch.QUInt"):
+            raise UnsupportedError("it holds a tensor quantised to fewer than 8 bits. Quantise it to quint8 instead")
         if name.startswith("__torch__.torch.classes."):
             raise UnsupportedError(f"it holds an object of the C++ class {name}, which only its own library can run")
         if name == "torch._utils._rebuild_sparse_tensor":
@@ -177,6 +191,8 @@ class Unpickler:
 def _construct(maker: Item, arguments: Item) -> Item:
     if isinstance(maker, ScriptClass):
         return ScriptObject(maker)
+    if isinstance(maker, _PackedClass):
+        return maker
     if isinstance(maker, Enum):
         return {member.value: member for member in maker.members.values()}[arguments]  # It is given the bare value.
     if not any(maker is constructor for constructor in _CONSTRUCTORS.values()):

@@ -75,8 +75,9 @@ def _pack(padded: Tensor, occupied: Tensor) -> Tensor:
     return t.gather(t.reshape(padded, [occupied.size, *padded.shape[2:]]), [t.true_positions(occupied)])
 
 
-def _declare_layer(name: str, layer: RunLayer) -> None:
-    @aten(name, layout=layouts.own)
+def layer_overloads(layer: RunLayer) -> tuple[RunLayer, RunLayer]:
+    """A stack of such layers over a padded batch, and over a packed one."""
+
     def padded(
         x: Tensor,
         hx: Tensor | Tensors,
@@ -93,7 +94,6 @@ def _declare_layer(name: str, layer: RunLayer) -> None:
         y = t.swap_axes(y, 0, int(batch_first))
         return views.wrap(y, strides.dense(y.shape, (1, 0, 2)) if batch_first else None), *last
 
-    @aten(name)
     def packed(
         data: Tensor,
         batch_sizes: Tensor,
@@ -111,6 +111,14 @@ def _declare_layer(name: str, layer: RunLayer) -> None:
         options = has_biases, num_layers, dropout * train, 1 + bidirectional, lengths
         y, *last = _stack_layers(layer, _unpack(data, occupied), states, params, *options)
         return t.assume_shape(_pack(y, occupied), [data.shape[0], y.shape[2]]), *last
+
+    return padded, packed
+
+
+def _declare_layer(name: str, layer: RunLayer) -> None:
+    padded, packed = layer_overloads(layer)
+    aten(name, layout=layouts.own)(padded)
+    aten(name)(packed)
 
 
 _declare_layer("lstm", _lstm)

@@ -8,6 +8,7 @@ from fuseline.errors import RunError
 from fuseline.ir.dims import Expr
 from fuseline.ir.graph import Node
 from fuseline.ir.objects import CPU, UNINITIALIZED, Device, EnumMember, Item, ScriptObject
+from fuseline.ir.quantized import QuantizedTensor
 from fuseline.ir.types import BOOL, DictType, ListType, NamedType, OptionalType, TensorType, TupleType, Type
 from fuseline.ops.script.define import NUMBERS, TENSORS, concrete, first_is, script
 from fuseline.trace.views import Number
@@ -26,7 +27,7 @@ def _type_name(x: Item) -> str:
 def has_type(x: Item, type: Type) -> bool:
     match type:
         case TensorType():
-            return isinstance(x, TENSORS)
+            return isinstance(x, (*TENSORS, QuantizedTensor))
         case OptionalType(element):
             return x is None or has_type(x, element)
         case ListType(element):

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fuseline.ir.objects import Item, ScriptObject, like
+from fuseline.ir.quantized import any_quantized
 from fuseline.prims.define import Array
 from fuseline.trace import Tensor, views
 from fuseline.trace.rows import Rows
@@ -89,7 +90,9 @@ class Arguments:
     def add_joined(self, parts: Item) -> None:
         """Add the operand of a `cat` or a `stack`."""
         is_long = type(parts) is list and len(parts) >= _FEWEST_ROWS and id(parts) not in self._fixed
-        if not is_long or len({(x.dtype, x.shape) for x in parts}) > 1 or parts[0].dtype.kind == "c":
+        if not is_long or any_quantized([parts]):
+            return self.add(parts)
+        if len({(x.dtype, x.shape) for x in parts}) > 1 or parts[0].dtype.kind == "c":
             return self.add(parts)
         self.form.append((ROWS,))
         self.arrays.append(np.stack(parts))

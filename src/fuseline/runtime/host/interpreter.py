@@ -160,7 +160,7 @@ class Host(Evaluator):
         return carried, stacks
 
     def operate(self, node: Node, args: list[Item], env: Env) -> Sequence[Item]:
-        operator = registry.operator_of(node)
+        operator = calling.operator_for(node, args)
         overload = operator.host_overload(args) if operator else None
         try:
             if overload is None or overload.computes:

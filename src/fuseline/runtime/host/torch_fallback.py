@@ -16,6 +16,7 @@ from fuseline.errors import RunError, UnsupportedError
 from fuseline.interrupts import whole_imports
 from fuseline.ir.graph import Block, Node
 from fuseline.ir.objects import Device, Item, map_leaves
+from fuseline.ir.quantized import any_quantized
 from fuseline.ir.registry import split_keywords
 from fuseline.lower.calling import as_results
 from fuseline.lower.evaluator import unknown_operators
@@ -62,6 +63,8 @@ class TorchFallback(Fallback):
 
     def _find(self, node: Node, args: list[Item], cause: UnsupportedError) -> Callable[[], Sequence[Item]]:
         refuse_forbidden([node])
+        if any_quantized(args):
+            raise UnsupportedError(f"{cause}. Its operands are quantised, so it cannot run in PyTorch instead")
         self._require_allowed(node.kind, "" if node.kind in self._unknown else f" ({cause})")
         if "torch" not in sys.modules:
             with whole_imports():

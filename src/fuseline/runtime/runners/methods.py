@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from fuseline.errors import UnsupportedError
 from fuseline.formats.program import ModuleSource
 from fuseline.formats.source import Port, Source
 from fuseline.ir.graph import Value
-from fuseline.ir.objects import Item, ScriptFunction, ScriptObject, map_leaves
+from fuseline.ir.objects import Item, ScriptFunction, ScriptObject, map_leaves, members
+from fuseline.ir.quantized import any_quantized
 from fuseline.ops.script.autocast import under_autocast
 from fuseline.passes.bounds_deduction import bounded_shape
 from fuseline.runtime.arguments import ArgumentReader, match_arguments
@@ -76,13 +78,22 @@ class Method:
             self.whole_calls.add(version, generation)
             module.note_whole_call(self, version)
         result = results[0] if len(results) == 1 else tuple(results) or None
-        result = result if version is not None else map_leaves(result, module.hand_out)
+        if version is None:
+            _refuse_quantized(result)
+            result = map_leaves(result, module.hand_out)
         return to_tensors(result) if gives_tensors else result
 
     def _under_autocast(self, dtype: str) -> ScriptFunction:
         function, ports = under_autocast(self.function, dtype, dtype), self._module.ports
         ports.update(zip(function.graph.inputs[1:], map(ports.__getitem__, self._inputs), strict=True))
         return function
+
+
+def _refuse_quantized(result: Item) -> None:
+    if any_quantized([result]):
+        raise UnsupportedError("the model returns a quantised tensor. End it with a DeQuantStub, or call .dequantize()")
+    for member in () if isinstance(result, ScriptObject) else members(result):
+        _refuse_quantized(member)
 
 
 class LoadedModule:
