@@ -77,4 +77,5 @@ def _flops(node: Node) -> float:
         return 2 * tiles * math.prod(operands[1])
     if node.kind in CONVOLUTIONS:
         return 2 * math.prod(result) * math.prod(operands[1][:-1])
-    return 2 * math.prod(result) * operands[0][-1] if node.kind in ("fsl::matmul", "fsl::byte_matmul") else 0
+    is_product = node.kind in ("fsl::matmul", "fsl::byte_matmul", "fsl::block_matmul")
+    return 2 * math.prod(result) * operands[0][-1] if is_product else 0

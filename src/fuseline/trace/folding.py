@@ -21,7 +21,8 @@ from fuseline.prims.movement import VIEWS
 from fuseline.prims.sources import constant_of
 
 SMALL = 64  # Elements. A tensor of sizes has about as many as a shape has axes.
-_NEVER_FOLDED = ("fsl::constant", "fsl::entropy", "fsl::dequantize")  # A quantised weight stays so for its kernel.
+# A quantised weight stays so for its kernel.
+_NEVER_FOLDED = ("fsl::constant", "fsl::entropy", "fsl::dequantize", "fsl::dequantize_gguf")
 _MOVES = VIEWS | {"fsl::concat", "fsl::pad", "fsl::update"}
 _EXACT = (BOOL, INT32, INT64)  # Sizes do not wrap in these.
 

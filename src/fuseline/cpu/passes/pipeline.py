@@ -16,6 +16,7 @@ from fuseline.passes.expand import expand_composites
 from fuseline.passes.fuse import fuse
 from fuseline.passes.hoist import hoist_products
 from fuseline.passes.int8 import quantize_products
+from fuseline.passes.packed import keep_packed
 from fuseline.passes.quantized import keep_bytes
 from fuseline.passes.recognize import recognize_composites
 from fuseline.passes.simplify import simplify
@@ -27,6 +28,7 @@ _TO_PRIMITIVES = (
     Pass.portable("cse", merge_duplicates),
     Pass.portable("simplify", simplify),
     Pass.portable("bytes", keep_bytes),  # Before expansion, which would fold each quantised weight to float32.
+    Pass.portable("packed", keep_packed),  # Likewise.
     Pass.portable("recognize", recognize_composites),  # After simplify, which leaves fewer spellings to know.
     Pass.portable("group-norm", split_group_norms),
     Pass("expand", expand_composites),
