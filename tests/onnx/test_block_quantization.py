@@ -69,6 +69,15 @@ def test_a_vector_times_flat_scales_and_zero_points():
     check_against_onnxruntime(product(weights, [200]), [floats(200)])
 
 
+def test_a_saved_model_whose_every_size_is_a_symbol(tmp_path):
+    model, x = product(product_weights(), ["n", "k"], accuracy_level=4), floats(9, 200)
+    loaded = check_against_onnxruntime(model, [x], [x[:1]], tolerance=1e-5)
+    loaded.save(tmp_path / "model.fsl")
+    reloaded = fuseline.load(tmp_path / "model.fsl")
+    np.testing.assert_array_equal(reloaded(x), loaded(x))
+    assert reloaded.stats.compilations == 0
+
+
 def test_weights_that_are_inputs():
     weights = product_weights(zeros="packed")
     arrays = {"x": floats(3, 200)} | {key: weights[key] for key in ("b", "scales", "zeros")}

@@ -47,7 +47,8 @@ class PackedTile:
         bits, in_bytes = node.attrs["bits"], node.attrs["in_bytes"]
         has_short_sums = in_bytes and target.byte_operand == "int16" and bits < 8
         right: DType = UINT8 if has_short_sums else np.dtype(target.byte_operand) if in_bytes else FLOAT32
-        spare = 2 if has_short_sums or right == INT16 else 1
+        # Where products are not added in place, LLVM keeps several in flight, and a larger tile would spill.
+        spare = 6 if has_short_sums or right == INT16 else 1
         _, rows, vectors, _ = cost.cheapest_tile(target, dims.nominal(node.output.shape[-1]), target.lanes, spare=spare)
         shape = Tile(rows, vectors, target.lanes, FLOAT32, INT32)
         zeros = node.inputs[3].dtype if len(node.inputs) > 3 else None
@@ -114,14 +115,20 @@ class PackedTile:
 
     def _plane(self, words: list[Register], plane: int, zeros: Register, run: Register) -> list[Register]:
         """Floats have their zero point subtracted here. Integers are corrected once for each run."""
-        code, ones = run.code, sum(1 << place for place in range(0, 32, 8 * self.right.itemsize))
-        fields = [(word >> plane * self.bits) & ones * (2**self.bits - 1) for word in words]
         if self.right != FLOAT32:
+            ones = sum(1 << place for place in range(0, 32, 8 * self.right.itemsize))
+            fields = [(word >> plane * self.bits) & ones * (2**self.bits - 1) for word in words]
             return [x ^ ones * self._lowering for x in fields]
+        # One mask keeps a field where it lies in its half of the word, beneath the exponent that makes it count in
+        # ones. That is the float `base + weight`, with no shift or conversion for each plane.
+        half, place = divmod(plane * self.bits, 16)
+        base = 2.0 ** (23 - place)
+        mask = int(np.float32(base).view(INT32)) | (2**self.bits - 1) << place
+        fields = [run.code.bitcast(memory.fenced(word >> 16 * half | 0xFFFF0000) & mask, FLOAT32) for word in words]
         if self.zeros is None:
-            return [code.convert(x, FLOAT32) - 2 ** (self.bits - 1) for x in fields]
-        points = self._parameters(zeros, self.zeros, run)
-        return [code.convert(x, FLOAT32) - zero for x, zero in zip(fields, points, strict=True)]
+            return [x - (base + 2 ** (self.bits - 1)) for x in fields]
+        pairs = zip(fields, self._parameters(zeros, self.zeros, run), strict=True)
+        return [x - (base + zero) if self.zeros == UINT8 else x - base - zero for x, zero in pairs]
 
     def unpack(self, runs: int, panel: Register, zeros: Register, planes: Register) -> None:
         """Write out all the `planes` of a panel, for many tiles to use."""
@@ -171,7 +178,8 @@ class PackedTile:
         starts = [code.constant(0, dtype, 4 * tile.lanes // dtype.itemsize)] * len(records)
         if self.zeros is None and dtype != FLOAT32:
             starts = [self._spread(record, self.record_bytes - 4, dtype) for record in records]
-        sums = [[code.variable(start) for _ in range(tile.vectors)] for start in starts]
+        chains = 4 if dtype == FLOAT32 and len(records) == 1 else 1  # One row's sums cannot hide an FMA's latency.
+        sums = [[[code.variable(start) for _ in range(tile.vectors)] for start in starts] for _ in range(chains)]
         unrolled = min(max(_LEAST_UNROLLED, self.planes), steps)
         with code.loop(0, steps, unrolled) if unrolled < steps else nullcontext(code.constant(0, INT64)) as at:
             row_bytes = 4 * tile.width // (1 if is_unpacked else self.planes)  # For each plane.
@@ -180,11 +188,12 @@ class PackedTile:
                 if is_unpacked or step % self.planes == 0:
                     words = self._vectors(weights, step if is_unpacked else step // self.planes)
                 columns = words if is_unpacked else self._plane(words, step % self.planes, zeros, run)
-                for record, row in zip(records, sums, strict=True):
+                for record, row in zip(records, sums[step % chains], strict=True):
                     x = self._spread(memory.offset(record, at, INT32), 4 * step, self.left)
                     for total, column in zip(row, columns, strict=True):
                         total.set(self._add_products(total.get(), code.bitcast(column, self.right), x))
-        return [[total.get() for total in row] for row in sums]
+        cells = (zip(*rows, strict=True) for rows in zip(*sums, strict=True))
+        return [[sum((other.get() for other in rest), first.get()) for first, *rest in row] for row in cells]
 
     def _add_products(self, total: Register, weights: Register, x: Register) -> Register:
         if self.right == FLOAT32:

@@ -76,7 +76,7 @@ def matmul_n_bits(
         elif zero_points is not None:
             _check_dtype("zero_points", zero_points, UINT8, *_FLOATS)
             weights.append(_matrix("zero_points", zero_points, N, blocks))
-        x, in_bytes = t.widen(unrounded(a)), accuracy_level == _BYTE_ACCURACY
+        x, in_bytes = t.assume_shape(t.widen(unrounded(a)), (*a.shape[:-1], K)), accuracy_level == _BYTE_ACCURACY
         y = block_matmul(x[None] if a.rank == 1 else x, *weights, bits=bits, block_size=block_size, in_bytes=in_bytes)
     if bias is not None:
         _check_shape("bias", bias, (N,))
