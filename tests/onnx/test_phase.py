@@ -1,6 +1,7 @@
 """The phase of a real signal's DC and Nyquist bins, taken with the atan2 that PyTorch exports."""
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from support.onnx_models import declare, floats, make_model, node, run_oracle, session
@@ -69,13 +70,40 @@ def test_pytorchs_real_bins_are_exactly_real(length):
     np.testing.assert_allclose(fuseline.compile(angle, (x,))(x), expected, atol=1e-3)
 
 
+def kokoro(name):
+    hub = pytest.importorskip("huggingface_hub")
+    return hub.hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", f"onnx/{name}.onnx")
+
+
 @pytest.mark.slow
 def test_kokoro_is_as_loud_as_on_onnxruntime():
-    path = pytest.importorskip("huggingface_hub").hf_hub_download(
-        "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"
-    )
+    path = kokoro("model")
     call = np.random.default_rng(0).integers(1, 150, (1, 12)), np.zeros((1, 256), np.float32), np.float32([1])
     ours, (theirs,) = fuseline.load(path, strict=True)(*call), run_oracle(session(path), call)
     # The signs of onnxruntime's rounding errors reach the sound, so only its level can be compared.
     assert ours.shape == theirs.shape
     assert 1 / 1.5 < ours.std() / theirs.std() < 1.5
+
+
+@pytest.mark.slow
+def test_quantized_kokoro_agrees_with_onnxruntime_layer_by_layer():
+    """One byte that rounds the other way grows into another sound, so each layer starts from onnxruntime's bytes."""
+    model = onnx.load(kokoro("model_quantized"))
+    quantizers = [each for each in model.graph.node if each.op_type == "DynamicQuantizeLinear"]
+    forced = [name for each in quantizers for name in each.output]
+    compared = [model.graph.output[0].name, *(each.input[0] for each in quantizers)]
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in compared[1:] + forced)
+    call = [np.int64([[0, 50, 83, 54, 156, 57, 135, 16, 65, 156, 87, 0]]), floats(1, 256) * 0.15, np.float32([1])]
+    results = run_oracle(session(model), call)
+    theirs, given = results[: len(compared)], results[len(compared) :]
+
+    del model.graph.output[len(compared) :]
+    for each in quantizers:
+        model.graph.node.remove(each)
+    model.graph.input.extend(declare(name, x.dtype, x.shape) for name, x in zip(forced, given, strict=True))
+    ours = fuseline.load(model.SerializeToString(), strict=True)(*call, *given)
+    errors = {
+        name: np.linalg.norm(x - y) / np.linalg.norm(y) for name, x, y in zip(compared, ours, theirs, strict=True)
+    }
+    del errors["/decoder/decoder/generator/Concat_3_output_0"]  # The phases, which follow rounding errors.
+    assert not {name: error for name, error in errors.items() if not error < 0.02}

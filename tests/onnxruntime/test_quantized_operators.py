@@ -195,6 +195,23 @@ def test_lstm(dtype, per_channel, direction, only_bytes_multiply):
     only_bytes_multiply()
 
 
+def test_lstm_does_not_saturate():
+    """The oracle gets the same weights as uint8, which it multiplies exactly."""
+    x, weights, steps = normal(5, 1, 8), [draw("int8", 1, size, 64) for size in (8, 16)], scales(1)
+
+    def lstm(dtype):
+        inputs = [
+            x,
+            *(zero(dtype, w.astype(int)) for w in weights),
+            *[None] * 5,
+            *[steps, zero(dtype, np.int64([0]))] * 2,
+        ]
+        return build("DynamicQuantizeLSTM", inputs, hidden_size=16)[0]
+
+    ours = fuseline.load(lstm("int8").SerializeToString(), strict=True)(x)
+    np.testing.assert_allclose(ours, session(lstm("uint8")).run(None, {"x0": x})[0], atol=5e-4)
+
+
 @pytest.mark.parametrize("dtype", ["uint8", "int8", "uint16", "int16"])
 def test_conversions(dtype):
     for parameters, attrs in ([f32(0.03), draw(dtype) // 2], {}), ([scales(7) * 9, draw(dtype, 7) // 2], {"axis": -1}):
