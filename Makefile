@@ -39,7 +39,6 @@ bench: .venv-all/ready
 ifeq ($(WORKLOADS),)
 	$(ALL)/python benchmarks/race.py --held-out --engines onnxruntime openvino fuseline --rounds 3
 	$(ALL)/python benchmarks/race.py --quantized
-	$(ALL)/python benchmarks/precision.py
 	$(ALL)/python benchmarks/start.py
 	$(ALL)/python benchmarks/sharing.py
 	$(ALL)/python benchmarks/symbolic.py
@@ -47,6 +46,7 @@ ifeq ($(WORKLOADS),)
 	$(ALL)/python benchmarks/large_graph.py
 	$(ALL)/python benchmarks/decoder.py fuseline.onnxruntime
 	$(ALL)/python benchmarks/decoder.py fuseline.onnxruntime --repo HuggingFaceTB/SmolLM2-135M-Instruct
+	$(ALL)/python benchmarks/precision.py
 endif
 
 clean:

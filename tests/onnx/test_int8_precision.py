@@ -44,6 +44,7 @@ IN_BYTES = {
 }
 IN_FLOAT = {
     "small": (model_of([node("MatMul", ["x", "a"], ["y"])], ["n", 64], a=floats(64, 64)), floats(3, 64)),
+    "shallow": convolution((512, 64, 1, 1), 64),
     "float64": (perceptron(np.float64), floats(3, 128).astype(np.float64)),
     "three channels": convolution((128, 3, 7, 7), 3),
     "depthwise": convolution((512, 1, 7, 7), 512, group=512),
@@ -99,6 +100,13 @@ def test_an_input_that_cannot_be_negative_has_255_steps():
     nodes = [node("Relu", ["x"], ["r"]), node("MatMul", ["r", "a"], ["y"])]
     x = np.arange(256, dtype=np.float32)[None]
     assert error(model_of(nodes, [1, 256], a=np.sign(floats(256, 64))), x) < 1e-6
+
+
+def test_the_rounding_errors_of_weights_do_not_add_up():
+    weight, x = floats(1024, 32), np.ones((1, 1024), np.float32)
+    result = fuseline.load(model_of([node("MatMul", ["x", "a"], ["y"])], x.shape, a=weight), precision="int8")(x)
+    steps = abs(result - weight.sum(0, np.float64)) / (abs(weight).max(0) / 127)
+    assert 0.1 < steps.max() < 0.51
 
 
 def test_half_precision_keeps_its_dtype():

@@ -24,7 +24,7 @@ from fuseline.prims.sources import constant_of
 from fuseline.trace import Tensor
 
 # Below any of these, which are for one group, quantising the input costs about what the integer product saves.
-_LEAST_CHANNELS, _LEAST_DEPTH, _LEAST_OUTPUTS, _LEAST_WEIGHTS = 16, 64, 32, 1 << 14
+_LEAST_CHANNELS, _LEAST_DEPTH, _LEAST_OUTPUTS, _LEAST_WEIGHTS = 16, 128, 32, 1 << 14
 _LEAST_PEAK = 2.0**-118  # 255 divided by it is still finite.
 _KEEPS_SIGN = {f"fsl::{name}" for name in ("add", "mul", "min", "concat", "pad", "reduce")} | VIEWS
 
@@ -74,8 +74,23 @@ def _weight_in_bytes(weight: Value) -> tuple[Array, Array] | None:
     if not np.isfinite(peaks).all():
         return None
     scales = np.maximum(peaks, _LEAST_PEAK) / 127
-    steps = values / scales
-    return np.rint(steps, out=steps).astype(INT8), scales
+    taps = math.prod(values.shape[:-2])
+    steps = (values / scales).reshape(taps if taps > 1 else values.shape[-2], -1)
+    return _round_keeping_sums(steps).reshape(values.shape), scales
+
+
+def _round_keeping_sums(steps: Array) -> Array:
+    """To the nearest int8, except that the values closest to a tie go the other way until each column keeps its sum.
+
+    Neighbouring pixels are alike, and channels after a ReLU share a sign, so errors that lean one way would add up.
+    """
+    rounded = np.rint(steps)
+    errors = steps - rounded
+    shortfalls = np.rint(errors.sum(0))
+    errors *= (directions := np.sign(shortfalls))
+    last_kept = len(steps) - 1 - abs(shortfalls).astype(int)
+    rounded += directions * (errors > np.take_along_axis(np.sort(errors, 0), last_kept[None], 0))
+    return np.clip(rounded, -127, 127).astype(INT8)
 
 
 def _in_bytes(node: Node, weight: Array, scales: Array, is_unsigned: bool) -> Tensor:
