@@ -16,6 +16,7 @@ from torch.nn import functional
 from torch.nn.utils import rnn
 
 import fuseline
+from fuseline.runtime.store.cache import finish_writing
 
 pytestmark = [pytest.mark.filterwarnings("ignore")]
 FORMS = {
@@ -99,6 +100,22 @@ def test_a_dynamic_network_runs_and_is_stored(form, layer, dtype):
     model = load(FORMS[form](module, x))
     torch.testing.assert_close(model(x), module(x))
     torch.testing.assert_close(pickle.loads(pickle.dumps(model))(x), module(x))
+
+
+def test_a_second_load_compiles_nothing(tmp_path):
+    module, path = static(x := torch.randn(1, 2, 5), nn.Conv1d(2, 3, 2)), tmp_path / "model.pt"
+    torch.jit.save(torch.jit.script(module), path)
+    first = fuseline.load(path)(x)
+    finish_writing()
+    assert torch.equal((model := fuseline.load(path))(x), first) and model.stats.compilations == 0
+
+
+def test_a_malformed_packed_weight_names_its_node():
+    layer = quantization.quantize_dynamic(nn.Sequential(nn.Linear(4, 3)))[0]
+    scales, zeros = torch.tensor([0.1, float("inf"), 0.1]), torch.zeros(3, dtype=torch.int64)
+    layer.set_weight_bias(torch.quantize_per_channel(torch.randn(3, 4), scales, zeros, 0, torch.qint8), None)
+    with pytest.raises(fuseline.FuselineError, match=r"positive and finite.*quantized::linear_dynamic at"):
+        load(torch.jit.script(layer))(torch.randn(2, 4))
 
 
 class Packed(nn.Module):

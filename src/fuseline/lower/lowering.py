@@ -13,6 +13,7 @@ from fuseline.ir import registry
 from fuseline.ir.dims import Dim, Symbol
 from fuseline.ir.graph import Block, Node
 from fuseline.ir.objects import Item, ScriptObject, like
+from fuseline.ir.quantized import any_quantized
 from fuseline.ir.types import TensorType
 from fuseline.lower import calling, loops
 from fuseline.lower.control import ControlFlow
@@ -169,7 +170,8 @@ class Lowering(Evaluator):
     def _torch_operator(self, node: Node, args: list[Item]) -> Sequence[Item]:
         operator = calling.operator_for(node, args)
         if operator is None:
-            raise UnsupportedError(f"{node.kind} is not supported")
+            remedy = " on quantised operands. Leave this layer in float" if any_quantized(args) else ""
+            raise UnsupportedError(f"{node.kind} is not supported{remedy}")
         if node.kind in _IDENTITY_TESTS and all(isinstance(x, views.TorchTensor) for x in args):
             self.compared.append(args)
         if node.kind in _GROWS and type(args[0]) is list:

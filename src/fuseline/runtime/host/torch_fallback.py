@@ -63,8 +63,8 @@ class TorchFallback(Fallback):
 
     def _find(self, node: Node, args: list[Item], cause: UnsupportedError) -> Callable[[], Sequence[Item]]:
         refuse_forbidden([node])
-        if any_quantized(args):
-            raise UnsupportedError(f"{cause}. Its operands are quantised, so it cannot run in PyTorch instead")
+        if any_quantized(args):  # PyTorch would see plain tuples.
+            raise cause.with_traceback(None)
         self._require_allowed(node.kind, "" if node.kind in self._unknown else f" ({cause})")
         if "torch" not in sys.modules:
             with whole_imports():
