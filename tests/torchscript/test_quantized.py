@@ -102,12 +102,15 @@ def test_a_dynamic_network_runs_and_is_stored(form, layer, dtype):
     torch.testing.assert_close(pickle.loads(pickle.dumps(model))(x), module(x))
 
 
-def test_a_second_load_compiles_nothing(tmp_path):
+def test_a_second_load_compiles_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSELINE_CACHE_MB", "64")
     module, path = static(x := torch.randn(1, 2, 5), nn.Conv1d(2, 3, 2)), tmp_path / "model.pt"
     torch.jit.save(torch.jit.script(module), path)
-    first = fuseline.load(path)(x)
-    finish_writing()
-    assert torch.equal((model := fuseline.load(path))(x), first) and model.stats.compilations == 0
+    for compilations in 1, 0:  # A __setstate__ that only packs weights needs none.
+        model = fuseline.load(path)
+        assert_same_steps(model(x), module(x), last_scale(module))
+        assert model.stats.compilations == compilations
+        finish_writing()
 
 
 def test_a_malformed_packed_weight_names_its_node():

@@ -47,10 +47,11 @@ class Host(Evaluator):
         on_change: Callable[[], None] = lambda: None,
         history: History | None = None,
         is_functional: bool = False,
+        runs_once: bool = False,
     ) -> None:
         self.state, self.is_functional = State(self._forget), is_functional
         self.fallback = fallback(session, self.state)
-        self._context = Context(session, self.state, ports, history or History(), is_functional)
+        self._context = Context(session, self.state, ports, history or History(), is_functional, runs_once)
         self._on_change = on_change
         self._plans: dict[Block, _Plan] = {}
         self._calls: dict[Graph, Partition | None] = {}

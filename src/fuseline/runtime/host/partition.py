@@ -44,6 +44,7 @@ class Context:
     ports: Mapping[Value, Port]
     history: History
     is_functional: bool
+    runs_once: bool  # If so, a partition that computes nothing is never worth compiling.
 
 
 class _Variant:
@@ -237,7 +238,8 @@ class Partition:
                 raise CannotLower(position, error) from None
             raise
         self._learn(lowering)
-        if not lowering.computes and not (tensors and any(map(has_body, self.nodes))):
+        saves_calls = tensors and not self._context.runs_once and any(map(has_body, self.nodes))
+        if not lowering.computes and not saves_calls:
             raise NodeByNode
         return builder.outputs or [t.constant(0)], epilogue
 

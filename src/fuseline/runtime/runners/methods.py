@@ -113,7 +113,7 @@ class LoadedModule:
         self.host = Host(session, self.ports, TorchFallback, self._forget_whole_calls)
         self.host.fallback.check(source.graph)
         for target, state in source.unrestored:
-            restorer = Host(session, {}, TorchFallback)
+            restorer = Host(session, {}, TorchFallback, runs_once=True)
             restorer.state.adopt(target)
             restorer.call(target.script_class.methods["__setstate__"].graph, [target, state])
         self.host.state.adopt(source.root)
