@@ -23,6 +23,9 @@ def draw(chance, shape, dtype):
     limits, generator = np.iinfo(dtype), np.random.default_rng(chance.getrandbits(32))
     if chance.random() < 0.3:
         return generator.choice(np.array([limits.min, limits.max], dtype), shape)
+    if chance.random() < 0.5 and len(shape) > 1:  # As trained weights are: small, but for a few that must be split.
+        values = np.where(generator.random(shape) < 0.002, 127, generator.normal(0, 12, shape)) * chance.choice([1, -1])
+        return (values + (limits.min + 128)).astype(dtype)
     return generator.integers(limits.min, limits.max, shape, dtype, endpoint=True)
 
 

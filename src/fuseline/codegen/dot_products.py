@@ -42,3 +42,8 @@ def byte_pairs(left: Register, right: Register) -> Register:
     products = code.convert(left, INT16) * code.convert(right, INT16)
     even, odd = (code.shuffle(products, products, range(first, size, 2)) for first in (0, 1))
     return even + odd
+
+
+def add_modest_products(total: Register, left: Register, right: Register) -> Register:
+    """As `add_products`, for uint8 and int8 whose pairs of products each sum within int16. It needs no VNNI."""
+    return add_products(total, byte_pairs(left, right), total.code.constant(1, INT16, 2 * total.lanes))

@@ -39,7 +39,7 @@ class KernelCache:
         node = group if self._kernels.accepts(group) else anchor_of(body, self._kernels)
         arrays = zip(body.inputs, map(constant_of, group.inputs), strict=True)
         constants = {value: array for value, array in arrays if array is not None}
-        return self._generate(body, node, self._spec(node).variant(node, constants), self._threads)
+        return self._generate(body, node, self._spec(node).variant(node, constants, self.module.target), self._threads)
 
     def nested(self, body: Graph, variant: Hashable) -> Kernel:
         """A kernel for another kernel to call, on its own thread."""

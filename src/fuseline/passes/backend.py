@@ -41,7 +41,7 @@ class KernelSpec:
     is_inlined: bool = False  # Any kernel that absorbs producers can compute this node on the way.
     is_in_place: bool = False  # Its result starts as its first operand, of which it changes only some elements.
     # What its code depends on besides the group's structure, given the group's constant inputs: `frame.variant`.
-    variant: Callable[[Node, Mapping[Value, Array]], Hashable] = lambda node, constants: None
+    variant: Callable[[Node, Mapping[Value, Array], Target], Hashable] = lambda node, constants, target: None
 
     def needs_memory(self, position: int) -> bool:
         return Absorbs.PRODUCERS not in self.absorbs or position in self.in_memory

@@ -7,6 +7,7 @@ instruction takes. Padding is read from a run of zero points. A tile then goes t
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 
 from fuseline.codegen import memory
 from fuseline.codegen.elements import Elements
@@ -15,15 +16,16 @@ from fuseline.codegen.registers import Register
 from fuseline.cpu import cost
 from fuseline.cpu.kernel_cache import KernelFrame
 from fuseline.cpu.kernels.blocks import Blocks
-from fuseline.cpu.kernels.byte_tile import BytePanels, ByteTile
+from fuseline.cpu.kernels.byte_tile import BytePanels, ByteTile, room_for_splits
 from fuseline.cpu.kernels.products import product_of, row_or_zeros
 from fuseline.cpu.kernels.tile import RowSplit
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
-from fuseline.ir.graph import Node
+from fuseline.ir.graph import Node, Value
 from fuseline.ir.types import INT8, INT32
 from fuseline.passes.backend import Absorbs, KernelSpec
 from fuseline.prims import indices
+from fuseline.prims.define import Array
 from fuseline.prims.indices import Index
 from fuseline.target import Target
 
@@ -46,11 +48,11 @@ def run_of(frame: Frame, byte: Register, count: int) -> Register:
 
 
 class _ByteProduct:
-    def __init__(self, frame: Frame, node: Node, threads: int) -> None:
+    def __init__(self, frame: Frame, node: Node, splits: int, threads: int) -> None:
         self.frame, self.node = frame, node
         self.product = product = product_of(node)
         self.run, columns = dims.nominal(product.run), dims.nominal(product.columns)
-        self.tile = tile = ByteTile.choose(frame.target, math.prod(product.taps) * self.run, columns)
+        self.tile = tile = ByteTile.choose(frame.target, math.prod(product.taps) * self.run, columns, splits)
         self.weight_bytes = math.ceil(columns / tile.shape.width) * tile.panel_bytes
         split, row_bytes = RowSplit(dims.product(product.rows), tile.shape), tile.depth * tile.left.itemsize
         self.packed_block = frame.thread_word()
@@ -63,7 +65,7 @@ class _ByteProduct:
         frame, blocks, tile = self.frame, self.blocks, self.tile
         is_padded = any(amount != 0 for side in ("before", "after") for amount in self.node.attrs.get(side, ()))
         self.padding = run_of(frame, self.zero, self.run) if is_padded else None
-        packing = BytePanels(tile.shape.width, tile.together, tile.depth, self.product.groups)
+        packing = BytePanels(tile, self.product.groups)
         weights = frame.pointer(self.node.inputs[1], packing)
         with blocks.units(self._pack, self.packed_block) as (batch, first, tiles, panel):
             place = (self.product.matrix(batch) * blocks.panels + panel) * tile.panel_bytes
@@ -120,7 +122,7 @@ class _ByteProduct:
 
 
 def _emit(frame: KernelFrame, node: Node) -> tuple[Dim, Dim]:
-    kernel = _ByteProduct(frame, node, frame.threads)
+    kernel = _ByteProduct(frame, node, frame.variant, frame.threads)
     kernel.emit()
     blocks, tile = kernel.blocks, kernel.tile
     steps = (
@@ -131,6 +133,11 @@ def _emit(frame: KernelFrame, node: Node) -> tuple[Dim, Dim]:
 
 def _accepts(node: Node, target: Target) -> bool:
     return node.inputs[1].dtype == INT8 and 0 not in node.inputs[0].shape
+
+
+def _splits(node: Node, constants: Mapping[Value, Array], target: Target) -> int:
+    weight = constants.get(node.inputs[1])
+    return 0 if weight is None else room_for_splits(target, weight, node.attrs.get("groups", 1))
 
 
 def _cycles(node: Node, target: Target) -> float:
@@ -145,5 +152,6 @@ KERNELS = [
         _cycles,
         absorbs=Absorbs.VIEWS | Absorbs.PRODUCERS | Absorbs.EPILOGUE,
         in_memory=[0, 1],
+        variant=_splits,
     )
 ]

@@ -1,7 +1,9 @@
 """The register tile for products of bytes: how its operands are packed, and its step, for the target's instruction.
 
-A lane sums the products of four neighbours in depth, with VNNI or Arm's dot product. Other targets widen both operands
-and take two, since the byte instruction of AVX2 saturates. Weights stay bytes in memory either way.
+A lane sums the products of four neighbours in depth, with VNNI or Arm's dot product. Without VNNI, x86's instruction
+for bytes saturates where two neighbouring weights together pass 128. Few pairs of a trained layer do, so those are
+split: one weight moves to an extra step at the end of its panel. If that would take many steps, and on other
+targets, both operands are widened and a lane takes two. Weights stay bytes in memory either way.
 """
 
 from __future__ import annotations
@@ -14,33 +16,40 @@ import numpy as np
 
 from fuseline.codegen import memory
 from fuseline.codegen.builder import Code, Module
-from fuseline.codegen.dot_products import add_products
+from fuseline.codegen.dot_products import add_modest_products, add_products
 from fuseline.codegen.frame import LINE
 from fuseline.codegen.registers import POINTER, Register
 from fuseline.cpu import cost
 from fuseline.cpu.kernels.tile import Tile
-from fuseline.ir.types import INT8, INT16, INT32, INT64, DType
+from fuseline.ir.types import FLOAT32, INT8, INT16, INT32, INT64, UINT8, DType
 from fuseline.prims.define import Array
 from fuseline.target import Target
 
 _STEPS = 2  # In each turn of the tile's loop.
+_SPLIT_SHARES = (16, 8, 4)  # A panel has room for one extra step in so many. Few sizes, so that layers share kernels.
+_MOST_EXTRA_STEPS = 0.16  # As a share of a layer's steps. The instruction saves a quarter of the time of each.
 
 
 @dataclass(frozen=True)
 class ByteTile:
-    """A packed row has `depth` elements of `left`. A panel has each column's total as int32, and then its weights."""
+    """A packed row has `depth` elements of `left`. A panel has each column's total as int32, and then its weights.
+
+    With room for `splits` extra steps, the weights are followed by those steps' weights, then by their places in a row.
+    """
 
     shape: Tile
     left: DType
     depth: int
+    splits: int
 
     @classmethod
-    def choose(cls, target: Target, depth: int, columns: int) -> ByteTile:
-        left = np.dtype(target.byte_operand)
-        spare = 2 if left == INT16 else 1  # For a row's elements, and for products that are not added in place.
+    def choose(cls, target: Target, depth: int, columns: int, splits: int = 0) -> ByteTile:
+        left = UINT8 if splits else np.dtype(target.byte_operand)
+        # Registers for a row's elements, for products that are not added in place, and for the ones that widen them.
+        spare = 3 if splits else 2 if left == INT16 else 1
         _, rows, vectors, _ = cost.cheapest_tile(target, columns, target.lanes, spare=spare)
         turn = _STEPS * 4 // left.itemsize
-        return cls(Tile(rows, vectors, target.lanes, INT32, INT8), left, math.ceil(depth / turn) * turn)
+        return cls(Tile(rows, vectors, target.lanes, INT32, INT8), left, math.ceil(depth / turn) * turn, splits)
 
     @property
     def together(self) -> int:
@@ -49,7 +58,8 @@ class ByteTile:
 
     @property
     def panel_bytes(self) -> int:
-        return (INT32.itemsize + self.depth) * self.shape.width
+        places = math.ceil(4 * self.splits / LINE) * LINE
+        return (4 + self.depth + 4 * self.splits) * self.shape.width + places
 
     @property
     def turns(self) -> int:
@@ -71,40 +81,71 @@ class ByteTile:
         left, panel, sums, zero, *prefetching = arguments
         code = left.code
         offset = code.convert(self.operand(zero, zero), INT32)
-        function = _tile_function(code.module, self.shape, self.left, rows, prefetches)
-        code.call(function, None, left, self.depth * self.left.itemsize, panel, sums, offset, *prefetching)
+        function = _tile_function(code.module, self.shape, self.left, bool(self.splits), rows, prefetches)
+        code.call(function, None, left, self.depth * self.left.itemsize, panel, sums, offset, *prefetching, self.splits)
+
+
+def _in_panels(weight: Array, groups: int, tile: ByteTile) -> Array:
+    """`weight` as (panel, column, depth), through every group. Spare places hold zeros."""
+    columns, width = weight.shape[-1] // groups, tile.shape.width
+    matrices = weight.reshape(-1, groups, columns)
+    padded = np.zeros((groups, math.ceil(columns / width) * width, tile.depth), INT8)
+    padded[:, :columns, : len(matrices)] = matrices.transpose(1, 2, 0)
+    return padded.reshape(-1, width, tile.depth)
+
+
+def _saturating_pairs(panels: Array) -> Array:
+    """A pair whose weights differ in sign is never among them."""
+    saturates: Array = abs(np.add(panels[..., ::2], panels[..., 1::2], dtype=INT16)) > 128
+    return saturates
+
+
+def _extra_steps(pairs: Array) -> Array:
+    return np.asarray(pairs.any(1).reshape(len(pairs), -1, 2).any(2))
+
+
+def room_for_splits(target: Target, weight: Array, groups: int) -> int:
+    """The `splits` that `weight` needs, or 0 where splitting does not pay."""
+    if not target.is_x86 or target.byte_operand != "int16":
+        return 0
+    tile = ByteTile.choose(target, weight[..., 0].size, weight.shape[-1] // groups, splits=1)
+    extra = _extra_steps(_saturating_pairs(_in_panels(weight, groups, tile)))
+    sizes = (math.ceil(extra.shape[1] / share) for share in _SPLIT_SHARES)
+    return 0 if extra.mean() > _MOST_EXTRA_STEPS else next((size for size in sizes if size >= extra.sum(1).max()), 0)
 
 
 @dataclass(frozen=True)
 class BytePanels:
-    """Packs int8 weights for a `ByteTile`, a panel after another for each group. Spare places hold zeros."""
+    """Packs int8 weights for `tile`, one panel after another."""
 
-    width: int
-    together: int
-    depth: int
+    tile: ByteTile
     groups: int
 
     def __call__(self, array: Array, allocate: Callable[[tuple[int, ...], DType], Array]) -> Array:
-        columns = array.shape[-1] // self.groups
-        matrices, panels = array.reshape(-1, self.groups, columns), math.ceil(columns / self.width)
-        padded = np.zeros((self.groups, panels * self.width, self.depth), INT8)
-        padded[:, :columns, : len(matrices)] = matrices.transpose(1, 2, 0)
-        packed = allocate((self.groups, panels, INT32.itemsize + self.depth, self.width), INT8)
-        totals = padded.sum(-1, dtype=INT32).reshape(self.groups, panels, self.width)
-        packed[:, :, : INT32.itemsize] = totals.view(INT8).reshape(self.groups, panels, -1, self.width)
-        words = padded.view(f"i{self.together}").reshape(self.groups, panels, self.width, -1).swapaxes(2, 3)
-        packed[:, :, INT32.itemsize :] = (
-            np.ascontiguousarray(words).view(INT8).reshape(self.groups, panels, -1, self.width)
-        )
+        tile, panels = self.tile, _in_panels(array, self.groups, self.tile)
+        packed = allocate((len(panels), tile.panel_bytes), INT8)
+        ends = [size * tile.shape.width for size in (4, 4 + tile.depth, 4 + tile.depth + 4 * tile.splits)]
+        totals, weights, extra_weights, places = np.split(packed, ends, axis=1)
+        totals[:] = panels.sum(-1, dtype=INT32).view(INT8)
+        if tile.splits:
+            pairs, moved = _saturating_pairs(panels), np.zeros_like(panels)
+            np.copyto(moved[..., 1::2], panels[..., 1::2], where=pairs)
+            panels -= moved
+            extra_weights[:], places[:] = 0, -1
+            for panel, steps in enumerate(map(np.flatnonzero, _extra_steps(pairs))):
+                chosen = moved[panel].view(INT32).T[steps].reshape(-1).view(INT8)
+                extra_weights[panel, : chosen.size] = chosen
+                places[panel].view(INT32)[: steps.size] = 4 * steps
+        weights[:] = panels.view(f"i{tile.together}").swapaxes(1, 2).reshape(len(panels), -1).copy().view(INT8)
         return packed
 
 
-def _tile_function(module: Module, tile: Tile, operand: DType, rows: int, prefetches: int) -> str:
-    name = f"tile.bytes.{rows}x{tile.width}.{prefetches}"
+def _tile_function(module: Module, tile: Tile, operand: DType, is_split: bool, rows: int, prefetches: int) -> str:
+    name = f"tile.{operand}.{'split.' * is_split}{rows}x{tile.width}.{prefetches}"
     if name in module.functions:
         return name
-    code = Code(module, [POINTER, INT64, POINTER, POINTER, INT32, POINTER, INT64])
-    left, row_bytes, panel, results, zero, first_ahead, stride = code.parameters
+    code = Code(module, [POINTER, INT64, POINTER, POINTER, INT32, POINTER, INT64, INT64])
+    left, row_bytes, panel, results, zero, first_ahead, stride, splits = code.parameters
     lanes, step_bytes = tile.lanes, tile.width * 4 // operand.itemsize
     starts = [code.constant(0, INT32, lanes)] * tile.vectors
     if operand != INT16:  # (x - zero) @ w is x @ w less zero times each column's total.
@@ -114,22 +155,35 @@ def _tile_function(module: Module, tile: Tile, operand: DType, rows: int, prefet
     sums = [[code.variable(start) for start in starts] for _ in range(rows)]
     pointers = [memory.offset(left, row_bytes * row) for row in range(rows)]
     right, ahead = code.variable(memory.offset(panel, tile.width, INT32)), code.variable(first_ahead)
-    with code.loop(0, row_bytes, 4 * _STEPS) as at:
+    add = add_modest_products if is_split else add_products
+
+    def multiply(at: Register, count: int) -> None:
+        """`count` steps, from byte `at` of each row."""
         weights = right.get()
-        for step in range(_STEPS):
+        for step in range(count):
             places = range(step * step_bytes, (step + 1) * step_bytes, step_bytes // tile.vectors)
             columns = [memory.load(memory.offset(weights, place), INT8, places.step) for place in places]
             columns = [code.convert(x, INT16) for x in columns] if operand == INT16 else columns
             for pointer, totals in zip(pointers, sums, strict=True):
-                word = memory.load(memory.offset(memory.offset(pointer, at), 4 * step), INT32)
-                elements = code.bitcast(code.spread(word, INT32, lanes), operand)
+                # Spread as a float, which takes no arithmetic unit on any CPU.
+                word = memory.load(memory.offset(memory.offset(pointer, at), 4 * step), FLOAT32)
+                elements = code.bitcast(code.spread(word, FLOAT32, lanes), operand)
                 for total, column in zip(totals, columns, strict=True):
                     # Without the fence LLVM would add two steps' products first, and run out of registers.
-                    total.set(memory.fenced(add_products(total.get(), elements, column)))
-        right.set(memory.offset(weights, _STEPS * step_bytes))
+                    total.set(memory.fenced(add(total.get(), elements, column)))
+        right.set(memory.offset(weights, count * step_bytes))
+
+    with code.loop(0, row_bytes, 4 * _STEPS) as at:
+        multiply(at, _STEPS)
         for line in range(prefetches):
             memory.prefetch(memory.offset(ahead.get(), line * LINE), level=2)
         ahead.set(memory.offset(ahead.get(), stride))
+    if is_split:
+        places = memory.offset(right.get(), splits * step_bytes)
+        with code.loop(0, splits) as extra:
+            at = code.convert(memory.load(memory.offset(places, extra, INT32), INT32), INT64)
+            code.leave_if(at < 0)
+            multiply(at, 1)
     for row, totals in enumerate(sums):
         for vector, total in enumerate(totals):
             memory.store(memory.offset(results, row * tile.width + vector * lanes, INT32), total.get())

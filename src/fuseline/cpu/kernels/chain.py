@@ -182,7 +182,7 @@ def _is_chain(group: Node, target: Target) -> bool:
     return group.subgraph is not None and len(convolutions(group.subgraph)) > 1
 
 
-def _weight_storage(group: Node, constants: Mapping[Value, Array]) -> tuple[DType | None, ...]:
+def _weight_storage(group: Node, constants: Mapping[Value, Array], target: Target) -> tuple[DType | None, ...]:
     """Each stage's variant: the type that its weights are packed in, if they are constant."""
     assert group.subgraph is not None
     weights = (conv.inputs[1] for conv in convolutions(group.subgraph))

@@ -229,7 +229,7 @@ def _cycles(node: Node, target: Target) -> float:
     return cost.product(target, math.prod(rows), dims.for_one_sample(node.inputs[0].shape[-1]), columns, lanes)
 
 
-def _weight_storage(node: Node, constants: Mapping[Value, Array]) -> DType | None:
+def _weight_storage(node: Node, constants: Mapping[Value, Array], target: Target) -> DType | None:
     """The type to pack a constant right operand in: a narrow one if that loses nothing and rows may be few.
 
     Any other right operand is packed as the kernel runs.
