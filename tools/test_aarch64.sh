@@ -20,5 +20,6 @@ if [ ! -e "$root/ready" ]; then
   touch "$root/ready"
 fi
 
-[ $# -gt 0 ] || set -- tests/native/test_random_graphs.py tests/native/test_fusion.py -k "not avx512"
-PYTHONPATH="$root/wheels:src" qemu-aarch64 -cpu cortex-a72 -L "$root" "$root/usr/bin/python3" -m pytest -p no:cacheprovider "$@"
+[ $# -gt 0 ] || set -- tests/native/test_{random_graphs,fusion,bytes,packed_weights}.py -k "not avx512"
+# The Cortex-A76 has the dot product of bytes, and the tests' baseline target does without it.
+PYTHONPATH="$root/wheels:src" qemu-aarch64 -cpu cortex-a76 -L "$root" "$root/usr/bin/python3" -m pytest -p no:cacheprovider "$@"

@@ -10,6 +10,7 @@ import os
 from dataclasses import dataclass, replace
 
 import llvmlite.binding as llvm
+import numpy as np
 
 from fuseline import system
 from fuseline.errors import FuselineError, UnsupportedError
@@ -97,10 +98,13 @@ def _host_target(cap: str) -> Target:
     target = generic_target(cap if cap in levels else levels[-1], llvm.get_process_triple())
     l3_bytes = min(system.cache_bytes(3) or target.l3_bytes, target.l3_bytes)
     target = replace(target, l2_bytes=system.cache_bytes(2) or target.l2_bytes, l3_bytes=l3_bytes)
-    features = llvm.get_host_cpu_features()
     if not target.is_x86:
-        return replace(target, features="+dotprod", byte_operand="int8") if features.get("dotprod") else target
+        # LLVM does not look for the dot product, but NumPy does.
+        simd = np.show_config(mode="dicts")["SIMD Extensions"]
+        has_dot = "ASIMDDP" in (*simd.get("baseline", ()), *simd.get("found", ()))
+        return replace(target, features="+dotprod", byte_operand="int8") if has_dot else target
     if target.level != levels[-1] or target.level == "baseline":
         return target
+    features = llvm.get_host_cpu_features()
     byte_operand = "uint8" if features.get(VNNI[target.level]) else target.byte_operand
     return replace(target, cpu=llvm.get_host_cpu_name(), features=features.flatten(), byte_operand=byte_operand)

@@ -1,5 +1,8 @@
 """Code for other systems is generated here, and needs nothing from them but CPython."""
 
+import re
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from support import exported, native
@@ -11,9 +14,11 @@ from fuseline.codegen.object_files import undefined_symbols
 from fuseline.cpu.backend import CpuBackend
 from fuseline.cpu.launch.pool_code import pool_module
 from fuseline.errors import UnsupportedError
-from fuseline.ir.types import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32
+from fuseline.ir.types import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, UINT8
 from fuseline.ops.composites.attention import attention
+from fuseline.ops.composites.block_quantization import block_matmul
 from fuseline.ops.composites.normalization import layer_norm
+from fuseline.ops.composites.quantization import centred
 from fuseline.runtime.loading import read_source, runner_for
 from fuseline.runtime.model import model_of
 from fuseline.runtime.session import Session
@@ -63,6 +68,37 @@ def test_every_kind_of_kernel_calls_only_cpython(level, triple):
     arrays = [np.zeros((1, 3, 64, 64), FLOAT16), np.zeros(1, np.int64)]
     graph = native.trace(every_kind_of_kernel, arrays, [("batch", None, None, None), (None,)])
     assert_calls_only_cpython(graph, generic_target(level, triple))
+
+
+def byte_product(x):
+    return [
+        centred(t.cast(x, UINT8), t.constant(3, UINT8))
+        @ centred(t.constant(np.ones((64, 48), INT8)), t.constant(0, INT8))
+    ]
+
+
+def packed_product(x):
+    weights = t.constant(np.ones((48, 32), UINT8)), t.constant(np.ones((48, 2), FLOAT32))
+    return [block_matmul(x, *weights, bits=4, block_size=32, in_bytes=True)]
+
+
+@pytest.mark.parametrize("function", [byte_product, packed_product])
+@pytest.mark.parametrize(
+    ("level", "triple", "feature", "left", "encoding"),
+    [
+        ("avx512", "x86_64-unknown-linux-gnu", "avx512vnni", "uint8", rb"\x62..[\x40-\x5f]\x50"),  # vpdpbusd zmm
+        ("avx2", "x86_64-unknown-linux-gnu", "avxvnni", "uint8", rb"\xc4..\x50"),  # vpdpbusd ymm
+        ("baseline", "arm64-apple-darwin", "dotprod", "int8", rb"[\x94-\x97\xe0-\xeb][\x80-\xbf][\x4e\x4f]"),  # sdot
+    ],
+    ids=["avx512vnni", "avxvnni", "dotprod"],
+)
+def test_products_of_bytes_use_the_instruction_for_them(function, level, triple, feature, left, encoding):
+    def count(target):
+        graph = native.trace(function, [np.zeros((12, 64), FLOAT32)])
+        return len(re.findall(encoding, CpuBackend(target, threads=1).compile(graph).program.image, re.DOTALL))
+
+    plain = generic_target(level, triple)
+    assert count(replace(plain, features=f"+{feature}", byte_operand=left)) >= count(plain) + 8
 
 
 @pytest.mark.slow
