@@ -8,6 +8,7 @@ import pytest
 from support import native
 
 from fuseline import trace as t
+from fuseline.cpu.kernels import byte_winograd
 from fuseline.ops.composites.quantization import centred, dequantize, quantize
 from fuseline.prims.interpreter import interpret
 from fuseline.target import host_target
@@ -78,6 +79,45 @@ def test_integer_sums_are_exact(name, seed):
     native.optimize(graph, TARGETS[name])
     kinds = {node.kind for group in graph.nodes if group.subgraph for node in group.subgraph.nodes}
     assert kinds & {"fsl::byte_matmul", "fsl::byte_conv"} and not kinds & {"fsl::matmul", "fsl::conv"}
+
+
+@pytest.fixture
+def winograd_calls(monkeypatch):
+    """Makes Winograd's method the cheapest wherever it applies, and lists the kernels that it generates."""
+    calls, emit = [], byte_winograd._ByteWinograd.emit
+    monkeypatch.setattr(byte_winograd.cost, "winograd", lambda *_, **__: -np.inf)
+    monkeypatch.setattr(byte_winograd._ByteWinograd, "emit", lambda kernel: calls.append(emit(kernel)))
+    return calls
+
+
+def three_by_three(weight, before=(1, 1), after=(1, 1)):
+    def function(x, zero):
+        right = centred(t.constant(weight), t.constant(0, weight.dtype))
+        return [t.conv(centred(x, zero), right, [1, 1], [1, 1], before, after)]
+
+    return function
+
+
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 12))])
+@pytest.mark.parametrize("name", native.targets())
+def test_winograd_sums_are_exact(name, seed, winograd_calls):
+    chance = random.Random(f"{name} {seed}")
+    left, depth = chance.choice(["uint8", "int8"]), chance.choice([4, 20, 64, 96])
+    weight = draw(chance, (chance.choice([5, 16, 70]), depth, 3, 3), "int8")
+    function = three_by_three(weight, *([chance.randint(0, 2) for _ in "hw"] for _ in range(2)))
+    shapes = [(chance.randint(2, 3), depth, chance.randint(4, 20), chance.randint(4, 20)) for _ in range(1 + seed % 2)]
+    calls = [[draw(chance, shape, left), draw(chance, (), left)] for shape in shapes]
+    target = replace(TARGETS[name], byte_operand="int16", guard_pages=chance.choice(["before", "after"]))
+    native.check(function, *calls, symbols=[("n", None, "h", "w"), ()] if seed % 2 else None, target=target)
+    assert winograd_calls
+
+
+@pytest.mark.parametrize(("depth", "is_winograd"), [(1824, True), (1828, False)])
+def test_winograd_is_left_where_four_times_a_sum_would_overflow(depth, is_winograd, winograd_calls):
+    arrays = [np.full((1, depth, 4, 4), 255, "uint8"), np.array(0, "uint8")]
+    function = three_by_three(np.full((16, depth, 3, 3), -128, "int8"))
+    native.check(function, arrays, target=TARGETS["baseline"])
+    assert bool(winograd_calls) == is_winograd
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int8", "uint16", "int16"])

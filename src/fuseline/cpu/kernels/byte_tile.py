@@ -32,7 +32,8 @@ _MOST_EXTRA_STEPS = 0.16  # As a share of a layer's steps. The instruction saves
 
 @dataclass(frozen=True)
 class ByteTile:
-    """A packed row has `depth` elements of `left`. A panel has each column's total as int32, and then its weights.
+    """A packed row has `depth` elements of `left`. A panel has its weights, after each column's total as int32
+    unless `left` is int16.
 
     With room for `splits` extra steps, the weights are followed by those steps' weights, then by their places in a row.
     """
@@ -57,9 +58,14 @@ class ByteTile:
         return 4 // self.left.itemsize
 
     @property
+    def sections(self) -> list[int]:
+        """The bytes of a panel's totals, weights and extra weights."""
+        sizes = 4 * (self.left != INT16), self.depth * self.shape.stored.itemsize, 4 * self.splits
+        return [size * self.shape.width for size in sizes]
+
+    @property
     def panel_bytes(self) -> int:
-        places = math.ceil(4 * self.splits / LINE) * LINE
-        return (4 + self.depth + 4 * self.splits) * self.shape.width + places
+        return sum(self.sections) + math.ceil(4 * self.splits / LINE) * LINE
 
     @property
     def turns(self) -> int:
@@ -124,9 +130,9 @@ class BytePanels:
     def __call__(self, array: Array, allocate: Callable[[tuple[int, ...], DType], Array]) -> Array:
         tile, panels = self.tile, _in_panels(array, self.groups, self.tile)
         packed = allocate((len(panels), tile.panel_bytes), INT8)
-        ends = [size * tile.shape.width for size in (4, 4 + tile.depth, 4 + tile.depth + 4 * tile.splits)]
-        totals, weights, extra_weights, places = np.split(packed, ends, axis=1)
-        totals[:] = panels.sum(-1, dtype=INT32).view(INT8)
+        totals, weights, extra_weights, places = np.split(packed, np.cumsum(tile.sections), axis=1)
+        if totals.size:
+            totals[:] = panels.sum(-1, dtype=INT32).view(INT8)
         if tile.splits:
             pairs, moved = _saturating_pairs(panels), np.zeros_like(panels)
             np.copyto(moved[..., 1::2], panels[..., 1::2], where=pairs)
@@ -141,20 +147,21 @@ class BytePanels:
 
 
 def _tile_function(module: Module, tile: Tile, operand: DType, is_split: bool, rows: int, prefetches: int) -> str:
-    name = f"tile.{operand}.{'split.' * is_split}{rows}x{tile.width}.{prefetches}"
+    name = f"tile.{operand}.{tile.stored}.{'split.' * is_split}{rows}x{tile.width}.{prefetches}"
     if name in module.functions:
         return name
     code = Code(module, [POINTER, INT64, POINTER, POINTER, INT32, POINTER, INT64, INT64])
     left, row_bytes, panel, results, zero, first_ahead, stride, splits = code.parameters
-    lanes, step_bytes = tile.lanes, tile.width * 4 // operand.itemsize
+    lanes, step_bytes = tile.lanes, tile.width * 4 // operand.itemsize * tile.stored.itemsize
     starts = [code.constant(0, INT32, lanes)] * tile.vectors
     if operand != INT16:  # (x - zero) @ w is x @ w less zero times each column's total.
         starts = [
             memory.load(memory.offset(panel, n * lanes, INT32), INT32, lanes) * -zero for n in range(tile.vectors)
         ]
+        panel = memory.offset(panel, tile.width, INT32)
     sums = [[code.variable(start) for start in starts] for _ in range(rows)]
     pointers = [memory.offset(left, row_bytes * row) for row in range(rows)]
-    right, ahead = code.variable(memory.offset(panel, tile.width, INT32)), code.variable(first_ahead)
+    right, ahead = code.variable(panel), code.variable(first_ahead)
     add = add_modest_products if is_split else add_products
 
     def multiply(at: Register, count: int) -> None:
@@ -162,7 +169,10 @@ def _tile_function(module: Module, tile: Tile, operand: DType, is_split: bool, r
         weights = right.get()
         for step in range(count):
             places = range(step * step_bytes, (step + 1) * step_bytes, step_bytes // tile.vectors)
-            columns = [memory.load(memory.offset(weights, place), INT8, places.step) for place in places]
+            columns = [
+                memory.load(memory.offset(weights, place), tile.stored, 4 * lanes // operand.itemsize)
+                for place in places
+            ]
             columns = [code.convert(x, INT16) for x in columns] if operand == INT16 else columns
             for pointer, totals in zip(pointers, sums, strict=True):
                 # Spread as a float, which takes no arithmetic unit on any CPU.

@@ -29,7 +29,7 @@ _BLOCK_SHARE_OF_L2 = 0.3
 _MOST_BLOCK_TILES = 4
 
 
-def _times(matrix: Array, values: Sequence[Register]) -> list[Register]:
+def times(matrix: Array, values: Sequence[Register]) -> list[Register]:
     """`matrix @ values`, for entries of 1, -1 and 0. A zero's value is left out, since it may be NaN."""
     results = []
     for signs in matrix.tolist():
@@ -39,7 +39,7 @@ def _times(matrix: Array, values: Sequence[Register]) -> list[Register]:
     return results
 
 
-def _inside(x: Value, row: Dim, column: Dim) -> list[Dim]:
+def in_image(x: Value, row: Dim, column: Dim) -> list[Dim]:
     return [dims.at_most(0, row), dims.less(row, x.shape[1]), dims.at_most(0, column), dims.less(column, x.shape[2])]
 
 
@@ -50,14 +50,14 @@ def _transform_input(frame: Frame, node: Node, tile: Index, into: Register, plac
     top, left = (number * TILE - before for number, before in zip(position, node.attrs["before"], strict=True))
 
     def source(row: Dim, column: Dim) -> Register:
-        return row_or_zeros(frame, x, (image, row, column, 0), _inside(x, row, column), channels)
+        return row_or_zeros(frame, x, (image, row, column, 0), in_image(x, row, column), channels)
 
     sources = [[source(top + down, left + across) for across in span] for down in span]
 
     def transform(channel: Dim, site: VectorSite) -> None:
-        rows = [_times(INPUT_MATRIX, [frame.read(at, channel, x.dtype, site) for at in row]) for row in sources]
+        rows = [times(INPUT_MATRIX, [frame.read(at, channel, x.dtype, site) for at in row]) for row in sources]
         for across in span:
-            for down, result in enumerate(_times(INPUT_MATRIX, [row[across] for row in rows])):
+            for down, result in enumerate(times(INPUT_MATRIX, [row[across] for row in rows])):
                 frame.write(into, place(down * PATCH + across, channel), result, x.dtype, site)
 
     frame.vectors(channels, frame.target.lanes, transform)
@@ -69,7 +69,7 @@ def _convolve_directly(frame: Frame, node: Node, index: Index, site: VectorSite)
     total = frame.code.variable(0, FLOAT32, site.lanes)
     with frame.nest((3, 3)) as tap:
         source = [at + shift - before for at, shift, before in zip(pixel, tap, node.attrs["before"], strict=True)]
-        inside = functools.reduce(dims.minimum, _inside(x, *source))
+        inside = functools.reduce(dims.minimum, in_image(x, *source))
         with frame.when(inside), frame.loop(x.shape[-1]) as k:
             left = elements(x, (image, *map(frame.named, source, x.shape[1:3]), k), VectorSite())
             total.set(frame.code.fma(left, elements(weight, (*tap, k, channel), site), total.get()))
@@ -86,9 +86,9 @@ def _transform_output(
     checksum = code.variable(0, FLOAT32, lanes)  # Finite only if every result is.
 
     def transform(channel: Dim, site: VectorSite) -> None:
-        rows = [_times(OUTPUT_MATRIX, [product(down * PATCH + at, channel, site) for at in span]) for down in span]
+        rows = [times(OUTPUT_MATRIX, [product(down * PATCH + at, channel, site) for at in span]) for down in span]
         for across in range(TILE):
-            upper, lower = _times(OUTPUT_MATRIX, [row[across] for row in rows])
+            upper, lower = times(OUTPUT_MATRIX, [row[across] for row in rows])
             for down, result in enumerate((upper, lower)):
                 frame.write(pixels, (down * TILE + across) * channels + channel, result, FLOAT32, site)
             checksum.set(checksum.get() + (upper + lower))
