@@ -5,6 +5,8 @@ import pytest
 from onnxruntime import quantization
 from support.onnx_models import check_against_onnxruntime, declare, floats, make_model, node
 
+from fuseline.target import host_target
+
 LAYERS = [
     node("Conv", ["x", "filters", "bias"], ["features"], pads=[1] * 4),
     node("Sigmoid", ["features"], ["gate"]),
@@ -34,8 +36,8 @@ WRITTEN = (
 
 
 class Samples(quantization.CalibrationDataReader):
-    def __init__(self, x):
-        self.pending = iter([{"x": x}])
+    def __init__(self, **feeds):
+        self.pending = iter([feeds])
 
     def get_next(self):
         return next(self.pending, None)
@@ -50,7 +52,7 @@ def test_static_quantization(form, activations, per_channel, tmp_path):
     quantization.quantize_static(
         make_model(LAYERS, *ports, mask=floats(8, 8) > 0, **weights),
         path,
-        Samples(x),
+        Samples(x=x),
         quant_format=quantization.QuantFormat[form],
         activation_type=quantization.QuantType[activations],
         per_channel=per_channel,
@@ -60,3 +62,23 @@ def test_static_quantization(form, activations, per_channel, tmp_path):
     if form == "QOperator":
         assert {each.op_type for each in onnx.load(path).graph.node} >= {"QGemm", *(f"QLinear{k}" for k in WRITTEN)}
     check_against_onnxruntime(path, [x], tolerance=0.02)
+
+
+@pytest.mark.skipif(host_target().level == "baseline", reason="the two round alike only with x86's fused multiply-add")
+def test_residual_network_gives_the_same_bytes(tmp_path):
+    """One byte that rounds the other way grows, layer by layer, into a visible difference."""
+    layers, weights = [], {}
+    for n in range(6):
+        weights |= {f"filters{n}": floats(16, 16, 3, 3, seed=n) / 12, f"bias{n}": floats(16, seed=n)}
+        layers.append(node("Conv", [f"x{n}", f"filters{n}", f"bias{n}"], [f"features{n}"], pads=[1] * 4))
+        layers.append(node("Add", [f"features{n}", f"x{n}"], [f"x{n + 1}"]))
+    x, path = floats(1, 16, 48, 48), str(tmp_path / "quantized.onnx")
+    quantization.quantize_static(
+        make_model(layers, [declare("x0", "float32", x.shape)], [declare("x6", "float32", x.shape)], **weights),
+        path,
+        Samples(x0=x),
+        quant_format=quantization.QuantFormat.QOperator,
+        activation_type=quantization.QuantType.QUInt8,
+        reduce_range=True,
+    )
+    check_against_onnxruntime(path, [x], tolerance=0)

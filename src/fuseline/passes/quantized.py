@@ -24,6 +24,7 @@ from fuseline.prims.movement import VIEWS
 from fuseline.trace import Tensor
 
 LONGEST_SUM = 2**31 // (255 * 255)  # A longer one might not fit in int32.
+_LARGEST_RATIO = 64  # Of an addend's scale to its sum's, up to which the zero points cancel well in float32.
 _DEPTH = 12  # Of the searches, which keeps the pass linear.
 
 
@@ -44,7 +45,11 @@ class Quantized(NamedTuple):
 
 def keep_bytes(graph: Graph) -> None:
     if any(node.kind in ("fsl::dequantize", "fsl::quantize") for node in graph.walk()):
-        for rules in (pool_bytes, gather_bytes, window_bytes, byte_product, byte_convolution), (requantize,):
+        for rules in (
+            (pool_bytes, gather_bytes, window_bytes, byte_product, byte_convolution),
+            (whole_bias,),
+            (requantize,),
+        ):
             apply_rules(graph, rules)
             remove_dead_code(graph)
 
@@ -176,6 +181,27 @@ def byte_convolution(image: Tensor, factors: Tensor, node: Node) -> Tensor | Non
     return _rescaled(sums, x.scale, weight.scale)
 
 
+@rule(lambda x, bias: fsl.add(x, bias))
+def whole_bias(x: Tensor, bias: Tensor, node: Node) -> Tensor | None:
+    """A bias that was stored as a whole number of the product's steps joins the integer sums, where nothing rounds."""
+    moved = producer(x, "transpose")
+    product = producer(operands(moved)[0] if moved else x, "mul")
+    if product is None or bias.array is None or x.dtype != FLOAT32 or node.output.shape != x.shape:
+        return None
+    sums, factor = operands(product)
+    cast = producer(sums, "cast")
+    layer = cast and producer(sums := operands(cast)[0], "byte_conv", "byte_matmul")
+    if not layer or not _is_positive(factor):
+        return None
+    room = 2**31 - 255 * 255 * dims.nominal(dims.product(layer.inputs[1].shape[:-1]))
+    values = bias.array.reshape((1,) * (x.rank - bias.rank) + bias.array.shape)
+    ratios = (values.transpose(np.argsort(moved.attrs["axes"])) if moved else values) / t.to_array(factor)
+    if not (np.all(abs(ratios) < room) and np.allclose(np.rint(ratios), ratios, rtol=2**-21, atol=0)):
+        return None
+    result = t.cast(sums + t.constant(np.rint(ratios), INT32), FLOAT32) * factor
+    return rebuild(moved, result) if moved else result
+
+
 @rule(lambda x, scale, zero: fsl.quantize(x, scale, zero))
 def requantize(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor | None:
     """Quantising what came from bytes needs no division. That rounds differently only at a tie, as in every runtime."""
@@ -188,8 +214,26 @@ def requantize(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor | None:
     source = as_quantized(x)
     if source and source.zero.dtype == zero.dtype and _is_same(source.scale, scale) and _is_same(source.zero, zero):
         return source.bytes
+    if (added := producer(x, "add")) is not None and (total := _added_bytes(added, scale, zero)) is not None:
+        return total
     steps = None if uniform_value(scale) == 1 else _divided(x, scale, _DEPTH)
     return None if steps is None else quantize(steps, t.constant(1.0), zero)
+
+
+def _added_bytes(node: Node, scale: Tensor, zero: Tensor) -> Tensor | None:
+    """Two multiply-adds, from one constant that holds all three zero points. onnxruntime rounds the same way."""
+    a, b = map(as_quantized, operands(node))
+    if a is None or b is None or not (a.is_per_tensor and b.is_per_tensor):
+        return None
+    if any(x.array is None for x in (a.scale, a.zero, b.scale, b.zero, zero)):
+        return None
+    first, second = (t.to_array(x.scale) / t.to_array(scale) for x in (a, b))
+    if not (abs(first) <= _LARGEST_RATIO and abs(second) <= _LARGEST_RATIO):
+        return None
+    zeros = np.float32(float(first) * int(t.to_array(a.zero)) + float(second * t.to_array(b.zero)))
+    start = t.constant(t.to_array(zero) - zeros, FLOAT32)
+    steps = t.cast(a.bytes, FLOAT32) * t.constant(first) + (t.cast(b.bytes, FLOAT32) * t.constant(second) + start)
+    return quantize(steps, t.constant(1.0), t.constant(0, zero.dtype))
 
 
 def _is_same(a: Tensor, b: Tensor) -> bool:
