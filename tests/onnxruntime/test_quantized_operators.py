@@ -274,3 +274,34 @@ def test_malformed_operands_are_refused():
     assert_refused("its scale and its zero point", "QLinearConcat", [*one, x, f32(1)], fed=(2,), axis=0)
     assert_refused("scale of B has shape", "QGemm", [x, *one, column, scales(4), np.int8(0)])
     assert_refused("cannot broadcast", "QLinearMatMul", [x, *one, column, scales(4), np.int8(0), *one], domain="")
+
+
+@pytest.mark.parametrize(
+    ("kind", "place", "operand", "message"),
+    [
+        ("MatMulInteger", 0, normal(4, 4), "float32 is not a quantised type"),
+        ("MatMulInteger", 3, f32(1.5), "zero point is float32"),
+        ("MatMulInteger", 2, draw("int8", 1, 4), "zero point of A .* each row"),
+        ("MatMulInteger", 3, draw("int8", 4, 1), "zero point of B .* each column"),
+        ("QLinearMatMul", 4, scales(4, 1), "scale of B .* each column"),
+        ("QLinearMatMul", 1, np.int32(1), "scale is int32"),
+        ("QLinearMatMul", 7, f32(0), "float32 is not a quantised type"),
+        ("QLinearConv", 2, np.uint8(200), "zero point is uint8"),
+        ("QLinearConv", 3, normal(4, 4, 1), "float32 is not a quantised type"),
+        ("QLinearConv", 4, np.int32(1), "scale is int32"),
+        ("QLinearConv", 7, f32(0), "float32 is not a quantised type"),
+    ],
+)
+def test_malformed_integer_products_are_refused(kind, place, operand, message):
+    x, one = draw("int8", 4, 4, *[1] * (kind == "QLinearConv")), (f32(1), np.int8(0))
+    inputs = [x, x, np.int8(0), np.int8(0)] if kind == "MatMulInteger" else [x, *one, x, *one, *one]
+    inputs[place] = operand
+    assert_refused(message, kind, inputs, domain="")
+
+
+def test_integer_scales_are_refused():
+    x, one, whole = draw("int8", 3, 3), (f32(1), np.int8(0)), (np.int32(1), np.int8(0))
+    assert_refused("scale is uint8", "QuantizeLinear", [normal(3), np.uint8(1)], domain="")
+    assert_refused("scale is int32", "QLinearAdd", [x, *whole, x, *one, *one])
+    assert_refused("scale is int32", "QLinearSigmoid", [x, *one, *whole])
+    assert_refused("scale is int32", "QGemm", [x, *one, x, *whole])

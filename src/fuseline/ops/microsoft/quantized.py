@@ -16,7 +16,7 @@ from fuseline.ops.microsoft.normalization import EPSILON, embed_layer_norm
 from fuseline.ops.onnx import quantization, windows
 from fuseline.ops.onnx.define import Ints
 from fuseline.ops.onnx.movement import concat, flatten
-from fuseline.ops.onnx.quantization import per_tensor, require_quantized, rescaled, spread
+from fuseline.ops.onnx.quantization import per_tensor, require_quantized, require_scales, rescaled, spread
 from fuseline.trace import Tensor
 from fuseline.trace.movement import align
 
@@ -28,12 +28,14 @@ def _real(x: Tensor, scale: Tensor | None, zero: Tensor | None) -> Tensor:
     if scale is None:
         raise OperandError("a quantised input has no scale")
     require_quantized(x.dtype, zero)
+    require_scales(scale)
     return dequantize(x, per_tensor("scale", scale), None if zero is None else per_tensor("zero point", zero))
 
 
 def _stored(y: Tensor, scale: Tensor, zero: Tensor | None, like: Tensor) -> Tensor:
     """`y` quantised to the dtype of the input `like`."""
     require_quantized(like.dtype, zero)
+    require_scales(scale)
     zero = t.constant(0, like.dtype) if zero is None else per_tensor("output's zero point", zero)
     return quantize(y, per_tensor("output's scale", scale), zero)
 
@@ -169,6 +171,7 @@ def gemm(
         raise OperandError("the output's scale and zero point must be given together")
     require_quantized(a.dtype, a_zero)
     require_quantized(b.dtype, b_zero)
+    require_scales(a_scale, b_scale)
     a, b = t.swap_axes(a, 0, 1) if transA else a, t.swap_axes(b, 0, 1) if transB else b
     sums = centred(a, per_tensor("zero point of A", a_zero)) @ centred(b, spread("zero point of B", b_zero, b, 1))
     sums = sums if c is None else sums + align(c, sums.shape)

@@ -50,6 +50,12 @@ def require_quantized(dtype: DType, zero: Tensor | Narrow | None) -> None:
         raise OperandError(f"the zero point is {zero.dtype}, but must be {dtype} like the quantised values")
 
 
+def require_scales(*scales: Tensor) -> None:
+    for scale in scales:
+        if scale.dtype not in FLOATS:
+            raise OperandError(f"a scale is {scale.dtype}, but must be a float")
+
+
 def _parameters(
     x: Tensor, scale: Tensor | Narrow, zero: Tensor | Narrow | None, axis: int, block_size: int
 ) -> tuple[Tensor, Tensor | None]:
@@ -85,6 +91,8 @@ def quantize(
     dtype = dtype_of(output_dtype) if output_dtype else UINT8 if zero_point is None else zero_point.dtype
     require_quantized(dtype, zero_point)
     step, zero = _parameters(x, scale, zero_point, axis, block_size)
+    if step.dtype != INT32:
+        require_scales(step)
     working = dtype_of(precision) if precision else FLOAT32 if step.dtype == INT32 else step.dtype
     if working == FLOAT32 and dtype in QUANTIZED:
         return quantization.quantize(x, step, t.constant(0, dtype) if zero is None else zero)
@@ -108,8 +116,7 @@ def dequantize(
     require_quantized(x.dtype, zero_point)
     values = decode(x)
     step, zero = _parameters(values, scale, zero_point, axis, block_size)
-    if step.dtype not in FLOATS:
-        raise OperandError(f"the scale is {scale.dtype}, but must be a float")
+    require_scales(step)
     dtype, step = dtype_of(output_dtype) if output_dtype else step.dtype, t.cast(step, FLOAT32)
     if x.dtype in NARROW_FLOATS:
         return t.cast((values if zero is None else values - zero) * step, dtype)
@@ -119,12 +126,22 @@ def dequantize(
 onnx("DynamicQuantizeLinear")(quantization.quantize_dynamically)
 
 
-def _per_row(parameter: Tensor) -> Tensor:
-    return scalar(parameter) if parameter.size == 1 else parameter[:, None] if parameter.rank == 1 else parameter
+def _per_row(name: str, parameter: Tensor) -> Tensor:
+    return _per_line(name, parameter[:, None] if parameter.rank == 1 else parameter, "row", -1)
 
 
-def _per_column(parameter: Tensor) -> Tensor:
-    return scalar(parameter) if parameter.size == 1 else parameter
+def _per_column(name: str, parameter: Tensor) -> Tensor:
+    return _per_line(name, parameter, "column", -2)
+
+
+def _per_line(name: str, parameter: Tensor, line: str, shared_axis: int) -> Tensor:
+    """Broadcasting alone would accept a parameter that varies along `shared_axis`."""
+    if parameter.size == 1:
+        return scalar(parameter)
+    if parameter.rank > 1:
+        message = f"the {name} has shape {{}}, but must be one number, or one for each {line}"
+        t.require(dims.equal(parameter.shape[shared_axis], 1), message, parameter.shape)
+    return parameter
 
 
 def rescaled(sums: Tensor, gain: Tensor) -> Tensor:
@@ -134,22 +151,29 @@ def rescaled(sums: Tensor, gain: Tensor) -> Tensor:
 
 @onnx("MatMulInteger")
 def matmul_integer(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
-    left = centred(a, None if a_zero is None else _per_row(a_zero))
-    return left @ centred(b, None if b_zero is None else _per_column(b_zero))
+    require_quantized(a.dtype, a_zero)
+    require_quantized(b.dtype, b_zero)
+    left = centred(a, None if a_zero is None else _per_row("zero point of A", a_zero))
+    return left @ centred(b, None if b_zero is None else _per_column("zero point of B", b_zero))
 
 
 @onnx("QLinearMatMul")
 def quantized_matmul(
     a: Tensor, a_scale: Tensor, a_zero: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor, scale: Tensor, zero: Tensor
 ) -> Any:
-    gain = _per_row(t.widen(a_scale)) * _per_column(t.widen(b_scale)) / _per_row(t.widen(scale))
-    return _requantized(rescaled(matmul_integer(a, b, a_zero, b_zero), gain), _per_row(zero))
+    require_scales(a_scale, b_scale, scale)
+    require_quantized(zero.dtype, None)
+    gain = _per_row("scale of A", t.widen(a_scale)) * _per_column("scale of B", t.widen(b_scale))
+    gain = gain / _per_row("output's scale", t.widen(scale))
+    return _requantized(rescaled(matmul_integer(a, b, a_zero, b_zero), gain), _per_row("output's zero point", zero))
 
 
 @onnx("ConvInteger")
 def conv_integer(
     x: Tensor, weight: Tensor, x_zero: Tensor | None = None, weight_zero: Tensor | None = None, **attrs: Any
 ) -> Tensor:
+    require_quantized(x.dtype, x_zero)
+    require_quantized(weight.dtype, weight_zero)
     factors = centred(weight, None if weight_zero is None else spread("weight's zero point", weight_zero, weight, 0))
     return windows.conv(
         centred(x, None if x_zero is None else per_tensor("input's zero point", x_zero)), factors, **attrs
@@ -169,6 +193,8 @@ def quantized_conv(
     bias: Tensor | None = None,
     **attrs: Any,
 ) -> Any:
+    require_scales(x_scale, weight_scale, scale)
+    require_quantized(zero.dtype, None)
     y = windows.with_bias(conv_integer(x, weight, x_zero, weight_zero, **attrs), bias)
     gain = per_tensor("input's scale", x_scale) * spread("weight's scale", weight_scale, y, 1)
     gain = gain / per_tensor("output's scale", scale)
