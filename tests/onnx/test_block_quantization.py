@@ -97,6 +97,8 @@ def test_an_empty_weight_leaves_the_bias():
     [
         ({}, {"block_size": 24}, "block_size is 24"),
         ({}, {"block_size": 0}, "block_size is 0"),
+        ({}, {"bits": 3}, "bits is 3"),
+        ({"b": codes(0)}, {}, "axis 0 of B has size 0"),
         ({}, {"K": 199}, "axis 2 of A has size 200"),
         ({"b": codes(37, 7, 15)}, {}, "axis 2 of B has size 15"),
         ({"scales": floats(7, 37)}, {}, "axis 0 of scales has size 7"),
@@ -154,3 +156,11 @@ def test_embeddings_of_four_bit_types(dtype, scale_dtype, shape, gather_axis, qu
 def test_an_embedding_of_float8_with_one_scale():
     weights = {"data": floats(20, 40).astype(ml_dtypes.float8_e4m3fn), "scales": floats(1, 3), "zeros": None}
     check_embedding(weights)
+
+
+@pytest.mark.parametrize(("dtype", "bits", "message"), [("int64", 3, "bits is 3"), ("float32", 4, "indices is float")])
+def test_a_malformed_embedding_is_named(dtype, bits, message):
+    weights, ids = {"data": codes(5, 16), "scales": floats(5, 2)}, [declare("ids", dtype, [2])]
+    model = single("GatherBlockQuantized", ["data", "ids", "scales"], ids, weights, bits=bits, block_size=16)
+    with pytest.raises(FuselineError, match=f"'layer': {message}"):
+        fuseline.load(model.SerializeToString())(np.ones(2, dtype))

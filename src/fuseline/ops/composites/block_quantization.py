@@ -10,6 +10,7 @@ from fuseline.ops.composites.resize import repeat
 from fuseline.trace import Tensor
 from fuseline.trace.composite import register
 
+LEAST_BLOCK = 16
 LARGEST_STEP = 127  # Of an activation that is rounded to a byte.
 LEAST_PEAK = 1e-36  # A block of smaller activations rounds to zeros, since its gain would overflow.
 

@@ -6,22 +6,26 @@ from fuseline import trace as t
 from fuseline.errors import OperandError
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim, Shape
-from fuseline.ir.types import BFLOAT16, FLOAT16, FLOAT32, INT64, UINT8, DType
-from fuseline.ops.composites.block_quantization import block_matmul, per_element, unpack
+from fuseline.ir.types import BFLOAT16, FLOAT16, FLOAT32, INT32, INT64, UINT8, DType
+from fuseline.ops.composites.block_quantization import LEAST_BLOCK, block_matmul, per_element, unpack
 from fuseline.ops.microsoft.define import microsoft
 from fuseline.ops.onnx.casts import Narrow, decode
 from fuseline.ops.onnx.dtypes import NARROW_FLOATS, bit_width
 from fuseline.ops.onnx.halves import as_stored, rounded, unrounded
 from fuseline.trace import Tensor
 
-_BITS = (2, 4, 8)
 _FLOATS = (FLOAT32, FLOAT16, BFLOAT16)
 _BYTE_ACCURACY = 4
 
 
+def _check_bits(bits: int) -> None:
+    if bits not in (2, 4, 8):
+        raise OperandError(f"bits is {bits}, but must be 2, 4 or 8")
+
+
 def _check_block_size(block_size: int) -> None:
-    if block_size < 16 or block_size.bit_count() != 1:
-        raise OperandError(f"block_size is {block_size}, but must be a power of two, and at least 16")
+    if block_size < LEAST_BLOCK or block_size.bit_count() != 1:
+        raise OperandError(f"block_size is {block_size}, but must be a power of two, and at least {LEAST_BLOCK}")
 
 
 def _check_dtype(name: str, x: Tensor | Narrow, *dtypes: DType) -> None:
@@ -43,7 +47,7 @@ def _matrix(name: str, x: Tensor, rows: int, *rest: Dim) -> Tensor:
     return t.reshape(x, (rows, length))
 
 
-@microsoft("MatMulNBits", g_idx=(), bits=_BITS, weight_prepacked=(0,))
+@microsoft("MatMulNBits", g_idx=(), weight_prepacked=(0,))
 @as_stored
 def matmul_n_bits(
     a: Tensor,
@@ -60,13 +64,14 @@ def matmul_n_bits(
     accuracy_level: int = 0,
     weight_prepacked: int = 0,
 ) -> Tensor:
+    _check_bits(bits)
     _check_block_size(block_size)
     _check_dtype("A", a, *_FLOATS)
     _check_dtype("B", b, UINT8)
     _check_dtype("scales", scales, *_FLOATS)
     _check_shape("A", a, (*a.shape[:-1], K))
     shape, blocks = (*a.shape[:-1], N), dims.ceil_divide(K, block_size)
-    if t.decide(dims.equal(b.size, 0)):  # An empty weight stands for a projection that is left out.
+    if (b.rank == 3 or not K) and t.decide(dims.equal(b.size, 0)):  # It stands for a projection that is left out.
         y = t.broadcast_to(t.constant(0.0), shape)
     else:
         weights = [_matrix("B", b, N, blocks, block_size * bits // 8), _matrix("scales", scales, N, blocks)]
@@ -96,7 +101,7 @@ def _rows(table: Tensor | Narrow, ids: Tensor, axis: int, bits: int = 8) -> Tens
     return decode(Narrow(_rows(codes, ids, axis), table.dtype))
 
 
-@microsoft("GatherBlockQuantized", bits=_BITS)
+@microsoft("GatherBlockQuantized")
 @as_stored
 def gather_block_quantized(
     data: Tensor | Narrow,
@@ -109,6 +114,8 @@ def gather_block_quantized(
     gather_axis: int = 0,
     quantize_axis: int = 1,
 ) -> Tensor:
+    _check_bits(bits)
+    _check_dtype("indices", indices, INT32, INT64)
     shape, rank = list(data.shape), len(data.shape)
     axis, blocked = t.normalize_axis(gather_axis, rank), t.normalize_axis(quantize_axis, rank)
     is_packed, is_float = isinstance(data, Tensor), data.dtype in NARROW_FLOATS
