@@ -19,6 +19,8 @@ _QUERIES = "aten::size aten::dim aten::numel aten::len aten::stride aten::is_con
 _MOVES = (
     "view reshape flatten unflatten squeeze unsqueeze permute transpose t contiguous clone detach expand repeat select "
     "slice narrow chunk split split_with_sizes unbind index_select flip channel_shuffle pixel_shuffle pixel_unshuffle "
+    "movedim moveaxis swapaxes swapdims index "
+    "_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d "
     "max_pool1d max_pool2d max_pool3d upsample_nearest1d upsample_nearest2d upsample_nearest3d "
     "reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d"
 )
@@ -52,10 +54,28 @@ def _move(name: str, x: Item, *args: Item, **kwargs: Item) -> Item:
     return map_tensors(aten(name, checked(x).int_repr, *args, **kwargs), lambda values: x._replace(int_repr=values))
 
 
+def _shaped_as(name: str, x: Item, other: Item) -> Item:
+    """Either operand may be the quantised one."""
+    like = other.int_repr if type(other) is QuantizedTensor else other
+    return _move(name, x, like) if type(x) is QuantizedTensor else aten(name, x, like)
+
+
+def _select(name: str, x: Item, *args: Item, **kwargs: Item) -> Item:
+    """A scale is positive, so the integers are in the order of the values. Any second result holds indices."""
+    if any(isinstance(other, (Tensor, QuantizedTensor)) for other in args):
+        raise UnsupportedError("it cannot compare a quantised tensor with another tensor. Leave this layer in float")
+    found = aten(name, checked(x).int_repr, *args, **kwargs)
+    return x._replace(int_repr=found) if isinstance(found, Tensor) else (x._replace(int_repr=found[0]), found[1])
+
+
 for _kind in _QUERIES.split():
     quantized(_kind, computes=False)(partial(_query, _kind))
 for _name in _MOVES.split():
     quantized(f"aten::{_name}")(partial(_move, _name))
+for _name in "view_as", "reshape_as", "expand_as":
+    quantized(f"aten::{_name}")(partial(_shaped_as, _name))
+for _name in "max", "min", "topk":
+    quantized(f"aten::{_name}")(partial(_select, _name))
 quantized("max_pool2d")(partial(_move, "max_pool2d"))
 quantized("aten::int_repr")(lambda x: aten("clone", x.int_repr))
 quantized("aten::q_scale", computes=False)(lambda x: checked(x).scale)
