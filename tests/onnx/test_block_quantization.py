@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from onnx import helper
+from onnx.reference import ReferenceEvaluator
 from support.onnx_models import check_against_onnxruntime, declare, floats, make_model, node
 
 import fuseline
@@ -164,3 +165,36 @@ def test_a_malformed_embedding_is_named(dtype, bits, message):
     model = single("GatherBlockQuantized", ["data", "ids", "scales"], ids, weights, bits=bits, block_size=16)
     with pytest.raises(FuselineError, match=f"'layer': {message}"):
         fuseline.load(model.SerializeToString())(np.ones(2, dtype))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "has_zeros", "block_size", "transposed", "scale_dtype", "is_packed"),
+    [
+        ("int4", False, 32, False, "float32", True),
+        ("int4", True, 16, True, "float32", True),
+        ("uint4", True, 64, False, "float16", True),
+        ("uint4", False, 48, False, "float32", True),
+        ("int8", True, 128, False, "float32", True),
+        ("uint8", True, 32, True, "float32", True),
+        ("int4", False, 24, False, "float32", False),
+    ],
+)
+def test_blocked_dequantize_linear_stays_packed(
+    dtype, has_zeros, block_size, transposed, scale_dtype, is_packed, monkeypatch, capsys
+):
+    monkeypatch.setenv("FUSELINE_LOG", "ir")
+    blocks, below, dtype = -(-201 // block_size), 2 ** int(dtype[-1]), getattr(ml_dtypes, dtype, dtype)
+    weights = {"w": codes(201, 37, below=below).view(dtype), "scales": (floats(blocks, 37) / below).astype(scale_dtype)}
+    if has_zeros:
+        weights["zeros"] = codes(blocks, 37, below=below).view(dtype)
+    layers = [
+        node("DequantizeLinear", list(weights), ["real"], axis=int(transposed), block_size=block_size),
+        node("Gemm", ["x", "real"], ["y"], transB=int(transposed)),
+    ]
+    weights = {name: x.T.copy() if transposed else x for name, x in weights.items()}
+    model = make_model(layers, [declare("x", scale_dtype, ["n", 201])], ["y"], 21, **weights)
+    x, fast = floats(9, 201).astype(scale_dtype), fuseline.load(model.SerializeToString(), strict=True)
+    [expected] = ReferenceEvaluator(model).run(None, {"x": x})
+    for rows in 9, 1, 0:
+        np.testing.assert_allclose(fast(x[:rows]), expected[:rows], atol=1e-4 if x.itemsize == 4 else 0.03, strict=True)
+    assert ("fsl::block_matmul" in capsys.readouterr().err.rpartition("fuseline: ir:")[2]) == is_packed

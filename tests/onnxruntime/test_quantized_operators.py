@@ -305,3 +305,18 @@ def test_integer_scales_are_refused():
     assert_refused("scale is int32", "QLinearAdd", [x, *whole, x, *one, *one])
     assert_refused("scale is int32", "QLinearSigmoid", [x, *one, *whole])
     assert_refused("scale is int32", "QGemm", [x, *one, x, *whole])
+
+
+@pytest.mark.parametrize("kind", ["MatMul", "Conv"])
+def test_float16_scales_leave_products_in_bytes(kind, only_bytes_multiply):
+    pixels = (3, 3) if kind == "Conv" else ()
+    x, step = draw("int8", 2, 8, *pixels), np.float16(0.013)
+    layers = [node("DequantizeLinear", [name, "step"], [f"real_{name}"]) for name in "xw"]
+    layers.append(node(kind, ["real_x", "real_w"], ["y"]))
+    model = make_model(
+        layers, [declare("x", "int8", x.shape)], ["y"], 21, w=(w := weight("int8", 8, 8, *pixels)), step=step
+    )
+    got = fuseline.load(model.SerializeToString(), strict=True)(x)
+    only_bytes_multiply()
+    sums = np.einsum("ncij,ocij->no", x, w, dtype=int)[..., None, None] if pixels else x.astype(int) @ w
+    np.testing.assert_allclose(got, (sums * float(step) ** 2).astype("float16"), rtol=1e-3, strict=True)

@@ -2,6 +2,7 @@
 
 A product or convolution of dequantised operands becomes one of integers, with its scales applied to the sums. Work that
 only moves or picks elements, such as a pool, is done on the bytes. Dividing by the next scale folds into the factors.
+A product's weight with a scale for each block of its depth is packed.
 """
 
 from __future__ import annotations
@@ -14,12 +15,13 @@ import numpy as np
 from fuseline import trace as t
 from fuseline.ir import dims
 from fuseline.ir.graph import Graph, Node
-from fuseline.ir.types import FLOAT32, INT8, INT16, INT32, UINT8
+from fuseline.ir.types import FLOAT16, FLOAT32, INT8, INT16, INT32, UINT8
+from fuseline.ops.composites.block_quantization import LEAST_BLOCK, block_matmul
 from fuseline.ops.composites.quantization import dequantize, quantize
 from fuseline.passes.dead_code import remove_dead_code
 from fuseline.passes.rules import apply_rules, fsl, is_private, operands, producer, rebuild, rule, uniform_value
 from fuseline.passes.simplifications.views import reshaped
-from fuseline.prims.define import replace_axes
+from fuseline.prims.define import Array, replace_axes
 from fuseline.prims.movement import VIEWS
 from fuseline.trace import Tensor
 
@@ -46,7 +48,7 @@ class Quantized(NamedTuple):
 def keep_bytes(graph: Graph) -> None:
     if any(node.kind in ("fsl::dequantize", "fsl::quantize") for node in graph.walk()):
         for rules in (
-            (pool_bytes, gather_bytes, window_bytes, byte_product, byte_convolution),
+            (pool_bytes, gather_bytes, window_bytes, byte_product, block_product, byte_convolution),
             (whole_bias,),
             (requantize,),
         ):
@@ -54,15 +56,21 @@ def keep_bytes(graph: Graph) -> None:
             remove_dead_code(graph)
 
 
-def as_quantized(x: Tensor, depth: int = _DEPTH, for_maximum: bool = False) -> Quantized | None:
-    """`x` in bytes, if it only moves the elements of a dequantised tensor. `for_maximum` allows padding with -inf."""
+def as_quantized(x: Tensor, depth: int = _DEPTH, for_maximum: bool = False, for_sums: bool = False) -> Quantized | None:
+    """`x` in bytes, if it only moves the elements of a dequantised tensor.
+
+    `for_maximum` allows padding with -inf. `for_sums` allows rounding to float16, as a model with float16 scales does.
+    """
     node = x.value.node
     if node is not None and node.kind == "fsl::dequantize":
         return Quantized(*operands(node))
-    if node is None or depth == 0 or not (node.kind in VIEWS or node.kind == "fsl::pad"):
+    if node is None or depth == 0:
         return None
-    if (source := as_quantized(Tensor(node.inputs[0]), depth - 1, for_maximum)) is None:
+    is_rounding = for_sums and node.kind == "fsl::cast" and {x.dtype, node.inputs[0].dtype} == {FLOAT16, FLOAT32}
+    if not (is_rounding or node.kind in VIEWS or node.kind == "fsl::pad"):
         return None
+    if (source := as_quantized(Tensor(node.inputs[0]), depth - 1, for_maximum, for_sums)) is None or is_rounding:
+        return source
     if node.kind == "fsl::pad":
         fill, least = (
             uniform_value(Tensor(node.inputs[1])),
@@ -127,7 +135,7 @@ class _Weight(NamedTuple):
 
 
 def _as_weight(x: Tensor, may_be_wide: bool = False) -> _Weight | None:
-    found = as_quantized(x)
+    found = as_quantized(x, for_sums=True)
     if found is None or found.bytes.array is None or found.zero.array is None or 0 in x.shape:
         return None
     if found.varies_along(*range(x.rank - 1)) or (x.dtype != INT32 and found.bytes.array[..., 0].size > LONGEST_SUM):
@@ -148,7 +156,7 @@ def _rescaled(sums: Tensor, left: Tensor, right: Tensor) -> Tensor:
 @rule(lambda a, b: fsl.matmul(a, b))
 def byte_product(a: Tensor, b: Tensor, node: Node) -> Tensor | None:
     """With zero points y and z: (a - y) @ (b - z) = (a - y) @ b - z * (the sum of each row of a - y)."""
-    x = as_quantized(a) if dims.product(b.shape[:-2]) == 1 else None
+    x = as_quantized(a, for_sums=True) if dims.product(b.shape[:-2]) == 1 else None
     if x is None or x.varies_along(-1) or (weight := _as_weight(b)) is None:
         return None
     values = t.reshape(weight.values, b.shape[-2:])
@@ -160,13 +168,51 @@ def byte_product(a: Tensor, b: Tensor, node: Node) -> Tensor | None:
     if uniform_value(weight.zero) != 0:
         rows = t.reduce(t.cast(x.bytes, INT32), "add", [-1], keepdims=True) - t.cast(x.zero, INT32) * a.shape[-1]
         sums = sums - rows * weight.zero
-    return reshaped(_rescaled(sums, x.scale, weight.scale), node.output.shape)
+    return reshaped(t.cast(_rescaled(sums, x.scale, weight.scale), node.output.dtype), node.output.shape)
+
+
+@rule(lambda a, b: fsl.matmul(a, b))
+def block_product(a: Tensor, b: Tensor, node: Node) -> Tensor | None:
+    """A weight in blocks along the depth has no integer sums, and would otherwise be folded to float32."""
+    found = as_quantized(b, for_sums=True) if a.dtype == FLOAT32 and dims.product(b.shape[:-2]) == 1 else None
+    if found is None or not all(map(_is_constant, found)) or 0 in b.shape or not found.varies_along(-2):
+        return None
+    values, scales, zeros = (t.to_array(t.reshape(t.broadcast_to(x, b.shape), b.shape[-2:])).T for x in found)
+    if (block_size := _block_size(scales, zeros)) < LEAST_BLOCK:
+        return None
+    scales, zeros = scales[:, ::block_size], zeros[:, ::block_size].astype(INT16)
+    low, high = int(min(values.min(), zeros.min())), int(max(values.max(), zeros.max()))
+    bits = 4 if (low >= -8 and high < 8) or (low >= 0 and high < 16) else 8
+    middle = 2 ** (bits - 1)
+    offset = middle if low < 0 else 0
+    codes = np.pad((values.astype(INT16) + offset).astype(UINT8), [(0, 0), (0, -values.shape[1] % block_size)])
+    parts = [codes if bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4, scales]
+    if np.any(zeros + offset != middle):
+        parts.append((zeros + offset).astype(UINT8))
+    weights = (t.constant(np.ascontiguousarray(part)) for part in parts)
+    return reshaped(block_matmul(a, *weights, bits=bits, block_size=block_size, in_bytes=False), node.output.shape)
+
+
+def _is_constant(x: Tensor) -> bool:
+    """A scale that is repeated for each element of its block is a view, since folding would enlarge it."""
+    node = x.value.node
+    if node is None or not all(isinstance(size, int) for size in x.shape):
+        return False
+    is_copy = node.kind in VIEWS or node.kind == "fsl::cast"
+    return x.array is not None or (is_copy and _is_constant(Tensor(node.inputs[0])))
+
+
+def _block_size(scales: Array, zeros: Array) -> int:
+    """The largest power of two whose multiples are the only columns where either changes. 0 if neither does."""
+    changes = ((scales[:, 1:] != scales[:, :-1]) | (zeros[:, 1:] != zeros[:, :-1])).any(0)
+    divisor = math.gcd(*(np.flatnonzero(changes) + 1).tolist())
+    return divisor & -divisor
 
 
 @rule(lambda image, factors: fsl.conv(image, factors))
 def byte_convolution(image: Tensor, factors: Tensor, node: Node) -> Tensor | None:
     """As `byte_product`. A convolution with ones gives the sum of each window."""
-    x, groups = as_quantized(image), node.attrs["groups"]
+    x, groups = as_quantized(image, for_sums=True), node.attrs["groups"]
     if x is None or x.zero.rank or x.varies_along(*range(1, image.rank)):
         return None
     if (weight := _as_weight(factors, may_be_wide=groups == factors.shape[-1] != 1 and factors.shape[-2] == 1)) is None:
@@ -178,7 +224,7 @@ def byte_convolution(image: Tensor, factors: Tensor, node: Node) -> Tensor | Non
         if groups > 1:
             windows = t.gather(windows, [t.iota(sums.shape[-1]) / (sums.shape[-1] // groups)], sums.rank - 1)
         sums = sums - windows * weight.zero
-    return _rescaled(sums, x.scale, weight.scale)
+    return t.cast(_rescaled(sums, x.scale, weight.scale), node.output.dtype)
 
 
 @rule(lambda x, bias: fsl.add(x, bias))
