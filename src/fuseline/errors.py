@@ -29,6 +29,8 @@ class InputError(FuselineError):
 class OperandError(FuselineError):
     """An operator was given operands whose shapes, dtypes or attributes it cannot accept."""
 
+    condition: object = None  # What the operands' sizes failed to meet, as a dimension.
+
 
 class RunError(FuselineError):
     """A check failed while the model ran: an index out of range, say."""

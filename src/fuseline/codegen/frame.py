@@ -40,7 +40,7 @@ class Input:
 
 
 # "iteration" is that of the innermost loop around the launch, and 0 outside any.
-Argument: TypeAlias = Input | Symbol | Literal["output", "fault", "iteration"]
+Argument: TypeAlias = Input | Symbol | Literal["output", "fault", "iteration", "shared"]
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,8 @@ class Kernel:
     work: Dim  # Roughly the cycles that all the units take.
     scratch: Dim
     has_thread_word: bool  # The first word of each thread's scratch must be zero when a launch starts.
+    shared: Dim  # Bytes of memory that all the threads of a launch have in common.
+    counters: Dim  # So many words at its start must be zero when a launch starts.
 
 
 @dataclass(frozen=True)
@@ -86,13 +88,14 @@ class Frame:
         self._arguments: dict[Argument, int] = {}
         self._scratch_bytes: Dim = 0
         self._has_thread_word = False
+        self._shared_bytes: Dim = 0
+        self._counters: Dim = 0
         self._numbers = itertools.count()
         self._names: dict[tuple[Dim, Dim | None, str], Symbol] = {}
 
     def finish(self, name: str, units: Dim, work: Dim) -> Kernel:
-        return Kernel(
-            self.code.define(name), tuple(self._arguments), units, work, self._scratch_bytes, self._has_thread_word
-        )
+        needs = self._scratch_bytes, self._has_thread_word, self._shared_bytes, self._counters
+        return Kernel(self.code.define(name), tuple(self._arguments), units, work, *needs)
 
     def argument(self, argument: Argument, dtype: DType = POINTER) -> Register:
         field = self._arguments.setdefault(argument, len(self._arguments))
@@ -115,6 +118,19 @@ class Frame:
         self._has_thread_word = True
         return self.scratch(1, INT64)
 
+    def shared(self, count: Dim, dtype: DType) -> Register:
+        """As `scratch`, but the same memory for every thread."""
+        with self.code.outside(0):
+            pointer = memory.offset(self.argument("shared"), self.sizes(self._shared_bytes))
+        self._shared_bytes += dims.ceil_divide(count * dtype.itemsize, LINE) * LINE
+        return pointer
+
+    def counters(self, count: Dim) -> Register:
+        """Shared words that are zero when a launch starts."""
+        assert self._shared_bytes == 0
+        self._counters = count
+        return self.shared(count, INT64)
+
     def symbol(self, value: Register, below: Dim | None = None) -> Symbol:
         """A name for a value that is not negative, so that index arithmetic can reason about it."""
         return self.sizes.bind(Symbol(f"i.{next(self._numbers)}", below=below), value)
@@ -131,6 +147,12 @@ class Frame:
 
     def when(self, condition: Dim, likelihood: float = 1) -> AbstractContextManager[None]:
         return nullcontext() if condition == 1 else self.code.when(self.sizes.condition(condition), likelihood)
+
+    def before_any_fault(self) -> AbstractContextManager[None]:
+        """An index out of range is replaced by 0, where a write must not land: the memory may be the caller's."""
+        if "fault" not in self._arguments:
+            return nullcontext()
+        return self.code.when(memory.read_word(self.argument("fault"), 0).eq(0))
 
     @contextmanager
     def nest(self, shape: Sequence[Dim]) -> Iterator[tuple[Dim, ...]]:

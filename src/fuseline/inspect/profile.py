@@ -14,6 +14,7 @@ from fuseline import ir
 from fuseline.cpu.probes import CpuProbes
 from fuseline.ir import dims
 from fuseline.ir.graph import Graph, Node
+from fuseline.ops.composites.attention import ATTENTIONS
 from fuseline.ops.composites.winograd import TILE
 from fuseline.passes.groups import CONVOLUTIONS
 from fuseline.prims.define import Array
@@ -70,7 +71,7 @@ def sources_of(body: Graph) -> tuple[str, ...]:
 
 def _flops(node: Node) -> float:
     result, *operands = (tuple(map(dims.traced_value, value.shape)) for value in (node.output, *node.inputs))
-    if node.kind == "fsl::attention":
+    if node.kind in ATTENTIONS:
         return 2 * math.prod(result[:-1]) * operands[1][-2] * (operands[1][-1] + result[-1])
     if node.kind == "fsl::winograd_conv":
         tiles = result[0] * math.prod(math.ceil(length / TILE) for length in result[1:3])

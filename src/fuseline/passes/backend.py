@@ -24,6 +24,7 @@ class Absorbs(Flag):
     NOTHING = 0
     VIEWS = auto()  # Views of the operands that it reads from memory, if their last axis stays contiguous.
     PRODUCERS = auto()  # What computes its other operands, an element at a time.
+    WIDENING = auto()  # Casts of those other operands from half precision, however often it reads an element.
     EPILOGUE = auto()  # Elementwise work on its result.
 
 

@@ -33,6 +33,8 @@ class MemoryPlan:
     constants: list[Value] = field(default_factory=list)
     arena: list[list[Value]] = field(default_factory=list)  # The tensors that each slot holds in turn.
     heap_slots: int = 0
+    # Copies to make, in order, after those: a tensor, where it is, and where it must be.
+    write_backs: list[tuple[Value, Buffer, Buffer]] = field(default_factory=list)
 
     @property
     def arena_bytes(self) -> int:

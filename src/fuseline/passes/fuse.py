@@ -14,6 +14,7 @@ from fuseline import ir
 from fuseline.ir import dims
 from fuseline.ir.dims import likely
 from fuseline.ir.graph import Block, Graph, Node, Use, Value
+from fuseline.ir.types import BFLOAT16, FLOAT16, FLOAT32
 from fuseline.passes.backend import Absorbs, Backend, KernelSet
 from fuseline.passes.groups import FUSED, POINTWISE, row_reduction_start
 from fuseline.prims import indices
@@ -195,6 +196,8 @@ class _Group:
             return False
         if node.kind in _FREE:
             return not (_is_scattered(node) and min(path.repeats for path in paths) >= 8)
+        if Absorbs.WIDENING in self.spec.absorbs and _is_widening(node):
+            return True
         if not self.kernels.is_inlined(node) or any(use.node not in self.members for use in node.output.uses):
             return False
         if all(path.per_row for path in paths) and not self.has_epilogue:
@@ -209,6 +212,10 @@ class _Group:
         if node.kind == "fsl::reduce":
             return not self.has_epilogue and not self.reductions and len(paths) == 1
         return len(paths) == 1 or node.kind in _CHEAP
+
+
+def _is_widening(node: Node) -> bool:
+    return node.kind == "fsl::cast" and node.inputs[0].dtype in (FLOAT16, BFLOAT16) and node.output.dtype == FLOAT32
 
 
 def _is_windowed(path: _Path) -> bool:

@@ -8,7 +8,7 @@ from fuseline.ir import dims
 from fuseline.ir.graph import Block, Graph, Node, Value
 from fuseline.passes.buffers import Buffer, MemoryPlan
 from fuseline.passes.groups import overwritten_input
-from fuseline.prims.control import IF, LOOP
+from fuseline.prims.control import IF, LOOP, WRITE_BACK
 
 
 def plan_memory(graph: Graph, all_on_heap: bool = False) -> MemoryPlan:
@@ -20,7 +20,10 @@ def plan_memory(graph: Graph, all_on_heap: bool = False) -> MemoryPlan:
         Buffer("output", number) if is_sized_at_entry(value) and not all_on_heap else planner.new_heap_slot()
         for number, value in enumerate(graph.outputs)
     ]
+    write_backs = [node for node in graph.nodes if node.kind == WRITE_BACK]
+    planner.written = {node.inputs[0]: node.inputs[1] for node in write_backs}
     planner.plan_block(graph, list(outputs))
+    planner.plan_write_backs(graph)
     return planner.plan
 
 
@@ -32,6 +35,7 @@ class _MemoryPlanner:
     def __init__(self, all_on_heap: bool) -> None:
         self.plan, self.all_on_heap = MemoryPlan(), all_on_heap
         self.owners: dict[Value, Value] = {}  # For a reshape or an update in place, the value whose memory it has.
+        self.written: dict[Value, Value] = {}  # For an input of the graph, the result that it is left holding.
         self.free: dict[str, list[Buffer]] = {"arena": [], "heap": []}
         self.slot_bytes: dict[Buffer, int] = defaultdict(int)
 
@@ -71,6 +75,9 @@ class _MemoryPlanner:
         for value, destination in zip(block.outputs, destinations, strict=True):
             if destination is not None:
                 wanted.setdefault(self.owner(value), destination)
+        for target, result in self.written.items():
+            if target.block is block and target.use_count == 1:  # Nothing reads it, so it is free from the start.
+                wanted.setdefault(self.owner(result), buffers[target])
         expiring: dict[int, list[Buffer]] = defaultdict(list)
         for step, node in enumerate(nodes):
             for value in node.outputs:
@@ -95,6 +102,16 @@ class _MemoryPlanner:
             self.free[buffer.place].append(buffer)
         self.plan.destinations[block] = destinations
 
+    def plan_write_backs(self, graph: Graph) -> None:
+        """A result that lies in another input is first set aside, since that input may be written before it is read."""
+        buffers, copies = self.plan.buffers, []
+        for target, result in self.written.items():
+            source, destination = buffers[result], Buffer("input", graph.inputs.index(target))
+            if source.place == "input" and source != destination:
+                self.plan.write_backs.append((result, source, source := self.new_heap_slot()))
+            copies.append((result, source, destination))
+        self.plan.write_backs += copies
+
     def _plan_loop(self, node: Node) -> list[Buffer]:
         """A carried value has two slots, which trade places after each iteration. Gives those needed only inside."""
         body, buffers = node.blocks[0], self.plan.buffers
@@ -112,18 +129,32 @@ class _MemoryPlanner:
     def _share_memory(self, block: Block, nodes: list[Node], writable: tuple[Value, ...]) -> dict[Value, int]:
         """Find the values that take over another's memory. Gives the last step at which each owner is needed."""
         last_use: dict[Value, int] = {}
+        kept: list[Value] = []
         for step, node in enumerate((*nodes, block.end)):
             if node.kind == "fsl::reshape":
                 self.owners[node.output] = self.owner(node.inputs[0])
-            last_use.update((self.owner(value), step) for value in (*node.inputs, *node.captures(), *node.outputs))
+            if node.kind == WRITE_BACK:
+                kept.append(node.inputs[1])
+            else:
+                used = (*node.inputs, *node.captures(), *node.outputs)
+                last_use.update((self.owner(value), step) for value in used)
+        last_use.update((self.owner(value), len(nodes)) for value in kept)
         for step, node in enumerate(nodes):
             if (base := overwritten_input(node)) is None:
                 continue
             owner = self.owner(base)
             is_ours = owner in writable or (owner.block is block and owner.node and owner.node.kind != "fsl::constant")
+            is_ours = is_ours or (owner.block is block and self._leads_to_write_back(node, owner))
             if is_ours and last_use[owner] == step and self._reads(node, owner) == 1:
                 self.owners[node.output], last_use[owner] = owner, last_use[node.output]
         return last_use
+
+    def _leads_to_write_back(self, update: Node, owner: Value) -> bool:
+        """An input is overwritten only by the updates that it is to be left with."""
+        value = self.written.get(owner)
+        while value is not None and value.node is not None and value.node is not update:
+            value = value.node.inputs[0] if value.node.kind == "fsl::reshape" else overwritten_input(value.node)
+        return value is not None and value.node is update
 
     def _reads(self, group: Node, owner: Value) -> int:
         assert group.subgraph is not None

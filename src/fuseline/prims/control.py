@@ -9,6 +9,9 @@ until `limit` or until `proceed` is false. Its results are the carried values, t
 
 In these two, `symbols` are sizes in the node's result types that differ between branches or iterations.
 The node binds them.
+
+`fsl::write_back[extent](input, result)` leaves `result` in the memory of one of the graph's inputs when the call ends.
+The call is refused, before anything runs, unless each of that input's sizes is at least the one in `extent`.
 """
 
 from __future__ import annotations
@@ -18,12 +21,13 @@ from fuseline.ir import registry
 from fuseline.ir.graph import Node
 from fuseline.prims.define import ORDERED, Array, primitive
 
-IF, LOOP, BIND = "fsl::if", "fsl::loop", "fsl::bind"
+IF, LOOP, BIND, WRITE_BACK = "fsl::if", "fsl::loop", "fsl::bind", "fsl::write_back"
 GUARDS = frozenset(("fsl::guard", "fsl::guard_value"))
 
 registry.register(registry.Operator(IF))
 registry.register(registry.Operator(LOOP))
 registry.register(registry.Operator(BIND, effects=ORDERED))
+registry.register(registry.Operator(WRITE_BACK, effects=ORDERED))
 
 
 @primitive("guard", lambda condition: None, ORDERED)

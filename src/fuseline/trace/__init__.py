@@ -53,6 +53,7 @@ from fuseline.trace.movement import (
     update_slice,
     windows,
     wrap_position,
+    write_back,
 )
 from fuseline.trace.reductions import arg_extreme, argsort, mean, reduce, require_all, scan, widen
 from fuseline.trace.signature import Example, trace_function

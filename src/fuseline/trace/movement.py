@@ -10,7 +10,9 @@ from fuseline.ir import dims
 from fuseline.ir.dims import Dim, Shape
 from fuseline.ir.types import DType
 from fuseline.prims.contractions import window_count
+from fuseline.prims.control import WRITE_BACK
 from fuseline.prims.define import replace_axes
+from fuseline.trace.context import current
 from fuseline.trace.sizes import bind, holds, require, require_sizes
 from fuseline.trace.tensor import Operand, Tensor, as_shape, as_tensor, emit, from_dims, iota, normalize_axis
 
@@ -127,6 +129,13 @@ def update_slice(x: Tensor, patch: Tensor, starts: Sequence[Dim], steps: Sequenc
     if patch.shape == x.shape and all(start == 0 for start in starts) and all(step == 1 for step in steps):
         return patch
     return emit("update", x, patch, starts=starts, steps=steps)
+
+
+def write_back(x: Tensor, result: Tensor, extent: Shape | None = None) -> None:
+    """Have the call leave `result` in the memory of its input `x`, which must have room for `extent`."""
+    if result.dtype != x.dtype:
+        raise OperandError(f"a result of {result.dtype} cannot be written to memory that holds {x.dtype}")
+    current().insert(WRITE_BACK, [x.value, assume_shape(result, x.shape).value], (), {"extent": extent or x.shape})
 
 
 def assume_shape(x: Tensor, shape: Sequence[Dim]) -> Tensor:

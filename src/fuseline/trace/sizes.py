@@ -57,7 +57,9 @@ def require(condition: Dim, message: str, *values: Dim | Shape) -> None:
     if answer is None:
         current().check(condition, message, sizes)
     else:
-        raise OperandError(message.format(*(size if dims.hint(size) is None else dims.hint(size) for size in sizes)))
+        error = OperandError(message.format(*(size if dims.hint(size) is None else dims.hint(size) for size in sizes)))
+        error.condition = condition
+        raise error
 
 
 def require_if_reached(condition: Dim, message: str) -> None:

@@ -91,7 +91,7 @@ def _scatter(root: Node) -> Iterator[Nest]:
         place, inside = elements.picked(x.shape, keys, axis, index, site)
         output, offset = frame.argument("output"), indices.linearize(place, x.shape)
         new = elements(updates, index, site)
-        with frame.when(dims.product(inside.guards)):
+        with frame.when(dims.product(inside.guards)), frame.before_any_fault():
             if combine != "replace":
                 new = arithmetic.apply(combine, [frame.read(output, offset, x.dtype, site, constant=False), new])
             frame.write(output, offset, new, x.dtype, site)

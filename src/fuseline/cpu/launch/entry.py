@@ -31,7 +31,7 @@ from fuseline.ir.dims import Symbol
 from fuseline.ir.graph import Graph, Value
 from fuseline.ir.types import BOOL, INT64, UINT8
 from fuseline.passes.buffers import Buffer
-from fuseline.prims.control import BIND
+from fuseline.prims.control import BIND, WRITE_BACK
 from fuseline.trace.context import is_prologue
 
 
@@ -54,6 +54,7 @@ class Entry:
         with code.forever():  # It runs once, and is left as soon as a test fails.
             inputs = self._test_inputs()
             self._test_guards(inputs)
+            self._test_room()
             self._run(inputs)
         code.finish(MISFIT)
         code.define("entry", optimize=False)
@@ -96,6 +97,12 @@ class Entry:
             elif expected := np.frombuffer(node.attrs["value"].tobytes(), UINT8).tolist():
                 actual = memory.load(inputs[value], UINT8, len(expected))
                 code.leave_if(code.any(actual.ne(code.vector(expected, UINT8))))
+
+    def _test_room(self) -> None:
+        write_backs = (node for node in self.graph.nodes if node.kind == WRITE_BACK)
+        fits = (fit for node in write_backs for fit in map(dims.at_most, node.attrs["extent"], node.inputs[0].shape))
+        for condition in dict.fromkeys(fits):
+            self.code.leave_if(~self.sizes.condition(condition))
 
     def _run(self, inputs: dict[Value, Register]) -> None:
         code, graph, schedule = self.code, self.graph, self.schedule

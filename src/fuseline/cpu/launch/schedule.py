@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 from fuseline.codegen import memory
 from fuseline.codegen.builder import Code, Module, Variable
-from fuseline.codegen.frame import LINE, Argument, Input
+from fuseline.codegen.frame import LINE, Argument, Input, Kernel
 from fuseline.codegen.registers import POINTER, Operand, Register
 from fuseline.codegen.sizes import TOO_MANY_BYTES, SizeRegisters
 from fuseline.cpu.kernel_cache import KernelCache
@@ -24,7 +24,7 @@ from fuseline.ir.types import BOOL, INT64, UINT64
 from fuseline.passes.backend import KernelSet
 from fuseline.passes.buffers import Buffer, MemoryPlan
 from fuseline.passes.groups import FUSED, overwritten_input
-from fuseline.prims.control import BIND, IF, LOOP
+from fuseline.prims.control import BIND, IF, LOOP, WRITE_BACK
 from fuseline.trace.context import is_prologue
 
 _PARALLEL_FROM_CYCLES = 8_000  # Less work than this is done before a second core has fetched the data.
@@ -81,6 +81,8 @@ class Schedule:
         for number, value in enumerate(graph.inputs):
             self._deliver(value, self.plan.buffers[value], source=Buffer("input", number))
         self._block(graph)
+        for value, source, destination in self.plan.write_backs:
+            self._deliver(value, destination, source)
         for number, value in enumerate(graph.outputs):
             for axis, size in enumerate(value.shape):
                 if dims.hint(size) is None:
@@ -172,7 +174,7 @@ class Schedule:
             "fsl::entropy": self._entropy,
         }
         for node in block.nodes:
-            if node.kind not in ("fsl::constant", "fsl::reshape") and not is_prologue(node):
+            if node.kind not in ("fsl::constant", "fsl::reshape", WRITE_BACK) and not is_prologue(node):
                 emitters[node.kind](node)
         for value, buffer in zip(block.outputs, self.plan.destinations[block], strict=True):
             self._deliver(value, buffer)
@@ -193,6 +195,12 @@ class Schedule:
         for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1):
             bits = (bits ^ (bits >> shift)) * factor
         memory.store(self._writable(self.plan.buffers[node.output], node.output), bits)
+
+    def _shared_memory(self, kernel: Kernel) -> Register:
+        shared = self._reserve_slot(workspace.SHARED_SLOT, self.sizes.byte_count((kernel.shared,), BOOL))
+        with self.code.loop(0, self.sizes(kernel.counters)) as counter:
+            memory.write_word(shared, counter, 0)
+        return shared
 
     def _argument(self, node: Node, argument: Argument, output: Register) -> Register:
         if isinstance(argument, Symbol):
@@ -215,7 +223,8 @@ class Schedule:
             return
         kernel = self.kernels.of(node)
         for field, argument in enumerate(kernel.arguments):
-            memory.write_word(self._arguments, field, self._argument(node, argument, output))
+            word = self._shared_memory(kernel) if argument == "shared" else self._argument(node, argument, output)
+            memory.write_word(self._arguments, field, word)
         self._argument_words = max(self._argument_words, len(kernel.arguments))
         worthwhile = dims.less(_PARALLEL_FROM_CYCLES, kernel.work) if self.threads > 1 and kernel.units != 1 else 0
         threads = sizes(1)

@@ -17,9 +17,9 @@ from fuseline.ops.aten.normalization import layer_norm
 from fuseline.ops.aten.random import dropout
 from fuseline.ops.aten.reductions import logsumexp
 from fuseline.ops.composites.attention import (
-    attention,
+    attend,
     attention_scores,
-    causal_mask,
+    causal_span,
     default_scale,
     grouped_attention,
     masked_bias,
@@ -30,10 +30,13 @@ from fuseline.ops.composites.attention import (
 from fuseline.trace import Tensor, strides, views
 
 
-def _bias(query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool) -> Tensor | None:
-    if mask is not None and mask.dtype == BOOL:
-        mask = masked_bias(mask, None, query.dtype)
-    return masked_bias(causal_mask(t.iota(query.shape[-2]), key.shape[-2]), mask, query.dtype) if is_causal else mask
+def _bias(mask: Tensor | None, query: Tensor) -> Tensor | None:
+    return masked_bias(mask, None, query.dtype) if mask is not None and mask.dtype == BOOL else mask
+
+
+def _scores(query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool, scale: float) -> Tensor:
+    scores = attention_scores(query, key, scale, _bias(mask, query))
+    return t.where(causal_span(query.shape[-2]).mask(key.shape[-2]), scores, -math.inf) if is_causal else scores
 
 
 def _suits_flash_kernel(operands: list[views.TorchTensor], mask: Tensor | None, shares_heads: bool) -> bool:
@@ -58,13 +61,14 @@ def scaled_dot_product_attention(
     require_float(query)
     if min(query.rank, key.rank, value.rank) < 2 + enable_gqa or not query.dtype == key.dtype == value.dtype:
         raise OperandError(f"cannot attend with query {query}, key {key} and value {value}")
-    bias, scale = _bias(query, key, attn_mask, is_causal), default_scale(query) if scale is None else scale
+    scale = default_scale(query) if scale is None else scale
     if dropout_p:
         key, value = (repeat_heads(x, query.shape[-3]) if enable_gqa else x for x in (key, value))
-        weights = dropout(safe_softmax(attention_scores(query, key, scale, bias), -1), dropout_p, True)
+        weights = dropout(safe_softmax(_scores(query, key, attn_mask, is_causal, scale), -1), dropout_p, True)
         return t.cast(weights @ t.widen(value), query.dtype)
-    attend = grouped_attention if enable_gqa else attention
-    y = attend(query, key, value, bias, scale=scale, zero_masked_rows=attn_mask is not None)
+    masks = _bias(attn_mask, query), causal_span(query.shape[-2]) if is_causal else None
+    method = grouped_attention if enable_gqa else attend
+    y = method(query, key, value, *masks, scale=scale, zero_masked_rows=attn_mask is not None)
     operands = [views.as_torch(x) for x in (query, key, value)]
     is_flash = _suits_flash_kernel(operands, attn_mask, enable_gqa)
     return views.wrap(y, layouts.like_first(y.shape, operands) if is_flash else None)
@@ -82,8 +86,8 @@ def flash_attention(
 ) -> tuple[Tensor, Tensor]:
     """The second result is what the backward pass needs: each row's log-sum-exp, or 0 if all of it is masked."""
     y = scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, scale, True)
-    bias, scale = _bias(query, key, attn_mask, is_causal), default_scale(query) if scale is None else scale
-    scores = attention_scores(query, repeat_heads(key, query.shape[-3]), scale, bias)
+    scale = default_scale(query) if scale is None else scale
+    scores = _scores(query, repeat_heads(key, query.shape[-3]), attn_mask, is_causal, scale)
     totals = logsumexp(scores, [-1])
     return y, views.wrap(t.where(t.equal(totals, -math.inf), 0, totals), strides.dense(totals.shape, (0, 2, 1)))
 
@@ -114,7 +118,7 @@ def multi_head_attention(
     bias = None if mask is None else masked_bias(~t.cast(mask, BOOL), None, query.dtype)
     bias = bias[:, None, None] if bias is not None and bias.rank == 2 and mask_type == 1 else bias
     scale = default_scale(heads[0])
-    mixed = attention(heads[0], heads[1], heads[2], bias, scale=scale, zero_masked_rows=False)
+    mixed = attend(heads[0], heads[1], heads[2], bias, None, scale=scale, zero_masked_rows=False)
     y = linear(merge_heads(mixed), proj_weight, proj_bias)
     if not need_weights:
         return y, None

@@ -3,21 +3,56 @@
 from __future__ import annotations
 
 import math
+from functools import partial
+from typing import NamedTuple
 
 from fuseline import trace as t
 from fuseline.errors import OperandError
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
-from fuseline.ir.types import DType
+from fuseline.ir.types import INT64, DType
 from fuseline.ops.composites.normalization import softmax
 from fuseline.ops.composites.resize import repeat
 from fuseline.trace import Tensor, composite
+
+ATTENTIONS = ("fsl::attention", "fsl::span_attention")
+
+
+class Span(NamedTuple):
+    """The keys that each query sees, from `first` up to but not including `end`: a causal mask, a length, a window.
+
+    Both are int64, and broadcast against the scores with a last axis of 1. They may lie outside the keys.
+    """
+
+    first: Tensor
+    end: Tensor
+
+    @classmethod
+    def up_to(cls, end: Tensor) -> Span:
+        return cls(t.constant(0, INT64), end)
+
+    def mask(self, keys: Dim) -> Tensor:
+        return (self.first <= t.iota(keys)) & (t.iota(keys) < self.end)
+
+
+def causal_span(queries: Dim, earlier: Dim = 0) -> Span:
+    """Each query sees the keys up to its own. The first stands after `earlier` keys."""
+    return Span.up_to(t.iota(queries)[:, None] + (earlier + 1))
 
 
 def attention_scores(query: Tensor, key: Tensor, scale: float, bias: Tensor | None = None) -> Tensor:
     """They are widened: in half precision a product could overflow before it is scaled."""
     scores = (t.widen(query) @ t.swap_axes(t.widen(key), -1, -2)) * scale
     return scores if bias is None else scores + t.cast(bias, scores.dtype)
+
+
+def _mixed(scores: Tensor, value: Tensor, zero_masked_rows: bool, zero_nan_weights: bool | None = None) -> Tensor:
+    weights = softmax(scores, axis=scores.rank - 1)
+    if zero_masked_rows:
+        weights = t.where(t.equal(t.reduce(scores, "max", [-1], keepdims=True), -math.inf), 0, weights)
+    if zero_nan_weights:
+        weights = t.where(t.is_nan(weights), 0, weights)
+    return weights @ t.widen(value)
 
 
 @composite
@@ -30,6 +65,7 @@ def attention(
     scale: float,
     zero_masked_rows: bool,
     fill: float | None = None,
+    zero_nan_weights: bool | None = None,
 ) -> Tensor:
     """`softmax(query @ key.T * scale + bias) @ value` over the last two axes; the others broadcast.
 
@@ -40,19 +76,63 @@ def attention(
     if bias is not None and fill is not None:
         bias = t.cast(bias, scores.dtype)
         scores = t.where(bias <= fill, bias, scores)
-    weights = softmax(scores, axis=scores.rank - 1)
-    if zero_masked_rows:
-        weights = t.where(t.equal(t.reduce(scores, "max", [-1], keepdims=True), -math.inf), 0, weights)
-    return t.cast(weights @ t.widen(value), query.dtype)
+    return t.cast(_mixed(scores, value, zero_masked_rows, zero_nan_weights), query.dtype)
+
+
+@composite
+def span_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    first: Tensor,
+    end: Tensor,
+    bias: Tensor | None = None,
+    *,
+    scale: float,
+    zero_masked_rows: bool,
+) -> Tensor:
+    """As `attention`, with each query seeing only the keys of its `Span`."""
+    scores = t.where(Span(first, end).mask(key.shape[-2]), attention_scores(query, key, scale, bias), -math.inf)
+    return t.cast(_mixed(scores, value, zero_masked_rows), query.dtype)
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    span: Span | None,
+    *,
+    scale: float,
+    zero_masked_rows: bool,
+) -> Tensor:
+    """Whichever of the two composites is needed, in the precision that it computes in."""
+    operands, bias = (t.widen(query), t.widen(key), t.widen(value)), None if bias is None else t.widen(bias)
+    if span is None:
+        y = attention(*operands, bias, scale=scale, zero_masked_rows=zero_masked_rows)
+    else:
+        y = span_attention(*operands, *span, bias, scale=scale, zero_masked_rows=zero_masked_rows)
+    return t.cast(y, query.dtype)
+
+
+@composite
+def extend_cache(past: Tensor, new: Tensor, filled: Tensor, *, capacity: Dim) -> Tensor:
+    """The first `filled` positions of each row of `past`, then `new`, then zeros up to `capacity`.
+
+    The operands are (batch, heads, positions, size). Nothing reads the zeros, so a cache in place does without them.
+    """
+    grown = t.pad(past, [0] * 4, [0, 0, capacity - past.shape[2], 0])
+    return write_cache(t.where(t.iota(capacity)[:, None] < filled[:, None, None, None], grown, 0), new, filled)
+
+
+def write_cache(cache: Tensor, new: Tensor, filled: Tensor) -> Tensor:
+    """`cache` with each row of `new` written from its position in `filled` on."""
+    rows = new.shape[:3]
+    return t.scatter(cache, [t.positions(rows, 0), t.positions(rows, 1), filled[:, None, None] + t.iota(rows[2])], new)
 
 
 def default_scale(query: Tensor) -> float:
     return 1 / math.sqrt(max(t.specialize(query.shape[-1]), 1))
-
-
-def causal_mask(positions: Tensor, keys: Dim) -> Tensor:
-    """Which keys, along a new last axis, stand at or before each query's position."""
-    return t.iota(keys) <= positions[..., None]
 
 
 def masked_bias(allowed: Tensor, bias: Tensor | None, dtype: DType) -> Tensor:
@@ -86,22 +166,32 @@ def repeat_heads(x: Tensor, heads: Dim) -> Tensor:
     return x if x.shape[-3] == heads else repeat(x, -3, _sharing(heads, x))
 
 
+def group_heads(x: Tensor, groups: Dim, sharing: Dim) -> Tensor:
+    """A query, or what broadcasts against its scores, with its axis of heads split in two."""
+    if x.rank < 3:
+        return x
+    if t.decide(dims.equal(x.shape[-3], 1)):
+        return t.unsqueeze(x, x.rank - 2)
+    return t.reshape(x, [*x.shape[:-3], groups, sharing, *x.shape[-2:]])
+
+
 def grouped_attention(
-    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, *, scale: float, zero_masked_rows: bool
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    span: Span | None,
+    *,
+    scale: float,
+    zero_masked_rows: bool,
 ) -> Tensor:
     """Several query heads may share a head of keys and values, which is broadcast and not copied."""
     heads, groups = query.shape[-3], key.shape[-3]
     if not t.decide(dims.equal(value.shape[-3], groups)):
         key, value, groups = repeat_heads(key, heads), repeat_heads(value, heads), heads
     if t.decide(dims.equal(heads, groups)):
-        return attention(query, key, value, bias, scale=scale, zero_masked_rows=zero_masked_rows)
-    sharing = _sharing(heads, key)
-
-    def grouped(x: Tensor) -> Tensor:
-        if x.rank < 3 or t.decide(dims.equal(x.shape[-3], 1)):
-            return t.unsqueeze(x, max(x.rank - 2, 0))
-        return t.reshape(x, [*x.shape[:-3], groups, sharing, *x.shape[-2:]])
-
+        return attend(query, key, value, bias, span, scale=scale, zero_masked_rows=zero_masked_rows)
+    grouped = partial(group_heads, groups=groups, sharing=_sharing(heads, key))
     operands = grouped(query), t.unsqueeze(key, -3), t.unsqueeze(value, -3), None if bias is None else grouped(bias)
-    y = attention(*operands, scale=scale, zero_masked_rows=zero_masked_rows)
+    y = attend(*operands, span and Span(*map(grouped, span)), scale=scale, zero_masked_rows=zero_masked_rows)
     return t.reshape(y, [*y.shape[:-4], heads, *y.shape[-2:]])

@@ -9,14 +9,7 @@ from fuseline.errors import OperandError, UnsupportedError
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ir.types import FLOAT32, INT64
-from fuseline.ops.composites.attention import attention as attend
-from fuseline.ops.composites.attention import (
-    causal_mask,
-    default_scale,
-    masked_bias,
-    merge_heads,
-    split_heads,
-)
+from fuseline.ops.composites.attention import attend, causal_span, default_scale, merge_heads, split_heads
 from fuseline.ops.microsoft.define import microsoft, plus
 from fuseline.ops.microsoft.layers import matmul_integer_to_float
 from fuseline.ops.onnx.define import Ints, along
@@ -54,11 +47,10 @@ def _attend(
     bias = None if bias is None else t.widen(bias)
     if mask is not None:
         bias = plus(t.where(_kept(mask, batch, key.shape[2]), t.constant(0, FLOAT32), masked), bias)
-    if causal_from is not None:
-        # A lone query sees every key, however many are new.
-        positions = t.iota(length) + (causal_from + dims.equal(length, 1) * key.shape[2])
-        bias = masked_bias(causal_mask(positions, key.shape[2]), bias, FLOAT32)
-    return merge_heads(attend(query, key, value, bias, scale=scale or default_scale(query), zero_masked_rows=False))
+    # A lone query sees every key, however many are new.
+    span = None if causal_from is None else causal_span(length, causal_from + dims.equal(length, 1) * key.shape[2])
+    scale = scale or default_scale(query)
+    return merge_heads(attend(query, key, value, bias, span, scale=scale, zero_masked_rows=False))
 
 
 def _parts(x: Tensor, sizes: Ints) -> list[Tensor]:

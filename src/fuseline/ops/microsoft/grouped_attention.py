@@ -8,8 +8,9 @@ from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ir.types import INT64
 from fuseline.ops.composites.attention import (
-    causal_mask,
+    Span,
     default_scale,
+    extend_cache,
     grouped_attention,
     masked_bias,
     merge_heads,
@@ -23,14 +24,9 @@ from fuseline.trace import Tensor
 
 
 def _extended(past: Tensor | None, new: Tensor, filled: Tensor, capacity: Dim) -> Tensor:
-    """The first `filled` positions of each row of `past`, then `new`, then zeros up to `capacity`."""
-    batch, heads, length, size = new.shape
-    cache = t.full([batch, heads, capacity, size], 0, new.dtype)
-    if past is not None:
-        grown = t.pad(past, [0] * 4, [0, 0, capacity - past.shape[2], 0])
-        cache = t.where(t.iota(capacity)[:, None] < along(filled, 0, 4), t.assume_shape(grown, cache.shape), 0)
-    rows = batch, heads, length
-    return t.scatter(cache, [t.positions(rows, 0), t.positions(rows, 1), along(filled, 0, 3) + t.iota(length)], new)
+    batch, heads, _, size = new.shape
+    past = t.full([batch, heads, 0, size], 0, new.dtype) if past is None else past
+    return extend_cache(t.assume_shape(past, [batch, heads, past.shape[2], size]), new, filled, capacity=capacity)
 
 
 @microsoft(
@@ -109,14 +105,16 @@ def group_query_attention(
         query, key = (rotate(x, turns, cos_cache, sin_cache, rotary_interleaved) for x in (query, key))
     key, value = _extended(past_key, key, filled, capacity), _extended(past_value, value, filled, capacity)
 
-    allowed = t.iota(total) < along(ends, 0, 4)
+    after_own, span = positions[:, None, :, None] + 1, Span.up_to(along(ends, 0, 4))
     if causal:
-        allowed = allowed & causal_mask(positions[:, None], total)
+        span = span._replace(end=t.minimum(span.end, after_own))
     if local_window_size >= 0:
-        allowed = allowed & ~causal_mask(positions[:, None] - local_window_size, total)
-    bias = masked_bias(allowed, attention_bias, query.dtype)
-    operands = query, t.narrow(key, 2, 0, total), t.narrow(value, 2, 0, total), bias
+        span = span._replace(first=after_own - local_window_size)
+    operands = query, t.narrow(key, 2, 0, total), t.narrow(value, 2, 0, total)
     scale = scale or default_scale(query)
     if softcap > 0:
-        return merge_heads(standard_attention(*operands, outputs=1, scale=scale, softcap=softcap)[0]), key, value
-    return merge_heads(grouped_attention(*operands, scale=scale, zero_masked_rows=local_window_size >= 0)), key, value
+        bias = masked_bias(span.mask(total), attention_bias, query.dtype)
+        y = standard_attention(*operands, bias, outputs=1, scale=scale, softcap=softcap)[0]
+    else:
+        y = grouped_attention(*operands, attention_bias, span, scale=scale, zero_masked_rows=local_window_size >= 0)
+    return merge_heads(y), key, value

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
 
 from fuseline import trace as t
 from fuseline.errors import OperandError
-from fuseline.ir.types import BOOL
+from fuseline.ir.types import BOOL, INT64
 from fuseline.ops.composites.attention import (
+    Span,
     attention_scores,
-    causal_mask,
     default_scale,
     grouped_attention,
     masked_bias,
@@ -59,32 +58,31 @@ def attention(
     scale = default_scale(query) if scale is None else scale
     queries, keys = query.shape[2], key.shape[2]
 
-    positions, allowed = t.iota(queries), []
+    positions, first, ends = t.iota(queries)[:, None], t.constant(0, INT64), []
     if key_counts is not None:
-        positions = positions + along(key_counts, 0, 3) - queries
-        allowed.append(t.iota(keys) < along(key_counts, 0, 4))
+        ends.append(along(t.cast(key_counts, INT64), 0, 4))
+        positions = positions + ends[0] - queries
     elif past_key is not None:
         positions = positions + past_key.shape[2]
     if is_causal or right_window_size >= 0:
-        allowed.append(causal_mask(positions + (0 if is_causal else right_window_size), keys))
+        ends.append(positions + (1 if is_causal else right_window_size + 1))
     if left_window_size >= 0:
-        allowed.append(~causal_mask(positions - (left_window_size + 1), keys))
+        first = positions - left_window_size
+        ends = ends or [t.from_dims(keys)]
+    span = Span(first, functools.reduce(t.minimum, ends)) if ends else None
     bias = None
     if mask is not None:
         missing = [0] * (mask.rank - 1) + [keys - mask.shape[-1]]
-        if mask.dtype == BOOL:
-            allowed.append(t.pad(mask, [0] * mask.rank, missing, False))
-        else:
-            bias = t.pad(t.cast(mask, query.dtype), [0] * mask.rank, missing, -math.inf)
-    if allowed:
-        bias = masked_bias(functools.reduce(operator.and_, allowed), bias, query.dtype)
+        bias = masked_bias(mask, None, query.dtype) if mask.dtype == BOOL else t.cast(mask, query.dtype)
+        bias = t.pad(bias, [0] * mask.rank, missing, -math.inf)
 
     wider = softmax_precision is not None and dtype_of(softmax_precision).itemsize > t.widen(query).dtype.itemsize
     if outputs < 4 and softcap <= 0 and not wider:
         may_mask_rows = mask is not None or key_counts is not None or left_window_size >= 0
-        y = grouped_attention(query, key, value, bias, scale=scale, zero_masked_rows=may_mask_rows)
+        y = grouped_attention(query, key, value, bias, span, scale=scale, zero_masked_rows=may_mask_rows)
         return merge_heads(y) if merged else y, key, value
 
+    bias = bias if span is None else masked_bias(span.mask(keys), bias, query.dtype)
     stages = [attention_scores(query, repeat_heads(key, query.shape[1]), scale)]
     stages.append(t.tanh(stages[0] / softcap) * softcap if softcap > 0 else stages[0])
     stages.append(stages[1] if bias is None else stages[1] + t.widen(bias))

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from fuseline import trace as t
 from fuseline.ir.graph import Node, Value
-from fuseline.ops.composites.attention import attention
+from fuseline.ops.composites.attention import attention, group_heads, span_attention
 from fuseline.passes.rules import fsl, is_private, operands, producer, rebuild, rule, uniform_value
 from fuseline.prims.elementwise import widen
 from fuseline.trace import Tensor
@@ -30,8 +31,8 @@ class _Scores:
     bias: Tensor | None = None
     fill: float | None = None
 
-    def attend(self, value: Tensor, zero_masked_rows: bool) -> Tensor:
-        attrs = {} if self.fill is None else {"fill": self.fill}
+    def attend(self, value: Tensor, zero_masked_rows: bool, **attrs: Any) -> Tensor:
+        attrs |= {} if self.fill is None else {"fill": self.fill}
         return attention(
             self.query, self.key, value, self.bias, scale=self.scale, zero_masked_rows=zero_masked_rows, **attrs
         )
@@ -52,9 +53,7 @@ def spelled_out_attention(weights: Tensor, value: Tensor, node: Node) -> Tensor 
         return scores.attend(value, zero_masked_rows=False)
     if _only_masks_give_nan(scores, value):
         return scores.attend(value, zero_masked_rows=scores.bias is not None)
-    # Where the result is NaN, either the row's weights were, or the column of `value` makes it so for any weights.
-    result = scores.attend(value, zero_masked_rows=False)
-    return t.where(t.equal(result, result), result, t.reduce(value * 0, "add", [-2], keepdims=True))
+    return scores.attend(value, zero_masked_rows=False, zero_nan_weights=True)
 
 
 def _before_zeroing_nans(weights: Tensor) -> Tensor | None:
@@ -160,9 +159,35 @@ def _without_scale(x: Tensor, depth: int) -> tuple[Tensor, float]:
 @rule(lambda query, key, value, bias: fsl.attention(query, key, value, bias))
 def shrink_bias(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, node: Node) -> Tensor | None:
     if uniform_value(bias) == 0:
-        return attention(query, key, value, scale=node.attrs["scale"], zero_masked_rows=node.attrs["zero_masked_rows"])
+        return attention(query, key, value, **{name: x for name, x in node.attrs.items() if name != "fill"})
     spread = producer(bias, "broadcast")
     return None if spread is None else attention(query, key, value, operands(spread)[0], **node.attrs)
 
 
-RULES = (spelled_out_attention, shrink_bias)
+@rule("fsl::attention", "fsl::span_attention")
+def share_repeated_heads(node: Node) -> Tensor | None:
+    """Exporters repeat each head of the keys and values for the query heads that share it."""
+    query, key, value, *masks = operands(node)
+    shared = [_before_repeating_heads(x) for x in (key, value)]
+    if shared[0] is None or shared[1] is None or node.output.shape[:-2] != query.shape[:-2]:
+        return None
+    heads, groups = query.shape[-3], shared[0].shape[-4]
+    if not key.shape[-3] == value.shape[-3] == heads or shared[1].shape[-4] != groups:
+        return None
+    split = (group_heads(x, groups, heads // groups) for x in (query, *masks))
+    method = attention if node.kind == "fsl::attention" else span_attention
+    return t.reshape(method(next(split), shared[0], shared[1], *split, **node.attrs), node.output.shape)
+
+
+def _before_repeating_heads(x: Tensor) -> Tensor | None:
+    """The (..., groups, 1, keys, size) that is broadcast and reshaped to give `x`."""
+    merging = producer(x, "reshape")
+    spreading = merging and producer(spread := operands(merging)[0], "broadcast")
+    if not spreading or x.rank < 3 or spread.shape[:-4] + spread.shape[-2:] != x.shape[:-3] + x.shape[-2:]:
+        return None
+    (source,) = operands(spreading)
+    is_repeated = spread.rank == x.rank + 1 and source.shape == (*spread.shape[:-3], 1, *spread.shape[-2:])
+    return source if is_repeated and all(isinstance(size, int) for size in spread.shape[-4:-2]) else None
+
+
+RULES = (spelled_out_attention, shrink_bias, share_repeated_heads)
