@@ -11,10 +11,12 @@ import numpy as np
 
 from fuseline.errors import FuselineError
 from fuseline.ir.types import DType
+from fuseline.onnxruntime._bound_call import call_in_place
 from fuseline.onnxruntime._errors import Refused
 from fuseline.onnxruntime._metadata import tensor_type
 from fuseline.ops.onnx.dtypes import code_of, dtype_of
 from fuseline.prims.define import Array
+from fuseline.runtime.model import Model
 
 
 def _require_cpu(device_type: str) -> None:
@@ -105,7 +107,7 @@ def _describe(array: Array) -> str:
 
 
 class IOBinding:
-    """The inputs and outputs of `run_with_iobinding`. An output that has memory of its own is copied into it."""
+    """The inputs and outputs of `run_with_iobinding`."""
 
     def __init__(self, session: Any) -> None:
         self._session = session
@@ -113,6 +115,7 @@ class IOBinding:
         self._inputs: dict[str, Any] = {}
         self._outputs: dict[str, Array | None] = {}
         self._results: list[Array] = []
+        self._refused: set[str] = set()
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
         if name not in self._input_names and all(x.name != name for x in self._session.get_overridable_initializers()):
@@ -166,11 +169,14 @@ class IOBinding:
     def synchronize_outputs(self) -> None:
         """The CPU has nothing to wait for."""
 
-    def run(self, run: Callable[[list[str], dict[str, Any]], list[Array]]) -> None:
-        """For the session: call `run(output_names, feed)` with what is bound, and store its results."""
+    def run(self, model: Model, run: Callable[[list[str], dict[str, Any]], list[Array]]) -> None:
+        """For the session. If the model cannot work in place, what `run(output_names, feed)` gives is copied."""
         if not self._outputs:
             raise Refused("no output is bound: call bind_output for at least one")
         try:
+            if (results := call_in_place(model, self._inputs, self._outputs, self._refused)) is not None:
+                self._results = results
+                return
             results = run(list(self._outputs), self._inputs)
         except FuselineError as error:
             raise Refused(*error.args) from None

@@ -6,13 +6,11 @@ import os
 
 from fuseline import files
 from fuseline.errors import FuselineError
-from fuseline.formats.source import Port
-from fuseline.ir.types import TupleType
 from fuseline.onnxruntime._errors import translate
 from fuseline.onnxruntime._options import SessionOptions, settings_of
 from fuseline.onnxruntime.capi import onnxruntime_pybind11_state as state
 from fuseline.runtime.loading import load
-from fuseline.runtime.model import Model, outputs_of, source_of
+from fuseline.runtime.model import Model
 
 
 def open_model(model: str | bytes, options: SessionOptions) -> Model:
@@ -37,12 +35,3 @@ def open_model(model: str | bytes, options: SessionOptions) -> Model:
         except FuselineError as error:
             raise state.Fail(*error.args) from None
     return loaded
-
-
-def output_ports(model: Model) -> tuple[Port, ...]:
-    """A module's one result may be a tuple, whose members are then the outputs."""
-    if len(outputs_of(model)) == 1 and outputs_of(model)[0].dtype is None:
-        result = source_of(model).graph.outputs[0].type
-        if isinstance(result, TupleType):
-            return tuple(Port(f"output{place}") for place in range(len(result.elements)))
-    return outputs_of(model)

@@ -15,11 +15,11 @@ from fuseline.formats.source import Port
 from fuseline.onnxruntime._binding import IOBinding, OrtValue
 from fuseline.onnxruntime._environment import CPU_PROVIDER, Providers, warn_of_missing
 from fuseline.onnxruntime._errors import MissingInput, WrongType, translate
-from fuseline.onnxruntime._loading import open_model, output_ports
+from fuseline.onnxruntime._loading import open_model
 from fuseline.onnxruntime._metadata import ModelMetadata, NodeArg
 from fuseline.onnxruntime._options import RunOptions, SessionOptions
 from fuseline.onnxruntime.capi import onnxruntime_pybind11_state as state
-from fuseline.runtime.model import inputs_of, source_of
+from fuseline.runtime.model import inputs_of, output_ports, source_of
 
 Names = Sequence[str] | None
 Feed = Mapping[str, Any]
@@ -59,8 +59,8 @@ class InferenceSession:
 
     def run(self, output_names: Names, input_feed: Feed, run_options: RunOptions | None = None) -> list[Any]:
         """The outputs that are named, or all of them. Each is a new array."""
-        if run_options is not None and run_options.terminate:
-            raise state.Fail("Exiting due to terminate flag being set to true.")
+        if run_options is not None:
+            _refuse_if_terminated(run_options)
         places = self.__find(output_names) if output_names else None
         try:
             arguments = self.__in_order(input_feed) if len(input_feed) == self.__count else None
@@ -128,7 +128,8 @@ class InferenceSession:
         return IOBinding(self)
 
     def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
-        iobinding.run(lambda names, feed: InferenceSession.run(self, names, feed, run_options))
+        _refuse_if_terminated(run_options)
+        iobinding.run(self._sess, lambda names, feed: InferenceSession.run(self, names, feed))
 
     def get_inputs(self) -> list[NodeArg]:
         return self._inputs_meta
@@ -165,6 +166,11 @@ class InferenceSession:
     def end_profiling(self) -> str:
         """No profile is written, so there is no file to name."""
         return ""
+
+
+def _refuse_if_terminated(run_options: RunOptions | None) -> None:
+    if run_options is not None and run_options.terminate:
+        raise state.Fail("Exiting due to terminate flag being set to true.")
 
 
 def _as_declared(value: Any, port: Port | None) -> Any:

@@ -25,12 +25,14 @@ class VersionKey:
     """How a stored version is found again.
 
     A whole call, which takes the model's inputs and gives its outputs, is found by its signature alone. A partition is
-    traced again with the same `symbols`, and the code is used if the trace has the same `digest`.
+    traced again with the same `symbols`, and the code is used if the trace has the same `digest`. A call that
+    works in place, as a stream's does, is found by its signature and by its `route`, which says what is written where.
     """
 
     signature: Signature
     digest: str | None = None
     symbols: Symbols = ()
+    route: str = ""
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,9 @@ class CodeCache:
 
     def stored_for(self, arrays: Sequence[Array]) -> list[VersionKey]:
         return [key for key in list(self._stored) if key.signature.failed_guard(arrays) is None]
+
+    def routed(self) -> list[VersionKey]:
+        return [key for key in list(self._stored) if key.route]
 
     def read(self, key: VersionKey) -> VersionData | None:
         """None for one that turns out to be damaged, which is forgotten."""

@@ -60,13 +60,15 @@ def place_weights(program: Program, plan: MemoryPlan, session: Session) -> dict[
     return weights
 
 
-def compile_graph(graph: Graph, session: Session, digest: str | None = None, symbols: Symbols = ()) -> VersionData:
-    """Uses up `graph`. The last two arguments are for the version's key."""
+def compile_graph(
+    graph: Graph, session: Session, digest: str | None = None, symbols: Symbols = (), route: str = ""
+) -> VersionData:
+    """Uses up `graph`. The last three arguments are for the version's key."""
     compilation = session.backend.compile(graph)
     program, plan = compilation.program, compilation.plan
     weights = place_weights(program, plan, session)
     checksums = {link: checksum(x) for link, x in weights.items() if digest and session.weights.is_borrowed(x)}
-    key = VersionKey(Signature.of(graph), digest, symbols)
+    key = VersionKey(Signature.of(graph), digest, symbols, route)
     graph.clear()  # Nodes form cycles, which would keep folded weights alive until the next collection.
     pool = shared_pool(session.threads).image if Service.POOL in program.links else b""
     session.stats.compilations += 1

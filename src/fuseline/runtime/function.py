@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from fuseline.prims.define import Array
     from fuseline.runtime.code_cache import Symbols, VersionData
     from fuseline.runtime.session import Session
+    from fuseline.runtime.signature import Signature
     from fuseline.runtime.tracer import Tracer
 
 MOST_VERSIONS = 16  # Past this, the one that was used longest ago is dropped.
@@ -42,13 +43,17 @@ def _no_entry(*arguments: Any) -> None:
 class Function:
     """A call tries the versions in memory, the latest first. Then it looks among the stored ones, and then it compiles.
 
-    `is_whole_call` says that the function is the session's whole model. One without a `tracer` never compiles.
+    `is_whole_call` says that the function is the session's whole model, and a `route` that it is the whole model
+    working in place. One without a `tracer` never compiles.
     `latest` is the entry of the version used last, for a caller that cannot afford another Python frame.
     `generation` counts the calls of `clear`, so that a call that was under way then cannot put its version back.
     """
 
-    def __init__(self, session: Session, tracer: Tracer | None = None, is_whole_call: bool = False) -> None:
+    def __init__(
+        self, session: Session, tracer: Tracer | None = None, is_whole_call: bool = False, route: str = ""
+    ) -> None:
         self._session, self._tracer, self._is_whole_call = session, tracer, is_whole_call
+        self._route = route
         self.versions: tuple[Version, ...] = ()
         self.latest: Callable[..., Any] = _no_entry
         self.generation = 0
@@ -80,6 +85,11 @@ class Function:
         if generation == self.generation:
             self.versions, self.latest = versions, version.entry
 
+    def signatures(self) -> list[Signature]:
+        """Of the versions in memory, and of the stored ones of its route."""
+        stored = (key for key in self._session.code.routed() if key.route == self._route)
+        return [key.signature for key in (*(version.key for version in self.versions), *stored)]
+
     def clear(self) -> None:
         self.versions, self.latest, self.generation = (), _no_entry, self.generation + 1
 
@@ -97,8 +107,8 @@ class Function:
 
     def _load_whole_call(self, arrays: Sequence[Array]) -> Version | None:
         code = self._session.code
-        for key in code.stored_for(arrays) if self._is_whole_call else ():
-            if key in code.whole_calls and (data := code.read(key)):
+        for key in code.stored_for(arrays) if self._is_whole_call or self._route else ():
+            if (key.route == self._route if self._route else key in code.whole_calls) and (data := code.read(key)):
                 return self._load(data)
         return None
 
@@ -113,14 +123,14 @@ class Function:
         session, symbols = self._session, tracer.symbols(arrays)
         tracer.check_bounds(arrays)
         graph, note = tracer.trace(arrays)
-        digest = None if self._is_whole_call else fingerprint(graph)
+        digest = None if self._is_whole_call or self._route else fingerprint(graph)
         if digest and (version := self._load_partition(tracer, arrays, {symbols: (digest, note)})):
             graph.clear()
             return version
         if self.versions:
             session.stats.guard_failures += 1
             log.write("guards", f"compiling again, because {self.versions[0].key.signature.failed_guard(arrays)}")
-        data = compile_graph(graph, session, digest, symbols)
+        data = compile_graph(graph, session, digest, symbols, self._route)
         version = Version(data, session, note)
         if not session.target.guard_pages:
             session.code.add(data)

@@ -68,7 +68,8 @@ def _stored_model(saved: SavedFile, session: Session, entry: CacheEntry | None) 
         return runner_for(source, session)
 
     # A graph that every call needs is read at once, so that `load` refuses what it would refuse of the original.
-    return Model(session, saved.inputs, saved.outputs, read) if session.code.whole_calls else model_of(read())
+    can_wait = session.code.whole_calls or session.code.routed()
+    return Model(session, saved.inputs, saved.outputs, read) if can_wait else model_of(read())
 
 
 def read_source(model: formats.ModelFile) -> Source:

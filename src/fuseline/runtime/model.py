@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import os
+import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -12,7 +14,9 @@ import numpy as np
 
 from fuseline import files
 from fuseline.errors import FuselineError, out_of_memory, reporting_memory
+from fuseline.formats.source import Port
 from fuseline.interrupts import whole_imports
+from fuseline.ir.types import TupleType
 from fuseline.runtime.compiler import compiling
 from fuseline.runtime.function import Function
 from fuseline.runtime.store import file
@@ -20,10 +24,11 @@ from fuseline.runtime.tensors import from_torch, is_torch_tensor, row_major, sur
 
 if TYPE_CHECKING:
     from fuseline.export.examples import Dynamic
-    from fuseline.formats.source import Port, Source
+    from fuseline.formats.source import Source
     from fuseline.ir.graph import Graph
     from fuseline.runtime.runner import Runner
     from fuseline.runtime.session import Session, Stats
+    from fuseline.runtime.tracer import Lower, Tracer
 
 
 class Model:
@@ -39,13 +44,14 @@ class Model:
     _function: Function
     _runner: Runner | None
     _read: Callable[[], Runner]
+    _routes: dict[str, Function]
 
     def __init__(
         self, session: Session, inputs: Iterable[Port], outputs: Iterable[Port], read: Callable[[], Runner]
     ) -> None:
         """`read` is not called while stored code answers every call, so a warm start never parses the graph."""
         self._set(_session=session, _inputs=tuple(inputs), _outputs=tuple(outputs), _runner=None, _read=read)
-        self._set(_function=Function(session, is_whole_call=True))
+        self._set(_function=Function(session, is_whole_call=True), _routes={})
 
     def __call__(self, /, *inputs: Any, **named_inputs: Any) -> Any:
         if not named_inputs and (results := self._function.latest(*inputs)) is not None:
@@ -70,6 +76,14 @@ class Model:
     def outputs(self) -> Any:
         """As `inputs`, for the results."""
         return self._unless_shadowed("outputs", self._outputs)
+
+    @property
+    def stream(self) -> Any:
+        """`stream(state=None, max_length=None)` gives a `Stream`, which feeds some outputs back as inputs."""
+        with whole_imports():
+            from fuseline.runtime.streams.stream import Stream
+
+        return self._unless_shadowed("stream", functools.partial(Stream, self))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.fsl` file: the graph and its weights as they are now, and the code for the calls made so far."""
@@ -119,9 +133,9 @@ class Model:
             found = function.run(arrays)
         return found and (to_tensors(found[1]) if has_torch else found[1])
 
-    def _unless_shadowed(self, name: str, ports: tuple[Port, ...]) -> Any:
+    def _unless_shadowed(self, name: str, ours: Any) -> Any:
         """A module's own attribute, if it has one. Such a module is always read at once, so it has a runner."""
-        return self._runner.attribute(name, self) if self._runner and name in self._runner.names() else ports
+        return self._runner.attribute(name, self) if self._runner and name in self._runner.names() else ours
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name in Model.__annotations__:
@@ -164,6 +178,15 @@ def outputs_of(model: Model) -> tuple[Port, ...]:
     return model._outputs
 
 
+def route_of(model: Model, route: str, make_tracer: Callable[[Lower], Tracer]) -> Function:
+    """The function for one way of running the whole model in place. Its source is read only if that must compile."""
+    if route not in model._routes:
+        weak = weakref.proxy(model)  # A cycle would keep the weights until the next collection.
+        tracer = make_tracer(lambda inputs: weak._start().lower(inputs))
+        model._routes.setdefault(route, Function(model._session, tracer, route=route))
+    return model._routes[route]
+
+
 def source_of(model: Model) -> Source:
     """Its graph and weights as they are now. A model that started from stored code reads them for this."""
     return model._start().source()
@@ -177,6 +200,15 @@ def ports_of(model: Model) -> list[Port]:
     forward = source.root.script_class.methods.get("forward") if isinstance(source, ModuleSource) else None
     defaults = forward.defaults if forward else {}
     return [replace(port, containers=("optional",)) if port.name in defaults else port for port in model._inputs]
+
+
+def output_ports(model: Model) -> tuple[Port, ...]:
+    """A module's one result may be a tuple, whose members are then the outputs."""
+    if len(outputs_of(model)) == 1 and outputs_of(model)[0].dtype is None:
+        result = source_of(model).graph.outputs[0].type
+        if isinstance(result, TupleType):
+            return tuple(Port(f"output{place}") for place in range(len(result.elements)))
+    return outputs_of(model)
 
 
 def primitives_of(model: Model, examples: Any, dynamic: Dynamic) -> Graph:

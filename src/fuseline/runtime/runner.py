@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from fuseline.ir.graph import Graph
     from fuseline.runtime.code_cache import VersionKey
     from fuseline.runtime.session import Session
+    from fuseline.trace import Tensor
 
 
 class Runner(abc.ABC):
@@ -38,6 +39,10 @@ class Runner(abc.ABC):
     def trace(self, examples: Any, dynamic: Dynamic) -> tuple[Graph, list[str]]:
         """The primitive graph to export, and its outputs' names."""
         raise UnsupportedError("this kind of model cannot be exported")
+
+    def lower(self, inputs: list[Tensor]) -> list[Tensor]:
+        """A whole call under the current trace, for a model that is one functional graph."""
+        raise UnsupportedError("the model is not one native call")
 
     # Only a module has attributes and members.
 

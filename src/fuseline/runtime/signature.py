@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -34,34 +35,48 @@ class Guard(NamedTuple):
 
 @dataclass(frozen=True)
 class Signature:
+    """`aliases` has the place of each input that a call updates in place, and the shape of the result left in it."""
+
     inputs: tuple[tuple[str, DType, Shape], ...]
     guards: tuple[Guard, ...]
+    aliases: tuple[tuple[int, Shape], ...] = ()
 
     @classmethod
     def of(cls, graph: Graph) -> Signature:
+        from fuseline.prims.control import WRITE_BACK
         from fuseline.trace.context import is_prologue
 
         inputs = tuple((value.name, value.dtype, value.shape) for value in graph.inputs)
-        return cls(inputs, tuple(_guard(node, graph) for node in graph.nodes if is_prologue(node)))
+        guards = tuple(_guard(node, graph) for node in graph.nodes if is_prologue(node))
+        write_backs = (node for node in graph.nodes if node.kind == WRITE_BACK)
+        return cls(inputs, guards, tuple((graph.inputs.index(x.inputs[0]), x.attrs["extent"]) for x in write_backs))
 
     def __len__(self) -> int:
         """One guard for each input's type, and those that lowering added."""
         return len(self.inputs) + sum(guard.kind != "bind" for guard in self.guards)
 
     def failed_guard(self, arrays: Sequence[Array]) -> str | None:
-        """The first guard that a call fails, in words."""
+        """The first guard that a call fails, in words. A lack of room for an alias is not one."""
+        return self._bind(arrays, {})
+
+    def extents(self, arrays: Sequence[Array]) -> dict[int, tuple[int, ...]]:
+        """By place, the room that each aliased input needs in a call that passes the guards."""
+        self._bind(arrays, values := dict[Any, int]())
+        evaluate = functools.cache(lambda extent: tuple(dims.evaluate(size, values) for size in extent))
+        return {place: evaluate(extent) for place, extent in self.aliases}
+
+    def _bind(self, arrays: Sequence[Array], values: dict[Any, int]) -> str | None:
         if len(arrays) != len(self.inputs):
             return f"it has {len(arrays)} inputs, not {len(self.inputs)}"
-        values: dict[Any, int] = {}
         for (name, dtype, shape), array in zip(self.inputs, arrays, strict=True):
             if array.dtype != dtype or array.ndim != len(shape):
                 return f"input '{name}' is {array.dtype}{array.shape}, not {dtype}{shape}"
             for size, actual in zip(shape, array.shape, strict=True):
                 if isinstance(size, Symbol) and actual <= size.interval[1]:
                     values.setdefault(size, actual)
+        shape_of = functools.cache(lambda shape: tuple(dims.substitute(size, values) for size in shape))
         for (name, _, shape), array in zip(self.inputs, arrays, strict=True):
-            expected = tuple(dims.substitute(size, values) for size in shape)
-            if expected != array.shape:
+            if (expected := shape_of(shape)) != array.shape:
                 return f"input '{name}' has shape {array.shape}, not {expected}"
         for kind, origin, place, sizes, content in self.guards:
             if kind == "bind":

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from fuseline.cpu.launch.executable import canonical_dtype
 from fuseline.errors import InputError
@@ -20,6 +22,20 @@ def row_major(array: Array) -> Array:
     """`array` as a native entry takes it, copied only if it must be."""
     dtype = canonical_dtype(array.dtype) if array.dtype.kind in "biufV" and array.dtype.names is None else array.dtype
     return np.asarray(array, dtype, order="C").view(dtype)
+
+
+def can_write_in_place(arrays: Sequence[Array], written: Collection[int]) -> bool:
+    """Whether native code can write to the arrays at these places, as they are, and change none of the others."""
+    if not all(
+        x.flags.c_contiguous and x.flags.writeable and x.dtype.isnative for x in map(arrays.__getitem__, written)
+    ):
+        return False
+    end_of_any = end_of_written = 0
+    for (start, end), place in sorted((byte_bounds(x), place) for place, x in enumerate(arrays) if x.size):
+        if start < (end_of_any if place in written else end_of_written):
+            return False
+        end_of_any, end_of_written = max(end_of_any, end), end if place in written else end_of_written
+    return True
 
 
 def is_torch_tensor(value: object) -> bool:

@@ -17,6 +17,7 @@ from fuseline.runtime.session import BOUNDED_AXES
 
 # Gives its results, and whatever else must be kept with the version, such as how to rebuild their structure.
 Traced: TypeAlias = Callable[[list[t.Tensor]], tuple[Sequence[t.Tensor], Any]]
+Lower: TypeAlias = Callable[[list[t.Tensor]], list[t.Tensor]]
 
 
 class Tracer:

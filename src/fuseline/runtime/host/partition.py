@@ -25,6 +25,7 @@ from fuseline.runtime.host import reshapes
 from fuseline.runtime.host.forms import ROWS, Arguments, Rebuilder
 from fuseline.runtime.host.results import Epilogue, EpilogueBuilder, Run
 from fuseline.runtime.session import BOUNDED_AXES, Session
+from fuseline.runtime.tensors import can_write_in_place
 from fuseline.runtime.tracer import Tracer
 from fuseline.trace.numbers import from_tensor
 from fuseline.trace.views import as_pairs
@@ -32,6 +33,7 @@ from fuseline.trace.views import as_pairs
 _MOST_VALUES = 2  # A number that takes more values than this becomes an input of the native code.
 _MOST_FORMS = 12
 _MOST_REFUSALS = 64
+_NOTHING = np.empty(0)
 _JOINS = frozenset(("aten::stack", "aten::cat", "aten::concat", "aten::concatenate"))
 
 
@@ -109,6 +111,7 @@ class Partition:
         self._slots: tuple[Slot, ...] = ()
         self._sees_layout = self._has_met_strides = False
         self._families: dict[Hashable, _Family] = {}
+        self._written: dict[Hashable, frozenset[int]] = {}  # By form, where any of those arguments is only patched.
 
     def forget(self) -> None:
         self._families = {}
@@ -118,14 +121,16 @@ class Partition:
         while True:
             slots, sees_layout = self._slots, self._sees_layout
             arguments, ports = self._gather(env, slots, sees_layout)
-            variant, numbers = self._variant(arguments, ports, slots)
+            writable = self._writable(arguments) if self._written and sees_layout == self._sees_layout else frozenset()
+            variant, numbers = self._variant(arguments, ports, slots, writable)
             try:
                 version, result = variant.call(arguments.arrays + numbers)
             except Replan as signal:
                 if type(signal) is not Replan:
                     raise
                 continue
-            if sees_layout == self._sees_layout or not arguments.hides_strides:  # Else another thread has changed it.
+            # Otherwise another thread has found that strides matter.
+            if writable or sees_layout == self._sees_layout or not arguments.hides_strides:
                 break
         epilogue: Epilogue = version.note
         run = Run(result if type(result) is tuple else (result,), arguments.shared)
@@ -179,18 +184,27 @@ class Partition:
         arguments.declared.append(shape)
         return replace(port, shape=shape)
 
-    def _variant(self, given: Arguments, ports: dict[int, Port], slots: Sequence[Slot]) -> tuple[_Variant, list[Array]]:
+    def _writable(self, given: Arguments) -> frozenset[int]:
+        """The arguments that this call may write in place: all that it writes, or else none."""
+        written = self._written.get((*given.form, *given.declared), frozenset())
+        arrays = [item if isinstance(item, np.ndarray) else _NOTHING for item in given.shared]
+        is_plain = (ROWS,) not in given.form and not any(self._context.state.is_constant(arrays[n]) for n in written)
+        return written if written and is_plain and can_write_in_place(arrays, written) else frozenset()
+
+    def _variant(
+        self, given: Arguments, ports: dict[int, Port], slots: Sequence[Slot], writable: frozenset[int]
+    ) -> tuple[_Variant, list[Array]]:
         form = (*given.form, *given.declared)
-        family = self._families.get(form)
+        family = self._families.get((form, writable))
         if family is None:
             if len(self._families) >= _MOST_FORMS:
                 self.forget()
                 raise TooManyForms
-            family = self._families[form] = _Family(len(given.numbers))
+            family = self._families[form, writable] = _Family(len(given.numbers))
         variant, varying = family.find(given.numbers)
         if variant is None:
             constants = [None if place in varying else number for place, number in enumerate(given.numbers)]
-            function = functools.partial(self._lower, form, constants, slots)
+            function = functools.partial(self._lower, form, constants, slots, writable)
             every = [ports.get(place) or Port(f"value{place}") for place in range(len(given.arrays) + len(varying))]
             session = self._context.session
             fresh = _Variant(Function(session, Tracer(function, every, session.bounds)))
@@ -214,7 +228,12 @@ class Partition:
             np.copyto(as_pairs(run.shared[place]), run.outputs[output])
 
     def _lower(
-        self, form: Sequence[Hashable], constants: Sequence[Item], slots: Sequence[Slot], tensors: list[t.Tensor]
+        self,
+        form: tuple[Hashable, ...],
+        constants: Sequence[Item],
+        slots: Sequence[Slot],
+        writable: frozenset[int],
+        tensors: list[t.Tensor],
     ) -> tuple[list[t.Tensor], Epilogue]:
         state = self._context.state
         lowering = Lowering(state, self._context.history, self._context.is_functional)
@@ -231,13 +250,17 @@ class Partition:
             results = [lowering.value(value, env) for value in self.outputs]
             for value, result in zip(self.outputs, results, strict=True) if lowering.is_functional else ():
                 self._require_tensor(value, result)
-            epilogue = builder.build(results, self._is_last)
+            epilogue = builder.build(results, self._is_last, writable)
         except FuselineError as error:
             self._learn(lowering)
             if isinstance(error, UnsupportedError):
                 raise CannotLower(position, error) from None
             raise
         self._learn(lowering)
+        written = frozenset((*epilogue.patched, *(place for place, _ in epilogue.writes)))
+        if epilogue.patched and not written <= (known := self._written.get(form, frozenset())):
+            self._written[form] = known | written
+            raise Replan
         saves_calls = tensors and not self._context.runs_once and any(map(has_body, self.nodes))
         if not lowering.computes and not saves_calls:
             raise NodeByNode

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -41,12 +41,14 @@ class Epilogue:
 
     results: the partition's results.
     writes: the place of each shared argument that was written, and of the output that holds its new elements.
+    patched: the place of each one of which only a part was written, so that it is better written in place.
     reshapes: the place of each one whose shape changed in place, and what it became.
     is_plain: the native outputs are the one result, or the members of the one tuple, and there is nothing else to do.
     """
 
     results: list[Recipe] = field(default_factory=list)
     writes: list[tuple[int, int]] = field(default_factory=list)
+    patched: list[int] = field(default_factory=list)
     reshapes: list[tuple[int, Recipe]] = field(default_factory=list)
     assignments: list[tuple[Slot, Recipe]] = field(default_factory=list)
     is_plain: bool = False
@@ -61,6 +63,13 @@ def view_over(root: Array, dtype: DType, offset: int, shape: Sequence[int], step
     memory = np.lib.stride_tricks.as_strided(lowest, [sum(map(abs, reaches)) + root.itemsize], [1])
     start = offset * dtype.itemsize - sum(reach for reach in reaches if reach < 0)
     return np.ndarray(shape, dtype, memory, start, [step * dtype.itemsize for step in steps])
+
+
+def _is_patched(base: Base) -> bool:
+    value = base.content.value
+    while value.node is not None and value.node.kind in ("fsl::update", "fsl::scatter", "fsl::reshape", "fsl::slice"):
+        value = value.node.inputs[0]
+    return value is base.initial.value
 
 
 def _once(recipe: Recipe) -> Recipe:
@@ -81,8 +90,11 @@ class EpilogueBuilder:
         self._sharers: collections.Counter[Base] = collections.Counter()
         self._bare: list[TorchTensor] = []
 
-    def build(self, results: Sequence[Item], is_last: bool) -> Epilogue:
-        """Unless the partition `is_last`, the host could write to a result, so it must know what that shares."""
+    def build(self, results: Sequence[Item], is_last: bool, writable: Collection[int]) -> Epilogue:
+        """Unless the partition `is_last`, the host could write to a result, so it must know what that shares.
+
+        Native code may write to the `writable` arguments itself.
+        """
         lowering = self._lowering
         self._weights = {x.base: array for x, array in lowering.weights}
         state = [lowering.slots[slot] for slot in lowering.assigned]
@@ -93,7 +105,11 @@ class EpilogueBuilder:
         epilogue = Epilogue([self._recipe(value) for value in results])
         epilogue.assignments = list(zip(lowering.assigned, map(self._recipe, state), strict=True))
         for x, base, place in self._inputs:
-            if base.written:
+            if base.written and _is_patched(base):
+                epilogue.patched.append(place)
+            if place in epilogue.patched and place in writable:
+                t.write_back(base.initial, base.content)
+            elif base.written:
                 epilogue.writes.append((place, self._output(base.content)))
             if x.steps or x.base is not base:
                 epilogue.reshapes.append((place, self._recipe(x)))
@@ -101,7 +117,7 @@ class EpilogueBuilder:
         is_bare = len(returned) == len(self._bare) == len(self.outputs) and all(map(operator.is_, returned, self._bare))
         # The entry cannot tell `f(x, y)` from `f(x, x)`, which only the form does.
         sees_identity = any(id(a) in self._places and id(b) in self._places for a, b in lowering.compared)
-        has_more_to_do = epilogue.assignments or epilogue.reshapes or sees_identity
+        has_more_to_do = epilogue.assignments or epilogue.reshapes or epilogue.patched or sees_identity
         epilogue.is_plain = is_bare and bool(returned) and not has_more_to_do
         return epilogue
 

@@ -91,6 +91,9 @@ class GraphRunner(Runner):
         outputs = map_leaves(host.call(self._source.graph, taken)[0], hand_out)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
+    def lower(self, inputs: list[Tensor]) -> list[Tensor]:
+        return super().lower(inputs) if self._host else _lower_whole(self._source, inputs, self._history)
+
     def source(self) -> Source:
         return self._source
 

@@ -25,7 +25,8 @@ if TYPE_CHECKING:
     from fuseline.runtime.code_cache import VersionKey
 
 _CONVERSIONS = ("cpu", "eval", "float", "to")  # As in PyTorch, each changes the model and returns it.
-_SHADOWED = {"inputs", "outputs"}  # A module with one of these stores no whole call, or `Model`'s own would hide it.
+# A module with one of these stores no whole call, or `Model`'s own would hide it.
+_SHADOWED = {"inputs", "outputs", "stream"}
 
 
 class ModuleRunner(Runner):

@@ -117,13 +117,15 @@ def _decode(key: VersionKey, record: Json, reader: Reader) -> VersionData:
 def _encode_key(key: VersionKey) -> Json:
     inputs = [[name, dtype.name, list(map(encode_dim, shape))] for name, dtype, shape in key.signature.inputs]
     guards = [[s.kind, s.origin, s.place, list(map(encode_dim, s.sizes)), s.content] for s in key.signature.guards]
-    return [inputs, guards, key.digest, key.symbols]
+    aliases = [[place, list(map(encode_dim, extent))] for place, extent in key.signature.aliases]
+    return [inputs, guards, aliases, key.digest, key.symbols, key.route]
 
 
 def _decode_key(encoded: Json) -> VersionKey:
-    inputs, guards, digest, symbols = encoded
+    inputs, guards, aliases, digest, symbols, route = encoded
     signature = Signature(
         tuple((name, np.dtype(dtype), tuple(map(decode_dim, shape))) for name, dtype, shape in inputs),
         tuple(Guard(kind, at, place, tuple(map(decode_dim, sizes)), text) for kind, at, place, sizes, text in guards),
+        tuple((place, tuple(map(decode_dim, extent))) for place, extent in aliases),
     )
-    return VersionKey(signature, digest, tuple(map(tuple, symbols)))
+    return VersionKey(signature, digest, tuple(map(tuple, symbols)), route)

@@ -1,0 +1,1 @@
+"""Streams: a model with the state that it passes from one call to the next."""

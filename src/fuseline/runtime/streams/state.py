@@ -1,0 +1,94 @@
+"""Which of a model's inputs are a stream's state, and how each is held."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from fuseline.errors import InputError
+from fuseline.formats.source import Port
+
+if TYPE_CHECKING:
+    from fuseline.prims.define import Array
+
+_PAST, _PRESENT, _NEXT = "past_key_values.", "present.", ".next"
+_LEAST_ROOM = 256
+
+
+class Pair(NamedTuple):
+    """An input that is state, and the output that replaces it. One without an output is written once, by the caller."""
+
+    input: int
+    output: int | None
+
+
+def find_pairs(inputs: Sequence[Port], outputs: Sequence[Port], names: Mapping[str, str] | None) -> list[Pair]:
+    takes, gives = ({port.name: place for place, port in enumerate(ports)} for ports in (inputs, outputs))
+    if names is None:
+        partners = {name: _PRESENT + name.removeprefix(_PAST) for name in takes if name.startswith(_PAST)}
+        partners |= {name: name + _NEXT for name in takes if name + _NEXT in gives}
+        if gives.keys().isdisjoint(partners.values()):
+            raise InputError(
+                "no output has the name of an input's next value, as 'present.X' has for 'past_key_values.X' and "
+                f"'X.next' for 'X'. Pair them with state={{input: output}}. {_names(takes, gives)}"
+            )
+        names = partners
+    elif not isinstance(names, Mapping) or not names:
+        raise InputError(f"state must map the names of inputs to those of outputs, but is {names!r}")
+    elif unknown := [name for name in names if name not in takes] + [x for x in names.values() if x not in gives]:
+        raise InputError(f"state names {unknown[0]!r}, which the model does not have there. {_names(takes, gives)}")
+    pairs = sorted(Pair(takes[name], gives.get(partner)) for name, partner in names.items())
+    if port := next((inputs[pair.input] for pair in pairs if inputs[pair.input].containers), None):
+        raise InputError(f"input '{port.name}' is not a tensor, so it cannot be state")
+    return pairs
+
+
+def _names(takes: Mapping[str, int], gives: Mapping[str, int]) -> str:
+    return f"The model takes {', '.join(map(repr, takes))} and gives {', '.join(map(repr, gives))}"
+
+
+class Held(NamedTuple):
+    """A state, in a corner of a `buffer` that may have room to spare. Its length changes along `axis`, if any.
+
+    `extent` is an empty array that has the state's shape and then a 0, which is how native code takes and gives that.
+    """
+
+    buffer: Array
+    extent: Array
+    axis: int | None = None
+
+    @classmethod
+    def of(cls, array: Array, axis: int | None = None) -> Held:
+        return cls(array, np.empty((*array.shape, 0), array.dtype), axis)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.extent.shape[:-1]
+
+    @property
+    def length(self) -> int:
+        return 0 if self.axis is None else self.extent.shape[self.axis]
+
+    @property
+    def array(self) -> Array:
+        corner: Any = (*map(slice, self.shape), ...)
+        return np.asarray(self.buffer[corner])
+
+    def cut_to(self, length: int) -> Held:
+        shape = [length if axis == self.axis else size for axis, size in enumerate(self.extent.shape)]
+        return self._replace(extent=np.empty(shape, self.extent.dtype))
+
+    def with_room(self, needed: tuple[int, ...], most: int | None) -> Held:
+        """Room doubles, so that moving to a larger buffer costs a constant for each position."""
+        room = [
+            size if wanted <= size else min(max(2 * wanted, _LEAST_ROOM), most or 2**62)
+            for size, wanted in zip(self.buffer.shape, needed, strict=True)
+        ]
+        return self if tuple(room) == self.buffer.shape else self.moved(tuple(room))
+
+    def moved(self, room: tuple[int, ...]) -> Held:
+        moved = self._replace(buffer=np.zeros(room, self.buffer.dtype))
+        moved.array[...] = self.array
+        return moved

@@ -1,0 +1,99 @@
+"""A stream's native call. It takes the plain inputs, then each state's buffer, then each state's extent.
+
+It gives the plain outputs, and then for each state either its next value or, if that is in its buffer, its next extent.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from fuseline.errors import OperandError
+from fuseline.formats.source import Port
+from fuseline.ir import dims
+from fuseline.ir.dims import Application, Dim, Expr, Symbol
+from fuseline.ir.types import BOOL
+from fuseline.runtime.streams.state import Pair
+from fuseline.runtime.tracer import Lower, Tracer
+
+if TYPE_CHECKING:
+    from fuseline.trace import Tensor
+
+
+class WrongSizes(OperandError):
+    """A call failed, but would have got further with `sizes`: for some axes of some states, by their numbers."""
+
+    sizes: dict[tuple[int, int], int]
+
+
+def stream_tracer(inputs: Sequence[Port], pairs: Sequence[Pair], bounds: Mapping[str, int], lower: Lower) -> Tracer:
+    state = [inputs[pair.input] for pair in pairs]
+    buffers, extents, room = [], [], dict[str, int]()
+    for port in state:
+        # Layers whose axes have no names still share their symbols, and so their kernels.
+        shape = [f"state_{axis}" if size is None else size for axis, size in enumerate(port.shape or ())]
+        names = {size: f"room_for_{size}" for size in shape if isinstance(size, str)}
+        extents.append(replace(port, shape=(*shape, 0)))
+        buffers.append(replace(port, shape=tuple(names.get(str(size), size) for size in shape)))
+        room |= dict.fromkeys(names.values(), dims.LARGEST_SIZE)
+    plain = [port for port in inputs if port not in state]
+    return Tracer(partial(_trace, lower, pairs), [*plain, *buffers, *extents], {**bounds, **room})
+
+
+def _trace(lower: Lower, pairs: Sequence[Pair], tensors: list[Tensor]) -> tuple[list[Tensor], None]:
+    from fuseline import trace as t
+    from fuseline.lower.caches import corner, grow_in_place, is_unchanged
+
+    count = len(pairs)
+    buffers, extents = tensors[-2 * count : -count], tensors[-count:]
+    pasts = [corner(buffer, extent.shape[:-1]) for buffer, extent in zip(buffers, extents, strict=True)]
+    # A flag such as `use_cache_branch` is settled under a guard, since a cache cannot grow in place within a branch.
+    is_flag = [x.dtype == BOOL and x.size == 1 for x in tensors[: -2 * count]]
+    inputs = [t.constant(t.to_array(x)) if flag else x for x, flag in zip(tensors, is_flag, strict=False)]
+    for pair, past in zip(pairs, pasts, strict=True):
+        inputs.insert(pair.input, past)
+    try:
+        results = lower(inputs)
+    except OperandError as error:
+        raise _with_remedy(error, extents) from None
+    following = []
+    for pair, past, buffer, extent in zip(pairs, pasts, buffers, extents, strict=True):
+        present = past if pair.output is None else results[pair.output]
+        if is_unchanged(present, past):
+            following.append(extent)
+        elif (present.dtype, present.rank) != (past.dtype, past.rank):
+            raise OperandError(
+                f"state '{buffer.value.name}' is {past.value.type}, but its next value is {present.value.type}"
+            )
+        elif grow_in_place(present, past, buffer):
+            following.append(t.full((*present.shape, 0), 0, present.dtype))
+        else:
+            following.append(present)
+    consumed = {pair.output for pair in pairs}
+    return [x for place, x in enumerate(results) if place not in consumed] + following, None
+
+
+def _with_remedy(error: OperandError, extents: Sequence[Tensor]) -> WrongSizes:
+    """Solve the condition that failed for a size of the state, which a file may leave open."""
+    remedy = WrongSizes(*error.args)
+    remedy.sizes = {}
+    for difference in _differences(error.condition):
+        for number, extent in enumerate(extents):
+            for axis, size in enumerate(extent.shape):
+                slope = dims.coefficient(difference, size) if isinstance(size, Symbol) else None
+                if isinstance(slope, int) and slope and (excess := dims.hint(difference)) and excess % slope == 0:
+                    solution = dims.traced_value(size) - excess // slope
+                    remedy.sizes[number, axis] = max(solution, remedy.sizes.get((number, axis), 0))
+    return remedy
+
+
+def _differences(condition: object) -> Iterator[Dim]:
+    """Of the two sides of each equation within `condition`."""
+    for monomial in condition.terms if isinstance(condition, Expr) else ():
+        for atom in monomial:
+            if isinstance(atom, Application) and atom.function == "==":
+                yield atom.left - atom.right
+            elif isinstance(atom, Application):
+                yield from (*_differences(atom.left), *_differences(atom.right))
