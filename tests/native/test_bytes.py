@@ -166,3 +166,20 @@ def test_a_residual_block_keeps_every_activation_in_bytes():
     )
     native.optimize(graph)
     assert {node.output.dtype.name for node in graph.nodes if node.subgraph} == {"uint8"}
+
+
+@pytest.mark.parametrize("padding", [1, 3])
+def test_a_window_of_padding_alone_gives_minus_infinity(padding):
+    def layer(x):
+        padded = t.pad(dequantize(x, t.constant(0.5), t.constant(3, x.dtype)), [0, padding], [0, padding], -np.inf)
+        return [t.reduce(t.windows(padded, [1], [3], [1], [1]), "max", [2])]
+
+    native.check(layer, [np.arange(40, dtype=np.uint8).reshape(2, 20)])
+
+
+def test_constants_that_a_scale_would_overflow():
+    def layer(x):
+        scale, zero = t.constant(0.01), t.constant(3, x.dtype)
+        return [quantize(dequantize(x, scale, zero) - 3e38 + 3e38, scale * 2, zero)]
+
+    native.check(layer, [np.arange(40, dtype=np.uint8)])

@@ -14,6 +14,7 @@ import numpy as np
 
 from fuseline import trace as t
 from fuseline.ir import dims
+from fuseline.ir.dims import Dim
 from fuseline.ir.graph import Graph, Node
 from fuseline.ir.types import FLOAT16, FLOAT32, INT8, INT16, INT32, UINT8
 from fuseline.ops.composites.block_quantization import LEAST_BLOCK, block_matmul
@@ -21,7 +22,7 @@ from fuseline.ops.composites.quantization import dequantize, quantize
 from fuseline.passes.dead_code import remove_dead_code
 from fuseline.passes.rules import apply_rules, fsl, is_private, operands, producer, rebuild, rule, uniform_value
 from fuseline.passes.simplifications.views import reshaped
-from fuseline.prims.define import Array, replace_axes
+from fuseline.prims.define import Array, Axes, replace_axes
 from fuseline.prims.movement import VIEWS
 from fuseline.trace import Tensor
 
@@ -102,10 +103,31 @@ def _is_positive(scale: Tensor) -> bool:
 
 @rule(lambda x: fsl.reduce(x, combine="max"))
 def pool_bytes(x: Tensor, node: Node) -> Tensor | None:
-    source = as_quantized(x, for_maximum=True)
+    """A maximum of nothing, or of padding alone, is minus infinity, which no byte stands for."""
+    source = as_quantized(x, for_maximum=_windows_reach_image(x, node.attrs["axes"]))
     if source is None or not source.is_per_tensor or not _is_positive(source.scale):
         return None
+    if not all(t.holds(dims.less(0, x.shape[axis])) for axis in node.attrs["axes"]):
+        return None
     return dequantize(rebuild(node, source.bytes), source.scale, source.zero)
+
+
+def _windows_reach_image(x: Tensor, reduced: Axes) -> bool:
+    """Whether `x` is a pool's windows over a padded image, and none of them lies wholly in the padding."""
+    cut = producer(x, "slice")
+    window = producer(operands(cut)[0] if cut else x, "window")
+    pad = window and producer(operands(window)[0], "pad")
+    if not window or not pad or not producer(operands(pad)[0], "dequantize") or set(window.attrs["dilations"]) != {1}:
+        return False
+    axes, image, before = window.attrs["axes"], pad.inputs[0].shape, pad.attrs["before"]
+    taps = range(len(image), x.rank)
+    if set(reduced) != set(taps) or (cut and (set(cut.attrs["starts"]) != {0} or set(cut.attrs["steps"]) != {1})):
+        return False
+    conditions: list[Dim] = [int(size == pad.output.shape[axis]) for axis, size in enumerate(image) if axis not in axes]
+    for axis, tap, stride in zip(axes, taps, window.attrs["strides"], strict=True):
+        last_start = (x.shape[axis] - 1) * stride - before[axis]
+        conditions += dims.less(before[axis], x.shape[tap]), dims.less(dims.maximum(last_start, 0), image[axis])
+    return all(map(t.holds, conditions))
 
 
 @rule("fsl::window")
@@ -290,7 +312,8 @@ def _divided(x: Tensor, divisor: Tensor, depth: int) -> Tensor | None:
     """`x / divisor` at no cost, if `x` is made of rescaled integers and constants."""
     node = x.value.node
     if x.array is not None:
-        return x / divisor
+        quotient = x / divisor
+        return quotient if np.all(np.isfinite(t.to_array(quotient)) >= np.isfinite(x.array)) else None
     if node is None or depth == 0 or x.dtype != FLOAT32:
         return None
     parts = operands(node)
