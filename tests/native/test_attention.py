@@ -83,3 +83,22 @@ def test_weights_that_are_nan_count_as_zero(queries):
     query, key, value = floats(2, queries, 16), floats(2, 200, 16), floats(2, 200, 16, seed=1)
     query[0, 0, 0], value[0, 150, 3] = np.nan, np.inf
     assert native.check(layer, [query, key, value]).kernels == 1
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_weights_that_are_also_a_result(target, transposed):
+    """It is then two products of a matrix that is no weight, around a softmax."""
+
+    def layer(query, key, value):
+        weights = softmax(query @ (key if transposed else t.swap_axes(key, -1, -2)), axis=2)
+        return [weights @ value, weights]
+
+    def inputs(queries):
+        key = floats(3, 21, 701) if transposed else floats(3, 701, 21)
+        return [floats(3, queries, 21), key, floats(3, 701, 75)]
+
+    calls = [inputs(queries) for queries in (1, 0, 2, 3, 9)]
+    calls[2][0][0, 0, 0] = np.nan
+    symbols = [(None, "q", None), (None,) * 3, (None,) * 3]
+    assert native.check(layer, *calls, symbols=symbols, target=TARGETS[target]).kernels == 3

@@ -12,12 +12,12 @@ from fuseline.codegen import arithmetic, memory
 from fuseline.codegen.elements import vector_width
 from fuseline.codegen.frame import LINE, VectorSite
 from fuseline.codegen.registers import Register
-from fuseline.codegen.sums import precise_sum
 from fuseline.cpu.kernels.attention_operands import Attention, higher, weight
+from fuseline.cpu.kernels.few_rows import dot_each
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ir.graph import Value
-from fuseline.ir.types import FLOAT32, INT64, DType
+from fuseline.ir.types import FLOAT32, INT64
 from fuseline.prims import indices
 from fuseline.prims.indices import Index
 
@@ -119,22 +119,13 @@ class FewQueries:
 
     def _products(self, row: Dim, keys: list[Dim]) -> Register:
         """Of one query with each of `keys`, a lane for each."""
-        frame, code, attention, lanes = self.frame, self.frame.code, self.attention, self.attention.lanes
-
-        def add_up(dtype: DType) -> Register:
-            totals = [code.variable(0, dtype, lanes) for _ in keys]
-
-            def accumulate(k: Dim, site: VectorSite) -> None:
-                query = code.convert(attention.element(attention.query, (*self._row(row), k), site), dtype)
-                for key, total in zip(keys, totals, strict=True):
-                    stored = code.convert(attention.element(attention.key, self._stored(key, k), site), dtype)
-                    summed = code.fma(query, stored, total.get())
-                    total.set(summed if site.mask is None else code.select(site.mask, summed, total.get()))
-
-            frame.vectors(attention.depth, lanes, accumulate)
-            return _sum_each([total.get() for total in totals])
-
-        return precise_sum(frame, attention.depth, FLOAT32, lanes, add_up)
+        attention = self.attention
+        return dot_each(
+            self.frame,
+            attention.depth,
+            lambda k, site: attention.element(attention.query, (*self._row(row), k), site),
+            lambda lane, k, site: attention.element(attention.key, self._stored(keys[lane], k), site),
+        )
 
     def _weigh(self, segment: Dim, row: Dim, chunk: Register, end: Register) -> None:
         frame, code, attention, lanes = self.frame, self.frame.code, self.attention, self.attention.lanes
@@ -196,18 +187,3 @@ class FewQueries:
             attention.finish(self._row(row), column, site, joined.get() * reciprocal)
 
         frame.vectors(attention.features, attention.lanes, finish)
-
-
-def _sum_each(vectors: list[Register]) -> Register:
-    """A vector with the sum of each one's lanes. Two rounds stay within 128 bits, where shuffles are cheap."""
-    code, lanes = vectors[0].code, len(vectors)
-    while len(vectors) > 1:
-        if len(vectors) > lanes // 4:
-            evens = [start + pick for start in range(0, lanes, 4) for pick in (0, 2, lanes, lanes + 2)]
-            odds = [pick + 1 for pick in evens]
-        else:
-            evens = [start + pick for start in range(0, 2 * lanes, 8) for pick in range(4)]
-            odds = [pick + 4 for pick in evens]
-        pairs = zip(vectors[::2], vectors[1::2], strict=True)
-        vectors = [code.shuffle(a, b, evens) + code.shuffle(a, b, odds) for a, b in pairs]
-    return vectors[0]

@@ -20,7 +20,7 @@ from fuseline.codegen.registers import Register
 from fuseline.codegen.sums import is_long
 from fuseline.cpu import cost
 from fuseline.cpu.kernel_cache import KernelFrame
-from fuseline.cpu.kernels import epilogue
+from fuseline.cpu.kernels import epilogue, few_rows
 from fuseline.cpu.kernels.blocks import Blocks, even_step
 from fuseline.cpu.kernels.products import product_of, row_or_zeros
 from fuseline.cpu.kernels.tile import Operands, RowSplit, Tile, add_to_totals, choose_tile, multiply
@@ -214,11 +214,19 @@ class _Contraction:
 
 def _emit(frame: KernelFrame, node: Node) -> tuple[Dim, Dim]:
     contraction = _Contraction(frame, node, frame.variant, frame.threads)
-    contraction.emit()
     product, tile = contraction.product, contraction.tile
+    is_plain = node.kind == "fsl::matmul" and frame.variant is None and tile.dtype == FLOAT32
+    is_few = dims.at_most(contraction.split.total, few_rows.MOST_ROWS) if is_plain else 0
+    units = (1 - is_few) * contraction.blocks.unit_count
+    if is_few != 1:
+        with frame.when(1 - is_few):
+            contraction.emit()
+    if is_few != 0:
+        with frame.when(is_few):
+            units += is_few * few_rows.multiply_few_rows(frame, node)
     # A few rows take as long as four, since loading the weights is then what bounds them.
     steps = dims.product(product.batch) * dims.maximum(contraction.split.total, 4) * contraction.panels * tile.vectors
-    return contraction.blocks.unit_count, steps * (contraction.depth + 8) // 2
+    return units, steps * (contraction.depth + 8) // 2
 
 
 def _cycles(node: Node, target: Target) -> float:
