@@ -73,3 +73,25 @@ def test_exported_silero_vad_streams(tmp_path):
         chunk = floats(2, 512, seed=seed) * 0.1
         y, *state = run_oracle(oracle, [chunk, *state])
         assert_same(y, [eager(torch.from_numpy(chunk), 16000).detach().numpy()])
+
+
+def test_silero_vad_as_a_stream():
+    path = installed("silero-vad", "silero_vad/data/silero_vad.onnx")
+    stream, oracle, state = fuseline.load(path, strict=True).stream({"state": "stateN"}), session(path), 0
+    for seed in range(4):
+        chunk, rate = floats(3, 576, seed=seed), np.array(16000)
+        y, state = run_oracle(oracle, [chunk, state + np.zeros((2, 3, 128), np.float32), rate])
+        assert_same(stream(chunk, rate), [y])
+
+
+def test_whisper_as_a_stream():
+    path, heard = download("Xenova/whisper-tiny", "onnx/decoder_model_merged.onnx"), floats(2, 1500, 384)
+    model, oracle = fuseline.load(path, strict=True), session(path)
+    stream, names = model.stream(), [port.name for port in model.inputs if port.name.startswith("past")]
+    past = dict.fromkeys(names, np.zeros((2, 6, 0, 64), np.float32))
+    for step, count in enumerate((4, 1, 1)):
+        feed = {"input_ids": integers(9000, 2, count) + step, "encoder_hidden_states": heard}
+        logits, *present = oracle.run(None, feed | past | {"use_cache_branch": np.array([step > 0])})
+        past |= {name: x for name, x in zip(names, present, strict=False) if x.size}
+        assert_same(stream(**feed)[0], [logits])
+    assert (stream.length, model.stats.compilations) == (6, 2)

@@ -28,7 +28,9 @@ def find_pairs(inputs: Sequence[Port], outputs: Sequence[Port], names: Mapping[s
     takes, gives = ({port.name: place for place, port in enumerate(ports)} for ports in (inputs, outputs))
     if names is None:
         partners = {name: _PRESENT + name.removeprefix(_PAST) for name in takes if name.startswith(_PAST)}
-        partners |= {name: name + _NEXT for name in takes if name + _NEXT in gives}
+        for name in takes:
+            others = name + _NEXT, "present_" + name.removeprefix("past_") if name.startswith("past_") else None
+            partners |= {name: other for other in others if other in gives}
         if gives.keys().isdisjoint(partners.values()):
             raise InputError(
                 "no output has the name of an input's next value, as 'present.X' has for 'past_key_values.X' and "

@@ -30,9 +30,9 @@ _CACHE_FLAG = "use_cache_branch"  # The input by which a merged decoder learns t
 class Stream:
     """A model that keeps its state from call to call. A call takes and gives only what is not state.
 
-    `state` maps an input's name to an output's. By default `past_key_values.X` pairs with `present.X`, and `X` with
-    `X.next`. State starts as zeros, with length 0 on an axis that grows, unless a call passes it by name. A call that
-    fails, or that would grow a state past `max_length`, leaves the state as it was.
+    `state` maps an input's name to an output's. By default `past_key_values.X` pairs with `present.X`, `past_X` with
+    `present_X`, and `X` with `X.next`. State starts as zeros, with length 0 on an axis that grows, unless a call passes
+    it by name. A call that fails, or that would grow a state past `max_length`, leaves the state as it was.
     """
 
     def __init__(self, model: Model, state: Mapping[str, str] | None = None, max_length: int | None = None) -> None:

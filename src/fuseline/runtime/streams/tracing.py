@@ -36,7 +36,9 @@ def stream_tracer(inputs: Sequence[Port], pairs: Sequence[Pair], bounds: Mapping
         shape = [f"state_{axis}" if size is None else size for axis, size in enumerate(port.shape or ())]
         names = {size: f"room_for_{size}" for size in shape if isinstance(size, str)}
         extents.append(replace(port, shape=(*shape, 0)))
-        buffers.append(replace(port, shape=tuple(names.get(str(size), size) for size in shape)))
+        buffers.append(
+            replace(port, name=f"buffer of {port.name}", shape=tuple(names.get(str(size), size) for size in shape))
+        )
         room |= dict.fromkeys(names.values(), dims.LARGEST_SIZE)
     plain = [port for port in inputs if port not in state]
     return Tracer(partial(_trace, lower, pairs), [*plain, *buffers, *extents], {**bounds, **room})
@@ -65,7 +67,7 @@ def _trace(lower: Lower, pairs: Sequence[Pair], tensors: list[Tensor]) -> tuple[
             following.append(extent)
         elif (present.dtype, present.rank) != (past.dtype, past.rank):
             raise OperandError(
-                f"state '{buffer.value.name}' is {past.value.type}, but its next value is {present.value.type}"
+                f"state '{extent.value.name}' is {past.value.type}, but its next value is {present.value.type}"
             )
         elif grow_in_place(present, past, buffer):
             following.append(t.full((*present.shape, 0), 0, present.dtype))
