@@ -44,8 +44,8 @@ ifeq ($(WORKLOADS),)
 	$(ALL)/python benchmarks/symbolic.py
 	$(ALL)/python benchmarks/minilm_files.py
 	$(ALL)/python benchmarks/large_graph.py
-	$(ALL)/python benchmarks/decoder.py fuseline.onnxruntime
-	$(ALL)/python benchmarks/decoder.py fuseline.onnxruntime --repo HuggingFaceTB/SmolLM2-135M-Instruct
+	$(ALL)/python benchmarks/tokens.py int4 fp32 --prompts 32 512 4096
+	$(ALL)/python benchmarks/speech.py
 	$(ALL)/python benchmarks/precision.py
 endif
 

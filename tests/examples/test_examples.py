@@ -7,17 +7,29 @@ import sys
 from pathlib import Path
 
 import pytest
+from support import published
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 # The packages that each needs, and what it must print.
 EXPECTED = {
+    "chat.py": (("onnxruntime_genai", "tokenizers"), r"\AThe capital of France is Paris\.\n.*Rome"),
     "custom_rewrite.py": ((), r"(?s)%y : Float\(4, 8\) = aten::silu\(%h\).*Rewrites: 1\."),
     "detect_voice.py": (("silero_vad",), r"\ASpeech from 0\.[5-7]\d s to 1\.[3-7]\d s\n\Z"),
     "embed_sentences.py": (("huggingface_hub", "tokenizers"), r"rise\?': Let the dough.*\n.*two shapes: 1"),
     "first_model.py": ((), "matches ONNX's reference evaluator"),
     "score_with_ray.py": (("ray",), "Scored 10000 rows"),
     "torchscript_to_onnx.py": (("torch", "onnxruntime"), "matches PyTorch on 40 steps"),
+    "transcribe.py": (("huggingface_hub", "tokenizers"), r"(?i)walked home along the canal"),
 }
+
+
+QUESTIONS = "What is the capital of France?\nAnd of Italy?\n"
+
+
+def arguments_of(name, folder):
+    if name == "chat.py":
+        return [published.smollm2("fp32", folder), "--temperature=0"]
+    return [published.speech(folder / "speech.wav")] if name == "transcribe.py" else []
 
 
 def test_every_example_is_listed():
@@ -30,6 +42,7 @@ def test_an_example(name, tmp_path):
     packages, pattern = EXPECTED[name]
     if missing := [package for package in packages if importlib.util.find_spec(package) is None]:
         pytest.skip(f"needs {', '.join(missing)}")
-    done = subprocess.run([sys.executable, EXAMPLES / name], cwd=tmp_path, capture_output=True, text=True, timeout=600)
+    command = [sys.executable, EXAMPLES / name, *arguments_of(name, tmp_path)]
+    done = subprocess.run(command, cwd=tmp_path, input=QUESTIONS, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     assert re.search(pattern, done.stdout), done.stdout
