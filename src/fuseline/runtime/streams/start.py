@@ -6,55 +6,82 @@ A file declares only the fixed ones. The others are guessed from their names, an
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from fuseline.errors import InputError
+from fuseline.errors import InputError, OperandError, RunError
 from fuseline.formats.source import Port
-from fuseline.runtime.streams.state import Held
+from fuseline.runtime.arguments import as_array
+from fuseline.runtime.streams.state import Held, Pair
+from fuseline.runtime.streams.tracing import WrongSizes
 
 if TYPE_CHECKING:
     from fuseline.ir.dims import Shape
     from fuseline.prims.define import Array
+    from fuseline.runtime.streams.step import Step, Stepper
 
 Sizes: TypeAlias = dict[tuple[int, int], int]  # By a state's number and an axis.
+_MOST_GUESSES = 8
 
 
-class Start:
-    """`ports` are those of the states that the first call does not pass, by their numbers."""
+def first_step(stepper: Stepper, arguments: list[Any], passed: dict[int, Held]) -> Step:
+    """Each state that is not `passed` starts as zeros."""
+    missing = {number: pair for number, pair in enumerate(stepper.pairs) if number not in passed}
+    given = [(port, as_array(x, port)) for port, x in zip(stepper.ports, arguments, strict=True) if not port.containers]
+    given += [(stepper.pairs[number].port, held.array) for number, held in passed.items()]
+    start, failure = _Start(missing, given, stepper.compiled_shapes()), None
+    while True:
+        state = passed | start.zeros()
+        try:
+            results, following = stepper.step(arguments, [state[number] for number in sorted(state)])
+            if not start.after_success(following):
+                return results, following
+        except (OperandError, RunError) as error:
+            # Where a guess only mended an earlier one, the later failure is the one to report.
+            failure = error if failure is None or isinstance(failure, WrongSizes) else failure
+            if not start.after_failure(error.sizes if isinstance(error, WrongSizes) else {}):
+                raise failure from None
+        except InputError:
+            if failure is None:
+                raise
+            raise failure from None
+
+
+class _Start:
+    """`pairs` are the states that the first call does not pass, by their numbers."""
 
     def __init__(
-        self, ports: Mapping[int, Port], given: Sequence[tuple[Port, Array]], compiled: Mapping[int, Shape]
+        self, pairs: Mapping[int, Pair], given: Sequence[tuple[Port, Array]], compiled: Sequence[Shape]
     ) -> None:
-        """`compiled` has the shapes that a version of an earlier stream takes."""
-        self._ports, self._given = ports, [array for _, array in given]
+        self._pairs, self._given = pairs, [array for _, array in given]
         named = {name: size for port, x in given for name, size in zip(port.shape or (), x.shape, strict=False)}
         self.sizes: Sizes = {}
-        for number, port in ports.items():
+        for number, (_, output, port, _) in pairs.items():
+            if output is None:
+                raise InputError(f"the model has no output for '{port.name}', so the first call must pass it")
             if port.shape is None or port.dtype is None:
                 raise InputError(f"the model does not declare the type of '{port.name}'. Pass it in the first call")
             for axis, name in enumerate(port.shape):
                 if not isinstance(name, int):
-                    known = compiled[number][axis] if number in compiled else 0
+                    known = compiled[number][axis] if compiled else 0
                     guess = named[name] if name and name in named else known
                     self.sizes[number, axis] = guess if isinstance(guess, int) else 0
         self._tried = [self.sizes]
 
     def zeros(self) -> dict[int, Held]:
         state = {}
-        for number, port in self._ports.items():
-            shape = [self.sizes.get((number, axis), size) for axis, size in enumerate(port.shape or ())]
-            state[number] = Held.of(np.zeros(shape, port.dtype))  # type: ignore[arg-type]
+        for number, pair in self._pairs.items():
+            shape = [self.sizes.get((number, axis), size) for axis, size in enumerate(pair.port.shape or ())]
+            state[number] = Held.of(np.zeros(shape, pair.port.dtype))  # type: ignore[arg-type]
         return state
 
-    def after_failure(self, remedy: Sizes, lengths: set[tuple[int, int]]) -> bool:
+    def after_failure(self, remedy: Sizes) -> bool:
         """Tells whether there is another guess. Without a `remedy`, an empty axis may be the batch, or a length."""
         if sizes := {place: size for place, size in remedy.items() if place in self.sizes}:
             return self._try(sizes)
-        return self._try(
-            {place: self._batch for place, size in self.sizes.items() if not size and place not in lengths}
-        )
+        empty = (place for place, size in self.sizes.items() if not size)
+        return self._try({(n, axis): self._batch for n, axis in empty if not self._pairs[n].grows_by_name(axis)})
 
     def after_success(self, state: Sequence[Held]) -> bool:
         """Tells whether the call must be made again: an axis that grows did not start empty, or another one did."""
@@ -65,12 +92,9 @@ class Start:
             elif has_content and not size and not state[number].shape[axis]:
                 wrong[number, axis] = self._batch
         if wrong and not self._try(wrong):
-            raise self.unsettled()
+            name = self._pairs[next(iter(wrong))[0]].port.name
+            raise InputError(f"cannot tell what shape '{name}' starts with. Pass the state in the first call")
         return bool(wrong)
-
-    def unsettled(self) -> InputError:
-        name = self._ports[next(iter(self.sizes))[0]].name
-        return InputError(f"cannot tell what shape the state starts with. Pass it, '{name}' and all, in the first call")
 
     @property
     def _batch(self) -> int:
@@ -78,6 +102,6 @@ class Start:
 
     def _try(self, changes: Sizes) -> bool:
         self.sizes = self.sizes | changes
-        is_new = self.sizes not in self._tried and len(self._tried) < 8
+        is_new = self.sizes not in self._tried and len(self._tried) < _MOST_GUESSES
         self._tried.append(self.sizes)
         return is_new

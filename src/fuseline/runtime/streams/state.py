@@ -22,6 +22,14 @@ class Pair(NamedTuple):
 
     input: int
     output: int | None
+    port: Port
+    next_port: Port | None
+
+    def grows_by_name(self, axis: int) -> bool | None:
+        """A file gives an axis that grows different names in the input and the output. None if it lacks either."""
+        shapes = self.port.shape, self.next_port and self.next_port.shape
+        before, after = (shape[axis] if shape and axis < len(shape) else None for shape in shapes)
+        return None if before is None or after is None else before != after
 
 
 def find_pairs(inputs: Sequence[Port], outputs: Sequence[Port], names: Mapping[str, str] | None) -> list[Pair]:
@@ -29,8 +37,10 @@ def find_pairs(inputs: Sequence[Port], outputs: Sequence[Port], names: Mapping[s
     if names is None:
         partners = {name: _PRESENT + name.removeprefix(_PAST) for name in takes if name.startswith(_PAST)}
         for name in takes:
-            others = name + _NEXT, "present_" + name.removeprefix("past_") if name.startswith("past_") else None
-            partners |= {name: other for other in others if other in gives}
+            if name.startswith("past_") and (present := "present_" + name.removeprefix("past_")) in gives:
+                partners[name] = present
+            elif name + _NEXT in gives:
+                partners[name] = name + _NEXT
         if gives.keys().isdisjoint(partners.values()):
             raise InputError(
                 "no output has the name of an input's next value, as 'present.X' has for 'past_key_values.X' and "
@@ -41,9 +51,12 @@ def find_pairs(inputs: Sequence[Port], outputs: Sequence[Port], names: Mapping[s
         raise InputError(f"state must map the names of inputs to those of outputs, but is {names!r}")
     elif unknown := [name for name in names if name not in takes] + [x for x in names.values() if x not in gives]:
         raise InputError(f"state names {unknown[0]!r}, which the model does not have there. {_names(takes, gives)}")
-    pairs = sorted(Pair(takes[name], gives.get(partner)) for name, partner in names.items())
-    if port := next((inputs[pair.input] for pair in pairs if inputs[pair.input].containers), None):
-        raise InputError(f"input '{port.name}' is not a tensor, so it cannot be state")
+    pairs = []
+    for name in sorted(names, key=takes.__getitem__):
+        port, output = inputs[takes[name]], gives.get(names[name])
+        if port.containers:
+            raise InputError(f"input '{name}' is not a tensor, so it cannot be state")
+        pairs.append(Pair(takes[name], output, port, None if output is None else outputs[output]))
     return pairs
 
 
@@ -77,6 +90,9 @@ class Held(NamedTuple):
     def array(self) -> Array:
         corner: Any = (*map(slice, self.shape), ...)
         return np.asarray(self.buffer[corner])
+
+    def axes_shorter_than(self, shape: Sequence[int]) -> list[int]:
+        return [axis for axis, (size, other) in enumerate(zip(self.shape, shape, strict=False)) if size < other]
 
     def cut_to(self, length: int) -> Held:
         shape = [length if axis == self.axis else size for axis, size in enumerate(self.extent.shape)]

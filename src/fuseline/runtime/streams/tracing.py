@@ -29,7 +29,7 @@ class WrongSizes(OperandError):
 
 
 def stream_tracer(inputs: Sequence[Port], pairs: Sequence[Pair], bounds: Mapping[str, int], lower: Lower) -> Tracer:
-    state = [inputs[pair.input] for pair in pairs]
+    state = [pair.port for pair in pairs]
     buffers, extents, room = [], [], dict[str, int]()
     for port in state:
         # Layers whose axes have no names still share their symbols, and so their kernels.

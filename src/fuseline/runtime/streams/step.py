@@ -1,0 +1,138 @@
+"""One step of a stream: from arguments and a state to results and the next state."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fuseline import log
+from fuseline.errors import InputError, UnsupportedError
+from fuseline.runtime.arguments import as_array, check_against
+from fuseline.runtime.compiler import compiling
+from fuseline.runtime.model import Model, inputs_of, output_ports, route_of, session_of
+from fuseline.runtime.streams.state import Held, Pair, find_pairs
+from fuseline.runtime.streams.tracing import stream_tracer
+from fuseline.runtime.tensors import row_major, to_arrays
+
+if TYPE_CHECKING:
+    from fuseline.ir.dims import Shape
+    from fuseline.prims.define import Array
+    from fuseline.runtime.function import Function
+
+CACHE_FLAG = "use_cache_branch"  # The input by which a merged decoder learns that it has a past.
+
+Step = tuple[list[Any], list[Held]]  # The results that are not state, and the next state.
+
+
+class Stepper:
+    """It holds no state itself, so a stream and its copies share one.
+
+    `ports` are the inputs that are not state, and `flag_place` is where a merged decoder's flag stands among them.
+    """
+
+    def __init__(self, model: Model, names: Mapping[str, str] | None, max_length: int | None) -> None:
+        inputs, outputs = inputs_of(model), output_ports(model)
+        self._model, self._max_length, self._output_count = model, max_length, len(outputs)
+        self.pairs = pairs = find_pairs(inputs, outputs, names)
+        state_places = {pair.input for pair in pairs}
+        self.ports = [port for place, port in enumerate(inputs) if place not in state_places]
+        self.flag_place = next((place for place, port in enumerate(self.ports) if port.name == CACHE_FLAG), None)
+        self._function: Function | None = None  # None for a model that cannot work in place, and is called as usual.
+        if all(port.shape is not None and not port.containers for port in inputs):
+            tracer = partial(stream_tracer, inputs, pairs, session_of(model).bounds)
+            self._function = route_of(model, f"stream {[(pair.input, pair.output) for pair in pairs]}", tracer)
+
+    def step(self, arguments: list[Any], state: list[Held]) -> Step:
+        """`state` is still good afterwards: native code writes only past the end of what that holds."""
+        if function := self._function:
+            try:
+                return self._step_in_place(function, arguments, state)
+            except UnsupportedError as error:
+                log.write("partitions", f"the stream cannot work in place: {error}")
+        step = self._step_plainly(arguments, state)
+        self._function = None  # Only now: a call that is refused must not slow down those that are not.
+        return step
+
+    def compiled_shapes(self) -> list[Shape]:
+        """Of each state, as a version of an earlier stream takes it. Empty if there is no such version."""
+        signatures = self._function.signatures() if self._function else []
+        return [shape[:-1] for _, _, shape in signatures[0].inputs[-len(self.pairs) :]] if signatures else []
+
+    def _step_in_place(self, function: Function, arguments: list[Any], state: list[Held]) -> Step:
+        buffers, extents, _ = zip(*state, strict=True)
+        if (results := function.latest(*arguments, *buffers, *extents)) is None:
+            results, state = self._run_with_room(function, arguments, state)
+        results = results if type(results) is tuple else (results,)
+        count, following = len(results) - len(state), []
+        for pair, held, result in zip(self.pairs, state, results[count:], strict=True):
+            if result.ndim == held.buffer.ndim:
+                following.append(self._replaced(pair, held, result))
+            elif held.axis is None:
+                following.append(self._extended(pair, held, result))
+            else:  # No buffer has room past `max_length`, so there is nothing to check.
+                following.append(Held(held.buffer, result, held.axis))
+        return list(results[:count]), following
+
+    def _run_with_room(self, function: Function, arguments: list[Any], state: list[Held]) -> tuple[Any, list[Held]]:
+        """Converts the arguments, compiles, and moves states to larger buffers, as far as each is needed."""
+        arrays = [row_major(as_array(x, port)) for x, port in zip(arguments, self.ports, strict=True)]
+        state = list(state)
+        while True:
+            every = [*arrays, *(held.buffer for held in state), *(held.extent for held in state)]
+            if found := function.run(every):
+                return found[1], state
+            with compiling():
+                version = function.prepare(every)
+            assert version is not None
+            for place, needed in version.key.signature.extents(every).items():
+                number = place - len(arrays)
+                for size, before in zip(needed, state[number].shape, strict=True):
+                    if size > before:
+                        self._check_length(self.pairs[number], size)
+                state[number] = state[number].with_room(needed, self._max_length)
+
+    def _step_plainly(self, arguments: list[Any], state: list[Held]) -> Step:
+        """A module may write to its inputs, so it gets copies of the state."""
+        inputs = list(arguments)
+        for pair, held in zip(self.pairs, state, strict=True):
+            inputs.insert(pair.input, held.array.copy())
+        results = to_arrays(self._model(*inputs))
+        results = results if isinstance(results, tuple) else (results,)
+        if len(results) != self._output_count:
+            raise UnsupportedError("a stream needs a model that gives one result for each of its outputs")
+        following = [
+            held if pair.output is None else self._replaced(pair, held, np.array(results[pair.output]))
+            for pair, held in zip(self.pairs, state, strict=True)
+        ]
+        consumed = {pair.output for pair in self.pairs}
+        return [x for place, x in enumerate(results) if place not in consumed], following
+
+    def _extended(self, pair: Pair, held: Held, extent: Array) -> Held:
+        """A state that has stayed in its buffer, and is not yet known to grow."""
+        if extent.shape == held.extent.shape:
+            return held
+        following = Held(held.buffer, extent, held.axes_shorter_than(extent.shape)[0])
+        self._check_length(pair, following.length)
+        return following
+
+    def _replaced(self, pair: Pair, held: Held, value: Array) -> Held:
+        """A state whose whole next value has been computed."""
+        if value.size == 0 and all(held.shape):  # A merged decoder gives this for a cache that it has not changed.
+            return held
+        if value.shape == held.shape and value.dtype == held.buffer.dtype:
+            return Held(value, held.extent, held.axis)
+        check_against(pair.port, value)
+        longer = held.axes_shorter_than(value.shape)
+        following = Held.of(value, next((axis for axis in longer if pair.grows_by_name(axis) is not False), held.axis))
+        self._check_length(pair, following.length)
+        return following
+
+    def _check_length(self, pair: Pair, length: int) -> None:
+        if self._max_length is not None and length > self._max_length:
+            raise InputError(
+                f"this call would make '{pair.port.name}' {length} long, but the stream's max_length "
+                f"is {self._max_length}. The stream is as it was: truncate it, or reset it"
+            )
