@@ -227,6 +227,20 @@ def test_a_cache_that_is_written_once():
     assert stream([0], [True]).tolist() == [-10]
 
 
+def framer(before, after):
+    """It gives whole frames of four samples, and keeps the rest for the next call."""
+    return parsed(f"""(float[n] x, float[{before}] rest) => (float[?] y, float[{after}] "rest.next") {{
+        zero = Constant<value=int64[1] {{0}}>()  four = Constant<value=int64[1] {{4}}>()
+        all = Concat<axis=0>(rest, x)  count = Shape(all)  spare = Mod(count, four)  used = Sub(count, spare)
+        y = Slice(all, zero, used)  "rest.next" = Slice(all, used, count) }}""")
+
+
+def test_a_state_may_become_empty():
+    stream = framer("before", "after").stream()
+    frames = [stream(x).tolist() for x in ([1, 2, 3, 4, 5], [6, 7, 8], [9, 10, 11, 12])]
+    assert frames == [[1, 2, 3, 4], [5, 6, 7, 8], [9, 10, 11, 12]]
+
+
 def test_state_without_an_output_is_passed_once():
     text = """(float[2] "past_key_values.a", float[2] "past_key_values.b") => (float[2] y, float[2] "present.a") {
         "present.a" = Add("past_key_values.a", "past_key_values.b")  y = Neg("present.a") }"""

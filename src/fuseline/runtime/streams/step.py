@@ -120,8 +120,8 @@ class Stepper:
 
     def _replaced(self, pair: Pair, held: Held, value: Array) -> Held:
         """A state whose whole next value has been computed."""
-        if value.size == 0 and all(held.shape):  # A merged decoder gives this for a cache that it has not changed.
-            return held
+        if value.size == 0 and self.flag_place is not None and all(held.shape):
+            return held  # A merged decoder gives an empty result for a cache that it has not changed.
         if value.shape == held.shape and value.dtype == held.buffer.dtype:
             return Held(value, held.extent, held.axis)
         check_against(pair.port, value)
