@@ -241,6 +241,20 @@ def test_a_state_may_become_empty():
     assert frames == [[1, 2, 3, 4], [5, 6, 7, 8], [9, 10, 11, 12]]
 
 
+@pytest.mark.parametrize("names", [("before", "after"), ("?", "?"), ("n", "after")])
+def test_a_state_that_the_first_call_leaves_empty_is_not_the_batch(names):
+    assert framer(*names).stream()([1, 2, 3, 4]).tolist() == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("names", [("before", "after"), ("n", "n")])
+def test_a_sliding_window_starts_empty(names):
+    text = """(float[n] x, float[{}] seen) => (float[?] y, float[{}] "seen.next")""".format(*names)
+    text += """{ start = Constant<value=int64[1] {-3}>()  end = Constant<value=int64[1] {9999}>()
+        y = Concat<axis=0>(seen, x)  "seen.next" = Slice(y, start, end) }"""
+    stream = parsed(text).stream()
+    assert [stream(x).tolist() for x in ([1, 2, 3, 4], [5], [6])] == [[1, 2, 3, 4], [2, 3, 4, 5], [3, 4, 5, 6]]
+
+
 def test_state_without_an_output_is_passed_once():
     text = """(float[2] "past_key_values.a", float[2] "past_key_values.b") => (float[2] y, float[2] "present.a") {
         "present.a" = Add("past_key_values.a", "past_key_values.b")  y = Neg("present.a") }"""

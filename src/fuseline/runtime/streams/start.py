@@ -35,7 +35,7 @@ def first_step(stepper: Stepper, arguments: list[Any], passed: dict[int, Held]) 
         state = passed | start.zeros()
         try:
             results, following = stepper.step(arguments, [state[number] for number in sorted(state)])
-            if not start.after_success(following):
+            if not start.after_success(results, following):
                 return results, following
         except (OperandError, RunError) as error:
             # Where a guess only mended an earlier one, the later failure is the one to report.
@@ -83,13 +83,18 @@ class _Start:
         empty = (place for place, size in self.sizes.items() if not size)
         return self._try({(n, axis): self._batch for n, axis in empty if not self._pairs[n].grows_by_name(axis)})
 
-    def after_success(self, state: Sequence[Held]) -> bool:
-        """Tells whether the call must be made again: an axis that grows did not start empty, or another one did."""
+    def after_success(self, results: Sequence[Any], state: Sequence[Held]) -> bool:
+        """Tells whether the call must be made again: an axis that varies did not start empty, or the batch did.
+
+        A batch of 0 does not fail against a batch of 1: it broadcasts, and leaves the state and the results empty.
+        """
         has_content, wrong = all(array.size for array in self._given), {}
+        lacks_results = not results or any(getattr(result, "size", 1) == 0 for result in results)
         for (number, axis), size in self.sizes.items():
-            if size and state[number].shape[axis] > size:
+            following, is_declared_fixed = state[number].shape[axis], self._pairs[number].grows_by_name(axis) is False
+            if size and following != size:
                 wrong[number, axis] = 0
-            elif has_content and not size and not state[number].shape[axis]:
+            elif has_content and not size and not following and (lacks_results or is_declared_fixed):
                 wrong[number, axis] = self._batch
         if wrong and not self._try(wrong):
             name = self._pairs[next(iter(wrong))[0]].port.name
