@@ -255,6 +255,23 @@ def test_a_sliding_window_starts_empty(names):
     assert [stream(x).tolist() for x in ([1, 2, 3, 4], [5], [6])] == [[1, 2, 3, 4], [2, 3, 4, 5], [3, 4, 5, 6]]
 
 
+@pytest.mark.parametrize("names", [("?", "?"), ("e", "e_out"), ("e", "e")])
+def test_a_cross_attention_cache_does_not_count_as_text(names):
+    text = """(float[n] x, float[e] heard, float[past] "past_key_values.0.decoder.key",
+        float[{}] "past_key_values.0.encoder.key", bool[1] use_cache_branch)
+        => (float[?] y, float[total] "present.0.decoder.key", float[{}] "present.0.encoder.key")""".format(*names)
+    text += """{ "present.0.decoder.key" = Concat<axis=0>("past_key_values.0.decoder.key", x)
+        y, "present.0.encoder.key" = If(use_cache_branch) <
+            then_branch = a () => (float[?] kept, float[?] none) {
+                kept = Neg("past_key_values.0.encoder.key")  none = Constant<value=float[0] {}>() },
+            else_branch = b () => (float[?] first, float[?] twice) { first = Neg(x)  twice = Add(heard, heard) }> }"""
+    stream, heard = parsed(text).stream(max_length=3), [1, 2, 3, 4]
+    stream([1, 2], heard)
+    assert stream.length == 2
+    stream.truncate(1)
+    assert stream([3], heard).tolist() == [-2, -4, -6, -8]
+
+
 def test_state_without_an_output_is_passed_once():
     text = """(float[2] "past_key_values.a", float[2] "past_key_values.b") => (float[2] y, float[2] "present.a") {
         "present.a" = Add("past_key_values.a", "past_key_values.b")  y = Neg("present.a") }"""

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from fuseline.prims.define import Array
 
 _PAST, _PRESENT, _NEXT = "past_key_values.", "present.", ".next"
+_CROSS_ATTENTION = (".encoder.", "_cross_")  # In the names that optimum and onnxruntime-genai give such a cache.
 _LEAST_ROOM = 256
 
 
@@ -26,7 +27,12 @@ class Pair(NamedTuple):
     next_port: Port | None
 
     def grows_by_name(self, axis: int) -> bool | None:
-        """A file gives an axis that grows different names in the input and the output. None if it lacks either."""
+        """A file gives an axis that grows different names in the input and the output. None if it lacks either.
+
+        A cross-attention cache goes from empty to the encoder's length in the first call, which is not growth.
+        """
+        if any(mark in self.port.name for mark in _CROSS_ATTENTION):
+            return False
         shapes = self.port.shape, self.next_port and self.next_port.shape
         before, after = (shape[axis] if shape and axis < len(shape) else None for shape in shapes)
         return None if before is None or after is None else before != after
