@@ -272,6 +272,28 @@ def test_a_cross_attention_cache_does_not_count_as_text(names):
     assert stream([3], heard).tolist() == [-2, -4, -6, -8]
 
 
+def test_state_that_is_passed_has_a_length_before_it_grows():
+    text = """(float[n] x, float[past] seen) => (float[?] y, float[total] "seen.next") {
+        "seen.next" = Concat<axis=0>(seen, x)  y = Neg("seen.next") }"""
+    stream = parsed(text).stream(max_length=4)
+    for seen in [1, 2], [3, 4, 5]:
+        stream([], seen=seen)
+        assert stream.length == len(seen)
+    with pytest.raises(InputError, match="5 long, but the stream's max_length is 4"):
+        stream([], seen=[1, 2, 3, 4, 5])
+    stream.truncate(1)
+    assert stream([6]).tolist() == [-3, -6]
+
+
+def test_a_cache_that_is_passed_with_room_to_spare_can_be_truncated():
+    stream, oracle = loaded("grouped").stream(), PlainLoop(decoder("grouped"))
+    past = {port.name: np.zeros((1, KEY_HEADS, 64, HEAD), np.float32) for port in oracle.ports}
+    assert_same(stream(*feeds(3, 3), **past), [oracle(*feeds(3, 3))])
+    assert stream.length == 64
+    stream.truncate(3)
+    follow(stream, oracle, 1, 2)
+
+
 def test_state_without_an_output_is_passed_once():
     text = """(float[2] "past_key_values.a", float[2] "past_key_values.b") => (float[2] y, float[2] "present.a") {
         "present.a" = Add("past_key_values.a", "past_key_values.b")  y = Neg("present.a") }"""

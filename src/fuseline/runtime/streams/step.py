@@ -14,7 +14,7 @@ from fuseline.runtime.arguments import as_array, check_against
 from fuseline.runtime.compiler import compiling
 from fuseline.runtime.model import Model, inputs_of, output_ports, route_of, session_of
 from fuseline.runtime.streams.state import Held, Pair, find_pairs
-from fuseline.runtime.streams.tracing import stream_tracer
+from fuseline.runtime.streams.tracing import growing_axes, stream_tracer
 from fuseline.runtime.tensors import row_major, to_arrays
 
 if TYPE_CHECKING:
@@ -60,6 +60,16 @@ class Stepper:
         """Of each state, as a version of an earlier stream takes it. Empty if there is no such version."""
         signatures = self._function.signatures() if self._function else []
         return [shape[:-1] for _, _, shape in signatures[0].inputs[-len(self.pairs) :]] if signatures else []
+
+    def with_known_axes(self, state: list[Held], earlier: list[Held]) -> list[Held]:
+        """A call need not lengthen a state that it passes. The compiled code or the `earlier` state has its axis."""
+        axes = {number: held.axis for number, held in enumerate(earlier)}
+        for signature in self._function.signatures() if self._function else ():
+            axes |= growing_axes(signature, len(state))
+        state = [held._replace(axis=axes.get(n)) if held.axis is None else held for n, held in enumerate(state)]
+        for pair, held in zip(self.pairs, state, strict=True):
+            self._check_length(pair, held.length)
+        return state
 
     def _step_in_place(self, function: Function, arguments: list[Any], state: list[Held]) -> Step:
         buffers, extents, _ = zip(*state, strict=True)

@@ -42,9 +42,10 @@ class Stream:
             arguments = match_arguments(stepper.ports, inputs, named_inputs)
             if self._state:
                 state = [passed.get(n, held) for n, held in enumerate(self._state)] if passed else self._state
-                results, self._state = stepper.step(arguments, state)
+                results, state = stepper.step(arguments, state)
             else:
-                results, self._state = first_step(stepper, arguments, passed)
+                results, state = first_step(stepper, arguments, passed)
+            self._state = stepper.with_known_axes(state, self._state) if passed else state
         results = to_tensors(results) if any(map(is_torch_tensor, arguments)) else results
         return results[0] if len(results) == 1 else tuple(results) or None
 

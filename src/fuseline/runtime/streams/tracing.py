@@ -19,6 +19,7 @@ from fuseline.runtime.streams.state import Pair
 from fuseline.runtime.tracer import Lower, Tracer
 
 if TYPE_CHECKING:
+    from fuseline.runtime.signature import Signature
     from fuseline.trace import Tensor
 
 
@@ -42,6 +43,17 @@ def stream_tracer(inputs: Sequence[Port], pairs: Sequence[Pair], bounds: Mapping
         room |= dict.fromkeys(names.values(), dims.LARGEST_SIZE)
     plain = [port for port in inputs if port not in state]
     return Tracer(partial(_trace, lower, pairs), [*plain, *buffers, *extents], {**bounds, **room})
+
+
+def growing_axes(signature: Signature, count: int) -> dict[int, int]:
+    """For each of the `count` states that a version grows in place, by its number, the axis that it grows along."""
+    axes, first_buffer = {}, len(signature.inputs) - 2 * count
+    for place, following in signature.aliases:
+        _, _, extent = signature.inputs[place + count]
+        changed = [axis for axis, size in enumerate(following) if size != extent[axis]]
+        if len(changed) == 1:
+            axes[place - first_buffer] = changed[0]
+    return axes
 
 
 def _trace(lower: Lower, pairs: Sequence[Pair], tensors: list[Tensor]) -> tuple[list[Tensor], None]:
