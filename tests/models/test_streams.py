@@ -14,7 +14,7 @@ from support.decoders import FORMS, HEAD, KEY_HEADS, WORDS, PlainLoop, decoder, 
 from support.onnx_models import assert_same, floats
 
 import fuseline
-from fuseline.errors import InputError, RunError
+from fuseline.errors import InputError, OperandError, RunError
 
 
 @functools.cache
@@ -292,6 +292,14 @@ def test_a_cache_that_is_passed_with_room_to_spare_can_be_truncated():
     assert stream.length == 64
     stream.truncate(3)
     follow(stream, oracle, 1, 2)
+
+
+def test_another_batch_is_refused_in_the_callers_terms():
+    stream, oracle = loaded("grouped").stream(), PlainLoop(decoder("grouped"))
+    follow(stream, oracle, 3)
+    with pytest.raises(OperandError, match=r"4\), 'past_key_values.0.key' \(1, 2, 3, 16\), .* another batch, reset it"):
+        stream(*feeds(1, 4, batch=2))
+    follow(stream, oracle, 1)
 
 
 def test_state_without_an_output_is_passed_once():

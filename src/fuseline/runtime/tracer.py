@@ -46,9 +46,13 @@ class Tracer:
         try:
             return t.trace_function(function, examples), notes[0]
         except OperandError as error:
-            shapes = ", ".join(f"'{port.name}' {x.shape}" for port, x in zip(self.ports[:8], arrays, strict=False))
+            shapes = ", ".join(f"'{name}' {shape}" for name, shape in self._callers_shapes(arrays)[:8])
             error.args = (f"{error}. The inputs' shapes are {shapes}" if shapes else str(error),)
             raise
+
+    def _callers_shapes(self, arrays: Sequence[Array]) -> list[tuple[str, tuple[int, ...]]]:
+        """The inputs' names and shapes, for a message."""
+        return [(port.name, array.shape) for port, array in zip(self.ports, arrays, strict=True)]
 
     def _examples(self, arrays: Sequence[Array]) -> list[t.Example]:
         sizes_by_name: dict[str, int] = {}

@@ -9,13 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from fuseline.errors import InputError, reporting_memory
+from fuseline.errors import InputError, OperandError, reporting_memory
 from fuseline.runtime.arguments import as_array, check_against, match_arguments
 from fuseline.runtime.model import Model
 from fuseline.runtime.streams.start import first_step
 from fuseline.runtime.streams.state import Held
 from fuseline.runtime.streams.step import CACHE_FLAG, Stepper
 from fuseline.runtime.tensors import is_torch_tensor, row_major, to_tensors
+
+_UNCHANGED = "The stream is as it was. To start on other sizes, such as another batch, reset it"
 
 
 class Stream:
@@ -42,7 +44,10 @@ class Stream:
             arguments = match_arguments(stepper.ports, inputs, named_inputs)
             if self._state:
                 state = [passed.get(n, held) for n, held in enumerate(self._state)] if passed else self._state
-                results, state = stepper.step(arguments, state)
+                try:
+                    results, state = stepper.step(arguments, state)
+                except OperandError as error:
+                    raise OperandError(f"{error}. {_UNCHANGED}") from None
             else:
                 results, state = first_step(stepper, arguments, passed)
             self._state = stepper.with_known_axes(state, self._state) if passed else state

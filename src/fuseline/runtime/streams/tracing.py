@@ -19,6 +19,7 @@ from fuseline.runtime.streams.state import Pair
 from fuseline.runtime.tracer import Lower, Tracer
 
 if TYPE_CHECKING:
+    from fuseline.prims.define import Array
     from fuseline.runtime.signature import Signature
     from fuseline.trace import Tensor
 
@@ -27,6 +28,17 @@ class WrongSizes(OperandError):
     """A call failed, but would have got further with `sizes`: for some axes of some states, by their numbers."""
 
     sizes: dict[tuple[int, int], int]
+
+
+class _StreamTracer(Tracer):
+    def __init__(self, lower: Lower, pairs: Sequence[Pair], ports: Sequence[Port], bounds: Mapping[str, int]) -> None:
+        super().__init__(partial(_trace, lower, pairs), ports, bounds)
+        self._count = len(pairs)
+
+    def _callers_shapes(self, arrays: Sequence[Array]) -> list[tuple[str, tuple[int, ...]]]:
+        """The caller knows of each state, and not of its buffer and its extent."""
+        shapes = super()._callers_shapes(arrays)
+        return shapes[: -2 * self._count] + [(name, extent[:-1]) for name, extent in shapes[-self._count :]]
 
 
 def stream_tracer(inputs: Sequence[Port], pairs: Sequence[Pair], bounds: Mapping[str, int], lower: Lower) -> Tracer:
@@ -42,7 +54,7 @@ def stream_tracer(inputs: Sequence[Port], pairs: Sequence[Pair], bounds: Mapping
         )
         room |= dict.fromkeys(names.values(), dims.LARGEST_SIZE)
     plain = [port for port in inputs if port not in state]
-    return Tracer(partial(_trace, lower, pairs), [*plain, *buffers, *extents], {**bounds, **room})
+    return _StreamTracer(lower, pairs, [*plain, *buffers, *extents], {**bounds, **room})
 
 
 def growing_axes(signature: Signature, count: int) -> dict[int, int]:
