@@ -302,6 +302,13 @@ def test_another_batch_is_refused_in_the_callers_terms():
     follow(stream, oracle, 1)
 
 
+@pytest.mark.parametrize("order", ["seen, x", "x, seen"])
+def test_a_next_value_that_the_input_cannot_take(order):
+    text = f'(float[2] x, float[2] seen) => (float[?] "seen.next") {{ "seen.next" = Concat<axis=0>({order}) }}'
+    with pytest.raises(InputError, match=r"next value of 'seen' is float32\(4,\), but the model takes float32\(2\)"):
+        parsed(text).stream()([1, 2])
+
+
 def test_state_without_an_output_is_passed_once():
     text = """(float[2] "past_key_values.a", float[2] "past_key_values.b") => (float[2] y, float[2] "present.a") {
         "present.a" = Add("past_key_values.a", "past_key_values.b")  y = Neg("present.a") }"""

@@ -110,7 +110,7 @@ class Held(NamedTuple):
             size if wanted <= size else min(max(2 * wanted, _LEAST_ROOM), most or 2**62)
             for size, wanted in zip(self.buffer.shape, needed, strict=True)
         ]
-        return self if tuple(room) == self.buffer.shape else self.moved(tuple(room))
+        return self.moved(tuple(room))
 
     def moved(self, room: tuple[int, ...]) -> Held:
         moved = self._replace(buffer=np.zeros(room, self.buffer.dtype))

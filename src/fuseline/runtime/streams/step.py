@@ -99,10 +99,15 @@ class Stepper:
             assert version is not None
             for place, needed in version.key.signature.extents(every).items():
                 number = place - len(arrays)
-                for size, before in zip(needed, state[number].shape, strict=True):
-                    if size > before:
-                        self._check_length(self.pairs[number], size)
-                state[number] = state[number].with_room(needed, self._max_length)
+                state[number] = self._with_room(self.pairs[number], state[number], needed)
+
+    def _with_room(self, pair: Pair, held: Held, needed: tuple[int, ...]) -> Held:
+        if all(size <= room for size, room in zip(needed, held.buffer.shape, strict=True)):
+            return held
+        _check_next(pair, np.broadcast_to(np.zeros((), held.buffer.dtype), needed))
+        for axis in held.axes_shorter_than(needed):
+            self._check_length(pair, needed[axis])
+        return held.with_room(needed, self._max_length)
 
     def _step_plainly(self, arguments: list[Any], state: list[Held]) -> Step:
         """A module may write to its inputs, so it gets copies of the state."""
@@ -134,7 +139,7 @@ class Stepper:
             return held  # A merged decoder gives an empty result for a cache that it has not changed.
         if value.shape == held.shape and value.dtype == held.buffer.dtype:
             return Held(value, held.extent, held.axis)
-        check_against(pair.port, value)
+        _check_next(pair, value)
         longer = held.axes_shorter_than(value.shape)
         following = Held.of(value, next((axis for axis in longer if pair.grows_by_name(axis) is not False), held.axis))
         self._check_length(pair, following.length)
@@ -146,3 +151,14 @@ class Stepper:
                 f"this call would make '{pair.port.name}' {length} long, but the stream's max_length "
                 f"is {self._max_length}. The stream is as it was: truncate it, or reset it"
             )
+
+
+def _check_next(pair: Pair, value: Array) -> None:
+    try:
+        check_against(pair.port, value)
+    except InputError:
+        declared = ", ".join("?" if size is None else str(size) for size in pair.port.shape or ())
+        raise InputError(
+            f"the next value of '{pair.port.name}' is {value.dtype}{value.shape}, but the model takes "
+            f"{pair.port.dtype}({declared}) there. Is it paired with the right output?"
+        ) from None
