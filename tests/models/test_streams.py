@@ -28,9 +28,9 @@ def follow(stream, oracle, *counts, batch=1, seed=0, tolerance=1e-4):
         assert_same(stream(*arrays), [oracle(*arrays)], tolerance)
 
 
-def parsed(text, strict=True):
+def parsed(text, strict=True, **options):
     model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 18]> graph {text}')
-    return fuseline.load(model.SerializeToString(), strict=strict)
+    return fuseline.load(model.SerializeToString(), strict=strict, **options)
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -182,6 +182,14 @@ def test_bounds_hold():
     follow(stream := model.stream(), PlainLoop(decoder("grouped")), 19, 1)
     with pytest.raises(InputError, match="bound of seq=20"):
         stream(*feeds(1, 21))
+
+
+def test_a_bound_on_the_sequence_does_not_limit_an_unnamed_width():
+    text = """(float[?,?] x, float[?,?] h) => (float[?,?] y, float[?,?] "h.next") {
+        w = Constant<value=float[4,1] {1, 1, 1, 1}>()  a = MatMul(x, w)  b = MatMul(h, w)
+        y = Add(a, b)  "h.next" = Add(x, h) }"""
+    stream = parsed(text, bounds={"batch": 2, "seq": 2}).stream()
+    assert [stream([[1, 1, 1, 1]]).tolist() for _ in range(2)] == [[[4]], [[8]]]
 
 
 @pytest.mark.parametrize("batch", [1, 3])

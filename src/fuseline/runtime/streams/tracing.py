@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from fuseline.errors import OperandError
+from fuseline.errors import InputError, OperandError
 from fuseline.formats.source import Port
 from fuseline.ir import dims
 from fuseline.ir.dims import Application, Dim, Expr, Symbol
@@ -35,6 +35,14 @@ class _StreamTracer(Tracer):
         super().__init__(partial(_trace, lower, pairs), ports, bounds)
         self._count = len(pairs)
 
+    def check_bounds(self, arrays: Sequence[Array]) -> None:
+        """A wrong guess at a state's sizes comes first: until it is mended, no size can be shown to be fixed."""
+        try:
+            super().check_bounds(arrays)
+        except InputError:
+            self.trace(arrays)[0].clear()
+            raise
+
     def _callers_shapes(self, arrays: Sequence[Array]) -> list[tuple[str, tuple[int, ...]]]:
         """The caller knows of each state, and not of its buffer and its extent."""
         shapes = super()._callers_shapes(arrays)
@@ -52,7 +60,8 @@ def stream_tracer(inputs: Sequence[Port], pairs: Sequence[Pair], bounds: Mapping
         buffers.append(
             replace(port, name=f"buffer of {port.name}", shape=tuple(names.get(str(size), size) for size in shape))
         )
-        room |= dict.fromkeys(names.values(), dims.LARGEST_SIZE)
+        unnamed = [size for size in names if size not in (port.shape or ())]  # It may be a width, and no sequence.
+        room |= dict.fromkeys([*names.values(), *unnamed], dims.LARGEST_SIZE)
     plain = [port for port in inputs if port not in state]
     return _StreamTracer(lower, pairs, [*plain, *buffers, *extents], {**bounds, **room})
 
