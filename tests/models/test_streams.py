@@ -317,6 +317,59 @@ def test_a_next_value_that_the_input_cannot_take(order):
         parsed(text).stream()([1, 2])
 
 
+def scattering(operator, reads="cache.next"):
+    """It writes to a fixed cache, and then reads the rows in `pick`, which may fail."""
+    write = {
+        "TensorScatter": '"cache.next" = TensorScatter(cache, x, start)',
+        "ScatterND": """one = Constant<value=int64[1] {1}>()  at = Unsqueeze(start, one)
+            zero = Constant<value=int64[1,1] {0}>()  index = Concat<axis=1>(zero, at)  row = Squeeze(x, one)
+            "cache.next" = ScatterND<reduction="add">(cache, index, row)""",
+    }[operator]
+    text = f"""(float[b,n,8] x, int64[b] start, int64[p] pick, float[b,4096,8] cache)
+        => (float[b,p,8] y, float[b,4096,8] "cache.next") {{ {write}  y = Gather<axis=1>("{reads}", pick) }}"""
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 24]> graph {text}')
+    return fuseline.load(model.SerializeToString(), strict=True)
+
+
+@pytest.mark.parametrize("operator", ["TensorScatter", "ScatterND"])
+@pytest.mark.parametrize("reads", ["cache.next", "cache"])
+def test_a_fixed_cache_survives_failures_and_branches(operator, reads):
+    model, random = scattering(operator, reads), np.random.default_rng(0)
+    passed, every = floats(1, 4096, 8), np.arange(6)
+    branches = [(model.stream(), np.zeros_like(passed))]
+    for turn in range(150):
+        stream, cache = branches[place := random.integers(len(branches))]
+        x, start, action = floats(1, 1, 8, seed=turn), random.integers(6, size=1), random.integers(8)
+        named = {"cache": passed} if action == 0 else {}
+        if turn == 0 or random.integers(3) == 0:
+            with pytest.raises(RunError, match="out of range"):
+                stream(x, start, [5000], **named)
+        elif action == 1:
+            branches.append((stream.copy(), cache))
+        else:
+            y, cache = model(x, start, every, named.get("cache", cache))
+            np.testing.assert_array_equal(stream(x, start, every if turn % 2 else list(range(6)), **named), y)
+            branches[place] = stream, cache
+    np.testing.assert_array_equal(passed, floats(1, 4096, 8))
+    assert model.stats.compilations == 2
+
+
+@pytest.mark.parametrize(("operator", "batch"), [("TensorScatter", 1), ("TensorScatter", 3), ("ScatterND", 1)])
+def test_a_step_copies_no_fixed_cache(operator, batch):
+    model, x = scattering(operator), floats(batch, 1, 8)
+    stream = model.stream()
+    stream(x, [0] * batch, [0])
+    tracemalloc.start()
+    try:
+        for position in range(1, 5):
+            assert_same(stream(x, [position] * batch, [position]), [x])
+        assert tracemalloc.get_traced_memory()[1] < 4096 * 8
+    finally:
+        tracemalloc.stop()
+    assert model.stats.arena_bytes < 4096 * 8
+    assert stream.length == 0
+
+
 def test_state_without_an_output_is_passed_once():
     text = """(float[2] "past_key_values.a", float[2] "past_key_values.b") => (float[2] y, float[2] "present.a") {
         "present.a" = Add("past_key_values.a", "past_key_values.b")  y = Neg("present.a") }"""

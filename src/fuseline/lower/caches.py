@@ -1,4 +1,4 @@
-"""Finds where a trace builds a longer cache from a shorter one, and has it write to the cache's own memory instead."""
+"""Finds where a trace builds a cache's next value from its last, and has it write to the cache's own memory instead."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from fuseline import trace as t
 from fuseline.ir import dims
 from fuseline.ir.dims import Shape, Symbol
 from fuseline.ir.graph import Node
-from fuseline.ir.types import BFLOAT16, FLOAT16, FLOAT32
+from fuseline.ir.types import BFLOAT16, FLOAT16, FLOAT32, INT64
 from fuseline.ops.composites.attention import write_cache
 from fuseline.prims import indices
 from fuseline.prims.define import replace_axes
@@ -59,6 +59,24 @@ def grow_in_place(present: Tensor, past: Tensor, buffer: Tensor) -> bool:
             node.output.replace_uses(t.assume_shape(grown, node.output.shape).value)
     t.write_back(buffer, updated, present.shape)
     return True
+
+
+def patch_in_place(present: Tensor, past: Tensor, buffer: Tensor, least_bytes: int) -> Tensor | None:
+    """If `present` is a large `past` with a scatter into it, has `buffer` hold it, and gives the positions written.
+
+    Those are a row of indices for each leading axis. The write-back asks for no room, which tells it from a growth.
+    """
+    node = _as_stored(present, past).value.node
+    if node is None or node.kind != "fsl::scatter" or node.attrs["axis"] != 0:
+        return None
+    base, _, *picks = map(Tensor, node.inputs)
+    if not is_unchanged(base, past) or not t.holds(dims.at_most(least_bytes, past.size * past.dtype.itemsize)):
+        return None
+    if not all(map(t.holds, map(dims.equal, buffer.shape, past.shape))):
+        return None
+    t.write_back(buffer, present, (0,) * buffer.rank)
+    shape = t.broadcast_shapes(*(pick.shape for pick in picks))
+    return t.stack([t.reshape(t.broadcast_to(t.cast(pick, INT64), shape), [dims.product(shape)]) for pick in picks])
 
 
 def _written(cache: Tensor, growth: _Growth, length: dims.Dim) -> Tensor:

@@ -70,6 +70,26 @@ def _names(takes: Mapping[str, int], gives: Mapping[str, int]) -> str:
     return f"The model takes {', '.join(map(repr, takes))} and gives {', '.join(map(repr, gives))}"
 
 
+class Backup:
+    """A second copy of a state that native code patches in place, from which a failed call is undone.
+
+    The copy lags by the `positions` that the last call wrote. `is_needed` is set once a call starts from this state,
+    since the buffer then holds another. A call that succeeds goes on with a new `Backup` of the same array.
+    """
+
+    def __init__(self, array: Array, positions: Array | None = None) -> None:
+        self.array, self._positions, self.is_needed = array, positions, False
+
+    def settle(self, buffer: Array) -> None:
+        """Leaves this state in both the buffer and the copy."""
+        if self.is_needed:
+            np.copyto(buffer, self.array)
+        elif self._positions is not None:
+            written = tuple(self._positions)
+            self.array[written] = buffer[written]
+        self._positions, self.is_needed = None, False
+
+
 class Held(NamedTuple):
     """A state, in a corner of a `buffer` that may have room to spare. Its length changes along `axis`, if any.
 
@@ -79,6 +99,7 @@ class Held(NamedTuple):
     buffer: Array
     extent: Array
     axis: int | None = None
+    backup: Backup | None = None
 
     @classmethod
     def of(cls, array: Array, axis: int | None = None) -> Held:
@@ -94,11 +115,17 @@ class Held(NamedTuple):
 
     @property
     def array(self) -> Array:
+        if self.backup:
+            self.backup.settle(self.buffer)
         corner: Any = (*map(slice, self.shape), ...)
         return np.asarray(self.buffer[corner])
 
     def axes_shorter_than(self, shape: Sequence[int]) -> list[int]:
         return [axis for axis, (size, other) in enumerate(zip(self.shape, shape, strict=False)) if size < other]
+
+    def backed_up(self) -> Held:
+        """The first backup is the present buffer itself, so that this `Held`, which knows of none, stays as it is."""
+        return self if self.backup else self._replace(buffer=self.buffer.copy(), backup=Backup(self.buffer))
 
     def cut_to(self, length: int) -> Held:
         shape = [length if axis == self.axis else size for axis, size in enumerate(self.extent.shape)]
@@ -113,6 +140,6 @@ class Held(NamedTuple):
         return self.moved(tuple(room))
 
     def moved(self, room: tuple[int, ...]) -> Held:
-        moved = self._replace(buffer=np.zeros(room, self.buffer.dtype))
+        moved = self._replace(buffer=np.zeros(room, self.buffer.dtype), backup=None)
         moved.array[...] = self.array
         return moved

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -13,18 +13,41 @@ from fuseline.errors import InputError, UnsupportedError
 from fuseline.runtime.arguments import as_array, check_against
 from fuseline.runtime.compiler import compiling
 from fuseline.runtime.model import Model, inputs_of, output_ports, route_of, session_of
-from fuseline.runtime.streams.state import Held, Pair, find_pairs
-from fuseline.runtime.streams.tracing import growing_axes, stream_tracer
+from fuseline.runtime.streams.state import Backup, Held, Pair, find_pairs
+from fuseline.runtime.streams.tracing import growing_axes, patched_states, stream_tracer
 from fuseline.runtime.tensors import row_major, to_arrays
 
 if TYPE_CHECKING:
     from fuseline.ir.dims import Shape
     from fuseline.prims.define import Array
-    from fuseline.runtime.function import Function
+    from fuseline.runtime.function import Function, Version
 
 CACHE_FLAG = "use_cache_branch"  # The input by which a merged decoder learns that it has a past.
 
 Step = tuple[list[Any], list[Held]]  # The results that are not state, and the next state.
+_Ran = tuple[tuple[Any, ...], list[Held]]  # What native code gave, and the state that it was given.
+
+
+class _Entry(NamedTuple):
+    """A version, and the numbers of the states that it patches in place."""
+
+    version: Version
+    patched: frozenset[int]
+
+    def run(self, arguments: list[Any], state: list[Held]) -> _Ran | None:
+        """None, with nothing written, if the version does not take the call."""
+        if self.patched:
+            state = [held.backed_up() if number in self.patched else held for number, held in enumerate(state)]
+        buffers, extents, _, backups = zip(*state, strict=True)
+        for number, backup in enumerate(backups) if any(backups) else ():
+            if backup:
+                backup.settle(buffers[number])
+                backup.is_needed = number in self.patched
+        if (results := self.version.entry(*arguments, *buffers, *extents)) is not None:
+            return results if type(results) is tuple else (results,), state
+        for backup in filter(None, backups):
+            backup.is_needed = False
+        return None
 
 
 class Stepper:
@@ -40,13 +63,14 @@ class Stepper:
         state_places = {pair.input for pair in pairs}
         self.ports = [port for place, port in enumerate(inputs) if place not in state_places]
         self.flag_place = next((place for place, port in enumerate(self.ports) if port.name == CACHE_FLAG), None)
+        self._entry: _Entry | None = None  # The one used last.
         self._function: Function | None = None  # None for a model that cannot work in place, and is called as usual.
         if all(port.shape is not None and not port.containers for port in inputs):
             tracer = partial(stream_tracer, inputs, pairs, session_of(model).bounds)
             self._function = route_of(model, f"stream {[(pair.input, pair.output) for pair in pairs]}", tracer)
 
     def step(self, arguments: list[Any], state: list[Held]) -> Step:
-        """`state` is still good afterwards: native code writes only past the end of what that holds."""
+        """`state` is still good afterwards: native code writes only past its end, or where it has a backup."""
         if function := self._function:
             try:
                 return self._step_in_place(function, arguments, state)
@@ -72,13 +96,17 @@ class Stepper:
         return state
 
     def _step_in_place(self, function: Function, arguments: list[Any], state: list[Held]) -> Step:
-        buffers, extents, _ = zip(*state, strict=True)
-        if (results := function.latest(*arguments, *buffers, *extents)) is None:
-            results, state = self._run_with_room(function, arguments, state)
-        results = results if type(results) is tuple else (results,)
+        entry = self._entry
+        if entry is None or (ran := entry.run(arguments, state)) is None:
+            entry, ran = self._find_and_run(function, arguments, state)
+            self._entry = entry
+        results, state = ran
         count, following = len(results) - len(state), []
-        for pair, held, result in zip(self.pairs, state, results[count:], strict=True):
-            if result.ndim == held.buffer.ndim:
+        for number, (pair, held, result) in enumerate(zip(self.pairs, state, results[count:], strict=True)):
+            if number in entry.patched:
+                assert held.backup is not None
+                following.append(Held(held.buffer, held.extent, held.axis, Backup(held.backup.array, result)))
+            elif result.ndim == held.buffer.ndim:
                 following.append(self._replaced(pair, held, result))
             elif held.axis is None:
                 following.append(self._extended(pair, held, result))
@@ -86,18 +114,22 @@ class Stepper:
                 following.append(Held(held.buffer, result, held.axis))
         return list(results[:count]), following
 
-    def _run_with_room(self, function: Function, arguments: list[Any], state: list[Held]) -> tuple[Any, list[Held]]:
+    def _find_and_run(self, function: Function, arguments: list[Any], state: list[Held]) -> tuple[_Entry, _Ran]:
         """Converts the arguments, compiles, and moves states to larger buffers, as far as each is needed."""
         arrays = [row_major(as_array(x, port)) for x, port in zip(arguments, self.ports, strict=True)]
+        if (entry := self._entry) and (ran := entry.run(arrays, state)):
+            return entry, ran
         state = list(state)
         while True:
+            for version in function.versions:
+                entry = _Entry(version, patched_states(version.key.signature, len(state)))
+                if ran := entry.run(arrays, state):
+                    return entry, ran
             every = [*arrays, *(held.buffer for held in state), *(held.extent for held in state)]
-            if found := function.run(every):
-                return found[1], state
             with compiling():
-                version = function.prepare(every)
-            assert version is not None
-            for place, needed in version.key.signature.extents(every).items():
+                fitting = function.prepare(every)
+            assert fitting is not None
+            for place, needed in fitting.key.signature.extents(every).items():
                 number = place - len(arrays)
                 state[number] = self._with_room(self.pairs[number], state[number], needed)
 
@@ -128,7 +160,7 @@ class Stepper:
     def _extended(self, pair: Pair, held: Held, extent: Array) -> Held:
         """A state that has stayed in its buffer, and is not yet known to grow."""
         if extent.shape == held.extent.shape:
-            return held
+            return Held(held.buffer, extent) if held.backup else held
         following = Held(held.buffer, extent, held.axes_shorter_than(extent.shape)[0])
         self._check_length(pair, following.length)
         return following

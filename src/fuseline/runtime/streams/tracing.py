@@ -1,6 +1,7 @@
 """A stream's native call. It takes the plain inputs, then each state's buffer, then each state's extent.
 
-It gives the plain outputs, and then for each state either its next value or, if that is in its buffer, its next extent.
+It gives the plain outputs, and then one result for each state: its next extent if it is unchanged or has grown in its
+buffer, the positions that were written if it was patched in its buffer, and otherwise its next value.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING
 from fuseline.errors import InputError, OperandError
 from fuseline.formats.source import Port
 from fuseline.ir import dims
-from fuseline.ir.dims import Application, Dim, Expr, Symbol
+from fuseline.ir.dims import Application, Dim, Expr, Shape, Symbol
 from fuseline.ir.types import BOOL
 from fuseline.runtime.streams.state import Pair
 from fuseline.runtime.tracer import Lower, Tracer
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     from fuseline.prims.define import Array
     from fuseline.runtime.signature import Signature
     from fuseline.trace import Tensor
+
+_LEAST_PATCHED_BYTES = 1 << 16  # Below this, copying a state costs about as little as keeping its backup.
 
 
 class WrongSizes(OperandError):
@@ -72,14 +75,24 @@ def growing_axes(signature: Signature, count: int) -> dict[int, int]:
     for place, following in signature.aliases:
         _, _, extent = signature.inputs[place + count]
         changed = [axis for axis, size in enumerate(following) if size != extent[axis]]
-        if len(changed) == 1:
+        if len(changed) == 1 and not _is_patch(following):
             axes[place - first_buffer] = changed[0]
     return axes
 
 
+def patched_states(signature: Signature, count: int) -> frozenset[int]:
+    """The numbers of those of the `count` states whose own elements a version overwrites."""
+    first_buffer = len(signature.inputs) - 2 * count
+    return frozenset(place - first_buffer for place, room in signature.aliases if _is_patch(room))
+
+
+def _is_patch(room: Shape) -> bool:
+    return all(size == 0 for size in room)
+
+
 def _trace(lower: Lower, pairs: Sequence[Pair], tensors: list[Tensor]) -> tuple[list[Tensor], None]:
     from fuseline import trace as t
-    from fuseline.lower.caches import corner, grow_in_place, is_unchanged
+    from fuseline.lower.caches import corner, grow_in_place, is_unchanged, patch_in_place
 
     count = len(pairs)
     buffers, extents = tensors[-2 * count : -count], tensors[-count:]
@@ -102,8 +115,10 @@ def _trace(lower: Lower, pairs: Sequence[Pair], tensors: list[Tensor]) -> tuple[
             raise OperandError(
                 f"state '{extent.value.name}' is {past.value.type}, but its next value is {present.value.type}"
             )
-        elif grow_in_place(present, past, buffer):
+        elif not _is_patch(present.shape) and grow_in_place(present, past, buffer):
             following.append(t.full((*present.shape, 0), 0, present.dtype))
+        elif (positions := patch_in_place(present, past, buffer, _LEAST_PATCHED_BYTES)) is not None:
+            following.append(positions)
         else:
             following.append(present)
     consumed = {pair.output for pair in pairs}
