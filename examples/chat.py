@@ -67,4 +67,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except fuseline.FuselineError as error:  # A folder with no model, say, or a conversation past `max_length`.
+        sys.exit(f"\nerror: {error}")

@@ -20,11 +20,17 @@ LONGEST = 448  # The decoder has no more positions.
 
 def read_wav(path: str) -> np.ndarray:
     """As one channel, at Whisper's rate."""
-    with wave.open(path) as file:
-        if file.getsampwidth() != 2 or not file.getnframes():
-            raise SystemExit(f"{path} must hold 16-bit samples")
-        samples = np.frombuffer(file.readframes(file.getnframes()), "<i2").reshape(-1, file.getnchannels()).mean(1)
-        count = round(len(samples) * RATE / file.getframerate())
+    try:
+        with wave.open(path) as file:
+            channels, width, rate, frames, *_ = file.getparams()
+            data = file.readframes(frames)
+    except (OSError, EOFError, wave.Error) as error:
+        raise SystemExit(f"cannot read {path} as a WAV file: {str(error) or 'it is too short'}") from None
+    frames = len(data) // (channels * width)  # A recording that was cut off has fewer than its header says.
+    if width != 2 or not frames or not rate:
+        raise SystemExit(f"{path} must hold 16-bit samples")
+    samples = np.frombuffer(data, "<i2", frames * channels).reshape(frames, channels).mean(1)
+    count = max(round(frames * RATE / rate), 1)
     return np.fft.irfft(np.fft.rfft(samples / 2**15, norm="forward"), count, norm="forward")
 
 

@@ -2,8 +2,10 @@
 
 import importlib.util
 import re
+import runpy
 import subprocess
 import sys
+import wave
 from pathlib import Path
 
 import pytest
@@ -46,3 +48,19 @@ def test_an_example(name, tmp_path):
     done = subprocess.run(command, cwd=tmp_path, input=QUESTIONS, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     assert re.search(pattern, done.stdout), done.stdout
+
+
+def test_the_transcriber_reads_awkward_files(tmp_path):
+    pytest.importorskip("huggingface_hub"), pytest.importorskip("tokenizers")
+    read_wav, path = runpy.run_path(str(EXAMPLES / "transcribe.py"))["read_wav"], tmp_path / "speech.wav"
+    with wave.open(str(path), "wb") as file:
+        file.setparams((2, 2, 48000, 0, "NONE", ""))
+        file.writeframes(bytes(400))
+    whole = path.read_bytes()
+    for length, samples in (44 + 4, 1), (44 + 122, 10):
+        path.write_bytes(whole[:length])
+        assert len(read_wav(str(path))) == samples
+    for content in b"", b"This is no recording.":
+        path.write_bytes(content)
+        with pytest.raises(SystemExit, match=r"cannot read .* as a WAV file: \w"):
+            read_wav(str(path))
