@@ -11,7 +11,7 @@ import onnx
 import pytest
 import torch
 from support.decoders import FORMS, HEAD, KEY_HEADS, WORDS, PlainLoop, decoder, feeds
-from support.onnx_models import assert_same, floats
+from support.onnx_models import assert_same, floats, session
 
 import fuseline
 from fuseline.errors import InputError, OperandError, RunError
@@ -368,6 +368,23 @@ def test_a_step_copies_no_fixed_cache(operator, batch):
         tracemalloc.stop()
     assert model.stats.arena_bytes < 4096 * 8
     assert stream.length == 0
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("float", "float32"), ("float16", "float16")])
+def test_attention_over_a_fixed_cache(name, dtype):
+    new, cache = f"{name}[b,2,n,16]", f"{name}[b,2,4096,16]"
+    model = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["": 24]> graph
+        ({new} q, {new} k, {new} v, int64[b] start, int64[b] end, {cache} past_k, {cache} past_v)
+        => ({new} y, {cache} present_k, {cache} present_v) {{
+        present_k = TensorScatter(past_k, k, start)  present_v = TensorScatter(past_v, v, start)
+        y = Attention(q, present_k, present_v, , , , end) }}""")
+    ours, oracle = fuseline.load(model.SerializeToString(), strict=True), session(model)
+    stream, past = ours.stream(), [np.zeros((2, 2, 4096, 16), dtype)] * 2
+    for start, end in (0, 1), (1, 6), (6, 7):
+        arrays = [*floats(3, 2, 2, end - start, 16, seed=end).astype(dtype), np.full(2, start), np.full(2, end)]
+        wanted, *past = oracle.run(None, {x.name: y for x, y in zip(oracle.get_inputs(), arrays + past, strict=True)})
+        assert_same(stream(*arrays), [wanted], 5e-3)
+    assert ours.stats.arena_bytes < past[0].nbytes / 4
 
 
 def test_state_without_an_output_is_passed_once():

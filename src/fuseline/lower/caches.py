@@ -69,12 +69,17 @@ def patch_in_place(present: Tensor, past: Tensor, buffer: Tensor, least_bytes: i
     node = _as_stored(present, past).value.node
     if node is None or node.kind != "fsl::scatter" or node.attrs["axis"] != 0:
         return None
-    base, _, *picks = map(Tensor, node.inputs)
+    base, updates, *picks = map(Tensor, node.inputs)
+    if base.dtype != past.dtype and node.attrs["combine"] != "replace":  # It would be rounded twice.
+        return None
     if not is_unchanged(base, past) or not t.holds(dims.at_most(least_bytes, past.size * past.dtype.itemsize)):
         return None
     if not all(map(t.holds, map(dims.equal, buffer.shape, past.shape))):
         return None
-    t.write_back(buffer, present, (0,) * buffer.rank)
+    with t.current().at(node.next, node.origin):  # Again, in the dtype that is stored.
+        updated = t.scatter(past, picks, t.cast(updates, past.dtype), combine=node.attrs["combine"])
+        node.output.replace_uses(t.assume_shape(t.cast(updated, base.dtype), base.shape).value)
+    t.write_back(buffer, updated, (0,) * buffer.rank)
     shape = t.broadcast_shapes(*(pick.shape for pick in picks))
     return t.stack([t.reshape(t.broadcast_to(t.cast(pick, INT64), shape), [dims.product(shape)]) for pick in picks])
 
