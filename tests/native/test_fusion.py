@@ -88,7 +88,7 @@ def test_a_product_of_each_row_leaves_a_loop_that_visits_them_all(trips, hoisted
 def test_an_update_is_in_place_unless_the_old_value_is_needed(base_is_read_later):
     def function(x, row):
         base = t.exp(x)
-        updated = t.update_slice(base, row, [1, 0])
+        updated = t.update_slice(base, row, [1, 0], [1, 1])
         return [t.scan(updated - base if base_is_read_later else updated, "add", 0)]
 
     native.check(function, arrays := [normal(4, 9), normal(1, 9)])

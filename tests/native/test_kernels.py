@@ -59,7 +59,7 @@ def test_threads_divide_the_columns_only_of_large_weights(target, monkeypatch, r
     weight, x, products, emit = normal(depth, columns), normal(rows, depth), [], _Contraction.emit
     monkeypatch.setattr(_Contraction, "emit", lambda self: products.append(self) or emit(self))
     native.assert_close(run(lambda x: [x @ t.constant(weight)], [x], target)(x), x @ weight)
-    assert [product.strip_panels < product.panels for product in products] == [by_columns]
+    assert [product.blocks._strip_panels < product.panels for product in products] == [by_columns]
 
 
 @pytest.mark.parametrize("narrow", [np.float32, ml_dtypes.bfloat16])

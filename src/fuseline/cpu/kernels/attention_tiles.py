@@ -20,13 +20,13 @@ from fuseline.cpu.kernels.products import row_or_zeros
 from fuseline.cpu.kernels.tile import Operands, RowSplit, Tile, add_to_totals, choose_tile, multiply
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim, likely
-from fuseline.ir.types import BOOL, FLOAT32, FLOAT64, INT32, INT64
+from fuseline.ir.types import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 from fuseline.prims import indices
 from fuseline.prims.indices import Index
 
 _BLOCK_TILES = 16
 _CHUNK_SHARE_OF_L2 = 0.5
-_LONG_SUM_STEP = 1024  # Terms of a long product of a query and a key that a tile adds in float32.
+_LONG_SUM_STEP = 1024  # The most terms of a long sum that a tile adds in float32.
 
 
 class ManyQueries:
@@ -43,15 +43,17 @@ class ManyQueries:
         self.key_panels = dims.ceil_divide(keys, scoring.width)
         self.value_panels = dims.ceil_divide(features, mixing.width)
         fitting = int(frame.target.l2_bytes * _CHUNK_SHARE_OF_L2) // (FLOAT32.itemsize * likely(depth + features))
-        self.chunk = int(min(max(fitting // scoring.width, 4), dims.interval(self.key_panels)[1])) * scoring.width
+        panels = max(min(fitting, _LONG_SUM_STEP) // scoring.width, 4)
+        self.chunk = int(min(panels, dims.interval(self.key_panels)[1])) * scoring.width
         self.chunks = dims.maximum(dims.ceil_divide(keys, self.chunk), 1)
         self.kept_tiles = 1 if self.chunks == 1 else _BLOCK_TILES  # Those whose sums are under way at one time.
+        self.kept_dtype = FLOAT32 if self.chunks == 1 else FLOAT64  # Of their sums and total weights.
 
         self.packed_head = frame.thread_word()
         self.scores, self.weights = (frame.scratch(rows * self.chunk, FLOAT32) for _ in range(2))
         self.added = frame.scratch(rows * mixing.width, FLOAT32)
-        self.sums = frame.scratch(self.kept_tiles * self.value_panels * rows * mixing.width, FLOAT32)
-        self.peaks, self.totals = (frame.scratch(self.kept_tiles * rows, FLOAT32) for _ in range(2))
+        self.sums = frame.scratch(self.kept_tiles * self.value_panels * rows * mixing.width, self.kept_dtype)
+        self.peaks, self.totals = (frame.scratch(self.kept_tiles * rows, x) for x in (FLOAT32, self.kept_dtype))
         self.factors = frame.scratch(rows, FLOAT32)  # By which a row's sums shrink, and at last are normalised.
         self.query_table, self.weight_table = frame.scratch(rows, INT64), frame.scratch(rows, INT64)
         self.packed_keys = frame.scratch(is_chosen * self.key_panels * scoring.width * depth, FLOAT32)
@@ -167,14 +169,13 @@ class ManyQueries:
             assert site.block is not None
             return self._slot(self.weights, row * self.chunk + site.block * tile.lanes)
 
-        def earlier(table: Register, row: Dim, at_first: float) -> Register:
+        def earlier(kept: Register, dtype: DType, at_first: float) -> Register:
             if is_later == 0:
-                return code.constant(at_first, FLOAT32)
-            kept = memory.load(self._slot(table, self.kept * self.rows + row), FLOAT32)
-            return code.select(frame.sizes.condition(is_later), kept, at_first)
+                return code.constant(at_first, dtype)
+            return code.select(frame.sizes.condition(is_later), memory.load(kept, dtype), at_first)
 
         with frame.loop(self.height) as row:
-            index, before = self._row(row), earlier(self.peaks, row, -inf)
+            index, before = self._row(row), earlier(self._peak(row), FLOAT32, -inf)
             peak, (first, end) = code.variable(code.spread(before, FLOAT32, tile.lanes)), attention.visible(index)
 
             def within_chunk(key: Register) -> Register:
@@ -194,11 +195,11 @@ class ManyQueries:
 
             frame.vectors(count, tile.lanes, bias)
             highest = arithmetic.fold_lanes("max", peak.get())
-            memory.store(self._slot(self.peaks, self.kept * self.rows + row), highest)
+            memory.store(self._peak(row), highest)
             if is_later != 0:
                 memory.store(self._slot(self.factors, row), weight(before, highest))
         with frame.loop(self.height) as row:
-            highest = memory.load(self._slot(self.peaks, self.kept * self.rows + row), FLOAT32)
+            highest = memory.load(self._peak(row), FLOAT32)
             total = code.variable(0, FLOAT32, tile.lanes)
 
             def exponentiate(column: Dim, site: VectorSite) -> None:
@@ -207,37 +208,47 @@ class ManyQueries:
                 total.set(total.get() + weights)
 
             frame.vectors(dims.ceil_divide(count, tile.lanes) * tile.lanes, tile.lanes, exponentiate)
-            summed = arithmetic.fold_lanes("add", total.get())
+            summed = code.convert(arithmetic.fold_lanes("add", total.get()), self.kept_dtype)
             if is_later != 0:
-                summed += earlier(self.totals, row, 0) * memory.load(self._slot(self.factors, row), FLOAT32)
-            memory.store(self._slot(self.totals, self.kept * self.rows + row), summed)
+                summed += earlier(self._total(row), self.kept_dtype, 0) * self._factor(row)
+            memory.store(self._total(row), summed)
 
-    def _sums(self, panel: Dim) -> Register:
-        return self._slot(self.sums, (self.kept * self.value_panels + panel) * self.rows * self.mixing.width)
+    def _peak(self, row: Dim) -> Register:
+        return self._slot(self.peaks, self.kept * self.rows + row)
+
+    def _total(self, row: Dim) -> Register:
+        return self.frame.sizes.address(self.totals, self.kept * self.rows + row, self.kept_dtype)
+
+    def _factor(self, row: Dim) -> Register:
+        return self.frame.code.convert(memory.load(self._slot(self.factors, row), FLOAT32), self.kept_dtype)
+
+    def _sums(self, panel: Dim, place: Dim = 0) -> Register:
+        start = (self.kept * self.value_panels + panel) * self.rows * self.mixing.width
+        return self.frame.sizes.address(self.sums, start + place, self.kept_dtype)
 
     def _mix(self, first_key: Dim, count: Dim, is_later: Dim) -> None:
-        """A chunk is summed apart from those before it, so that a long sum keeps its digits."""
         frame, code, tile = self.frame, self.frame.code, self.mixing
         with frame.loop(self.value_panels) as panel:
-            sums = self._sums(panel)
-            into = sums if is_later == 0 else code.select(frame.sizes.condition(is_later), self.added, sums)
+            into = self._sums(panel) if self.chunks == 1 else self.added
             self._multiply(tile, self.weight_table, 0, count, self._value_panel(panel, first_key), into)
-            if is_later != 0:
-                with frame.when(is_later), frame.loop(self.height) as row:
-                    factor, place = memory.load(self._slot(self.factors, row), FLOAT32), row * tile.width
-                    old, new = (memory.load(self._slot(x, place), FLOAT32, tile.width) for x in (sums, self.added))
-                    memory.store(self._slot(sums, place), code.fma(old, factor, new))
+            for condition in () if self.chunks == 1 else (1 - is_later, is_later):
+                with frame.when(condition), frame.loop(self.height) as row:
+                    kept, added = self._sums(panel, row * tile.width), self._slot(self.added, row * tile.width)
+                    sums = code.convert(memory.load(added, FLOAT32, tile.width), FLOAT64)
+                    if condition is is_later:
+                        sums = code.fma(memory.load(kept, FLOAT64, tile.width), self._factor(row), sums)
+                    memory.store(kept, sums)
 
     def _finish(self) -> None:
         frame, attention, tile = self.frame, self.attention, self.mixing
         with frame.loop(self.height) as row:
-            total = memory.load(self._slot(self.totals, self.kept * self.rows + row), FLOAT32)
+            total = frame.code.convert(memory.load(self._total(row), self.kept_dtype), FLOAT32)
             memory.store(self._slot(self.factors, row), attention.reciprocal(total))
         with frame.loop(self.value_panels) as panel:
 
             def finish(row: Dim, place: Dim, column: Dim, site: VectorSite) -> None:
-                sums = memory.load(self._slot(self._sums(panel), row * tile.width + place), FLOAT32, tile.lanes)
-                result = sums * memory.load(self._slot(self.factors, row), FLOAT32)
+                sums = memory.load(self._sums(panel, row * tile.width + place), self.kept_dtype, tile.lanes)
+                result = frame.code.convert(sums, FLOAT32) * memory.load(self._slot(self.factors, row), FLOAT32)
                 attention.finish(self._row(row), column, site, result)
 
             epilogue.over_panel(frame, tile, panel, attention.features, self.height, finish)
