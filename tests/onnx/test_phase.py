@@ -77,12 +77,24 @@ def kokoro(name):
 
 @pytest.mark.slow
 def test_kokoro_is_as_loud_as_on_onnxruntime():
-    path = kokoro("model")
-    call = np.random.default_rng(0).integers(1, 150, (1, 12)), np.zeros((1, 256), np.float32), np.float32([1])
-    ours, (theirs,) = fuseline.load(path, strict=True)(*call), run_oracle(session(path), call)
-    # The signs of onnxruntime's rounding errors reach the sound, so only its level can be compared.
-    assert ours.shape == theirs.shape
-    assert 1 / 1.5 < ours.std() / theirs.std() < 1.5
+    """The signs of onnxruntime's rounding errors in the real bins reach the sound, whose level then changes threefold
+    with its graph optimisations. So it gets the sign that PyTorch's phase implies, and only the level is compared.
+    """
+    model = onnx.load(path := kokoro("model"))
+    place, stft = next((place, each) for place, each in enumerate(model.graph.node) if each.op_type == "STFT")
+    is_error = np.zeros((11, 2), bool)
+    is_error[[0, -1], 1] = True
+    model.graph.initializer.extend(
+        map(onnx.numpy_helper.from_array, (is_error, np.float32(1e-30)), ("is_error", "tiny"))
+    )
+    model.graph.node.insert(place + 1, node("Where", ["is_error", "tiny", "noisy"], stft.output[:]))
+    stft.output[0] = "noisy"
+    loaded, oracle = fuseline.load(path, strict=True), session(model)
+    for seed in range(3):
+        call = np.random.default_rng(seed).integers(1, 150, (1, 12)), np.zeros((1, 256), np.float32), np.float32([1])
+        ours, (theirs,) = loaded(*call), run_oracle(oracle, call)
+        assert ours.shape == theirs.shape
+        assert 1 / 1.5 < ours.std() / theirs.std() < 1.5
 
 
 @pytest.mark.slow
