@@ -3,6 +3,7 @@ import math
 import re
 
 import numpy as np
+import onnx
 import pytest
 
 from fuseline.cli.support.outputs import difference
@@ -90,3 +91,15 @@ def test_the_profile_names_each_kernel_s_source_operators(command):
     table = command(f"{BENCH} --profile").out.partition("source operators\n")[2].splitlines()
     assert table and all("onnx::" in row for row in table)
     assert sum(float(re.search(r"([\d.]+)%", row)[1]) for row in table) == pytest.approx(100, abs=0.5)
+
+
+@pytest.mark.parametrize(("option", "percentages"), [("", 2), ("--precision int8", 1)])
+def test_only_a_product_of_floats_has_a_share_of_the_peak(option, percentages, command):
+    model = onnx.parser.parse_model(
+        '<ir_version: 10, opset_import: ["": 21]> g (float[64,256] x) => (float[64,256] y) { y = MatMul(x, w) }'
+    )
+    weight = np.random.default_rng(0).normal(size=(256, 256)).astype(FLOAT32)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weight, "w"))
+    onnx.save(model, "product.onnx")
+    table = command(f"bench product.onnx --seconds 0.01 --profile {option}").out.partition("source operators\n")[2]
+    assert max(row.count("%") for row in table.splitlines()) == percentages

@@ -33,6 +33,7 @@ class KernelTime:
     shape: tuple[int, ...]
     seconds: float
     flops: float  # Of the matrix products and convolutions that it runs; 0 for other kernels.
+    in_bytes: bool  # Those multiply integers, so the peak for floats is no measure of them.
 
 
 def profile(tracer: Tracer, session: Session, arrays: Sequence[Array], seconds: float) -> list[KernelTime]:
@@ -58,7 +59,8 @@ def profile(tracer: Tracer, session: Session, arrays: Sequence[Array], seconds: 
 def _describe(group: Node, seconds: float, runs: float) -> KernelTime:
     assert group.subgraph is not None
     shape, flops = tuple(map(dims.traced_value, group.output.shape)), runs * sum(map(_flops, group.subgraph.nodes))
-    return KernelTime(ir.group_name(group), sources_of(group.subgraph), shape, seconds, flops)
+    in_bytes = any(node.kind.startswith("fsl::byte_") or node.attrs.get("in_bytes") for node in group.subgraph.nodes)
+    return KernelTime(ir.group_name(group), sources_of(group.subgraph), shape, seconds, flops, in_bytes)
 
 
 def sources_of(body: Graph) -> tuple[str, ...]:

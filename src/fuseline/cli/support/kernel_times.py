@@ -29,13 +29,14 @@ def report(args: argparse.Namespace, inputs: Mapping[str, Any], precision: str |
         peak = CpuProbes(session.target).peak_flops(session.threads)
     alike = defaultdict(list)
     for kernel in (kernel for part in parts for kernel in part):
-        alike[kernel.sources, kernel.shape, kernel.flops].append(kernel.seconds)
+        alike[kernel.sources, kernel.shape, kernel.flops, kernel.in_bytes].append(kernel.seconds)
     total = sum(map(sum, alike.values()))
     print(f"\npeak    {peak / 1e9:.0f} GFLOP/s")
     print(f"{'time':>10} {'share':>6} {'count':>6} {'GFLOP/s':>8} {'of peak':>8}  {'result':22} source operators")
-    for (sources, shape, flops), times in sorted(alike.items(), key=lambda row: -sum(row[1])):
+    for (sources, shape, flops, in_bytes), times in sorted(alike.items(), key=lambda row: -sum(row[1])):
         seconds = sum(times)
-        speed = f"{flops * len(times) / seconds / 1e9:8.1f} {flops * len(times) / seconds / peak:8.0%}" if flops else ""
+        speed = f"{flops * len(times) / seconds / 1e9:8.1f}" if flops else ""
+        speed += f" {flops * len(times) / seconds / peak:8.0%}" if flops and not in_bytes else ""
         share, result = seconds / total if total else 0, "x".join(map(str, shape)) or "scalar"
         print(
             f"{format_duration(seconds):>10} {share:6.1%} {len(times):6} {speed:17}  {result:22} {', '.join(sources)}"
