@@ -13,7 +13,7 @@ from onnx import TensorProto, helper, numpy_helper
 from fuseline import formats
 from fuseline.inspect.shapes import infer_bounds
 from fuseline.ir import dims
-from fuseline.passes.bounds_limits import largest_in
+from fuseline.ir.largest import largest_in
 
 BOUNDS = {"batch": 4, "seq": 9}
 SIZES = list(itertools.product(range(1, 5), range(1, 10)))

@@ -3,6 +3,7 @@
 import importlib.util
 import re
 import runpy
+import shutil
 import subprocess
 import sys
 import wave
@@ -19,6 +20,8 @@ EXPECTED = {
     "detect_voice.py": (("silero_vad",), r"\ASpeech from 0\.[5-7]\d s to 1\.[3-7]\d s\n\Z"),
     "embed_sentences.py": (("huggingface_hub", "tokenizers"), r"rise\?': Let the dough.*\n.*two shapes: 1"),
     "first_model.py": ((), "matches ONNX's reference evaluator"),
+    "hand_to_a_back_end.py": (("torch", "onnxruntime"), r"\ABuilding \w+ for \[\(16, 48\)\]\nIt matches .*calls=3"),
+    "own_convolution.py": (("torch", "transformers"), r"Replaced 5 convolutions .*\nIt matches .*calls=5"),
     "score_with_ray.py": (("ray",), "Scored 10000 rows"),
     "torchscript_to_onnx.py": (("torch", "onnxruntime"), "matches PyTorch on 40 steps"),
     "transcribe.py": (("huggingface_hub", "tokenizers"), r"(?i)walked home along the canal"),
@@ -44,6 +47,8 @@ def test_an_example(name, tmp_path):
     packages, pattern = EXPECTED[name]
     if missing := [package for package in packages if importlib.util.find_spec(package) is None]:
         pytest.skip(f"needs {', '.join(missing)}")
+    if (EXAMPLES / name).with_suffix(".c").exists() and not shutil.which("cc"):
+        pytest.skip("needs a C compiler")
     command = [sys.executable, EXAMPLES / name, *arguments_of(name, tmp_path)]
     done = subprocess.run(command, cwd=tmp_path, input=QUESTIONS, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr

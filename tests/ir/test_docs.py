@@ -6,7 +6,8 @@ from fuseline import ir
 DOCS = Path(__file__).parents[2] / "docs"
 
 
-def test_the_toolkit_examples_run():
+def test_the_toolkit_examples_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     examples = re.findall(r"```python\n(.*?)```", (DOCS / "graph-toolkit.md").read_text(encoding="utf-8"), re.DOTALL)
     assert examples
     exec("\n".join(examples), {})

@@ -73,7 +73,9 @@ def _seconds(text: str) -> float:
 def run(args: argparse.Namespace) -> None:
     threads, start = args.threads or system.usable_cores(), time.perf_counter()
     with progress("reading"):
-        model = fuseline.load(args.model, threads=threads, strict=args.strict, precision=args.precision)
+        model = fuseline.load(
+            args.model, threads, None, args.strict, precision=args.precision, operators=args.operators
+        )
         loading = time.perf_counter() - start
     for engine in args.against:
         peers.require_usable(engine, args.model)
@@ -129,7 +131,9 @@ def run(args: argparse.Namespace) -> None:
 def _in_float(args: argparse.Namespace, inputs: Mapping[str, Any], threads: int) -> tuple[_Engine, list[Array]]:
     """The model at its own precision, and its results. `load` would keep the precision of a saved file."""
     start = time.perf_counter()
-    model = model_of(runner_for(read_source(args.model), Session(threads, strict=args.strict)))
+    model = model_of(
+        runner_for(read_source(args.model), Session(threads, strict=args.strict, operators=args.operators))
+    )
     results = outputs.name_outputs(trial.try_call(model, inputs, args.inputs), outputs_of(model))
     timer = functools.partial(time_calls, trial.bind_call(model, inputs))
     return _Engine("float", timer, time.perf_counter() - start), list(results.values())

@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     settings = args.threads, options.bounds_of(args) or None, args.strict
     with progress("reading") as stage:
-        model = fuseline.load(args.model, *settings, precision=args.precision)
+        model = fuseline.load(args.model, *settings, precision=args.precision, operators=args.operators)
         stage("compiling")
         if (inputs := trial.trial_inputs(model, args)) is not None:
             for _ in range(2):  # A module that keeps state may take another path once it has some.
@@ -45,11 +45,12 @@ def run(args: argparse.Namespace) -> None:
         stage("writing")
         source = source_of(model)
         if isinstance(source, ModuleSource):  # The calls above must leave no mark on its state.
-            source = source_of(fuseline.load(args.model, *settings))
+            source = source_of(fuseline.load(args.model, *settings, operators=args.operators))
         with files.writing(args.output) as stream:
             write(model, stream, source)
     versions = session_of(model).code.everything()
     code = f"code for {session_of(model).target.level}" if versions else f"no code, since {trial.NO_SHAPES}"
+    code = "no code, since it calls custom operators" if inputs is not None and not versions else code
     print(f"wrote {args.output}: {args.output.stat().st_size / 1e6:.1f} MB, with {code}")
 
 

@@ -22,6 +22,7 @@ from fuseline.cli.report import page
 from fuseline.cli.report.findings import Findings, describe_port
 from fuseline.cli.support import options, outputs, trial
 from fuseline.cli.support.progress import progress
+from fuseline.cli.support.timing import format_duration
 from fuseline.inspect.inspection import Inspection, inspect
 from fuseline.lower.evaluator import unknown_operators
 from fuseline.prims.define import Array
@@ -45,7 +46,9 @@ def run(args: argparse.Namespace) -> None:
         saved = SavedFile.open(args.model)
         source = saved.source() if saved else formats.read(args.model)
         precision = args.precision or (saved.precision if saved else None)
-        session = Session(args.threads, options.bounds_of(args), args.strict, precision)
+        session = Session(args.threads, options.bounds_of(args), args.strict, precision, operators=args.operators)
+        if saved:
+            saved.require_operators(session)
         model = model_of(runner_for(source, session))  # Not through the disk cache: the call must compile.
         stage("compiling and timing" if args.output else "compiling")
         inputs = trial.trial_inputs(model, args)
@@ -53,7 +56,8 @@ def run(args: argparse.Namespace) -> None:
     reasons = [str(warning.message) for warning in warned or ()]
     fallbacks = [next((text for text in reasons if kind in text), kind) for kind in model.stats.fallback_ops]
     if inputs is None:
-        fallbacks = [f"{kind} is not supported" for kind in unknown_operators(source.graph.walk())]
+        fallbacks = [f"{kind} is not supported" for kind in unknown_operators(source.graph.walk(), session.operators)]
+    tallies = model.stats.custom_ops
     findings = Findings(
         Path(args.model).name,
         f"{session.target.level} on {session.threads} thread{'s' * (session.threads > 1)}",
@@ -62,6 +66,7 @@ def run(args: argparse.Namespace) -> None:
         fallbacks,
         parts,
         f"not compiled, since {trial.NO_SHAPES}" if inputs is None else "",
+        [f"{name}: {format_duration(x.seconds / x.calls)} for each call" for name, x in tallies.items() if x.calls],
     )
     print("\n".join(findings.summary()))
     if args.output:

@@ -1,10 +1,13 @@
-"""Apply rewrite rules and passes to a model's graph, and print it as IR text.
+"""Apply rewrite rules and passes to a model's graph, and print it as IR text or save the model.
+
+With --shape the graph is first profiled for such inputs, so that every tensor has its type.
 
 The pass 'guards' takes any graph. The compiler's own passes take primitives, so the graph is lowered to those before
 the first of them, or where you name 'lower'.
 
 example:
   fuseline opt model.pt --rewrite conv_to_conv2d.rule.ir --passes guards
+  fuseline opt model.pt --shape x=1x3x224x224 --rewrite my_conv.rule.ir -o rewritten.fsl
   fuseline opt model.onnx --passes cse,simplify,fuse
 """
 
@@ -12,9 +15,10 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
-from fuseline.cli.support import options
+from fuseline.cli.support import options, rewriting
 from fuseline.cli.support.progress import progress
 from fuseline.cli.support.samples import make_inputs
 from fuseline.errors import FormatError, FuselineError
@@ -51,30 +55,47 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="passes to run after the rules, in this order, such as 'guards'",
     )
-    options.add_shape(parser, help="an input's shape to lower for, where the model leaves it open")
+    options.add_shape(parser, help="an input's shape to profile or lower for")
+    parser.add_argument("-o", "--output", metavar="OUT.fsl", type=Path, help="save the model here, with its weights")
 
 
 def run(args: argparse.Namespace) -> None:
-    with progress("optimising"):
-        text = str(_optimised(args))
-    print(text, end="")
-
-
-def _optimised(args: argparse.Namespace) -> Graph:
     names = [name.strip() for names in args.passes for name in names.split(",") if name.strip()]
     passes = [(name, _find_pass(name)) for name in names]
     rules = [rule for path in args.rewrite for rule in _read_rules(path)]
-    source = read_source(args.model)
+    lowers = any(name != _GUARDS for name in names)
+    if args.output and lowers:
+        raise FuselineError("a saved model holds source operators, so -o takes no pass but 'guards'")
+    with progress("optimising"):
+        source = read_source(args.model)
+        verify(source.graph, types=False)
+        profiles = args.shape and not _is_primitive(source.graph) and (rules or not lowers)
+        if profiles or args.output:
+            model = rewriting.Rewriting(source, rules, [apply for _, apply in passes if not lowers])
+            graph = model.for_shapes(args.shape) if profiles else model.for_any_call()
+            source = replace(source, graph=graph)
+        else:
+            for rule in rules:
+                rewrite(source.graph, rule)
+        if args.output:
+            report = model.save(args.output)
+        else:
+            report = str(source.graph if profiles and not lowers else _optimised(source, passes, args.shape))
+    print(report, end="")
+
+
+def _is_primitive(graph: Graph) -> bool:
+    return all(node.kind.startswith(PRIMITIVE) for node in graph.walk())
+
+
+def _optimised(source: Source, passes: list[tuple[str, Callable[[Graph], object]]], shapes: list[str]) -> Graph:
     graph = source.graph
-    verify(graph, types=False)
-    for rule in rules:
-        rewrite(graph, rule)
     for name, apply in passes:
         if name != _GUARDS:
             if elided := next(filter(is_elided, graph.walk()), None):
                 raise FormatError(f"the pass '{name}' needs the value of {elided.output}, which the text leaves out")
-            if not all(node.kind.startswith(PRIMITIVE) for node in graph.walk()):
-                graph = _lower(source, args.shape)
+            if not _is_primitive(graph):
+                graph = _lower(source, shapes)
             verify(graph)
         apply(graph)
     return graph

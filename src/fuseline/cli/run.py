@@ -26,7 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     with progress("compiling and running"):
-        model = fuseline.load(args.model, threads=args.threads, strict=args.strict, precision=args.precision)
+        model = fuseline.load(
+            args.model, args.threads, None, args.strict, precision=args.precision, operators=args.operators
+        )
         results = outputs.name_outputs(model(**read_inputs(args.inputs, inputs_of(model))), outputs_of(model))
     if args.output:
         outputs.save(args.output, results)

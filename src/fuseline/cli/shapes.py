@@ -22,7 +22,8 @@ from fuseline.inspect.shapes import Report, infer_bounds
 from fuseline.ir import registry
 from fuseline.ir.dims import LARGEST_SIZE
 from fuseline.ir.graph import Graph
-from fuseline.passes.bounds import STOP_LIST, Bound
+from fuseline.ir.largest import STOP_LIST
+from fuseline.passes.bounds import Bound
 from fuseline.runtime.loading import read_source
 
 

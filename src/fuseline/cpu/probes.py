@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import time
 
 import numpy as np
@@ -13,11 +14,21 @@ from fuseline.codegen.frame import LINE
 from fuseline.codegen.registers import POINTER
 from fuseline.cpu.launch.pool import shared_pool
 from fuseline.ir.types import FLOAT32, INT64
-from fuseline.target import Target
+from fuseline.target import Target, host_target
 
 _CHAINS = 12  # Enough independent sums to keep every multiply-add unit busy.
 _ROUNDS = 2_000_000
 _TRIALS = 100  # Long enough for a virtual machine to have all its cores at some point.
+
+
+@functools.cache
+def tick_seconds() -> float:
+    """How long a tick of the cycle counter is."""
+    probes = CpuProbes(host_target())
+    probes.ticks()
+    start, first = time.perf_counter(), probes.ticks()
+    time.sleep(0.01)
+    return (time.perf_counter() - start) / max(probes.ticks() - first, 1)
 
 
 class CpuProbes:

@@ -37,21 +37,30 @@ _NOT_MODELS = {
 }
 
 
-def read(model: ModelFile) -> Source:
-    """The model in a file, or in its bytes."""
-    if not isinstance(model, (str, os.PathLike, bytes, bytearray, memoryview)):
-        raise FormatError(f"a model is given as a path or as bytes, not as {type(model).__name__}")
-    path = Path(model) if isinstance(model, (str, os.PathLike)) else None
-    label = "the model" if path is None else f"'{path}'"
-    try:
-        with io.BytesIO(model) if path is None else path.open("rb") as file:  # type: ignore[arg-type]
-            source = _read_file(file, path, label)
-    except OSError as error:
-        raise FormatError(f"cannot read {label}: {error.strerror or error}") from None
+def read(model: ModelFile | ir.Graph) -> Source:
+    """The model in a file, in its bytes, or in a graph."""
+    if isinstance(model, ir.Graph):
+        from fuseline.formats.graphs import read_graph
+
+        source = read_graph(model)
+    elif isinstance(model, (str, os.PathLike, bytes, bytearray, memoryview)):
+        source = _read_stored(model)
+    else:
+        raise FormatError(f"a model is given as a path, as bytes or as an ir.Graph, not as {type(model).__name__}")
     from fuseline.formats.onnx.functions import define_operators
 
     define_operators(source.graph)
     return source
+
+
+def _read_stored(model: ModelFile) -> Source:
+    path = Path(model) if isinstance(model, (str, os.PathLike)) else None
+    label = "the model" if path is None else f"'{path}'"
+    try:
+        with io.BytesIO(model) if path is None else path.open("rb") as file:  # type: ignore[arg-type]
+            return _read_file(file, path, label)
+    except OSError as error:
+        raise FormatError(f"cannot read {label}: {error.strerror or error}") from None
 
 
 def _read_file(file: BinaryIO, path: Path | None, label: str) -> Source:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from fuseline.errors import FormatError
@@ -28,17 +28,19 @@ class ModuleSource(Source):
 
     @classmethod
     def of(cls, root: ScriptObject, **fields: Item) -> ModuleSource:
-        bare = Source.from_graph(inline(root, "forward") if "forward" in root.script_class.methods else Graph())
+        forward = root.script_class.methods.get("forward")
+        bare = Source.from_graph(inline(root, forward) if forward else Graph())
         return cls(bare.graph, bare.inputs, bare.outputs, root=root, **fields)
 
 
-def inline(owner: ScriptObject, method: str) -> Graph:
+def inline(
+    owner: ScriptObject, method: ScriptFunction, folds: Callable[[ScriptObject, str], bool] = lambda owner, name: True
+) -> Graph:
     """A method as one graph, in which the module's attributes are constants that hold their present values.
 
-    An attribute that the method assigns is still read from its object.
+    An attribute that the method assigns, or that `folds` refuses, is still read from its object.
     """
-    graph = Graph()
-    callee = owner.script_class.methods[method].graph
+    graph, callee = Graph(), method.graph
     if _inlined_size(callee, [owner], 0, {}) > MOST_NODES:
         raise FormatError(f"it has more than the limit of {MOST_NODES:,} nodes, once its calls are inlined")
     inputs = [graph.add_input(value.type, value.name) for value in callee.inputs[1:]]
@@ -47,9 +49,9 @@ def inline(owner: ScriptObject, method: str) -> Graph:
     assigned = {node.attrs["name"] for node in graph.walk() if node.kind == "prim::SetAttr"}
     for node in graph.walk():
         if node.kind == "prim::GetAttr" and node.attrs["name"] not in assigned:
-            holder = _static_value(node.inputs[0], {})
-            if isinstance(holder, ScriptObject) and node.attrs["name"] in holder.attributes:
-                value = holder.attributes[node.attrs["name"]]
+            holder, name = _static_value(node.inputs[0], {}), node.attrs["name"]
+            if isinstance(holder, ScriptObject) and name in holder.attributes and folds(holder, name):
+                value = holder.attributes[name]
                 node.kind, node.attrs = CONSTANT, {} if value is None else {"value": value}
                 node.output.type = type_of_constant(value) or node.output.type
                 node.set_inputs(())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from fuseline.ir.dims import Expr
 from fuseline.ir.graph import Graph, Value
@@ -42,6 +43,9 @@ class Source:
 
     `defaults` are further inputs that a caller may give. In `graph` each is a constant of the same name, so that it
     folds and packs like any weight.
+
+    `profiles` are the graphs that a user's passes made of it, and that run in its place. Each is an object and its
+    method, or None twice, followed by the fields of a `Profile`.
     """
 
     graph: Graph
@@ -50,6 +54,7 @@ class Source:
     defaults: tuple[Port, ...] = ()
     metadata: Mapping[str, str] = field(default_factory=dict)
     external_files: tuple[str, ...] = ()  # What was read besides the model's own file, relative to its folder.
+    profiles: tuple[tuple[Any, ...], ...] = ()
 
     @classmethod
     def from_graph(cls, graph: Graph) -> Source:

@@ -13,6 +13,7 @@ from fuseline.ir.graph import Block, Graph, Node, Value
 from fuseline.passes.buffers import MemoryPlan
 from fuseline.passes.memory import plan_memory
 from fuseline.passes.pipeline import run_passes
+from fuseline.prims.control import CALL
 from fuseline.prims.define import Array
 from fuseline.runtime.session import Session
 from fuseline.runtime.tracer import Tracer
@@ -115,6 +116,11 @@ class _StepCollector:
         for node in block.nodes:
             if node.subgraph is not None:
                 self._add(_kernel(node, node.subgraph, depth), node.inputs, node.outputs)
+            elif node.kind == CALL:
+                name, result = node.attrs["name"], ", ".join(map(_type, node.outputs))
+                self._add(
+                    Step("kernel", name, result, (name,), node.origin.scope, depth=depth), node.inputs, node.outputs
+                )
             elif node.blocks:
                 step = Step("control", node.kind.removeprefix("fsl::"), "", (node.origin.operator,), depth=depth)
                 self._add(step, node.inputs, [*node.outputs, *(x for body in node.blocks for x in body.inputs)])

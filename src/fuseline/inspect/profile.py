@@ -57,7 +57,9 @@ def profile(tracer: Tracer, session: Session, arrays: Sequence[Array], seconds: 
 
 
 def _describe(group: Node, seconds: float, runs: float) -> KernelTime:
-    assert group.subgraph is not None
+    if group.subgraph is None:  # A custom operator.
+        shape = tuple(dims.traced_value(size) for value in group.outputs[:1] for size in value.shape)
+        return KernelTime(group.attrs["name"], (group.attrs["name"],), shape, seconds, 0, False)
     shape, flops = tuple(map(dims.traced_value, group.output.shape)), runs * sum(map(_flops, group.subgraph.nodes))
     in_bytes = any(node.kind.startswith("fsl::byte_") or node.attrs.get("in_bytes") for node in group.subgraph.nodes)
     return KernelTime(ir.group_name(group), sources_of(group.subgraph), shape, seconds, flops, in_bytes)

@@ -11,10 +11,11 @@ from fuseline.errors import FuselineError
 from fuseline.formats.source import Port, Source
 from fuseline.ir.dims import Dim, Symbol
 from fuseline.ir.graph import Graph, Node, Value
+from fuseline.ir.largest import STOP_LIST
 from fuseline.ir.printer import value_names
 from fuseline.ir.types import BOOLEAN, FLOAT, INT, NATIVE_DTYPES, DType, TensorType
 from fuseline.passes import bounds_deduction as deduction
-from fuseline.passes.bounds import STOP_LIST, Bound, Inference, Problem, stopped
+from fuseline.passes.bounds import Bound, Inference, Problem, stopped
 from fuseline.runtime.session import BOUNDED_AXES
 from fuseline.target import host_target
 

@@ -21,6 +21,7 @@ from fuseline.formats.fx.live import Converter
 from fuseline.formats.program import ModuleSource
 from fuseline.formats.source import Source
 from fuseline.integrations.saving import LiveCapture, as_source, guard_of, input_ports
+from fuseline.ir.graph import Graph
 from fuseline.ir.types import TensorType
 from fuseline.ops.script.autocast import apply_region
 from fuseline.prims.define import Array
@@ -110,7 +111,13 @@ class CaptureRunner(Runner):
         return chosen.result_structure.unflatten([results] if count == 1 else results or ())
 
     def source(self) -> Source:
-        return as_source(self._root, self._function, self._made, self)
+        return self._module.with_profiles(as_source(self._root, self._function, self._made, self), self._root)
+
+    def profiled(
+        self, inputs: tuple[Any, ...], named_inputs: dict[str, Any], rewritten: bool
+    ) -> tuple[Graph, list[Any]]:
+        chosen, arrays, _ = self._prepare(inputs, named_inputs)
+        return chosen.method.profiled(tuple(arrays), {}, rewritten)
 
     def trace(self, examples: Any, dynamic: Any) -> Any:
         from fuseline.integrations.export import trace_captured
@@ -194,7 +201,7 @@ class CaptureRunner(Runner):
         function = converter.builder.finish(results)
         if autocast := surrounding_autocast():  # torch.export records only the regions that begin inside the function.
             apply_region(function.graph.nodes, autocast)
-        self._module.host.fallback.check(function.graph)
+        self._module.check(function.graph)
         name = f"capture{len(self._root.script_class.methods)}"
         self._root.script_class.methods[name] = function
         placeholders = exported.graph.find_nodes(op="placeholder")

@@ -16,7 +16,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from fuseline.formats.fx.builder import FxBuilder
 from fuseline.formats.fx.conditions import Conditions
 from fuseline.formats.program import ModuleSource
-from fuseline.formats.source import Port, Source
+from fuseline.formats.source import Port
 from fuseline.ir.objects import Item, ScriptFunction, ScriptObject, like
 from fuseline.ir.types import INT, ListType, TensorType
 from fuseline.runtime.runner import Runner
@@ -60,7 +60,7 @@ def guard_of(traced: Sequence[Any], examples: Sequence[torch.Tensor]) -> tuple[s
 
 def as_source(
     root: ScriptObject, function: Callable[..., Any], captured: Sequence[LiveCapture], runner: Runner
-) -> Source:
+) -> ModuleSource:
     methods, captures = dict(root.script_class.methods), []
     for capture in captured:
         arguments = by_name(positional_parameters(function), *_plain(capture.structure.unflatten(capture.leaves)))

@@ -7,6 +7,7 @@ from fuseline.ir.graph import Block, Graph, Node, Value
 
 if _typing.TYPE_CHECKING:
     from fuseline.ir.alias import AliasAnalysis
+    from fuseline.ir.largest import largest_shape
     from fuseline.ir.parser import parse
     from fuseline.ir.partitioner import partition
     from fuseline.ir.patterns import Match, op
@@ -16,7 +17,7 @@ if _typing.TYPE_CHECKING:
 else:
     # Imported when first used, since a model that starts from stored code needs none of them.
     _MODULES = {"AliasAnalysis": "alias", "parse": "parser", "partition": "partitioner", "rewrite": "rewriter"}
-    _MODULES |= {"Match": "patterns", "op": "patterns", "Rule": "rules"}
+    _MODULES |= {"Match": "patterns", "op": "patterns", "Rule": "rules", "largest_shape": "largest"}
     _MODULES |= dict.fromkeys(("can_merge", "group_name", "merge", "unmerge", "wrap"), "surgery")
     __all__ = ["Block", "Graph", "Node", "Value", *_MODULES]
 

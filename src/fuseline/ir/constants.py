@@ -12,6 +12,7 @@ from fuseline.ir.graph import Node
 from fuseline.ir.types import BOOLEAN, FLOAT, INT, NONE, STRING, ListType, NamedType, TensorType, TupleType, Type
 
 CONSTANT = "prim::Constant"
+ONNX_CONSTANT = "onnx::Constant"
 PRIMITIVE_CONSTANT = "fsl::constant"
 
 _SCALAR_TYPES = {bool: BOOLEAN, int: INT, float: FLOAT, complex: NamedType("complex"), str: STRING, type(None): NONE}
@@ -25,6 +26,8 @@ class Opaque:
 
 
 def is_constant(node: Node | None) -> bool:
+    if node is not None and node.kind == ONNX_CONSTANT:
+        return "value" in node.attrs
     return node is not None and node.kind in (CONSTANT, PRIMITIVE_CONSTANT)
 
 

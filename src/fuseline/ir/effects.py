@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from fuseline.ir.custom import is_assumed_pure
 from fuseline.ir.graph import PRIMITIVE, Node
 from fuseline.ir.registry import PURE, Effects, operator_of
 from fuseline.ir.types import DictType, ListType
@@ -25,6 +26,7 @@ PACKING = _kinds(
     "unchecked_cast unchecked_unwrap_optional",
     "__getitem__ _unwrap_optional keys values items get list dict",
 )
+RESIZING = _kinds("", "resize_ resize_as_ set_ t_ transpose_ swapaxes_ squeeze_ unsqueeze_ as_strided_")
 _ALIASING = PACKING | _kinds(
     "Guard BailOut TypeCheck profile profile_ivalue data ConstantChunk AutogradAdd", "_grad_sum_to_size"
 )
@@ -46,7 +48,7 @@ def known_effects(node: Node) -> Effects | None:
     kind = node.kind
     if kind.startswith(PRIMITIVE) and node.attrs.get("symbols"):
         return Effects(ordered=True)  # It binds those symbols, so it must stay before their uses.
-    if kind in _QUERIES or kind in _CONTROL or node.subgraph:
+    if kind in _QUERIES or kind in _CONTROL or node.subgraph or is_assumed_pure(node):
         return PURE
     if kind in _ALIASING:
         return Effects(aliases=tuple(range(len(node.inputs))))

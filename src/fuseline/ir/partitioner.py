@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 
 from fuseline.ir.alias import AliasAnalysis
 from fuseline.ir.constants import is_constant
+from fuseline.ir.custom import RUN
+from fuseline.ir.effects import GUARD
 from fuseline.ir.graph import Block, Node, in_order
-from fuseline.ir.surgery import FUSION_GROUP, can_merge, merge, wrap
+from fuseline.ir.isolation import visible_sharing
+from fuseline.ir.surgery import FUSION_GROUP, can_merge, group_name, merge, wrap
+
+_ATTRIBUTES = ("prim::GetAttr", "prim::SetAttr")
 
 
 def partition(
@@ -18,21 +24,33 @@ def partition(
 ) -> list[Node]:
     """Gather connected nodes that `supported` accepts into groups, call `backend` on each group, and return them.
 
-    An accepted If or Loop goes in whole; the blocks of a refused one are partitioned on their own. Constants are
-    cloned into the groups that use them, and are not asked about.
+    Where `backend` returns a callable, that runs the group. An accepted If or Loop goes in whole; the blocks of a
+    refused one are partitioned on their own. Constants are cloned into the groups that use them, and are not asked
+    about. Nor are guards and a module's state, which stay outside.
     """
     aliases = None if graph.graph.only_primitives else AliasAnalysis(graph.graph)
     groups = _partition_block(graph, supported, kind, aliases)
-    if backend:
-        for group in groups:
-            backend(group)
+    obstacles = [aliases and backend and visible_sharing([group], group.outputs, aliases) for group in groups]
+    for group, obstacle in zip(groups, obstacles, strict=True):
+        if backend is None or not callable(function := backend(group)):
+            continue
+        if obstacle:
+            warnings.warn(f"Fuseline runs {group_name(group)} in place of the back end: {obstacle}", stacklevel=2)
+        else:
+            group.attrs[RUN] = function
     return groups
+
+
+def _stays_outside(node: Node) -> bool:
+    """A back end would test no guard, and would take a module's state for a constant."""
+    touches_state = (inner.kind in _ATTRIBUTES and is_constant(inner.inputs[0].node) for inner in node.walk())
+    return is_constant(node) or node.kind == GUARD or any(touches_state)
 
 
 def _partition_block(
     block: Block, supported: Callable[[Node], bool], kind: str, aliases: AliasAnalysis | None
 ) -> list[Node]:
-    accepted = [node for node in block.nodes if not is_constant(node) and supported(node)]
+    accepted = [node for node in block.nodes if not _stays_outside(node) and supported(node)]
     groups: set[Node] = set()
     for node in accepted:
         producers = {value.node for value in node.dependencies() if value.node and value.node in groups}

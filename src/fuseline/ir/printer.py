@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fuseline.ir import dims
-from fuseline.ir.constants import Opaque, is_constant
+from fuseline.ir.constants import CONSTANT, PRIMITIVE_CONSTANT, Opaque
 from fuseline.ir.graph import Block, Node, Value
 from fuseline.ir.spelling import (
     BARE_KEY,
@@ -148,7 +148,7 @@ class _Printer:
             self.groups.append((label, node.subgraph))
         attributes = []
         for key, value in node.attrs.items():
-            typed = key == "value" and is_constant(node) and len(node.outputs) == 1
+            typed = key == "value" and node.kind in (CONSTANT, PRIMITIVE_CONSTANT) and len(node.outputs) == 1
             text = self.constant(value, node.output.type) if typed else self.attribute(value)
             attributes.append(f"{key if BARE_KEY.fullmatch(key) else quote(key)}={text}")
         return f"{label}[{', '.join(attributes)}]" if attributes else label

@@ -13,6 +13,7 @@ from fuseline.ir.types import Type
 
 VERSION = "opset"  # The attribute in which a node of a versioned domain states its version.
 KEYWORDS = "keywords"  # The attribute that names a node's last inputs, where they were passed by keyword.
+ONNX_DOMAINS = ("onnx::", "com.microsoft::", "ai.onnx")
 TORCH_DOMAINS = ("aten::", "prim::", "prims::", "profiler::", "quantized::", "torchvision::")
 
 

@@ -9,9 +9,11 @@ from collections.abc import Callable, Iterable, Sequence
 from fuseline.errors import GraphError
 from fuseline.ir.alias import AliasAnalysis, Footprint
 from fuseline.ir.constants import is_constant
+from fuseline.ir.custom import is_assumed_pure
 from fuseline.ir.effects import assumed_effects, is_pure, known_effects, may_write, with_contents
 from fuseline.ir.graph import NOWHERE, Block, Node, Value, nodes_between
 from fuseline.ir.inference import infer_types
+from fuseline.ir.isolation import visible_sharing
 from fuseline.ir.patterns import Match
 from fuseline.ir.printer import describe, print_type
 from fuseline.ir.registry import PURE
@@ -160,7 +162,9 @@ class _Rewriter:
             if results is None or tuple(results) == match.outputs:
                 return False
             self._check_results(rule, match, results, added)
-            accepted = not self._shares_written_memory(match, results, set(added))
+            accepted = not (
+                self._shares_written_memory(match, results, set(added)) or self._loses_sharing(match, added)
+            )
         finally:
             if not accepted:
                 for node in reversed(list(nodes_between(start, match.anchor))):
@@ -198,6 +202,11 @@ class _Rewriter:
                 if written and viewed.isdisjoint(_bases(other, matched, _assumed_views)):
                     return True
         return False
+
+    def _loses_sharing(self, match: Match, added: Sequence[Node]) -> bool:
+        """Whether a custom operator would stand for a write or a view that the rest of the graph depends on."""
+        is_custom = any(map(is_assumed_pure, added)) and not any(map(may_write, added))
+        return bool(is_custom and self.aliases and visible_sharing(match.nodes, match.outputs, self.aliases))
 
     def _commit(self, match: Match, results: Sequence[Value], added: Sequence[Node]) -> None:
         fresh = {value for node in added for value in node.outputs}

@@ -13,7 +13,7 @@ import numpy as np
 
 from fuseline.errors import GraphError
 from fuseline.ir.alias import AliasAnalysis, Footprint
-from fuseline.ir.constants import CONSTANT, PRIMITIVE_CONSTANT, is_constant
+from fuseline.ir.constants import PRIMITIVE_CONSTANT, is_constant
 from fuseline.ir.effects import is_pure, may_write, with_contents
 from fuseline.ir.graph import RETURN, Block, Graph, Node, Value, nodes_between
 from fuseline.ir.printer import describe
@@ -238,7 +238,7 @@ def _rename_inputs(node: Node, renamed: dict[Value, Value]) -> None:
 def _is_cloned(node: Node | None) -> bool:
     """Whether a node is a constant that groups keep a copy of. A primitive's weights are passed by pointer instead."""
     if node is None or node.kind != PRIMITIVE_CONSTANT:
-        return node is not None and node.kind == CONSTANT
+        return is_constant(node)
     value = node.attrs.get("value")
     return isinstance(value, np.ndarray) and value.size == 1
 

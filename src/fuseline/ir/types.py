@@ -26,6 +26,11 @@ NATIVE_DTYPES: frozenset[DType] = FLOATS | INTEGERS | {BOOL}  # What a primitive
 class Type:
     """Base of every type."""
 
+    def __str__(self) -> str:
+        from fuseline.ir.printer import print_type
+
+        return print_type(self)
+
 
 @dataclass(frozen=True)
 class TensorType(Type):

@@ -10,10 +10,13 @@ from typing import TypeAlias
 from fuseline.errors import FormatError, GraphError, RunError
 from fuseline.ir import registry
 from fuseline.ir.constants import CONSTANT, Opaque
+from fuseline.ir.custom import Operators
+from fuseline.ir.effects import GRAD_OF, GUARD, IF, LOOP
 from fuseline.ir.graph import Block, Node, Value
 from fuseline.ir.objects import CPU, EnumMember, Item, ScriptFunction, ScriptObject
 from fuseline.ir.types import BOOLEAN, FLOAT, NamedType
 from fuseline.lower import calling
+from fuseline.lower.guards import run_guard
 from fuseline.lower.primitives import is_plain_primitive
 from fuseline.lower.state import Slot
 
@@ -24,7 +27,7 @@ Body: TypeAlias = Callable[[Item, Sequence[Item]], tuple[Item, Sequence[Item], S
 Stacks: TypeAlias = dict[int, list[Item]]  # The rows so far, by their place among a body's.
 
 CALLS = ("prim::CallMethod", "prim::CallFunction")
-STRUCTURAL = frozenset((*CALLS, CONSTANT, "prim::If", "prim::Loop", "prim::GradOf", "prim::GetAttr", "prim::SetAttr"))
+STRUCTURAL = frozenset((*CALLS, CONSTANT, IF, LOOP, GRAD_OF, GUARD, "prim::GetAttr", "prim::SetAttr"))
 _DEVICE = NamedType("Device")
 
 
@@ -41,11 +44,14 @@ def is_constant(node: Node | None) -> bool:
     return node.kind in (CONSTANT, "onnx::Optional")
 
 
-def unknown_operators(nodes: Iterable[Node]) -> list[str]:
-    """Every operator among `nodes` that has no definition, each named once."""
+def unknown_operators(nodes: Iterable[Node], custom: Operators | None = None) -> list[str]:
+    """Every operator among `nodes` and in their groups that has no definition, each named once."""
     names: dict[str, None] = {}
     for node in nodes:
+        if custom is not None and custom.runs(node):
+            continue
         if _is_structural(node) or is_plain_primitive(node):
+            names |= dict.fromkeys(unknown_operators(node.subgraph.walk(), custom) if node.subgraph else ())
             continue
         operator = registry.operator_of(node)
         if operator is None and registry.find(node.kind):
@@ -63,6 +69,7 @@ class Evaluator(abc.ABC):
     """An ONNX graph `is_functional`: its tensors and lists are values, which are never written or aliased."""
 
     is_functional: bool
+    operators: Operators
 
     @abc.abstractmethod
     def run_block(self, block: Block, env: Env) -> list[Item]:
@@ -85,6 +92,9 @@ class Evaluator(abc.ABC):
 
     @abc.abstractmethod
     def operate(self, node: Node, args: list[Item], env: Env) -> Sequence[Item]: ...
+
+    @abc.abstractmethod
+    def call_custom(self, node: Node, args: list[Item], env: Env) -> Sequence[Item]: ...
 
     @abc.abstractmethod
     def onnx_constant(self, node: Node) -> Item: ...
@@ -117,7 +127,10 @@ class Evaluator(abc.ABC):
         if node.kind == CONSTANT:
             return
         args = [self.value(value, env) for value in node.inputs]
-        results = self._run_structural(node, args, env) if _is_structural(node) else self.operate(node, args, env)
+        if self.operators.runs(node):
+            results = self.call_custom(node, args, env)
+        else:
+            results = self._run_structural(node, args, env) if _is_structural(node) else self.operate(node, args, env)
         if len(results) != len(node.outputs):
             raise GraphError(f"{node.kind} has {len(node.outputs)} outputs, but gives {len(results)} results")
         env.update(zip(node.outputs, results, strict=True))
@@ -140,6 +153,8 @@ class Evaluator(abc.ABC):
         match node.kind, args:
             case _ if node.subgraph:
                 return self.enter(node.subgraph, args, {})
+            case "prim::Guard", [x]:
+                return [run_guard(node, x, env, sees_strides=not self.is_functional)]
             case "prim::GetAttr", [ScriptObject() as owner] if self.has_attribute(owner, node.attrs["name"]):
                 return [self.read(Slot(owner.attributes, node.attrs["name"]), owner)]
             case "prim::GetAttr", [EnumMember() as member] if node.attrs["name"] in ("name", "value"):

@@ -10,6 +10,7 @@ import numpy as np
 from fuseline import trace as t
 from fuseline.errors import FuselineError, UnsupportedError
 from fuseline.ir import registry
+from fuseline.ir.custom import Operators
 from fuseline.ir.dims import Dim, Symbol
 from fuseline.ir.graph import Block, Node
 from fuseline.ir.objects import Item, ScriptObject, like
@@ -30,10 +31,14 @@ _IDENTITY_TESTS = ("aten::__is__", "aten::__isnot__")
 
 
 def lower(
-    graph: Block, inputs: Sequence[Item], history: History | None = None, keep_origin: bool = False
+    graph: Block,
+    inputs: Sequence[Item],
+    history: History | None = None,
+    keep_origin: bool = False,
+    operators: Operators | None = None,
 ) -> list[Item]:
     """The results of a functional graph. With `keep_origin`, it is the body of the operator being lowered."""
-    return Lowering(State(), history or History(), is_functional=True, keep_origin=keep_origin).enter(graph, inputs, {})
+    return Lowering(State(), history or History(), True, keep_origin, operators).enter(graph, inputs, {})
 
 
 class Lowering(Evaluator):
@@ -48,8 +53,15 @@ class Lowering(Evaluator):
     is_stale: whether it folded an attribute that turned out to change.
     """
 
-    def __init__(self, state: State, history: History, is_functional: bool = False, keep_origin: bool = False) -> None:
-        self.state, self.is_functional = state, is_functional
+    def __init__(
+        self,
+        state: State,
+        history: History,
+        is_functional: bool = False,
+        keep_origin: bool = False,
+        operators: Operators | None = None,
+    ) -> None:
+        self.state, self.is_functional, self.operators = state, is_functional, operators or Operators()
         self.slots: dict[Slot, Item] = {}
         self.assigned: dict[Slot, None] = {}
         self.missing: dict[Slot, None] = {}
@@ -97,6 +109,14 @@ class Lowering(Evaluator):
     def run_node(self, node: Node, env: Env) -> None:
         with self._trace.at(origin=None if self._keep_origin else calling.origin_of(node)):
             super().run_node(node, env)
+
+    def call_custom(self, node: Node, args: list[Item], env: Env) -> Sequence[Item]:
+        from fuseline.lower.custom import lower_call
+
+        args = [self._expanded(item) if rows.has_rows(item) else item for item in args]
+        results = lower_call(self.operators.of(node), node, args, env, self.is_functional)
+        self.computes = True
+        return results
 
     def onnx_constant(self, node: Node) -> Item:
         return self.operate(node, [], {})[0]

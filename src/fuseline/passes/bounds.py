@@ -17,7 +17,9 @@ from fuseline.ir import dims
 from fuseline.ir.alias import AliasAnalysis
 from fuseline.ir.constants import CONSTANT
 from fuseline.ir.dims import Expr, Shape
+from fuseline.ir.effects import RESIZING
 from fuseline.ir.graph import Graph, Node, Value
+from fuseline.ir.largest import STOP_LIST
 from fuseline.ir.types import BOOL, FLOAT, FLOAT64, INT, DType, TensorType
 from fuseline.lower.calling import is_torch
 from fuseline.lower.lowering import Lowering
@@ -29,7 +31,6 @@ from fuseline.passes.memory import plan_memory
 from fuseline.passes.pipeline import run_passes
 from fuseline.trace import views
 
-STOP_LIST = ("caffe2::Tile",)
 UNKNOWN = "unknown"
 
 
@@ -143,7 +144,7 @@ class Inference:
             self.causes.update(dict.fromkeys(inner.outputs, cause))
             self.causes.update((value, cause) for block in inner.blocks for value in block.inputs)
         # The node may have appended to a list or resized a tensor, so what is known of those is out of date.
-        is_resizing = any(inner.kind in _RESIZING for inner in node.walk())
+        is_resizing = any(inner.kind in RESIZING for inner in node.walk())
         for value in node.dependencies():
             item = self.items.get(value)
             may_change = isinstance(item, (list, dict)) or (is_resizing and item is not None)
@@ -178,12 +179,6 @@ class Inference:
 
     def _is_skipped(self, node: Node) -> bool:
         return any(value in self.causes for value in node.outputs)
-
-
-_RESIZING = frozenset(
-    f"aten::{name}_"
-    for name in ("resize", "resize_as", "set", "t", "transpose", "swapaxes", "squeeze", "unsqueeze", "as_strided")
-)
 
 
 def _at_bound(symbol: dims.Atom) -> dims.Symbol:

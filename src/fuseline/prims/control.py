@@ -12,6 +12,8 @@ The node binds them.
 
 `fsl::write_back[extent](input, result)` leaves `result` in the memory of one of the graph's inputs when the call ends.
 The call is refused, before anything runs, unless each of that input's sizes is at least the one in `extent`.
+
+`fsl::call[site](*tensors)` has a custom operator fill in its results. `ir/call_sites.py` describes the site.
 """
 
 from __future__ import annotations
@@ -21,13 +23,14 @@ from fuseline.ir import registry
 from fuseline.ir.graph import Node
 from fuseline.prims.define import ORDERED, Array, primitive
 
-IF, LOOP, BIND, WRITE_BACK = "fsl::if", "fsl::loop", "fsl::bind", "fsl::write_back"
+IF, LOOP, BIND, WRITE_BACK, CALL = "fsl::if", "fsl::loop", "fsl::bind", "fsl::write_back", "fsl::call"
 GUARDS = frozenset(("fsl::guard", "fsl::guard_value"))
 
 registry.register(registry.Operator(IF))
 registry.register(registry.Operator(LOOP))
 registry.register(registry.Operator(BIND, effects=ORDERED))
 registry.register(registry.Operator(WRITE_BACK, effects=ORDERED))
+registry.register(registry.Operator(CALL, effects=ORDERED))
 
 
 @primitive("guard", lambda condition: None, ORDERED)

@@ -132,7 +132,7 @@ class Function:
             log.write("guards", f"compiling again, because {self.versions[0].key.signature.failed_guard(arrays)}")
         data = compile_graph(graph, session, digest, symbols, self._route)
         version = Version(data, session, note)
-        if not session.target.guard_pages:
+        if data.program.can_be_stored and not session.target.guard_pages:
             session.code.add(data)
             if self._is_whole_call:
                 session.code.whole_calls.add(data.key)

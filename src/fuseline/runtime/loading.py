@@ -3,52 +3,69 @@
 from __future__ import annotations
 
 import copyreg
+import io
+import pickle
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from fuseline import formats
-from fuseline.errors import reporting_memory
+from fuseline.errors import UnsupportedError, reporting_memory
 from fuseline.formats.source import Source
 from fuseline.interrupts import whole_imports
-from fuseline.ir.registry import TORCH_DOMAINS
-from fuseline.runtime.model import Model, inputs_of, model_of, session_of, to_bytes
+from fuseline.ir.constants import CONSTANT
+from fuseline.ir.effects import GUARD, with_contents
+from fuseline.ir.graph import Graph
+from fuseline.ir.registry import ONNX_DOMAINS, TORCH_DOMAINS
+from fuseline.runtime.model import Model, inputs_of, model_of, session_of, source_of, to_bytes
 from fuseline.runtime.runner import Runner
-from fuseline.runtime.session import Session
+from fuseline.runtime.session import Session, UserPass
+from fuseline.runtime.store import file
 from fuseline.runtime.store.cache import CacheEntry
 from fuseline.runtime.store.file import SavedFile
 from fuseline.runtime.store.snapshots import open_saved
 
 
 def load(
-    path_or_bytes: formats.ModelFile,
+    path_or_bytes: formats.ModelFile | Graph,
     threads: int | None = None,
     bounds: Mapping[str, int] | None = None,
     strict: bool = False,
     *,
     precision: str | None = None,
+    passes: Iterable[UserPass] = (),
+    operators: Mapping[str, Any] | None = None,
 ) -> Model:
-    """Read a model, whose format is told by its content.
+    """Read a model, whose format is told by its content, or take an `ir.Graph` as one.
 
     `threads` defaults to the cores that the process may use. `bounds` maps a dimension's name, or "batch" or "seq", to
     its largest size. `strict` refuses a model that would run any tensor arithmetic outside generated code.
     `precision="int8"` runs large products and convolutions in bytes, which is faster and less accurate.
+    Each of `passes` edits a call's profiled graph before it is compiled. `operators` maps a kind, such as "my::conv",
+    to the Python callable or ctypes function pointer that runs it.
     A saved model keeps its `bounds`, its `precision` and a `threads` of 1, unless others are given.
     """
     with whole_imports(), reporting_memory():
-        started, saved = time.time_ns(), open_saved(path_or_bytes)
+        started, saved = time.time_ns(), None if isinstance(path_or_bytes, Graph) else open_saved(path_or_bytes)
         if saved:
             threads = saved.threads if threads is None else threads
             precision = saved.precision if precision is None else precision
-        session = Session(threads, saved.bounds if saved and bounds is None else bounds, strict, precision)
+        limits = saved.bounds if saved and bounds is None else bounds
+        session = Session(threads, limits, strict, precision, passes, operators)
         model = _start(path_or_bytes, saved, session, started)
     if bounds:
         session.warn_of_unused_bounds(inputs_of(model))
     return model
 
 
-def _start(path_or_bytes: formats.ModelFile, saved: SavedFile | None, session: Session, started: int) -> Model:
+def _start(path_or_bytes: formats.ModelFile | Graph, saved: SavedFile | None, session: Session, started: int) -> Model:
     """From the file's own code if that fits, or else from the disk cache, or else from the graph alone."""
+    if saved:
+        saved.require_operators(session)
+    if session.is_extended or isinstance(path_or_bytes, Graph):
+        return model_of(runner_for(saved.source() if saved else formats.read(path_or_bytes), session))
     if saved and saved.offer_code(session):
         return _stored_model(saved, session, None)
     entry = CacheEntry.of(path_or_bytes, session)
@@ -80,7 +97,12 @@ def read_source(model: formats.ModelFile) -> Source:
 
 def runner_for(source: Source, session: Session) -> Runner:
     """Each kind is imported only when it is needed, since an ONNX model starts sooner without PyTorch's operators."""
-    if type(source) is Source and not any(node.kind.startswith(TORCH_DOMAINS) for node in source.graph.walk()):
+    session.is_rewritten |= bool(source.profiles)
+    if type(source) is Source and _is_functional(source.graph):
+        if session.is_rewritten:
+            from fuseline.runtime.runners.rewritten import RewrittenGraphRunner
+
+            return RewrittenGraphRunner(source, session)
         from fuseline.runtime.runners.graph import GraphRunner
 
         session.source_to_cache = lambda: source
@@ -94,10 +116,37 @@ def runner_for(source: Source, session: Session) -> Runner:
     return ModuleRunner.of(source, session)
 
 
+def _is_functional(graph: Graph) -> bool:
+    """Guards, constants and groups are PyTorch's by name, but serve an ONNX graph too."""
+    kinds = {inner.kind for node in graph.nodes for inner in with_contents(node) if not inner.subgraph}
+    of_torch = {kind for kind in kinds if kind.startswith(TORCH_DOMAINS)}
+    return not of_torch or (of_torch <= {GUARD, CONSTANT} and any(kind.startswith(ONNX_DOMAINS) for kind in kinds))
+
+
 def _reduce(model: Model) -> tuple[Any, ...]:
     """Stored pickles call `load` by this module's name, with these four arguments. The bytes hold the rest."""
     session = session_of(model)
-    return load, (to_bytes(model), session.requested_threads, None, session.strict)
+    options = session.requested_threads, None, session.strict
+    if not session.is_extended:
+        return load, (to_bytes(model), *options)
+    functions = session.operators.functions
+    if refused := [kind for kind, function in functions.items() if not _can_be_pickled(function)]:
+        raise UnsupportedError(
+            f"the model cannot be pickled, since {', '.join(refused)} cannot. Define each at the top level of a "
+            "module, or `save` the model and give `load` the operators"
+        )
+    if not session.passes or not _can_be_pickled(session.passes):
+        return partial(load, operators=functions), (to_bytes(model), *options)
+    stream = io.BytesIO()
+    file.write(stream, replace(source_of(model), profiles=()), (), (), session)
+    return partial(load, operators=functions, passes=session.passes), (stream.getvalue(), *options)
+
+
+def _can_be_pickled(item: object) -> bool:
+    try:
+        return bool(pickle.dumps(item))
+    except (pickle.PicklingError, AttributeError, TypeError, ValueError):
+        return False
 
 
 copyreg.pickle(Model, _reduce)

@@ -85,6 +85,16 @@ class Model:
 
         return self._unless_shadowed("stream", functools.partial(Stream, self))
 
+    @property
+    def graph_for(self) -> Any:
+        """`graph_for(*inputs, **named)` gives the profiled source graph of such a call, before any `passes`."""
+
+        def graph_for(*inputs: Any, **named_inputs: Any) -> Graph:
+            with whole_imports(), reporting_memory():
+                return self._start().profiled(inputs, named_inputs, rewritten=False)[0]
+
+        return self._unless_shadowed("graph_for", graph_for)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.fsl` file: the graph and its weights as they are now, and the code for the calls made so far."""
         with files.writing(path) as stream:
@@ -101,8 +111,9 @@ class Model:
             raise FuselineError(f"a model is exported to a path, not to {type(path).__name__}")
         with whole_imports(), reporting_memory():
             from fuseline.export import write_onnx
+            from fuseline.runtime.extended import trace_for_export
 
-            graph, output_names = self._start().trace(example_inputs, dynamic)
+            graph, output_names = trace_for_export(self._start(), example_inputs, dynamic)
             write_onnx(graph, path, opset, output_names)
 
     def _set(self, **fields: Any) -> None:
@@ -219,9 +230,12 @@ def primitives_of(model: Model, examples: Any, dynamic: Dynamic) -> Graph:
 def write(model: Model, stream: BinaryIO, source: Source | None = None) -> None:
     """Write the model as a `.fsl` file. `source` stands in for its own, and must be what it was loaded from."""
     with whole_imports(), reporting_memory():
+        from fuseline.runtime.extended import what_load_needs
+
         runner, session = model._start(), model._session
         whole_calls = runner.whole_call_keys() if source is None else session.code.whole_calls
-        file.write(stream, source or runner.source(), session.code.everything(), whole_calls, session)
+        source = source or runner.source()
+        file.write(stream, source, session.code.everything(), whole_calls, session, **what_load_needs(source, session))
 
 
 def to_bytes(model: Model) -> bytes:

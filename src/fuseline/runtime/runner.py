@@ -40,6 +40,12 @@ class Runner(abc.ABC):
         """The primitive graph to export, and its outputs' names."""
         raise UnsupportedError("this kind of model cannot be exported")
 
+    def profiled(
+        self, inputs: tuple[Any, ...], named_inputs: dict[str, Any], rewritten: bool
+    ) -> tuple[Graph, list[Any]]:
+        """A call's profiled graph, before or after the user's passes, and the call's arguments as that takes them."""
+        raise UnsupportedError("only a module with a forward method and no hooks has one graph")
+
     def lower(self, inputs: list[Tensor]) -> list[Tensor]:
         """A whole call under the current trace, for a model that is one functional graph."""
         raise UnsupportedError("the model is not one native call")

@@ -7,12 +7,13 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from fuseline import system
 from fuseline.cpu.backend import CpuBackend
 from fuseline.cpu.launch.pool import MOST_THREADS
 from fuseline.errors import FuselineError
+from fuseline.ir.custom import Operators, Tally
 from fuseline.random_streams import RandomStreams
 from fuseline.runtime.code_cache import CodeCache
 from fuseline.runtime.weights import WeightStore
@@ -20,7 +21,9 @@ from fuseline.target import host_target
 
 if TYPE_CHECKING:
     from fuseline.formats import Port, Source
+    from fuseline.ir.graph import Graph
 
+UserPass: TypeAlias = "Callable[[Graph], object]"
 PRECISIONS = ("int8",)
 BOUNDED_AXES = ("batch", "seq")  # What bounds an axis that has no bound of its own, by position.
 
@@ -35,6 +38,7 @@ class Stats:
     kernels: int = 0
     arena_bytes: int = 0
     fallback_ops: list[str] = field(default_factory=list)
+    custom_ops: dict[str, Tally] = field(default_factory=dict)
 
 
 def _is_count(value: object) -> bool:
@@ -48,6 +52,8 @@ class Session:
         bounds: Mapping[str, int] | None = None,
         strict: bool = False,
         precision: str | None = None,
+        passes: Iterable[UserPass] = (),
+        operators: Mapping[str, Any] | None = None,
     ) -> None:
         if threads is not None and not _is_count(threads):
             raise FuselineError(f"threads must be a positive integer or None, not {threads!r}")
@@ -55,6 +61,10 @@ class Session:
             raise FuselineError(f"bounds must map each dimension's name to a positive integer, but is {bounds!r}")
         if precision is not None and not (isinstance(precision, str) and precision in PRECISIONS):
             raise FuselineError(f"precision must be 'int8', or None for the model's own, not {precision!r}")
+        self.passes = tuple(passes) if isinstance(passes, Iterable) else ()
+        if not isinstance(passes, Iterable) or not all(map(callable, self.passes)):
+            raise FuselineError(f"passes must be a list of functions that each take a graph, but is {passes!r}")
+        self.is_rewritten = bool(self.passes)  # Profiled graphs run in place of the source, as stored ones also do.
         self.precision = precision
         self.requested_threads = threads
         self.threads = min(int(threads or system.usable_cores()), MOST_THREADS)
@@ -63,11 +73,17 @@ class Session:
         self.target = host_target()
         self.weights = WeightStore()
         self.stats = Stats()
+        self.operators = Operators(operators, self.stats.custom_ops)
         self.code = CodeCache()
         self.streams = RandomStreams()
         self.source_to_cache: Callable[[], Source | None] = lambda: None  # None while the cache must not keep it.
         self.on_new_code: Callable[[Session], None] = lambda session: None
         self.on_version: Callable[..., None] = lambda tracer, arrays, version: None  # How a report watches a call.
+
+    @property
+    def is_extended(self) -> bool:
+        """Whether the user's own code has a part in the model. Nothing tells when that is edited, so none is cached."""
+        return bool(self.passes or self.operators.functions)
 
     @property
     def backend(self) -> CpuBackend:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeAlias
 
 from fuseline import trace as t
@@ -30,11 +31,11 @@ class Tracer:
         self._misleading_names: set[str] = set()
 
     def symbols(self, arrays: Sequence[Array]) -> Symbols:
-        return tuple(example.symbols for example in self._examples(arrays))
+        return tuple(example.symbols for example in self.examples(arrays))
 
     def trace(self, arrays: Sequence[Array], symbols: Symbols | None = None) -> tuple[Graph, Any]:
         """The primitive graph for this call, and the note that the function left."""
-        notes, examples = [], self._examples(arrays)
+        notes, examples = [], self.examples(arrays)
         if symbols is not None:
             examples = [replace(example, symbols=names) for example, names in zip(examples, symbols, strict=True)]
 
@@ -54,7 +55,7 @@ class Tracer:
         """The inputs' names and shapes, for a message."""
         return [(port.name, array.shape) for port, array in zip(self.ports, arrays, strict=True)]
 
-    def _examples(self, arrays: Sequence[Array]) -> list[t.Example]:
+    def examples(self, arrays: Sequence[Array]) -> list[t.Example]:
         sizes_by_name: dict[str, int] = {}
         for port, array in zip(self.ports, arrays, strict=True):
             for name, size in zip(port.shape or (), array.shape, strict=False):
@@ -76,7 +77,7 @@ class Tracer:
             return None
         return declared if declared and declared not in self._misleading_names else f"{port.name}_{axis}"
 
-    def _bound_name(self, port: Port, axis: int) -> str | None:
+    def bound_name(self, port: Port, axis: int) -> str | None:
         """A dynamic axis is bounded by its own name, or else as the batch if it is first and the sequence if second."""
         if port.shape is None or isinstance(declared := port.shape[axis], int):
             return None
@@ -86,17 +87,19 @@ class Tracer:
 
     def _limit(self, port: Port, array: Array, axis: int) -> int | None:
         """The bound of an axis, unless the array is past it, which `check_bounds` allows only of a fixed size."""
-        name = self._bound_name(port, axis)
+        name = self.bound_name(port, axis)
         return self._bounds[name] if name and array.shape[axis] <= self._bounds[name] else None
 
-    def check_bounds(self, arrays: Sequence[Array]) -> None:
+    def check_bounds(self, arrays: Sequence[Array], is_fixed: Callable[[int, int], bool] | None = None) -> None:
+        """`is_fixed` takes an input's place and an axis, and spares tracing to find that out."""
+        is_fixed = is_fixed or partial(self._is_fixed, arrays)
         for place, (port, array) in enumerate(zip(self.ports, arrays, strict=True)):
             for axis, size in enumerate(array.shape):
-                name = self._bound_name(port, axis)
+                name = self.bound_name(port, axis)
                 if not name or size <= self._bounds[name]:
                     continue
                 declared = (port.shape or ())[axis]
-                if declared or not self._is_fixed(arrays, place, axis):
+                if declared or not is_fixed(place, axis):
                     raise InputError(
                         f"input '{port.name}' has size {size} on axis {axis} ({declared or name}), "
                         f"but the model was loaded with a bound of {name}={self._bounds[name]}"

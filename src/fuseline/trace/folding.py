@@ -22,7 +22,7 @@ from fuseline.prims.sources import constant_of
 
 SMALL = 64  # Elements. A tensor of sizes has about as many as a shape has axes.
 # A quantised weight stays so for its kernel.
-_NEVER_FOLDED = ("fsl::constant", "fsl::entropy", "fsl::dequantize", "fsl::dequantize_gguf")
+_NEVER_FOLDED = ("fsl::constant", "fsl::entropy", "fsl::call", "fsl::dequantize", "fsl::dequantize_gguf")
 _MOVES = VIEWS | {"fsl::concat", "fsl::pad", "fsl::update"}
 _EXACT = (BOOL, INT32, INT64)  # Sizes do not wrap in these.
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from fuseline.formats import Port
@@ -23,6 +23,7 @@ class Findings:
     fallbacks: list[str]
     parts: list[Inspection]
     remark: str = ""
+    custom: Sequence[str] = ()
 
     def facts(self) -> dict[str, list[str]]:
         facts = {"inputs": self.inputs or ["none"], "outputs": self.outputs or ["none"]}
@@ -33,6 +34,7 @@ class Findings:
         kinds = [f"{count:4} x {name}" for name, count in counts.most_common()]
         return facts | {
             "kernels": [f"{counts.total()} in {calls}, for {self.machine}", *_shortened(kinds)],
+            **({"custom": list(self.custom)} if self.custom else {}),
             "fallbacks": self.fallbacks or ["none"],
             "guards": _shortened([guard for part in self.parts for guard in part.guards]) or ["none"],
             "arena": [format_bytes(max((part.arena_bytes for part in self.parts), default=0))],

@@ -20,7 +20,7 @@ def report(args: argparse.Namespace, inputs: Mapping[str, Any], precision: str |
     from fuseline.inspect.profile import profile
 
     with progress("profiling"):
-        session = Session(args.threads, strict=args.strict, precision=precision)
+        session = Session(args.threads, strict=args.strict, precision=precision, operators=args.operators)
         # Not through the disk cache, since only a call that compiles can be watched.
         model = model_of(runner_for(read_source(args.model), session))
         parts, _ = trial.watch_call(

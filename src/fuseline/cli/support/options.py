@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import argparse
 import re
+import runpy
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from fuseline.cli.support.inputs import listed
 from fuseline.errors import InputError
@@ -36,6 +38,19 @@ def add_call(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--precision", choices=PRECISIONS, help="run large products and convolutions in bytes: faster, less accurate"
     )
+    parser.add_argument(
+        "--operators",
+        metavar="FILE.py",
+        type=_operators_in,
+        help="run this file, whose dictionary `operators` has the model's custom operators",
+    )
+
+
+def _operators_in(path: str) -> Any:
+    try:
+        return runpy.run_path(path)["operators"]
+    except Exception as error:  # The file is the user's own code, and may raise anything.
+        raise argparse.ArgumentTypeError(f"'{path}' gave no `operators`: {type(error).__name__}: {error}") from None
 
 
 def add_shape(parser: argparse.ArgumentParser, metavar: str = "NAME=1x3x224x224", help: str = _CALL_SHAPE) -> None:

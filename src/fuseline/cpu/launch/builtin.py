@@ -38,8 +38,13 @@ class Builtin:
         self._define_builtin()
         self._define_new_output()
         self._define_gil()
-        for name, define in ("draw_key", self._define_draw_key), ("is_interrupted", self._define_is_interrupted):
-            if name in self._module.declarations:  # Few programs call these.
+        seldom_called = {
+            "draw_key": self._define_draw_key,
+            "is_interrupted": self._define_is_interrupted,
+            "call_python": self._define_call_python,
+        }
+        for name, define in seldom_called.items():
+            if name in self._module.declarations:
                 define()
 
     def _dtype(self, table: Register, number: Operand) -> Register:
@@ -151,6 +156,20 @@ class Builtin:
         code.call("begin_run", None, *code.parameters)
         code.finish(has_raised)
         code.define("is_interrupted", optimize=False)
+
+    def _define_call_python(self) -> None:
+        code = Code(self._module, [POINTER, POINTER, POINTER, INT64], BOOL)
+        caller, function, words, size = code.parameters
+        result = code.variable(0, POINTER)
+        code.call("end_run", None, caller)
+        argument = code.call("PyBytes_FromStringAndSize", POINTER, words, size)
+        with code.when(argument.ne(0)):
+            result.set(code.call("PyObject_CallOneArg", POINTER, function, argument))
+            for reference in argument, result.get():
+                code.call("Py_DecRef", None, reference)
+        code.call("begin_run", None, caller)
+        code.finish(result.get().ne(0))
+        code.define("call_python", optimize=False)
 
     def _define_draw_key(self) -> None:
         """A stream is a Python function that returns an int."""

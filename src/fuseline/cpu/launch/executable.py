@@ -14,7 +14,18 @@ from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
 from fuseline import system
 from fuseline.codegen.linker import Library
 from fuseline.cpu.launch.descriptors import OUT_OF_MEMORY, type_word
-from fuseline.cpu.launch.links import EXPORTS, Dtypes, GuardedReserve, KeyStream, Link, Program, Service, Weight
+from fuseline.cpu.launch.links import (
+    EXPORTS,
+    Callout,
+    Counters,
+    Dtypes,
+    GuardedReserve,
+    KeyStream,
+    Link,
+    Program,
+    Service,
+    Weight,
+)
 from fuseline.cpu.launch.pool import shared_pool
 from fuseline.errors import OutOfMemoryError, RunError
 
@@ -99,6 +110,16 @@ def load_program(
 
                 held.append(slots := GuardedSlots(side))
                 return slots.address
+            case Callout(site):
+                from fuseline.cpu.launch.callouts import c_address, python_callback
+
+                held.append(site)
+                return c_address(site) if site.operator.is_native else hold(python_callback(site))
+            case Counters(site):
+                from fuseline.cpu.probes import tick_seconds
+
+                site.operator.tally.tick_seconds = tick_seconds
+                return hold(site.operator.tally.native)
         return services[link]()
 
     table = np.array([resolve(link) for link in program.links], np.uint64)

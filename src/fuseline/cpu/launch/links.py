@@ -10,6 +10,7 @@ from fuseline.ir.types import DType
 
 if TYPE_CHECKING:
     from fuseline.codegen.frame import Packing
+    from fuseline.ir.call_sites import CallSite
 
 
 class Service(Enum):
@@ -54,7 +55,21 @@ class GuardedReserve:
     side: str
 
 
-Link: TypeAlias = Service | Dtypes | KeyStream | Weight | GuardedReserve
+@dataclass(frozen=True)
+class Callout:
+    """A custom operator's C function, or a Python function of the bytes of its descriptors. It cannot be stored."""
+
+    site: CallSite
+
+
+@dataclass(frozen=True)
+class Counters:
+    """The two words that count a C function's calls and ticks."""
+
+    site: CallSite
+
+
+Link: TypeAlias = Service | Dtypes | KeyStream | Weight | GuardedReserve | Callout | Counters
 
 EXPORTS = ("builtin", "entry", "release")
 
@@ -65,3 +80,7 @@ class Program:
     links: tuple[Link, ...]
     messages: tuple[str, ...]
     kernels: int  # Distinct ones.
+
+    @property
+    def can_be_stored(self) -> bool:
+        return not any(isinstance(link, Callout) for link in self.links)

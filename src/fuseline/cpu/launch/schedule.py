@@ -13,18 +13,18 @@ from fuseline.codegen.frame import LINE, Argument, Input, Kernel
 from fuseline.codegen.registers import POINTER, Operand, Register
 from fuseline.codegen.sizes import TOO_MANY_BYTES, SizeRegisters
 from fuseline.cpu.kernel_cache import KernelCache
-from fuseline.cpu.launch import workspace
+from fuseline.cpu.launch import descriptors, workspace
 from fuseline.cpu.launch.descriptors import INTERRUPTED, MOST_DETAILS, OUT_OF_MEMORY
 from fuseline.cpu.launch.link_table import Links
-from fuseline.cpu.launch.links import GuardedReserve, KeyStream, Service, Weight
+from fuseline.cpu.launch.links import Callout, Counters, GuardedReserve, KeyStream, Service, Weight
 from fuseline.ir import dims
 from fuseline.ir.dims import Symbol
 from fuseline.ir.graph import Block, Graph, Node, Value
-from fuseline.ir.types import BOOL, INT64, UINT64
+from fuseline.ir.types import BOOL, INT32, INT64, UINT64
 from fuseline.passes.backend import KernelSet
 from fuseline.passes.buffers import Buffer, MemoryPlan
 from fuseline.passes.groups import FUSED, overwritten_input
-from fuseline.prims.control import BIND, IF, LOOP, WRITE_BACK
+from fuseline.prims.control import BIND, CALL, IF, LOOP, WRITE_BACK
 from fuseline.trace.context import is_prologue
 
 _PARALLEL_FROM_CYCLES = 8_000  # Less work than this is done before a second core has fetched the data.
@@ -170,6 +170,7 @@ class Schedule:
             IF: self._if,
             LOOP: self._loop,
             BIND: self._bind,
+            CALL: self._call,
             "fsl::check": self._check,
             "fsl::entropy": self._entropy,
         }
@@ -244,11 +245,7 @@ class Schedule:
             dispatch, pool = (self.links.read(self.table, service) for service in (Service.DISPATCH, Service.POOL))
             job = code.address_of(kernel.name), self._arguments, sizes(kernel.units), threads, scratch, room
             code.call(dispatch, None, pool, *job)
-        if started is not None:
-            timings, ticks = self.links.read(self.table, Service.TIMINGS), code.call("llvm.readcyclecounter", INT64)
-            for field, amount in enumerate((ticks - started, sizes(1)), 2 * len(self.launches)):
-                memory.write_word(timings, field, memory.read_word(timings, field) + amount)
-        self.launches.append(node)
+        self._note_launch(node, started)
         if self._iterations:
             self._count_work(sizes(kernel.work))
         if "fault" in kernel.arguments:
@@ -256,6 +253,49 @@ class Schedule:
             indexing = next(inner for inner in node.subgraph.nodes if inner.kind in ("fsl::gather", "fsl::scatter"))
             status = self._status(indexing, "index {} is out of range for an axis of size {}")
             self._fail_if(memory.read_word(self.workspace, workspace.FAULT).ne(0), status)
+
+    def _note_launch(self, node: Node, started: Register | None) -> None:
+        if started is not None:
+            timings = self.links.read(self.table, Service.TIMINGS)
+            ticks = self.code.call("llvm.readcyclecounter", INT64) - started
+            for field, amount in enumerate((ticks, self.sizes(1)), 2 * len(self.launches)):
+                memory.write_word(timings, field, memory.read_word(timings, field) + amount)
+        self.launches.append(node)
+
+    def _call(self, node: Node) -> None:
+        code, site = self.code, node.attrs["site"]
+        data = [*map(self._read, node.inputs), *(self._writable(self.plan.buffers[x], x) for x in node.outputs)]
+        words = self._describe((*node.inputs, *node.outputs), data)
+        function, started = self.links.read(self.table, Callout(site)), code.call("llvm.readcyclecounter", INT64)
+        if site.operator.is_native:
+            outputs = memory.offset(self._arguments, len(node.inputs) * descriptors.WORDS, INT64)
+            status = code.convert(code.call(function, INT32, self._arguments, outputs), INT64)
+            ticks, counters = code.call("llvm.readcyclecounter", INT64) - started, Counters(site)
+            for field, amount in enumerate((self.sizes(1), ticks)):
+                memory.atomic_update("add", memory.offset(self.links.read(self.table, counters), field, INT64), amount)
+            self.messages.append(site.label.replace("{", "{{").replace("}", "}}") + " failed with status {}")
+            self._fail_if(status.ne(0), len(self.messages) - 1, status)
+        else:
+            caller = memory.read_word(self.workspace, workspace.CALLER, POINTER)
+            is_done = code.call("call_python", BOOL, caller, function, self._arguments, words * memory.WORD)
+            self._fail_if(~is_done, INTERRUPTED)
+        self._note_launch(node, started if self.timed else None)
+        if self._iterations:  # A tick is near enough a cycle, and Ctrl-C must be seen however long the operator takes.
+            self._count_work(code.call("llvm.readcyclecounter", INT64) - started)
+
+    def _describe(self, values: Sequence[Value], data: Sequence[Register]) -> int:
+        """Write a descriptor for each value, and then each one's sizes and strides. Gives the number of words."""
+        fields: list[Operand] = []
+        sizes: list[Operand] = []
+        for value, pointer in zip(values, data, strict=True):
+            rank, shape = len(value.shape), len(values) * descriptors.WORDS + len(sizes)
+            fields += [pointer, descriptors.CPU, descriptors.type_word(value.dtype, rank)]
+            fields += [*(memory.offset(self._arguments, place, INT64) for place in (shape, shape + rank)), 0]
+            sizes += map(self.sizes, (*value.shape, *(dims.product(value.shape[n + 1 :]) for n in range(rank))))
+        for field, word in enumerate(fields + sizes):
+            memory.write_word(self._arguments, field, word)
+        self._argument_words = max(self._argument_words, len(fields + sizes))
+        return len(fields + sizes)
 
     # Control flow
 

@@ -33,7 +33,10 @@ def read_source(reader: Reader, inputs: tuple[Port, ...], outputs: tuple[Port, .
                 raise ValueError("its ports are not those of its graph")
         define_operators(source.graph)
         defaults, metadata = tuple(map(decode_port, document["defaults"])), dict(document["metadata"])
-        return replace(source, inputs=inputs, outputs=outputs, defaults=defaults, metadata=metadata)
+        profiles = decoder.value(document.get("profiles", ["tuple"]))
+        for *_, graph, _ in profiles:
+            define_operators(graph)
+        return replace(source, inputs=inputs, outputs=outputs, defaults=defaults, metadata=metadata, profiles=profiles)
 
 
 def _names(names: Json) -> tuple[str, ...]:

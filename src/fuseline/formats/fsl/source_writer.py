@@ -33,6 +33,8 @@ def write_source(source: Source, writer: Writer) -> Span:
         document["extra_files"] = {name: writer.add_bytes(data) for name, data in source.extra_files.items()}
     else:
         document["graph"] = encoder.block(source.graph, {})
+    if source.profiles:
+        document["profiles"] = encoder.value(source.profiles)
     document["storages"] = encoder.write_storages(writer)
     return writer.add_json({**document, "objects": encoder.objects})
 

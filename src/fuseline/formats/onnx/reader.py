@@ -15,8 +15,9 @@ from fuseline.errors import FormatError, UnsupportedError
 from fuseline.formats.onnx.tensors import TensorReader
 from fuseline.formats.onnx.wire import parse_model
 from fuseline.formats.source import MOST_NODES, Port, Source
+from fuseline.ir.dims import Symbol
 from fuseline.ir.graph import Block, Graph, Node, Origin, Value
-from fuseline.ir.registry import VERSION
+from fuseline.ir.registry import ONNX_DOMAINS, VERSION
 from fuseline.ir.types import NONE, TENSOR, UINT8, DType, TensorType
 from fuseline.ops.onnx.define import BLOCK_NAMES, NEWEST_OPSET
 from fuseline.ops.onnx.dtypes import code_of, dtype_of, is_narrow
@@ -56,6 +57,7 @@ def read_onnx(file: BinaryIO, folders: Sequence[Path]) -> Source:
     reader = GraphReader(TensorReader(file, folders), model.functions)
     # onnxruntime's optimiser does not always import its own domain.
     reader.read_graph(proto, inputs, Namespace(graph, {"com.microsoft": 1} | _opsets(model.opset_import)))
+    _declare_foreign_types(proto, graph)
     outputs = tuple(map(_port, proto.output))
     graph.outputs = [
         value if port.encoding is None else _view(value, UINT8, graph)
@@ -115,6 +117,17 @@ def _port(info: ValueInfoProto) -> Port:
     dtype = dtype_of(tensor.elem_type) if tensor.elem_type else None
     port = Port(info.name, dtype, sizes if tensor.HasField("shape") else None, tuple(containers))
     return replace(port, dtype=UINT8, encoding=dtype) if is_narrow(dtype) and not containers else port
+
+
+def _declare_foreign_types(proto: GraphProto, graph: Graph) -> None:
+    """Only a custom operator's results keep the types that the file declares, since nothing else could tell them."""
+    foreign = [node for node in graph.nodes if not node.kind.startswith(ONNX_DOMAINS)]
+    declared = {info.name: info for info in (*proto.value_info, *proto.output, *proto.input)} if foreign else {}
+    # A named size means what it does in an operand of the operator, or in an input of the model.
+    for value in (*graph.inputs, *(value for node in foreign for value in (*node.inputs, *node.outputs))):
+        port = _port(declared[value.name]) if value.name in declared else Port("")
+        if port.shape is not None and not port.containers and port.encoding is None:
+            value.type = TensorType(port.dtype, tuple(Symbol(n) if isinstance(n, str) else n for n in port.shape))
 
 
 def _view(value: Value, dtype: DType, block: Block) -> Value:

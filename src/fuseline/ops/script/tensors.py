@@ -1,4 +1,4 @@
-"""What passes between tensors and the rest: an array's sizes and elements on the host, and type guards."""
+"""What passes between tensors and the rest: an array's sizes and elements on the host."""
 
 from __future__ import annotations
 
@@ -7,12 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from fuseline import trace as t
-from fuseline.errors import InputError, OperandError, UnsupportedError
+from fuseline.errors import OperandError, UnsupportedError
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
-from fuseline.ir.graph import Node
 from fuseline.ir.objects import Item
-from fuseline.ir.types import FLOATS, TensorType
+from fuseline.ir.types import FLOATS
 from fuseline.ops.aten import dtypes
 from fuseline.ops.script.define import TENSORS, first_is, script
 from fuseline.prims.define import Array
@@ -65,46 +64,6 @@ def to_list(x: Item, *declared: Item) -> Item:
     if sizes is None:
         raise UnsupportedError("a list of a tensor's elements is not known until run time")
     return list(sizes)
-
-
-def _fits(x: Item, wanted: TensorType) -> Dim:
-    if x is None:
-        return int(wanted.undefined is not False and wanted.dtype is None and wanted.shape is None)
-    if wanted.undefined or wanted.requires_grad or wanted.device not in (None, "cpu"):
-        return 0
-    if (wanted.dtype is not None and wanted.dtype != x.dtype) or len(wanted.shape or x.shape) != len(x.shape):
-        return 0
-    pairs = [*zip(wanted.shape or (), x.shape, strict=False)]
-    strides = zip(wanted.strides, strides_of(x), x.shape, strict=False) if wanted.strides else ()
-    pairs += [(stated, actual) for stated, actual, size in strides if size != 1]
-    fixed = dims.product(dims.equal(stated, actual) for stated, actual in pairs if isinstance(stated, int))
-    return 0 if wanted.shape == () and x.shape else fixed
-
-
-@script("prim::Guard", takes_node=True)
-def guard(node: Node, x: Item) -> Item:
-    from fuseline.ir.printer import print_type
-
-    wanted = node.output.type
-    fits = _fits(x, wanted) if isinstance(wanted, TensorType) and (x is None or isinstance(x, TENSORS)) else 1
-    message = f"{node.inputs[0]} fails its guard: it must be {print_type(wanted)}"
-    if fits == 1:
-        return x
-    if x is None:
-        raise InputError(f"{message}, but is None")
-    assert isinstance(wanted, TensorType)
-    actual, details = f"{x.dtype} of shape {{}}", [tuple(x.shape)]
-    if wanted.strides:
-        actual += " with strides {}"
-        details.append(tuple(strides_of(x)))
-    if wanted.requires_grad:
-        actual += ", and never requires a gradient"
-    if wanted.device not in (None, "cpu"):
-        actual += ", on the CPU"
-    if not isinstance(x, TorchTensor):
-        raise InputError(f"{message}, but is {actual.format(*details)}")
-    t.require(fits, message.replace("{", "{{").replace("}", "}}") + f", but is {actual}", *details)
-    return x
 
 
 @script("prim::NumToTensor", lambda args: not isinstance(args[0], complex), computes=True)

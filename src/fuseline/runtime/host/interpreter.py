@@ -7,12 +7,14 @@ tried as a partition of its own, whose operands are then inputs, and failing tha
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from fuseline import log
 from fuseline.errors import FuselineError, RunError, UnsupportedError
 from fuseline.formats.source import Port
 from fuseline.ir import registry
+from fuseline.ir.effects import with_contents
 from fuseline.ir.graph import Block, Graph, Node, Value
 from fuseline.ir.objects import Item, ScriptObject
 from fuseline.lower import calling
@@ -25,13 +27,15 @@ from fuseline.runtime.host.fallback import Fallback
 from fuseline.runtime.host.partition import Context, Partition, boundary
 from fuseline.runtime.session import Session
 
+if TYPE_CHECKING:
+    from fuseline.runtime.host.custom import CustomCall
+
 
 class _Plan:
     """A block's nodes, and the partition that starts at each position. A node that runs alone has none."""
 
-    def __init__(self, block: Block) -> None:
-        self.block = block
-        self.nodes = [node for node in block.nodes if not is_constant(node)]
+    def __init__(self, nodes: Iterable[Node]) -> None:
+        self.nodes = [node for node in nodes if not is_constant(node)]
         self.alone: set[int] = set()
         self.partitions: dict[int, Partition] = {}
 
@@ -50,12 +54,13 @@ class Host(Evaluator):
         runs_once: bool = False,
     ) -> None:
         self.state, self.is_functional = State(self._forget), is_functional
-        self.fallback = fallback(session, self.state)
+        self.fallback, self.operators = fallback(session, self.state), session.operators
         self._context = Context(session, self.state, ports, history or History(), is_functional, runs_once)
         self._on_change = on_change
         self._plans: dict[Block, _Plan] = {}
         self._calls: dict[Graph, Partition | None] = {}
         self._operators: dict[Node, Partition] = {}
+        self._custom: dict[Node, CustomCall] = {}
 
     def _forget(self) -> None:
         planned = [partition for plan in [*self._plans.values()] for partition in [*plan.partitions.values()]]
@@ -87,10 +92,28 @@ class Host(Evaluator):
             raise RunError("the model's calls or containers are nested too deeply") from None
 
     def _plan(self, block: Block) -> _Plan:
-        return self._plans.get(block) or self._plans.setdefault(block, _Plan(block))
+        return self._plans.get(block) or self._plans.setdefault(block, _Plan(block.nodes))
 
     def run_block(self, block: Block, env: Env) -> list[Item]:
-        plan, position = self._plan(block), 0
+        self._run_plan(self._plan(block), env)
+        return [self.value(value, env) for value in block.outputs]
+
+    def run_once(self, nodes: Iterable[Node], env: Env) -> None:
+        """Run neighbouring nodes of a block, and keep no plan for them."""
+        self._run_plan(_Plan(nodes), env)
+
+    def discard(self, graph: Graph) -> None:
+        """Free all that was compiled for a graph."""
+        self._calls.pop(graph, None)
+        self._plans.pop(graph, None)
+        for node in (inner for outer in graph.nodes for inner in with_contents(outer)):
+            for table in self._operators, self._custom:
+                table.pop(node, None)
+            for body in node.bodies:
+                self._plans.pop(body, None)
+
+    def _run_plan(self, plan: _Plan, env: Env) -> None:
+        position = 0
         while position < len(plan.nodes):
             if position in plan.alone:
                 self.run_node(plan.nodes[position], env)
@@ -105,7 +128,6 @@ class Host(Evaluator):
                 self._cut(plan, position, partition, signal)
                 continue
             position += len(partition.nodes)
-        return [self.value(value, env) for value in block.outputs]
 
     def run_node(self, node: Node, env: Env) -> None:
         earlier = len(reshapes.CHANGES.get())
@@ -141,6 +163,13 @@ class Host(Evaluator):
         if id(owner) in self.state.fixed:
             self.state.will_assign(slot)
         slot.holder[slot.name] = value
+
+    def call_custom(self, node: Node, args: list[Item], env: Env) -> Sequence[Item]:
+        if node not in self._custom:
+            from fuseline.runtime.host.custom import CustomCall
+
+            self._custom[node] = CustomCall(self.operators.of(node), node, self.state)
+        return self._custom[node].run(args, env)
 
     def onnx_constant(self, node: Node) -> Item:
         return node.attrs.get("value")

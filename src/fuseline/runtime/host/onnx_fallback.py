@@ -29,7 +29,7 @@ class OnnxFallback(Fallback):
         self._evaluator = functools.cache(whole_imports()(_make_evaluator))
 
     def check(self, graph: Block) -> None:
-        missing = sorted(unknown_operators(graph.walk()))
+        missing = sorted(unknown_operators(graph.walk(), self._session.operators))
         able = {node.kind for node in graph.walk() if node.kind in missing and self._evaluator(node)}
         if missing and (self._session.strict or able != set(missing)):
             names = missing if self._session.strict else sorted(set(missing) - able)

@@ -235,8 +235,8 @@ class Partition:
         writable: frozenset[int],
         tensors: list[t.Tensor],
     ) -> tuple[list[t.Tensor], Epilogue]:
-        state = self._context.state
-        lowering = Lowering(state, self._context.history, self._context.is_functional)
+        context, state = self._context, self._context.state
+        lowering = Lowering(state, context.history, context.is_functional, operators=context.session.operators)
         passed = iter(tensors[len(tensors) - constants.count(None) :])
         numbers = [from_tensor(next(passed)) if number is None else number for number in constants]
         rebuilder = Rebuilder(form, tensors, numbers, lambda key: lowering.lift(state.known[key]))

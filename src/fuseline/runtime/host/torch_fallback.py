@@ -49,8 +49,8 @@ class TorchFallback(Fallback):
     def check(self, graph: Block) -> None:
         """A branch may never be taken, so it is left until it is."""
         refuse_forbidden(node for node in graph.walk() if node.block is graph or _FORBIDDEN.get(node.kind) == _OUTSIDE)
-        self._unknown = unknown_operators(graph.walk())
-        if certain := unknown_operators(graph.nodes):
+        self._unknown = unknown_operators(graph.walk(), self._session.operators)
+        if certain := unknown_operators(graph.nodes, self._session.operators):
             self._require_allowed(certain[0], "")
 
     def _require_allowed(self, kind: str, reason: str) -> None:
@@ -117,6 +117,7 @@ def _torch_operator(node: Node) -> Any:
         operator = None
     if not isinstance(operator, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
         raise UnsupportedError(
-            f"neither Fuseline nor PyTorch knows {node.kind}. If a library defines it, import that library first"
+            f"neither Fuseline nor PyTorch knows {node.kind}. If a library defines it, import that library first. "
+            "If it is your own, give it in `operators`"
         )
     return operator

@@ -10,11 +10,12 @@ import numpy as np
 from fuseline.errors import InputError
 from fuseline.formats.program import ModuleSource
 from fuseline.formats.source import Source
+from fuseline.ir.graph import Graph
 from fuseline.ir.objects import Item, map_leaves
 from fuseline.ir.types import TensorType
 from fuseline.prims.define import Array
 from fuseline.runtime.runner import Runner
-from fuseline.runtime.runners.methods import LoadedModule
+from fuseline.runtime.runners.methods import LoadedModule, Method
 from fuseline.runtime.session import Session
 from fuseline.runtime.tensors import from_torch, is_torch_tensor, surrounding_autocast, to_tensors
 
@@ -45,6 +46,19 @@ class SavedCaptureRunner(Runner):
         self._admitted: dict[Hashable, bool] = {}
 
     def call(self, inputs: tuple[Any, ...], named_inputs: dict[str, Any]) -> Any:
+        capture, arrays, has_torch = self._choose(inputs, named_inputs)
+        results = self._method(capture)(*arrays)
+        flat = results if isinstance(results, tuple) else (results,)
+        return map_leaves(capture.result, (to_tensors(flat) if has_torch else flat).__getitem__)
+
+    def profiled(
+        self, inputs: tuple[Any, ...], named_inputs: dict[str, Any], rewritten: bool
+    ) -> tuple[Graph, list[Any]]:
+        capture, arrays, _ = self._choose(inputs, named_inputs)
+        return self._method(capture).profiled(tuple(arrays), {}, rewritten)
+
+    def _choose(self, inputs: tuple[Any, ...], named_inputs: dict[str, Any]) -> tuple[Capture, list[Array], bool]:
+        """The capture for a call, its arrays, and whether the caller gave any of PyTorch's tensors."""
         arguments, autocast = by_name(self._parameters, inputs, named_inputs), surrounding_autocast()
         for capture in self._captures:
             tensors: list[Any] = []
@@ -53,9 +67,7 @@ class SavedCaptureRunner(Runner):
             converted = {id(x): from_torch(x) for x in tensors if is_torch_tensor(x)}
             arrays = [converted.get(id(x), x) for x in tensors]
             if self._admits(capture, arrays):
-                results = self._call(capture.method, arrays)
-                flat = results if isinstance(results, tuple) else (results,)
-                return map_leaves(capture.result, (to_tensors(flat) if converted else flat).__getitem__)
+                return capture, arrays, bool(converted)
         given = ", ".join(f"{name}={map_leaves(value, _describe)}" for name, value in arguments.items())
         within = f" under {autocast} autocast" if autocast else ""
         raise InputError(
@@ -63,8 +75,8 @@ class SavedCaptureRunner(Runner):
             "Make such a call on the model from fuseline.compile, and save it again"
         )
 
-    def _call(self, name: str, arrays: list[Array]) -> Any:
-        return self._module.method(self._module.source.root, name)(*arrays)
+    def _method(self, capture: Capture) -> Method:
+        return self._module.method(self._module.source.root, capture.method)
 
     def _admits(self, capture: Capture, arrays: list[Array]) -> bool:
         key = capture.guard, *[(array.shape, array.strides) for array in arrays]
@@ -77,7 +89,7 @@ class SavedCaptureRunner(Runner):
         return answer
 
     def source(self) -> Source:
-        return self._module.source
+        return self._module.with_profiles(self._module.source)
 
 
 def by_name(parameters: tuple[str, ...], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str | int, Any]:

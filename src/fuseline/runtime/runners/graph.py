@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fuseline import log
 from fuseline.errors import UnsupportedError
-from fuseline.formats.source import Source
+from fuseline.formats.source import Port, Source
+from fuseline.ir.custom import Operators
 from fuseline.ir.objects import map_leaves
 from fuseline.lower.evaluator import unknown_operators
 from fuseline.lower.lowering import lower
@@ -29,20 +31,22 @@ if TYPE_CHECKING:
     from fuseline.ir.graph import Graph
     from fuseline.runtime.code_cache import VersionKey
     from fuseline.runtime.host.interpreter import Host
+    from fuseline.runtime.profiling.profiler import Subject
 
 
 class GraphRunner(Runner):
     def __init__(self, source: Source, session: Session, is_whole_call: bool = False) -> None:
         super().__init__(session, source.inputs, source.outputs)
-        graph, history = source.graph, History()
+        graph, history, operators = source.graph, History(), session.operators
         refuse_unhandled(graph)
         self._source, self._history = source, history
-        tracer = Tracer(lambda inputs: (_lower_whole(source, inputs, history), None), source.inputs, session.bounds)
+        self._lower = lower_whole = partial(_lower_whole, source, history, operators)
+        tracer = Tracer(lambda inputs: (lower_whole(inputs), None), source.inputs, session.bounds)
         self.function = Function(session, tracer, is_whole_call)
         self._overriding: dict[frozenset[str], GraphRunner] = {}
         self._host: Host | None = None  # Set once the graph has proved not to be one native call.
         ports = (*source.inputs, *source.outputs)
-        if unknown_operators(graph.walk()) or any(port.containers or port.dtype == object for port in ports):
+        if unknown_operators(graph.walk(), operators) or any(port.containers or port.dtype == object for port in ports):
             self._host = self._make_host()
 
     def call(self, inputs: tuple[Any, ...], named_inputs: dict[str, Any]) -> Any:
@@ -75,24 +79,27 @@ class GraphRunner(Runner):
             return host
 
     def _call_on_host(self, host: Host, arguments: Sequence[Any]) -> Any:
-        reader, taken = ArgumentReader(), []
-        for value, port in zip(arguments, self.inputs, strict=True):
-            if "map" in port.containers:
-                raise UnsupportedError(f"input '{port.name}' is a map, which is not supported")
-            taken.append(item := reader.take(value, port.type, port.name))
-            if isinstance(item, np.ndarray):  # A sequence's declared shape is often that of only its first tensor.
-                check_against(port, item)
+        taken, has_torch = take_arguments(self.inputs, arguments, {})
 
         def hand_out(x: Any) -> Any:
             """The host's results may share memory with each other, with the inputs and with the model's constants."""
             x = None if x is None else np.array(x, order="C")
-            return to_torch(x) if reader.has_torch and x is not None and x.dtype != object else x
+            return to_torch(x) if has_torch and x is not None and x.dtype != object else x
 
         outputs = map_leaves(host.call(self._source.graph, taken)[0], hand_out)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def lower(self, inputs: list[Tensor]) -> list[Tensor]:
-        return super().lower(inputs) if self._host else _lower_whole(self._source, inputs, self._history)
+        return super().lower(inputs) if self._host else self._lower(inputs)
+
+    def profiled(
+        self, inputs: tuple[Any, ...], named_inputs: dict[str, Any], rewritten: bool
+    ) -> tuple[Graph, list[Any]]:
+        from fuseline.runtime.profiling.versions import graph_for
+
+        source = self._source.overriding({port.name for port in self._source.defaults if port.name in named_inputs})
+        args, _ = take_arguments(source.inputs, inputs, named_inputs)
+        return graph_for(subject_of(source, self.session), args), args
 
     def source(self) -> Source:
         return self._source
@@ -112,13 +119,35 @@ class GraphRunner(Runner):
         for port, array in zip(self.inputs, arrays, strict=True):
             check_against(port, array)
         inputs = make_examples(self.inputs, arrays, dynamic, [port.name for port in self.inputs])
-        graph = trace_for_export(lambda tensors: _lower_whole(self._source, tensors, History()), inputs)
+        graph = trace_for_export(partial(_lower_whole, self._source, History(), Operators()), inputs)
         return graph, [port.name for port in self.outputs]
 
 
-def _lower_whole(source: Source, inputs: list[Tensor], history: History) -> list[Tensor]:
+def take_arguments(ports: Sequence[Port], inputs: Sequence[Any], named: Mapping[str, Any]) -> tuple[list[Any], bool]:
+    """A call's arguments as the host takes them, and whether any was one of PyTorch's tensors."""
+    reader, taken = ArgumentReader(), []
+    for value, port in zip(match_arguments(ports, inputs, named), ports, strict=True):
+        if "map" in port.containers:
+            raise UnsupportedError(f"input '{port.name}' is a map, which is not supported")
+        taken.append(item := reader.take(value, port.type, port.name))
+        if isinstance(item, np.ndarray):  # A sequence's declared shape is often that of only its first tensor.
+            check_against(port, item)
+    return taken, reader.has_torch
+
+
+def subject_of(source: Source, session: Session) -> Subject:
+    """A functional graph, as the profiler takes it."""
+    from fuseline.runtime.host.interpreter import Host
+    from fuseline.runtime.host.onnx_fallback import OnnxFallback
+    from fuseline.runtime.profiling.profiler import Subject
+
+    host = Host(session, {}, OnnxFallback, is_functional=True)
+    return Subject(lambda folds: source.graph.copy(), source.inputs, host, session)
+
+
+def _lower_whole(source: Source, history: History, operators: Operators, inputs: list[Tensor]) -> list[Tensor]:
     """An output that declares no type may turn out to be a sequence or an empty optional."""
-    results = lower(source.graph, inputs, history)
+    results = lower(source.graph, inputs, history, operators=operators)
     for port, result in zip(source.outputs, results, strict=True):
         if not isinstance(result, Tensor):
             raise UnsupportedError(f"output '{port.name}' is not a tensor")

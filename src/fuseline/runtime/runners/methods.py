@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fuseline.errors import UnsupportedError
 from fuseline.formats.program import ModuleSource
 from fuseline.formats.source import Port, Source
-from fuseline.ir.graph import Value
+from fuseline.ir.graph import Graph, Value
 from fuseline.ir.objects import Item, ScriptFunction, ScriptObject, map_leaves, members
 from fuseline.ir.quantized import any_quantized
 from fuseline.ops.script.autocast import under_autocast
 from fuseline.passes.bounds_deduction import bounded_shape
 from fuseline.runtime.arguments import ArgumentReader, match_arguments
-from fuseline.runtime.compiler import COMPILING
+from fuseline.runtime.compiler import COMPILING, compiling
 from fuseline.runtime.function import Function, Version
 from fuseline.runtime.host import reshapes
 from fuseline.runtime.host.interpreter import Host
 from fuseline.runtime.host.torch_fallback import TorchFallback
 from fuseline.runtime.session import Session
 from fuseline.runtime.tensors import is_torch_tensor, surrounding_autocast, to_tensors
+
+if TYPE_CHECKING:
+    from fuseline.runtime.profiling.modules import ModuleProfiles
 
 
 class Method:
@@ -67,7 +71,7 @@ class Method:
         dtype = surrounding_autocast() if gives_tensors else None
         function = self._under_autocast(dtype) if dtype else self.function
         try:
-            results, version = module.host.call(function.graph, args)
+            results, version = module.call(function, args)
         finally:
             if changes := reshapes.CHANGES.get():
                 reshapes.CHANGES.set(())
@@ -82,6 +86,15 @@ class Method:
             _refuse_quantized(result)
             result = map_leaves(result, module.hand_out)
         return to_tensors(result) if gives_tensors else result
+
+    def graph_for(self, /, *inputs: Any, **named_inputs: Any) -> Graph:
+        return self.profiled(inputs, named_inputs, rewritten=False)[0]
+
+    def profiled(self, inputs: tuple[Any, ...], named: Mapping[str, Any], rewritten: bool) -> tuple[Graph, list[Item]]:
+        reader = ArgumentReader()
+        args, dtype = self.arguments(inputs, named, reader), surrounding_autocast()
+        function = self._under_autocast(dtype) if dtype and reader.has_torch else self.function
+        return self._module.profiles.graph_for(self._owner, function, args, rewritten), args
 
     def _under_autocast(self, dtype: str) -> ScriptFunction:
         function, ports = under_autocast(self.function, dtype, dtype), self._module.ports
@@ -111,14 +124,43 @@ class LoadedModule:
         self.as_model: Callable[[ScriptObject], Any] = lambda target: target
         self._methods: dict[tuple[ScriptObject, str], Method] = {}
         self.host = Host(session, self.ports, TorchFallback, self._forget_whole_calls)
-        self.host.fallback.check(source.graph)
+        self.check(source.graph)
         for target, state in source.unrestored:
             restorer = Host(session, {}, TorchFallback, runs_once=True)
             restorer.state.adopt(target)
             restorer.call(target.script_class.methods["__setstate__"].graph, [target, state])
         self.host.state.adopt(source.root)
+        if source.profiles:  # Now, so that they hear of every change to the module.
+            self.profiles.drop_stale()
+
+    @cached_property
+    def profiles(self) -> ModuleProfiles:
+        with compiling():
+            from fuseline.runtime.profiling.modules import ModuleProfiles
+
+        return ModuleProfiles(self.host, self.session, self.ports, self.source.profiles)
+
+    def check(self, graph: Graph) -> None:
+        """Refuse what cannot run. Passes may yet replace that, so their graphs are checked instead."""
+        if not self.session.is_rewritten:
+            self.host.fallback.check(graph)
+
+    def call(self, function: ScriptFunction, args: Sequence[Item]) -> tuple[list[Item], Version | None]:
+        """As `Host.call`. The first argument is the method's object."""
+        if self.session.is_rewritten:
+            return self.profiles.call(args[0], function, args[1:])
+        return self.host.call(function.graph, args)
+
+    def with_profiles(self, source: ModuleSource, owner: ScriptObject | None = None) -> ModuleSource:
+        """`source`, with the graphs that passes have made. With `owner`, only that object's, which is its root."""
+        stored = self.profiles.to_store() if self.session.is_rewritten else []
+        if owner is not None:
+            stored = [(source.root, *rest) for other, *rest in stored if other is owner]
+        return replace(source, profiles=tuple(stored)) if self.session.is_rewritten else source
 
     def _forget_whole_calls(self) -> None:
+        if "profiles" in vars(self):
+            self.profiles.drop_stale()
         for method in list(self._methods.values()):
             method.whole_calls.clear()
 

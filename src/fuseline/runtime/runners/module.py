@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 _CONVERSIONS = ("cpu", "eval", "float", "to")  # As in PyTorch, each changes the model and returns it.
 # A module with one of these stores no whole call, or `Model`'s own would hide it.
-_SHADOWED = {"inputs", "outputs", "stream"}
+_SHADOWED = {"inputs", "outputs", "stream", "graph_for"}
 
 
 class ModuleRunner(Runner):
@@ -67,7 +67,16 @@ class ModuleRunner(Runner):
 
     def source(self) -> Source:
         source = self._module.source
-        return source if self._object is source.root else ModuleSource.of(self._object)
+        if self._object is source.root:
+            return self._module.with_profiles(source)
+        return self._module.with_profiles(ModuleSource.of(self._object), self._object)
+
+    def profiled(
+        self, inputs: tuple[Any, ...], named_inputs: dict[str, Any], rewritten: bool
+    ) -> tuple[Graph, list[Any]]:
+        if self._forward is None:
+            return super().profiled(inputs, named_inputs, rewritten)
+        return self._forward.profiled(inputs, named_inputs, rewritten)
 
     def whole_call_keys(self) -> Collection[VersionKey]:
         if self._object is self._module.source.root and self._module.is_as_loaded:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, BinaryIO
 
 from fuseline import formats
-from fuseline.errors import FormatError
+from fuseline.errors import FormatError, UnsupportedError
 from fuseline.formats.fsl.container import MAGIC, Json, Reader, Writer, reporting_damage
 from fuseline.formats.fsl.signature import decode_port, encode_port
 from fuseline.runtime.store import native
@@ -60,6 +60,7 @@ class SavedFile:
             self.outputs = tuple(map(decode_port, reader.index.get("outputs", ())))
             self.threads = 1 if reader.index.get("threads") == 1 else None
             self.precision: str | None = reader.index.get("precision")
+            self.operators = [str(kind) for kind in reader.index.get("operators", ())]
             self.bounds = {name: int(size) for name, size in reader.index["bounds"].items()}
 
     @classmethod
@@ -89,6 +90,12 @@ class SavedFile:
             raise FormatError("the model's file has changed, and its cached copy is damaged. Load it again")
         saved = SavedFile.open(original)
         return saved.source() if saved else formats.read(original)
+
+    def require_operators(self, session: Session) -> None:
+        if missing := [kind for kind in self.operators if kind not in session.operators.functions]:
+            raise UnsupportedError(
+                f"{self.reader.label} has custom operators. Load it with `operators` for {', '.join(missing)}"
+            )
 
     def offer_code(self, session: Session) -> bool:
         """Offer the session this file's code, if that fits it and is whole. Tells whether it did."""

@@ -6,7 +6,7 @@ buffer, the positions that were written if it was patched in its buffer, and oth
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -38,10 +38,10 @@ class _StreamTracer(Tracer):
         super().__init__(partial(_trace, lower, pairs), ports, bounds)
         self._count = len(pairs)
 
-    def check_bounds(self, arrays: Sequence[Array]) -> None:
+    def check_bounds(self, arrays: Sequence[Array], is_fixed: Callable[[int, int], bool] | None = None) -> None:
         """A wrong guess at a state's sizes comes first: until it is mended, no size can be shown to be fixed."""
         try:
-            super().check_bounds(arrays)
+            super().check_bounds(arrays, is_fixed)
         except InputError:
             self.trace(arrays)[0].clear()
             raise

@@ -1,0 +1,112 @@
+"""A lowering that notes what each value of the source graph turns out to be."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from fuseline import trace as t
+from fuseline.errors import UnsupportedError
+from fuseline.ir.constants import same_attribute
+from fuseline.ir.effects import with_contents
+from fuseline.ir.graph import Block, Node, Value
+from fuseline.ir.objects import Item, ScriptObject
+from fuseline.ir.types import NATIVE_DTYPES, TensorType, Type, common
+from fuseline.lower.control import is_tensor
+from fuseline.lower.evaluator import Branch, Env
+from fuseline.lower.lowering import Lowering
+from fuseline.lower.state import Slot
+from fuseline.runtime.profiling.stand_ins import tensor_type
+from fuseline.trace import strides, views
+
+VARIES = object()  # In place of a constant.
+_LAYOUT_QUERIES = ("aten::stride", "aten::sym_stride", "aten::is_contiguous")
+
+
+class Recorder(Lowering):
+    """A block may be traced many times, so each record is what held every time.
+
+    types: of the tensors.
+    known: each value as a constant, or `VARIES`.
+    taken: the blocks of each branch that were traced. A branch with only one was decided.
+    owners: the object of each attribute that was read.
+    unknown: changing attributes that have no stand-in.
+    """
+
+    def start(self, knows_strides: Callable[[], bool]) -> Recorder:
+        self.types: dict[Value, Type] = {}
+        self.known: dict[Value, Item] = {}
+        self.taken: dict[Node, set[Block]] = defaultdict(set)
+        self.owners: dict[Slot, ScriptObject] = {}
+        self.unknown: set[Slot] = set()
+        self._knows_strides = knows_strides
+        return self
+
+    def type_of(self, x: t.Tensor) -> TensorType:
+        layout = x.strides if isinstance(x, views.TorchTensor) else strides.contiguous(x.shape)
+        return tensor_type(x.dtype, x.shape, layout, self.is_functional)
+
+    def note_types(self, values: Iterable[Value], env: Env) -> None:
+        for value in values:
+            if is_tensor(x := env.get(value)) and isinstance(x, t.Tensor):
+                self.types[value] = common(self.types.get(value, seen := self.type_of(x)), seen)
+
+    def forget(self, node: Node) -> None:
+        """What was seen of a node that could not be lowered to its end may not hold of all its runs."""
+        for inner in with_contents(node):
+            self.taken.pop(inner, None)
+            for value in (*inner.outputs, *(value for body in inner.bodies for value in body.inputs)):
+                self.types.pop(value, None)
+                self.known.pop(value, None)
+
+    def run_node(self, node: Node, env: Env) -> None:
+        super().run_node(node, env)
+        self.note_types(node.outputs, env)
+        for value in node.outputs:
+            constant = _as_constant(env[value]) if value in env else VARIES
+            is_same = value not in self.known or same_attribute(self.known[value], constant)
+            self.known[value] = constant if is_same else VARIES
+
+    def run_block(self, block: Block, env: Env) -> list[Item]:
+        if block.owner is not None:
+            self.taken[block.owner].add(block)
+        self.note_types(block.inputs, env)
+        return super().run_block(block, env)
+
+    def branch(self, node: Node, env: Env, condition: Item, if_true: Branch, if_false: Branch) -> Sequence[Item]:
+        if isinstance(condition, t.Tensor) and not t.known_dims(t.cast(condition, np.dtype(bool))):
+            self.taken[node].update(node.blocks)
+        return super().branch(node, env, condition, if_true, if_false)
+
+    def read(self, slot: Slot, owner: ScriptObject | None) -> Item:
+        if slot in self.unknown:
+            raise UnsupportedError(f"attribute '{slot.name}' is not known until run time")
+        if owner is not None and id(owner) in self.state.fixed:
+            self.owners[slot] = owner
+        return super().read(slot, owner)
+
+    def operate(self, node: Node, args: list[Item], env: Env) -> Sequence[Item]:
+        compared, results = len(self.compared), super().operate(node, args, env)
+        if len(self.compared) > compared or (node.kind in _LAYOUT_QUERIES and not self._knows_strides()):
+            raise UnsupportedError("the answer may differ between calls that pass the same guards")
+        return results
+
+
+def _as_constant(item: Item) -> Item:
+    """A tensor comes with the strides that the model gives it. A list of tensors is left to be built."""
+    if type(item) in (t.Tensor, views.TorchTensor):
+        if item.dtype not in NATIVE_DTYPES or (array := item.array) is None:
+            return VARIES
+        return array if type(item) is t.Tensor else _with_strides(array, item.strides)
+    members = item if type(item) is list else [item]
+    is_plain = all(type(member) in (bool, int, float, str) for member in members) or item is None
+    return VARIES if not is_plain or len(set(map(type, members))) > 1 else list(item) if item is members else item
+
+
+def _with_strides(array: Item, layout: Item) -> Item:
+    if not strides.agree(array.shape, tuple(views.array_strides(array)), layout):
+        order = strides.memory_order(layout)
+        array = np.ascontiguousarray(array.transpose(order)).transpose(np.argsort(order))
+    return array if strides.agree(array.shape, tuple(views.array_strides(array)), layout) else VARIES
