@@ -46,6 +46,11 @@ def inline(
     inputs = [graph.add_input(value.type, value.name) for value in callee.inputs[1:]]
     receiver = graph.append(Node(CONSTANT, (), [NamedType(owner.script_class.name)], {"value": owner})).output
     graph.outputs = _copy(callee, graph, dict(zip(callee.inputs, [receiver, *inputs], strict=False)), 0)
+    fold_attributes(graph, folds)
+    return graph
+
+
+def fold_attributes(graph: Graph, folds: Callable[[ScriptObject, str], bool]) -> None:
     assigned = {node.attrs["name"] for node in graph.walk() if node.kind == "prim::SetAttr"}
     for node in graph.walk():
         if node.kind == "prim::GetAttr" and node.attrs["name"] not in assigned:
@@ -58,7 +63,6 @@ def inline(
     for node in reversed(list(graph.walk())):
         if node.kind in (CONSTANT, "prim::GetAttr") and not node.output.use_count:
             node.erase()
-    return graph
 
 
 def _inlined_size(graph: Graph, arguments: Sequence[Item], depth: int, sizes: dict[Hashable, int]) -> int:

@@ -58,8 +58,13 @@ def known_effects(node: Node) -> Effects | None:
     if updates or kind == "prim::SetAttr":
         return Effects(aliases=tuple(range(len(node.inputs))), stores=(0,))
     operator = operator_of(node)
-    if operator is None or (operator.host and not operator.lower):  # Host overloads declare no effects.
+    if operator is None:
         return None
+    if operator.host and not operator.lower:
+        is_in_place = kind.endswith("_") and not kind.endswith("__")
+        if is_in_place or any(overload.mutates or overload.host_only for overload in operator.host):
+            return None
+        return Effects(aliases=tuple(range(len(node.inputs))), ordered=not node.outputs)
     return operator.refine(node) if operator.refine else operator.effects
 
 

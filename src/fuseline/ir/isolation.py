@@ -11,8 +11,13 @@ from fuseline.ir.effects import may_write, with_contents
 from fuseline.ir.graph import Block, Node, Value, nodes_between
 
 
-def visible_sharing(nodes: Sequence[Node], results: Sequence[Value], aliases: AliasAnalysis) -> str | None:
-    """How the rest of the graph would notice such a replacement, if it would. `nodes` are of one block, in order."""
+def visible_sharing(
+    nodes: Sequence[Node], results: Sequence[Value], aliases: AliasAnalysis, replacement: Sequence[Node] = ()
+) -> str | None:
+    """How the rest of the graph would notice such a replacement, if it would.
+
+    `nodes` are of one block, in order. The nodes of the `replacement` may already stand among them.
+    """
     block, made = nodes[-1].block, {value for node in nodes for value in node.outputs}
     assert block is not None
 
@@ -32,7 +37,7 @@ def visible_sharing(nodes: Sequence[Node], results: Sequence[Value], aliases: Al
             return f"it holds {value}, which the model writes to"
         else:
             continue
-        if not _is_spent(value, nodes, aliases):
+        if not _is_spent(value, nodes, {*nodes, *replacement}, aliases):
             return f"{problem}, and that memory is used elsewhere"
     for first, second in itertools.combinations(results, 2):
         if aliases.may_alias(first, second) and is_written_later(first):
@@ -40,19 +45,19 @@ def visible_sharing(nodes: Sequence[Node], results: Sequence[Value], aliases: Al
     return None
 
 
-def _is_spent(value: Value, nodes: Sequence[Node], aliases: AliasAnalysis) -> bool:
+def _is_spent(value: Value, nodes: Sequence[Node], inside: set[Node], aliases: AliasAnalysis) -> bool:
     """Whether the block made the memory of `value`, and only `nodes` still have a use for it."""
     block = nodes[0].block
     assert block is not None
     if is_constant(value.node):
         return False
     for other in _defined_before(nodes[-1]):
-        if other.node in nodes or not is_mutable(other.type) or not aliases.may_alias(other, value):
+        if other.node in inside or not is_mutable(other.type) or not aliases.may_alias(other, value):
             continue
         if other.node is None or other.block is not block or is_constant(other.node):
             return False
         users = (use.node.ancestor_in(block) for use in other.uses)
-        if not all(user in nodes or (user is not None and user.is_before(nodes[0])) for user in users):
+        if not all(user in inside or (user is not None and user.is_before(nodes[0])) for user in users):
             return False
     return True
 

@@ -206,7 +206,7 @@ class _Rewriter:
     def _loses_sharing(self, match: Match, added: Sequence[Node]) -> bool:
         """Whether a custom operator would stand for a write or a view that the rest of the graph depends on."""
         is_custom = any(map(is_assumed_pure, added)) and not any(map(may_write, added))
-        return bool(is_custom and self.aliases and visible_sharing(match.nodes, match.outputs, self.aliases))
+        return bool(is_custom and self.aliases and visible_sharing(match.nodes, match.outputs, self.aliases, added))
 
     def _commit(self, match: Match, results: Sequence[Value], added: Sequence[Node]) -> None:
         fresh = {value for node in added for value in node.outputs}

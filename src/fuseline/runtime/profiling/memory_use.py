@@ -10,6 +10,8 @@ from fuseline.ir.objects import ScriptObject
 from fuseline.ir.registry import KEYWORDS, operator_of
 from fuseline.lower.evaluator import CALLS
 
+_ONLY_RAISE = ("prim::RaiseException", "aten::_assert", "aten::_assert_scalar", "aten::_assert_async")
+
 
 class MemoryUse:
     """It answers for the graph's values as they were when it was made."""
@@ -38,7 +40,7 @@ class MemoryUse:
     def has_effect(self, node: Node) -> bool:
         """Whether running it twice could be told from running it once."""
         for inner in with_contents(node):
-            if inner.bodies or inner.kind == "prim::RaiseException" or _only_computes(inner):
+            if inner.bodies or inner.kind in _ONLY_RAISE or _only_computes(inner):
                 continue
             if inner.kind in CALLS or assumed_effects(inner).ordered:
                 return True

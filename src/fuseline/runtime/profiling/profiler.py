@@ -16,6 +16,7 @@ import numpy as np
 
 from fuseline import trace as t
 from fuseline.errors import UnsupportedError
+from fuseline.formats.program import fold_attributes
 from fuseline.formats.source import Port
 from fuseline.ir import dims
 from fuseline.ir.alias import is_mutable
@@ -34,6 +35,7 @@ from fuseline.lower.state import Slot
 from fuseline.passes.bounds_limits import SizeLimits
 from fuseline.runtime.host.interpreter import Host
 from fuseline.runtime.profiling.memory_use import MemoryUse
+from fuseline.runtime.profiling.pruning import prune
 from fuseline.runtime.profiling.recorder import Recorder
 from fuseline.runtime.profiling.settling import Findings, settle
 from fuseline.runtime.profiling.stand_ins import InputSizes, StandIns, Variation, is_plain_array
@@ -96,7 +98,10 @@ def _flatten(subject: Subject, folded: dict[tuple[ScriptObject, str], None]) -> 
             folded[owner, name] = None
         return is_constant
 
-    return subject.flatten(folds)
+    graph = subject.flatten(folds)
+    while prune(graph):
+        fold_attributes(graph, folds)
+    return graph
 
 
 class _Walk:

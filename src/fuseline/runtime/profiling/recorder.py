@@ -31,6 +31,7 @@ class Recorder(Lowering):
     types: of the tensors.
     known: each value as a constant, or `VARIES`.
     taken: the blocks of each branch that were traced. A branch with only one was decided.
+    idle: whether a node was only ever given plain numbers and strings, as an assertion that must hold is.
     owners: the object of each attribute that was read.
     unknown: changing attributes that have no stand-in.
     """
@@ -39,6 +40,7 @@ class Recorder(Lowering):
         self.types: dict[Value, Type] = {}
         self.known: dict[Value, Item] = {}
         self.taken: dict[Node, set[Block]] = defaultdict(set)
+        self.idle: dict[Node, bool] = {}
         self.owners: dict[Slot, ScriptObject] = {}
         self.unknown: set[Slot] = set()
         self._knows_strides = knows_strides
@@ -57,6 +59,7 @@ class Recorder(Lowering):
         """What was seen of a node that could not be lowered to its end may not hold of all its runs."""
         for inner in with_contents(node):
             self.taken.pop(inner, None)
+            self.idle.pop(inner, None)
             for value in (*inner.outputs, *(value for body in inner.bodies for value in body.inputs)):
                 self.types.pop(value, None)
                 self.known.pop(value, None)
@@ -91,6 +94,7 @@ class Recorder(Lowering):
         compared, results = len(self.compared), super().operate(node, args, env)
         if len(self.compared) > compared or (node.kind in _LAYOUT_QUERIES and not self._knows_strides()):
             raise UnsupportedError("the answer may differ between calls that pass the same guards")
+        self.idle[node] = self.idle.get(node, True) and all(type(x) in (bool, int, float, str) for x in args)
         return results
 
 

@@ -8,18 +8,18 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from fuseline.ir import dims
-from fuseline.ir.alias import is_mutable
 from fuseline.ir.call_sites import read_only
 from fuseline.ir.constants import CONSTANT, ONNX_CONSTANT, is_constant, make_constant
 from fuseline.ir.custom import Operators
 from fuseline.ir.dims import Application, Dim, Symbol
-from fuseline.ir.effects import GUARD, IF, is_pure, known_effects, with_contents
+from fuseline.ir.effects import GUARD, IF, is_pure, with_contents
 from fuseline.ir.graph import Block, Graph, Node, Value
 from fuseline.ir.objects import Item, ScriptObject, map_leaves
 from fuseline.ir.printer import value_names
 from fuseline.ir.types import TENSOR, NamedType, TensorType, Type
 from fuseline.lower.guards import ANYTHING, ASSUMES, FORM, MIDWAY
 from fuseline.runtime.profiling.memory_use import MemoryUse
+from fuseline.runtime.profiling.pruning import inline_branch
 from fuseline.runtime.profiling.recorder import VARIES, Recorder
 from fuseline.runtime.profiling.stand_ins import tensor_type
 from fuseline.trace import strides, views
@@ -51,13 +51,13 @@ def settle(graph: Graph, found: Findings, memory: MemoryUse, operators: Operator
         guard.output.replace_uses(guard.inputs[0])
         guard.erase()
     _retype(graph, found, equal, operators)
-    _fold(graph, found.recorder, memory, operators)
-    for node in reversed(list(_nodes(graph))):
-        if node.kind in (IF, "onnx::If") and len(blocks := found.recorder.taken.get(node, ())) == 1:
-            _inline(node, *blocks)
     for value in found.observed:
         assert value.node is not None
         _guard(value, value.type, {MIDWAY: 1}).insert_after(value.node)
+    _fold(graph, found.recorder, memory, operators)
+    for node in reversed(list(_nodes(graph))):
+        if node.kind in (IF, "onnx::If") and len(blocks := found.recorder.taken.get(node, ())) == 1:
+            inline_branch(node, *blocks)
     for node in reversed(list(_nodes(graph))):
         is_unused = node.kind != GUARD and not any(value.use_count for value in node.outputs)
         if node.block and is_unused and is_pure(node) and not operators.names_in([node]):
@@ -120,7 +120,8 @@ def _array_type(array: Item, is_functional: bool) -> TensorType:
 
 def _fold(graph: Graph, recorder: Recorder, memory: MemoryUse, operators: Operators) -> None:
     """A pass gets no weight that it could write to, since the next profile starts from the same ones."""
-    frozen = {value for node in _nodes(graph) for value in node.outputs if memory.is_frozen(value)}
+    values = (value for node in _nodes(graph) if node.kind != GUARD for value in node.outputs)
+    frozen = set(filter(memory.is_frozen, values))
     for node in list(_nodes(graph)):
         if is_constant(node):
             if node.output in frozen and type(item := node.attrs.get("value")) in (np.ndarray, list):
@@ -128,15 +129,14 @@ def _fold(graph: Graph, recorder: Recorder, memory: MemoryUse, operators: Operat
             continue
         if node.bodies or node.kind in (GUARD, "prim::GetAttr") or operators.runs(node):
             continue
-        # An operator on numbers declares no effects, and has none if it was worked out from numbers alone.
-        is_arithmetic = known_effects(node) is None and not any(is_mutable(x.type) for x in node.inputs)
-        for value in node.outputs if is_pure(node) or is_arithmetic else ():
+        if recorder.idle.get(node) and not node.outputs:
+            node.erase()
+        for value in node.outputs if is_pure(node) else ():
             known = recorder.known.get(value, VARIES)
-            if value in frozen and known is not VARIES and not (known is None and is_arithmetic):
-                constant = _constant(_protected(known), value, recorder.is_functional).insert_before(node)
-                value.replace_uses(constant.output)
-                if is_arithmetic and len(node.outputs) == 1:
-                    node.erase()
+            if known is not VARIES and (value in frozen or not isinstance(known, (list, np.ndarray))):
+                value.replace_uses(
+                    _constant(_protected(known), value, recorder.is_functional).insert_before(node).output
+                )
 
 
 def _protected(leaf: Item) -> Item:
@@ -149,14 +149,6 @@ def _constant(item: Item, value: Value, is_functional: bool) -> Node:
         node.kind, node.output.type = ONNX_CONSTANT if is_functional else CONSTANT, value.type
     node.output.name = value.name
     return node
-
-
-def _inline(branch: Node, block: Block) -> None:
-    for node in block.nodes:
-        node.insert_before(branch)
-    for value, result in zip(branch.outputs, block.outputs, strict=True):
-        value.replace_uses(result)
-    branch.erase()
 
 
 def _guard(value: Value, type: Type, attrs: dict[str, Item]) -> Node:
