@@ -242,6 +242,33 @@ def test_an_operator_stands_for_a_write_that_nothing_else_sees():
     assert_close(model(x := np.float32([-1, 3])), leaky(x - 1) + x)
 
 
+class Turning(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("kept", torch.randn(2, 3))
+
+    def forward(self, x):
+        kept = self.kept
+        print("between")
+        return kept.t_() + x
+
+
+def test_a_change_of_shape_reaches_the_module():
+    model, _ = watched(module := Turning())
+    for _ in range(3):
+        assert_close(model(x := torch.randn(())), module(x))
+
+
+def test_a_write_that_may_reach_an_input():
+    def function(x: torch.Tensor):
+        y = x if bool(x.sum() > 0) else x * 2
+        return y.add_(1) + x
+
+    model, _ = watched(function)
+    for sign in 1, -1, 1:
+        assert_close(model(torch.ones(3) * sign), function(torch.ones(3) * sign))
+
+
 def test_a_tensor_passed_twice():
     def function(a: torch.Tensor, b: torch.Tensor):
         return a + 1 if a is b else a - 1

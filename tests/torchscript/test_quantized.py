@@ -188,7 +188,8 @@ OPERATORS = {
     "multiply by a number": lambda q: ops.mul_scalar(ops.mul_scalar(q, 0.4), -3.0),
     "cat": lambda q: torch.cat(q.chunk(2, 1)[::-1], 2),
     "avg_pool": lambda q: functional.avg_pool2d(q, 2),
-    "channels-last avg_pool": lambda q: functional.avg_pool2d(q.reshape(1, 6, 6, 8).permute(0, 3, 1, 2), 2),
+    # PyTorch rounds ties another way in whole vectors of channels, and 16 are whole on every CPU.
+    "channels-last avg_pool": lambda q: functional.avg_pool2d(q.reshape(1, 6, 3, 16).permute(0, 3, 1, 2), 2),
     "padded avg_pool": lambda q: functional.avg_pool2d(q, 3, 2, 1),
     "adaptive_avg_pool": lambda q: functional.adaptive_avg_pool2d(q, 3),
     "mean": lambda q: q.mean([2, 3]),

@@ -13,7 +13,7 @@ from fuseline import trace as t
 from fuseline.errors import FuselineError, UnsupportedError
 from fuseline.formats.source import Port
 from fuseline.ir.graph import Node, Value
-from fuseline.ir.objects import Item
+from fuseline.ir.objects import Item, ScriptObject
 from fuseline.ir.types import NATIVE_DTYPES
 from fuseline.lower.evaluator import Env, has_body, is_constant
 from fuseline.lower.lowering import Lowering
@@ -143,7 +143,9 @@ class Partition:
         for slot, recipe in epilogue.assignments:
             slot.holder[slot.name] = recipe(run)
         if epilogue.reshapes:
-            reshapes.record([(run.shared[place], recipe(run)) for place, recipe in epilogue.reshapes], env)
+            changes = [(run.shared[place], recipe(run)) for place, recipe in epilogue.reshapes]
+            objects = [item for item in self._context.state.fixed.values() if isinstance(item, ScriptObject)]
+            reshapes.record(changes, [env, *objects])  # A profiled graph has no `self` to reach them through.
         return version if epilogue.is_plain and not slots and not numbers and arguments.is_flat else None
 
     def _gather(self, env: Env, slots: Sequence[Slot], sees_layout: bool) -> tuple[Arguments, dict[int, Port]]:

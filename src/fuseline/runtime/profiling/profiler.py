@@ -64,6 +64,10 @@ class Profile(NamedTuple):
     folded: tuple[tuple[ScriptObject, str], ...]
 
 
+class _MoreState(Exception):
+    """More of the module changes than the graph was flattened for."""
+
+
 def pure_kinds(subject: Subject, graph: Graph) -> list[str]:
     """The custom operators and, in a functional graph, those that are unknown."""
     unknown = unknown_operators(graph.walk()) if subject.host.is_functional else []
@@ -72,22 +76,26 @@ def pure_kinds(subject: Subject, graph: Graph) -> list[str]:
 
 def profile(subject: Subject, args: Sequence[Item]) -> Profile:
     """Runs under `compiling`. It leaves the arguments and the module's state as they are."""
-    history, changing = History(), dict[Slot, ScriptObject]()
+    history, changing, folded = History(), dict[Slot, ScriptObject](), dict[tuple[ScriptObject, str], None]()
+    graph = _flatten(subject, folded)
     while True:
-        folded: dict[tuple[ScriptObject, str], None] = {}
-        graph = _flatten(subject, folded)
         try:
             with assuming_pure(pure_kinds(subject, graph)), t.Trace(Graph()):
                 walk = _Walk(subject, graph, args, history, changing)
-                entry = settle(graph, walk.run(), walk.memory, subject.session.operators)
-        except Replan:
+                try:
+                    findings = walk.run()
+                finally:
+                    subject.host.discard(graph)
+                entry = settle(graph, findings, walk.memory, subject.session.operators)
+            break
+        except _MoreState:
+            folded.clear()
+            graph = _flatten(subject, folded)
+        except Replan:  # The history has learnt something of one of the graph's nodes.
             continue
-        finally:
-            subject.host.discard(graph)
-        walk.sizes.check_bounds()
-        owners = walk.recorder.owners
-        folded |= {(owner, slot.name): None for slot, owner in owners.items() if slot not in changing}
-        return Profile(entry, graph, tuple(folded))
+    walk.sizes.check_bounds()
+    folded |= {(owner, slot.name): None for slot, owner in walk.recorder.owners.items() if slot not in changing}
+    return Profile(entry, graph, tuple(folded))
 
 
 def _flatten(subject: Subject, folded: dict[tuple[ScriptObject, str], None]) -> Graph:
@@ -105,7 +113,7 @@ def _flatten(subject: Subject, folded: dict[tuple[ScriptObject, str], None]) -> 
 
 
 class _Walk:
-    """One attempt. It raises `Replan` once it learns that more of the module changes than it took to."""
+    """One attempt, which leaves the graph as it is."""
 
     def __init__(
         self, subject: Subject, graph: Graph, args: Sequence[Item], history: History, changing: dict[Slot, ScriptObject]
@@ -131,7 +139,7 @@ class _Walk:
             state.adopt(node.attrs.get("value"))
         written = [node.attrs.get("value") for node in self.memory.constants if self.memory.is_written(node.output)]
         if [item for item in written if not isinstance(item, ScriptObject) and state.will_write(item)]:
-            raise Replan
+            raise _MoreState
         for node in self._graph.walk():
             if node.kind in ("prim::GetAttr", "prim::SetAttr") and (source := node.inputs[0].node):
                 owner, name = source.attrs.get("value") if source.kind == CONSTANT else None, node.attrs["name"]
@@ -179,7 +187,7 @@ class _Walk:
             if missing := {slot: recorder.owners[slot] for slot in recorder.missing if slot in recorder.owners}:
                 self._changing.update(missing)
             if missing or recorder.is_stale:
-                raise Replan
+                raise _MoreState
         if self.memory.resizes:
             recorder.note_types(list(self._env), self._env)
         self._findings.assumptions = list(t.current().guards)

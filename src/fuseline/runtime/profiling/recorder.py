@@ -13,9 +13,10 @@ from fuseline.ir.constants import same_attribute
 from fuseline.ir.effects import with_contents
 from fuseline.ir.graph import Block, Node, Value
 from fuseline.ir.objects import Item, ScriptObject
-from fuseline.ir.types import NATIVE_DTYPES, TensorType, Type, common
+from fuseline.ir.types import NATIVE_DTYPES, TENSOR, TensorType, Type, common
 from fuseline.lower.control import is_tensor
 from fuseline.lower.evaluator import Branch, Env
+from fuseline.lower.guards import ANYTHING, number_type
 from fuseline.lower.lowering import Lowering
 from fuseline.lower.state import Slot
 from fuseline.runtime.profiling.stand_ins import tensor_type
@@ -28,7 +29,7 @@ _LAYOUT_QUERIES = ("aten::stride", "aten::sym_stride", "aten::is_contiguous")
 class Recorder(Lowering):
     """A block may be traced many times, so each record is what held every time.
 
-    types: of the tensors.
+    types: of the tensors, and of numbers that the graph does not state to be so.
     known: each value as a constant, or `VARIES`.
     taken: the blocks of each branch that were traced. A branch with only one was decided.
     idle: whether a node was only ever given plain numbers and strings, as an assertion that must hold is.
@@ -54,6 +55,8 @@ class Recorder(Lowering):
         for value in values:
             if is_tensor(x := env.get(value)) and isinstance(x, t.Tensor):
                 self.types[value] = common(self.types.get(value, seen := self.type_of(x)), seen)
+            elif value.type in (TENSOR, ANYTHING) and (kind := number_type(x)):  # A reader could not tell.
+                self.types[value] = kind if self.types.get(value, kind) == kind else value.type
 
     def forget(self, node: Node) -> None:
         """What was seen of a node that could not be lowered to its end may not hold of all its runs."""

@@ -16,7 +16,7 @@ from fuseline.ir.effects import GUARD, IF, is_pure, with_contents
 from fuseline.ir.graph import Block, Graph, Node, Value
 from fuseline.ir.objects import Item, ScriptObject, map_leaves
 from fuseline.ir.printer import value_names
-from fuseline.ir.types import TENSOR, NamedType, TensorType, Type
+from fuseline.ir.types import TENSOR, NamedType, TensorType, TupleType, Type
 from fuseline.lower.guards import ANYTHING, ASSUMES, FORM, MIDWAY
 from fuseline.runtime.profiling.memory_use import MemoryUse
 from fuseline.runtime.profiling.pruning import inline_branch
@@ -62,6 +62,9 @@ def settle(graph: Graph, found: Findings, memory: MemoryUse, operators: Operator
         is_unused = node.kind != GUARD and not any(value.use_count for value in node.outputs)
         if node.block and is_unused and is_pure(node) and not operators.names_in([node]):
             node.erase()
+    for node in _nodes(graph):
+        if node.kind == "prim::TupleConstruct" and isinstance(node.output.type, TupleType):
+            node.output.type = replace(node.output.type, elements=tuple(value.type for value in node.inputs))
     entry = _guard_entry(graph, found, assumptions)
     for value, name in value_names(graph).items():  # Inlining repeats names, and a group's inputs must differ.
         value.name = value.name and name
