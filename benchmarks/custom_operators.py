@@ -48,6 +48,7 @@ def main() -> None:
         ("C", in_c, "Float(1, 64)"),
         ("Python", lambda x: x, "Float(1, 64)"),
         ("Python, untyped", lambda x: x, "Tensor"),
+        ("Python, any size", lambda x: x, "Float(*, 64)"),
     ]
     for name, function, type in cases:
         for count in 1, COUNT:

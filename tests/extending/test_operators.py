@@ -6,7 +6,7 @@ import numpy as np
 import onnx.parser
 import pytest
 import torch
-from support.extending import assert_close, c_operator, leaky, leaky_in_c
+from support.extending import assert_close, c_operator, leaky, leaky_in_c, use_leaky
 from support.onnx_models import floats
 
 import fuseline
@@ -29,9 +29,31 @@ def onnx_file(graph):
 def test_an_onnx_files_operator_gets_its_attributes(declared):
     file = onnx_file(f"(float[n,4] x) => (float[?,?] y) {declared} {{ h = acme.Clamp<limit=0.5>(x) y = Neg(h) }}")
     model = fuseline.load(file, strict=True, operators={"acme::Clamp": lambda x, limit: x.clip(-limit, limit)})
-    for x in floats(2, 4), floats(5, 4), floats(0, 4):
+    for x in [floats(rows, 4) for rows in (2, 2, 5, 2, 0, 5)]:
         assert_close(model(x), -x.clip(-0.5, 0.5))
-    assert_close(fuseline.load(model.graph_for(x), operators={"acme::Clamp": lambda x, limit: x})(x), x)
+    assert_close(fuseline.load(model.graph_for(x), operators={"acme::Clamp": lambda x, limit: x})(x), -x)
+
+
+def test_a_stream_runs_the_rewritten_graph():
+    file = onnx_file(
+        "(float[1,n] x, float[1,seen] kept) => (float[1,?] y, float[1,?] more) "
+        "{ h = Relu(x) more = Concat<axis=1>(kept, h) y = ReduceSum(more) }"
+    )
+    profiles = []
+    model = fuseline.load(file, passes=[use_leaky, profiles.append], operators={"my::leaky": leaky_in_c})
+    stream, xs = model.stream({"kept": "more"}), floats(5, 1, 3)
+    assert_close(np.float32([stream(x).item() for x in xs]), leaky(xs).sum((1, 2)).cumsum())
+    stream.truncate(3)
+    assert_close(stream(xs[4]), leaky(xs[[0, 4]]).sum().reshape(1, 1))
+    assert len(profiles) == 1
+
+
+def test_a_check_outlives_the_folding_of_its_result():
+    model = fuseline.load(
+        onnx_file("() => (int64 y) <int64 a = {1}, int64 b = {0}> { y = Div(a, b) }"), passes=[use_leaky]
+    )
+    with pytest.raises(FuselineError, match="division by zero"):
+        model()
 
 
 def test_a_c_function_needs_declared_types():

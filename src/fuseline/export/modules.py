@@ -93,7 +93,7 @@ class _MethodTracer:
         lowering.homes.settle(args, t.current().graph)
         starts = {slot: [leaf for _, leaf in _leaves(value, "")] for slot, value in lowering.slots.items()}
         results = lowering.enter(self.function.graph, [self.owner, *args], {})
-        if lowering.missing:
+        if lowering.missing or not lowering.assigned.keys() <= self.paths.keys():
             raise UnsupportedError("cannot export the model: it changes an attribute in a way that cannot be followed")
         self.after = {slot: lowering.slots[slot] for slot in lowering.assigned}
         for slot, leaves in starts.items():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from _ctypes import CFuncPtr
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -13,6 +13,7 @@ import numpy as np
 
 from fuseline.errors import FuselineError
 from fuseline.ir.graph import PRIMITIVE, Node
+from fuseline.ir.types import Type
 
 RUN = "run"  # The attribute in which a group keeps the function that its back end made of it.
 
@@ -73,12 +74,17 @@ class CustomOperator:
 
 
 class Operators:
-    """A model's `functions` by kind. `tallies` gains an entry for each operator or group when it is first met."""
+    """A model's `functions` by kind. `tallies` gains an entry for each operator or group when it is first met.
+
+    `first_calls` has, for each node whose results have no stated types, its first operands in outline and the types
+    that it gave for those.
+    """
 
     def __init__(self, functions: Mapping[str, Any] | None = None, tallies: dict[str, Tally] | None = None) -> None:
         if functions is not None and not isinstance(functions, Mapping):
             raise FuselineError(f"operators must map kinds, such as 'my::conv', to functions, but is {functions!r}")
         self.functions, self.tallies = dict(functions or {}), {} if tallies is None else tallies
+        self.first_calls: dict[Node, tuple[str, Sequence[Type]]] = {}
         for kind, function in self.functions.items():
             if not isinstance(kind, str) or "::" not in kind or kind.startswith((PRIMITIVE, "prim::")):
                 raise FuselineError(f"an operator's kind is a domain and a name, such as 'my::conv', not {kind!r}")

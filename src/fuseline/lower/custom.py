@@ -10,11 +10,12 @@ import numpy as np
 
 from fuseline import trace as t
 from fuseline.errors import UnsupportedError
+from fuseline.ir import dims
 from fuseline.ir.call_sites import CallSite, read_only
-from fuseline.ir.custom import CustomOperator
-from fuseline.ir.dims import Expr
+from fuseline.ir.custom import Operators
+from fuseline.ir.dims import Dim, Expr
 from fuseline.ir.graph import Node, Value
-from fuseline.ir.objects import Item, ScriptObject, like
+from fuseline.ir.objects import Item, ScriptObject, like, map_leaves
 from fuseline.ir.types import NATIVE_DTYPES, TENSOR, TensorType, Type
 from fuseline.lower.control import is_tensor
 from fuseline.lower.guards import is_midway_guard
@@ -39,10 +40,25 @@ def is_complete(type: Type) -> bool:
     return type.dtype in NATIVE_DTYPES and None not in type.shape
 
 
+def outline(args: Sequence[Item], size: Callable[[Dim], int | None] = dims.hint) -> str:
+    """Operands with a dtype and a shape for each tensor, as they are in this call."""
+
+    def summary(leaf: Item) -> Item:
+        if isinstance(leaf, np.ndarray) or is_tensor(leaf):
+            return leaf.dtype.num, *(size(n) if isinstance(n, Expr) else n for n in leaf.shape)
+        return size(leaf) if isinstance(leaf, Expr) else leaf
+
+    return str(map_leaves(args, summary))
+
+
 def lower_call(
-    operator: CustomOperator, node: Node, args: Sequence[Item], env: Mapping[Value, Item], is_functional: bool
+    operators: Operators, node: Node, args: Sequence[Item], env: Mapping[Value, Item], is_functional: bool
 ) -> list[t.Tensor]:
-    types = [stated_type(value, env) for value in node.outputs]
+    operator, (first_operands, types) = operators.of(node), operators.first_calls.get(node, ("", ()))
+    if first_operands and first_operands == outline(args):
+        outline(args, t.specialize)  # Those types hold only for operands of these sizes.
+    else:
+        types = [stated_type(value, env) for value in node.outputs]
     if not all(map(is_complete, types)):
         raise UnsupportedError(f"the types of the results of {operator.name} are not known before it runs")
     passed: list[t.Tensor] = []

@@ -114,7 +114,7 @@ class Lowering(Evaluator):
         from fuseline.lower.custom import lower_call
 
         args = [self._expanded(item) if rows.has_rows(item) else item for item in args]
-        results = lower_call(self.operators.of(node), node, args, env, self.is_functional)
+        results = lower_call(self.operators, node, args, env, self.is_functional)
         self.computes = True
         return results
 

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from fuseline.cpu.launch.callouts import call_c
 from fuseline.errors import UnsupportedError
 from fuseline.ir.call_sites import CallSite, read_only
-from fuseline.ir.custom import CustomOperator
+from fuseline.ir.custom import Operators
 from fuseline.ir.graph import Node
 from fuseline.ir.objects import Item, map_leaves
 from fuseline.ir.types import NATIVE_DTYPES, TENSOR, TensorType, Type
-from fuseline.lower.custom import is_complete, stated_type
+from fuseline.lower.custom import is_complete, outline, stated_type
 from fuseline.lower.evaluator import Env
 from fuseline.lower.guards import is_midway_guard
 from fuseline.lower.state import State
@@ -25,9 +25,10 @@ _MOST_REMEMBERED = 256
 class CustomCall:
     """Where the graph states no type, a result keeps the one that it first had for operands of the same types."""
 
-    def __init__(self, operator: CustomOperator, node: Node, state: State) -> None:
-        self._site, self._node, self._state = CallSite.of(operator, node), node, state
-        self._first_types: dict[Hashable, Sequence[Type]] = {}
+    def __init__(self, operators: Operators, node: Node, state: State) -> None:
+        self._operators = operators
+        self._site, self._node, self._state = CallSite.of(operators.of(node), node), node, state
+        self._first_types = dict([first]) if (first := operators.first_calls.get(node)) else {}
         uses = [use for value in node.outputs for use in value.uses]
         # An exported program takes several results apart by indexing one value.
         self._is_whole = len(node.outputs) == 1 and (
@@ -41,15 +42,16 @@ class CustomCall:
         site, types = self._site, [stated_type(value, env) for value in self._node.outputs]
         if site.operator.is_native:
             return self._run_c(args, types)
-        key = str(map_leaves(args, _summary)) if self._is_untyped else None
+        key = outline(args) if self._is_untyped else ""
         returned = site.call_python(map_leaves(args, self._lend))
         if self._is_whole:
             return [map_leaves(to_arrays(returned), _own)]
         results = list(map(self._checked, site.as_results(returned, len(types)), self._first_types.get(key, types)))
-        if key is not None and key not in self._first_types:
+        if key and key not in self._first_types:
             if len(self._first_types) >= _MOST_REMEMBERED:
                 self._first_types = {}
             self._first_types[key] = [TensorType(x.dtype, x.shape) for x in results]
+            self._operators.first_calls.setdefault(self._node, (key, self._first_types[key]))
         return results
 
     def _lend(self, leaf: Item) -> Item:
@@ -77,10 +79,6 @@ class CustomCall:
         outputs = [np.empty(type.shape, type.dtype) for type in types]  # type: ignore[attr-defined]
         call_c(self._site, inputs, outputs)
         return outputs
-
-
-def _summary(leaf: Item) -> Item:
-    return (leaf.dtype.num, leaf.shape) if isinstance(leaf, np.ndarray) else leaf
 
 
 def _own(leaf: Item) -> Item:

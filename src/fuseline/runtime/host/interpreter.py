@@ -70,9 +70,12 @@ class Host(Evaluator):
 
     def call(self, graph: Graph, args: Sequence[Item]) -> tuple[list[Item], Version | None]:
         """A whole call's results, and a version that gives just those from `args[1:]`, if there is one."""
-        if graph not in self._calls:
-            self._calls[graph] = Partition(self._context, self._plan(graph).nodes, graph.inputs, graph.outputs, True)
-        env, whole = dict(zip(graph.inputs, args, strict=True)), self._calls[graph]
+        try:
+            whole = self._calls[graph]
+        except KeyError:
+            nodes = self._plan(graph).nodes
+            whole = self._calls[graph] = Partition(self._context, nodes, graph.inputs, graph.outputs, True)
+        env, learnt = dict(zip(graph.inputs, args, strict=True)), len(self.operators.first_calls)
         try:
             if whole:
                 try:
@@ -84,7 +87,10 @@ class Host(Evaluator):
                 except (CannotLower, TooManyForms) as signal:
                     self._calls[graph] = None
                     self._cut(self._plan(graph), 0, whole, signal)
-            return self.run_block(graph, env), None
+            results = self.run_block(graph, env)
+            if len(self.operators.first_calls) > learnt:  # Native code can now call that operator.
+                self.discard(graph)
+            return results, None
         except UnsupportedError:
             self._calls[graph] = whole  # A call that is refused must not slow down those that are not.
             raise
@@ -165,11 +171,11 @@ class Host(Evaluator):
         slot.holder[slot.name] = value
 
     def call_custom(self, node: Node, args: list[Item], env: Env) -> Sequence[Item]:
-        if node not in self._custom:
+        if (call := self._custom.get(node)) is None:
             from fuseline.runtime.host.custom import CustomCall
 
-            self._custom[node] = CustomCall(self.operators.of(node), node, self.state)
-        return self._custom[node].run(args, env)
+            call = self._custom[node] = CustomCall(self.operators, node, self.state)
+        return call.run(args, env)
 
     def onnx_constant(self, node: Node) -> Item:
         return node.attrs.get("value")
@@ -205,11 +211,13 @@ class Host(Evaluator):
             raise
 
     def _operate_on_tensors(self, node: Node, args: list[Item], env: Env) -> Sequence[Item]:
-        if node not in self._operators:
-            self._operators[node] = Partition(self._context, [node], boundary([node])[0], node.outputs, False)
+        if (partition := self._operators.get(node)) is None:
+            partition = self._operators[node] = Partition(
+                self._context, [node], boundary([node])[0], node.outputs, False
+            )
         while True:
             try:
-                self._operators[node].run(env)
+                partition.run(env)
                 return [env[value] for value in node.outputs]
             except TooManyForms:
                 continue

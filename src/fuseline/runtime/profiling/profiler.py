@@ -74,8 +74,11 @@ def pure_kinds(subject: Subject, graph: Graph) -> list[str]:
     return [*subject.session.operators.functions, *unknown]
 
 
-def profile(subject: Subject, args: Sequence[Item]) -> Profile:
-    """Runs under `compiling`. It leaves the arguments and the module's state as they are."""
+def profile(subject: Subject, args: Sequence[Item], may_run: bool = True) -> Profile:
+    """Runs under `compiling`. It leaves the arguments and the module's state as they are.
+
+    Unless it `may_run` the call, it reads only the arguments' types, and makes no guard in the middle.
+    """
     history, changing, folded = History(), dict[Slot, ScriptObject](), dict[tuple[ScriptObject, str], None]()
     graph = _flatten(subject, folded)
     while True:
@@ -83,7 +86,7 @@ def profile(subject: Subject, args: Sequence[Item]) -> Profile:
             with assuming_pure(pure_kinds(subject, graph)), t.Trace(Graph()):
                 walk = _Walk(subject, graph, args, history, changing)
                 try:
-                    findings = walk.run()
+                    findings = walk.run(may_run)
                 finally:
                     subject.host.discard(graph)
                 entry = settle(graph, findings, walk.memory, subject.session.operators)
@@ -175,10 +178,10 @@ class _Walk:
             elif value not in types and value.type not in _NUMBERS:
                 self._findings.forms[value] = form
 
-    def run(self) -> Findings:
+    def run(self, may_run: bool) -> Findings:
         recorder = self.recorder
         for position, node in enumerate(self._nodes):
-            if self.memory.has_effect(node):
+            if not may_run or self.memory.has_effect(node):
                 self._real = None
             if self._lower(node):
                 self._settle_sizes(position, node)

@@ -11,16 +11,18 @@ from fuseline import trace as t
 from fuseline.errors import UnsupportedError
 from fuseline.ir.constants import same_attribute
 from fuseline.ir.effects import with_contents
-from fuseline.ir.graph import Block, Node, Value
+from fuseline.ir.graph import Block, Node, Value, nodes_between
 from fuseline.ir.objects import Item, ScriptObject
-from fuseline.ir.types import NATIVE_DTYPES, TENSOR, TensorType, Type, common
+from fuseline.ir.types import NATIVE_DTYPES, TENSOR, ListType, TensorType, TupleType, Type, common
 from fuseline.lower.control import is_tensor
 from fuseline.lower.evaluator import Branch, Env
 from fuseline.lower.guards import ANYTHING, number_type
 from fuseline.lower.lowering import Lowering
 from fuseline.lower.state import Slot
+from fuseline.prims.control import is_ordered
 from fuseline.runtime.profiling.stand_ins import tensor_type
 from fuseline.trace import strides, views
+from fuseline.trace.context import is_prologue
 
 VARIES = object()  # In place of a constant.
 _LAYOUT_QUERIES = ("aten::stride", "aten::sym_stride", "aten::is_contiguous")
@@ -29,10 +31,11 @@ _LAYOUT_QUERIES = ("aten::stride", "aten::sym_stride", "aten::is_contiguous")
 class Recorder(Lowering):
     """A block may be traced many times, so each record is what held every time.
 
-    types: of the tensors, and of numbers that the graph does not state to be so.
+    types: of the tensors, and of numbers and lists that the graph does not state to be so.
     known: each value as a constant, or `VARIES`.
     taken: the blocks of each branch that were traced. A branch with only one was decided.
     idle: whether a node was only ever given plain numbers and strings, as an assertion that must hold is.
+    may_fail: the nodes that check something as they run, and so must stay even if their results are known.
     owners: the object of each attribute that was read.
     unknown: changing attributes that have no stand-in.
     """
@@ -42,6 +45,7 @@ class Recorder(Lowering):
         self.known: dict[Value, Item] = {}
         self.taken: dict[Node, set[Block]] = defaultdict(set)
         self.idle: dict[Node, bool] = {}
+        self.may_fail: set[Node] = set()
         self.owners: dict[Slot, ScriptObject] = {}
         self.unknown: set[Slot] = set()
         self._knows_strides = knows_strides
@@ -55,7 +59,7 @@ class Recorder(Lowering):
         for value in values:
             if is_tensor(x := env.get(value)) and isinstance(x, t.Tensor):
                 self.types[value] = common(self.types.get(value, seen := self.type_of(x)), seen)
-            elif value.type in (TENSOR, ANYTHING) and (kind := number_type(x)):  # A reader could not tell.
+            elif value.type in (TENSOR, ANYTHING) and (kind := _kind_of(x)):  # A reader could not tell.
                 self.types[value] = kind if self.types.get(value, kind) == kind else value.type
 
     def forget(self, node: Node) -> None:
@@ -68,7 +72,11 @@ class Recorder(Lowering):
                 self.known.pop(value, None)
 
     def run_node(self, node: Node, env: Env) -> None:
+        cursor = t.current().cursor
+        last = cursor.previous
         super().run_node(node, env)
+        if any(is_ordered(added) and not is_prologue(added) for added in nodes_between(last, cursor)):
+            self.may_fail.add(node)
         self.note_types(node.outputs, env)
         for value in node.outputs:
             constant = _as_constant(env[value]) if value in env else VARIES
@@ -99,6 +107,12 @@ class Recorder(Lowering):
             raise UnsupportedError("the answer may differ between calls that pass the same guards")
         self.idle[node] = self.idle.get(node, True) and all(type(x) in (bool, int, float, str) for x in args)
         return results
+
+
+def _kind_of(item: Item) -> Type | None:
+    if type(item) is list and item and all(map(is_tensor, item)):
+        return ListType(TENSOR)
+    return TupleType((TENSOR,) * len(item)) if type(item) is tuple and all(map(is_tensor, item)) else number_type(item)
 
 
 def _as_constant(item: Item) -> Item:

@@ -59,8 +59,8 @@ def settle(graph: Graph, found: Findings, memory: MemoryUse, operators: Operator
         if node.kind in (IF, "onnx::If") and len(blocks := found.recorder.taken.get(node, ())) == 1:
             inline_branch(node, *blocks)
     for node in reversed(list(_nodes(graph))):
-        is_unused = node.kind != GUARD and not any(value.use_count for value in node.outputs)
-        if node.block and is_unused and is_pure(node) and not operators.names_in([node]):
+        is_unused = node.block and node.kind != GUARD and not any(value.use_count for value in node.outputs)
+        if is_unused and node not in found.recorder.may_fail and is_pure(node) and not operators.names_in([node]):
             node.erase()
     for node in _nodes(graph):
         if node.kind == "prim::TupleConstruct" and isinstance(node.output.type, TupleType):

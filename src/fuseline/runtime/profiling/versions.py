@@ -65,8 +65,8 @@ class ProfiledFunction:
             return results
         raise RunError("the call keeps failing the guards that were made for it")
 
-    def rewritten(self, args: Sequence[Item]) -> Graph:
-        return (self._find(args, ()) or self._add(args, ())).profile.graph
+    def rewritten(self, args: Sequence[Item], may_run: bool = True) -> Graph:
+        return (self._find(args, ()) or self._add(args, (), may_run)).profile.graph
 
     def drop_stale(self) -> None:
         """Drop each version that took an attribute for a constant which has changed since."""
@@ -94,7 +94,7 @@ class ProfiledFunction:
                 return False
         return True
 
-    def _add(self, args: Sequence[Item], failed: Sequence[_Version]) -> _Version:
+    def _add(self, args: Sequence[Item], failed: Sequence[_Version], may_run: bool = True) -> _Version:
         session = self._subject.session
         if not session.passes:
             given = map_leaves(list(args), lambda x: f"{x.dtype}{list(x.shape)}" if hasattr(x, "dtype") else x)
@@ -105,7 +105,7 @@ class ProfiledFunction:
         with compiling():
             if version := self._find(args, failed):  # Another thread was first.
                 return version
-            made = profile(self._subject, args)
+            made = profile(self._subject, args, may_run)
             self._apply_passes(made.graph)
             version = self._version(made._replace(graph=made.graph.copy()))  # A pass may have kept the graph.
             session.stats.guard_failures += bool(self._versions)

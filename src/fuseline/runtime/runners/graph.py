@@ -63,8 +63,10 @@ class GraphRunner(Runner):
             log.write("partitions", f"the graph is not one native call: {error}")
         else:
             return map_leaves(results, to_torch) if any(map(is_torch_tensor, arguments)) else results
-        results = self._call_on_host(host := self._make_host(), arguments)
-        self._host = host  # Only now: a call that is refused must not slow down those that are not.
+        first_calls = self.session.operators.first_calls
+        learnt, results = len(first_calls), self._call_on_host(host := self._make_host(), arguments)
+        if len(first_calls) == learnt:  # Otherwise a custom operator now has types, and the next call may be native.
+            self._host = host  # Only now: a call that is refused must not slow down those that are not.
         return results
 
     def _make_host(self) -> Host:

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import contextvars
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
+from fuseline.errors import InputError, OperandError
 from fuseline.formats.onnx.functions import define_operators
 from fuseline.formats.source import Source
+from fuseline.ir import dims
 from fuseline.ir.graph import Graph
 from fuseline.ir.objects import Item, map_leaves
 from fuseline.runtime.function import Function
@@ -16,6 +21,7 @@ from fuseline.runtime.runner import Runner
 from fuseline.runtime.runners.graph import GraphRunner, subject_of, take_arguments
 from fuseline.runtime.session import Session
 from fuseline.runtime.tensors import to_torch
+from fuseline.trace import Tensor
 
 
 class _Rewritten:
@@ -67,6 +73,17 @@ class RewrittenGraphRunner(Runner):
     ) -> tuple[Graph, list[Item]]:
         args, _ = take_arguments(self.inputs, inputs, named_inputs)
         return self._profiled.rewritten(args) if rewritten else graph_for(self._subject, args), args
+
+    def lower(self, inputs: list[Tensor]) -> list[Tensor]:
+        """The graph for the traced call's types. Its guards become those of the trace."""
+        shapes = [[dims.traced_value(size) for size in x.shape] for x in inputs]
+        arrays = [np.empty(shape, x.dtype) for shape, x in zip(shapes, inputs, strict=True)]
+        try:  # In a context of its own, since a pass must not find itself under a trace.
+            graph = contextvars.Context().run(self._profiled.rewritten, arrays, may_run=False)
+        except (OperandError, InputError):
+            GraphRunner(self._source, self.session).lower(inputs)  # The same error, in terms of the trace's own sizes.
+            raise
+        return GraphRunner(replace(self._source, graph=graph), self.session).lower(inputs)
 
     def source(self) -> Source:
         return replace(self._source, profiles=tuple((None, None, *each) for each in self._profiled.profiles))
