@@ -21,6 +21,7 @@ from fuseline.prims.movement import VIEWS
 from fuseline.prims.sources import constant_of
 
 SMALL = 64  # Elements. A tensor of sizes has about as many as a shape has axes.
+_LONGEST_EXPRESSION = 2000  # Characters. Each step can double one, so from here on the arithmetic runs with the model.
 # A quantised weight stays so for its kernel.
 _NEVER_FOLDED = ("fsl::constant", "fsl::entropy", "fsl::call", "fsl::dequantize", "fsl::dequantize_gguf")
 _MOVES = VIEWS | {"fsl::concat", "fsl::pad", "fsl::update"}
@@ -134,7 +135,8 @@ def evaluate_symbolically(node: Node, operands: Sequence[Array]) -> Array | None
     if function is None:
         return operands[0] if name == "cast" else None
     spread = np.broadcast_arrays(*operands)
-    return object_array(list(map(function, *(array.flat for array in spread))), spread[0].shape)
+    elements = list(map(function, *(array.flat for array in spread)))
+    return None if any(len(str(x)) > _LONGEST_EXPRESSION for x in elements) else object_array(elements, spread[0].shape)
 
 
 def _gather(node: Node, operands: Sequence[Array]) -> Array | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ from fuseline.prims.define import replace_axes
 from fuseline.trace.context import current
 from fuseline.trace.sizes import bind, holds, require, require_sizes
 from fuseline.trace.tensor import Operand, Tensor, as_shape, as_tensor, emit, from_dims, iota, normalize_axis
+
+_MOST_CLAMPS = 8
 
 
 def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
@@ -81,16 +84,28 @@ def slice_region(size: Dim, start: Dim | None, stop: Dim | None, step: int = 1) 
     """The `(start, step, count)` that Python's `start:stop:step` picks from `size` elements."""
     if step == 0:
         raise OperandError("a slice's step cannot be zero")
+    # A slice's sizes repeat `size` several times, so slices of slices would grow exponentially. Once `size` is tangled,
+    # guards settle the clamps. Where there can be no guard, a symbol stands for it.
+    clamps = len(re.findall(r"\b(?:min|max)\(", str(size)))
+    may_guard = clamps > _MOST_CLAMPS and dims.hint(size) is not None and not current().for_export
+    if clamps > _MOST_CLAMPS**2 and not may_guard:
+        (size,) = bind(from_dims(size), 0, min(dims.interval(size)[1], dims.LARGEST_SIZE), "size")
     low, high = (0, size) if step > 0 else (-1, size - 1)
+
+    def larger(a: Dim, b: Dim) -> Dim:
+        answer = holds(dims.less(a, b)) if may_guard else None
+        return dims.maximum(a, b) if answer is None else b if answer else a
 
     def clamp(position: Dim | None, default: Dim) -> Dim:
         if position is None:
             return default
-        from_end = dims.maximum(position + size, low)
-        return dims.choose(dims.less(position, 0), from_end, dims.minimum(position, high))
+        if (is_from_end := dims.less(position, 0)) == 1:
+            return larger(position + size, low)
+        from_start = -larger(-position, -high) if may_guard else dims.minimum(position, high)
+        return from_start if is_from_end == 0 else dims.choose(is_from_end, larger(position + size, low), from_start)
 
     first, last = clamp(start, low if step > 0 else high), clamp(stop, high if step > 0 else low)
-    return first, step, dims.ceil_divide(dims.maximum(last - first if step > 0 else first - last, 0), abs(step))
+    return first, step, dims.ceil_divide(larger(last - first if step > 0 else first - last, 0), abs(step))
 
 
 def wrap_position(position: Dim, size: Dim) -> Dim:
