@@ -9,12 +9,14 @@ from fuseline.codegen.halves import HALVES
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim, likely
 from fuseline.ir.graph import Graph, Node
+from fuseline.passes.groups import POINTWISE
 from fuseline.trace import Tensor
 
 _LARGE = 1 << 15  # Elements.
 _FEW = 4  # Results. With more, threads have enough to share as it is.
 _ENDLESS = 1 << 20
 _SHORT_ROW, _BLOCK = 128, 4096
+_DEEPEST = 32
 
 
 def split_reductions(graph: Graph) -> None:
@@ -59,7 +61,23 @@ def _first_stage(node: Node) -> Tensor | None:
     if measure(length) < 32 * _BLOCK:  # A single row of this length is most likely a softmax's, and fuses as it is.
         return None
     blocks = length // _BLOCK
-    whole = t.strided_slice(x, {axis: (0, 1, blocks * _BLOCK)})
+    whole = _part(x, axis - x.rank, 0, blocks * _BLOCK)
     blocked = t.emit("reshape", whole, shape=(*x.shape[:axis], blocks, _BLOCK, *x.shape[axis + 1 :]))
-    rest = t.strided_slice(x, {axis: (blocks * _BLOCK, 1, length % _BLOCK)})
+    rest = _part(x, axis - x.rank, blocks * _BLOCK, length % _BLOCK)
     return t.concat([t.reduce(blocked, combine, [axis + 1]), rest], axis)
+
+
+def _part(x: Tensor, axis: int, start: Dim, count: Dim, depth: int = 0) -> Tensor:
+    """A slice along an axis that counts from the end, taken before the elementwise work that only `x` needs.
+
+    Otherwise both parts would read that work's result, which would then be stored.
+    """
+    node = x.value.node
+    if x.rank < -axis or x.shape[axis] == 1:
+        return x
+    is_private = node and node.block is t.current().cursor.block and x.value.use_count == 1
+    if node is None or not is_private or node.kind not in POINTWISE or depth == _DEEPEST:
+        return t.strided_slice(x, {x.axis(axis): (start, 1, count)})
+    operands = [_part(Tensor(value), axis, start, count, depth + 1).value for value in node.inputs]
+    with t.current().at(origin=node.origin):
+        return Tensor(t.current().emit(node.kind, operands, node.attrs)[0])
