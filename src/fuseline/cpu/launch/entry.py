@@ -131,6 +131,8 @@ class Entry:
             for number, (value, buffer) in outputs:
                 if buffer is not None and buffer.place == "heap":
                     self._copy_out(record, number, value, buffer)
+            if schedule.plan.heap_slots or entry_symbols(graph):
+                workspace.review(record, schedule.slots)
             workspace.give_back(record)
             code.finish(SUCCESS)
         code.call("copy", None, self.details, memory.offset(record, workspace.DETAILS, INT64), MOST_DETAILS * WORD)

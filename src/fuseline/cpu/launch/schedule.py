@@ -77,7 +77,7 @@ class Schedule:
             self.field(stream)
         # The last field, as it has no set length.
         self._arguments = memory.offset(self.workspace, self.field("arguments"), INT64)
-        self._lay_out_arena()
+        self._lay_out_arena(any(symbol.interval[1] < dims.LARGEST_SIZE for symbol in symbols))
         for number, value in enumerate(graph.inputs):
             self._deliver(value, self.plan.buffers[value], source=Buffer("input", number))
         self._block(graph)
@@ -92,7 +92,7 @@ class Schedule:
 
     # Memory
 
-    def _lay_out_arena(self) -> None:
+    def _lay_out_arena(self, has_bounds: bool) -> None:
         code, starts = self.code, [self.sizes(0)]
         fixed = 0
         for tenants in self.plan.arena:
@@ -105,7 +105,7 @@ class Schedule:
                 starts.append(self.sizes(fixed))
             else:
                 starts.append(code.intrinsic("smin", starts[-1] + ((size + (LINE - 1)) & -LINE), TOO_MANY_BYTES))
-        if starts[-1].literal is None:
+        if starts[-1].literal is None and has_bounds:
             # Room for the bounds at once, so that the arena never moves. If that is refused, this call may still fit.
             planned = min(self.plan.arena_bytes + LINE * len(self.plan.arena), TOO_MANY_BYTES)
             self._try_to_reserve(workspace.ARENA_SLOT, self.sizes(planned))

@@ -10,13 +10,15 @@ from fuseline.cpu.launch.descriptors import MOST_DETAILS
 from fuseline.ir.types import BOOL, INT32, INT64, UINT8
 from fuseline.system import HUGE_PAGE
 
-NEXT, BUSY, CALLER, WORK_SINCE_POLL, FAULT, DETAILS = range(6)
+NEXT, BUSY, CALLER, CALLS, WORK_SINCE_POLL, FAULT, DETAILS = range(7)
 SLOTS = DETAILS + MOST_DETAILS
-ALLOCATION, START, CAPACITY = range(3)  # A slot's words.
-SLOT_WORDS = 3
+ALLOCATION, START, CAPACITY, MOST_NEEDED = range(4)  # A slot's words. The last is since it was reviewed.
+SLOT_WORDS = 4
 ARENA_SLOT, SCRATCH_SLOT, SHARED_SLOT, FIRST_HEAP_SLOT = range(4)
 
 _MADV_HUGEPAGE = 14
+_CALLS_BETWEEN_REVIEWS = 256
+_SPARE_BYTES = 4 << 20
 
 
 def slot_record(workspace: Register, slot: Register | int) -> Register:
@@ -43,6 +45,20 @@ def take(head: Register, words: int) -> Register:
     return taken.get()
 
 
+def review(workspace: Register, slots: int) -> None:
+    """Every so many calls, free each slot that was far too large for all of them, as it is after one huge call."""
+    code = workspace.code
+    memory.write_word(workspace, CALLS, calls := memory.read_word(workspace, CALLS) + 1)
+    with code.when((calls & (_CALLS_BETWEEN_REVIEWS - 1)).eq(0)), code.loop(0, slots) as number:
+        slot = slot_record(workspace, number)
+        allocation, capacity = memory.read_word(slot, ALLOCATION, POINTER), memory.read_word(slot, CAPACITY)
+        with code.when(allocation.ne(0) & ((capacity - _SPARE_BYTES >> 2) > memory.read_word(slot, MOST_NEEDED))):
+            code.call("PyMem_RawFree", None, allocation)
+            for field in ALLOCATION, START, CAPACITY:
+                memory.write_word(slot, field, 0)
+        memory.write_word(slot, MOST_NEEDED, 0)
+
+
 def give_back(workspace: Register) -> None:
     memory.atomic_store(memory.offset(workspace, BUSY, INT64), 0)
 
@@ -63,6 +79,7 @@ def define_reserve(module: Module) -> None:
     code = Code(module, [POINTER, INT64, INT64, POINTER], BOOL)
     slot, needed, kept, madvise = code.parameters
     old = memory.read_word(slot, ALLOCATION, POINTER)
+    memory.write_word(slot, MOST_NEEDED, code.intrinsic("smax", memory.read_word(slot, MOST_NEEDED), needed))
     with code.when((needed <= memory.read_word(slot, CAPACITY)) & old.ne(0)):
         code.finish(1)
     capacity = needed + kept  # A slot that is appended to doubles.
