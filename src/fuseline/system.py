@@ -31,10 +31,15 @@ def _read(path: Path) -> str:
 
 def cpu_quota() -> float:
     """How many cores' worth of time this process's control group, and those above it, allow."""
-    limits = [[_read(_CGROUPS / "cpu" / f"cpu.cfs_{name}_us") for name in ("quota", "period")]]
-    own = next((line[3:] for line in _read(_MEMBERSHIP).splitlines() if line.startswith("0::")), "/")
-    group = Path(own.lstrip("/"))
-    limits += [_read(_CGROUPS / folder / "cpu.max").split() for folder in (group, *group.parents)]
+    memberships = [line.split(":", 2) for line in _read(_MEMBERSHIP).splitlines()]
+
+    def folders(controller: str) -> list[Path]:
+        """Version 2 of control groups names no controller."""
+        group = Path(next((path for _, names, path in memberships if controller in names.split(",")), "/").lstrip("/"))
+        return [_CGROUPS / controller / folder for folder in (group, *group.parents)]
+
+    limits = [[_read(folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")] for folder in folders("cpu")]
+    limits += [_read(folder / "cpu.max").split() for folder in folders("")]
     return min((int(pair[0]) / int(pair[1]) for pair in limits if pair and pair[0].isdigit()), default=math.inf)
 
 

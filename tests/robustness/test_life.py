@@ -143,6 +143,11 @@ def test_threads_follow_the_quota(tmp_path, monkeypatch):
     monkeypatch.setattr(system, "_CGROUPS", tmp_path)
     monkeypatch.setattr(system, "_MEMBERSHIP", tmp_path / "membership")
     assert (system.cpu_quota(), system.usable_cores()) == (0.5, 1)
+    (group := tmp_path / "cpu" / "job").mkdir(parents=True)
+    (tmp_path / "membership").write_text("3:cpuset:/other\n2:cpu,cpuacct:/job\n0::/\n")
+    (group / "cpu.cfs_quota_us").write_text("25000\n")
+    (group / "cpu.cfs_period_us").write_text("100000\n")
+    assert system.cpu_quota() == 0.25
 
 
 @pytest.mark.slow
