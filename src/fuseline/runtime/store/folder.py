@@ -26,7 +26,7 @@ class Store:
     """Files are renamed into place and never changed, so processes can share the folder and map what it holds."""
 
     def __init__(self, folder: Path, limit: int) -> None:
-        self._folder, self._limit = folder, limit
+        self.folder, self.limit = folder, limit
 
     @classmethod
     def default(cls) -> Store | None:
@@ -38,7 +38,7 @@ class Store:
         return cls(folder, int(text) << 20) if folder and int(text) else None
 
     def has_any(self, prefix: str) -> bool:
-        return any(self._folder.glob(f"{prefix}*"))
+        return any(self.folder.glob(f"{prefix}*"))
 
     def open(self, key: str, is_public: bool) -> BinaryIO:
         """Raises `OSError` unless there is such a file, and only this user or root can have written it.
@@ -46,30 +46,30 @@ class Store:
         It counts as a use of the file, and makes it private if its model has become so.
         """
         flags = os.O_NOFOLLOW | os.O_NONBLOCK if _IS_POSIX else 0
-        file = open(self._folder / key, "rb", opener=lambda name, given: os.open(name, given | flags))  # noqa: SIM115
+        file = open(self.folder / key, "rb", opener=lambda name, given: os.open(name, given | flags))  # noqa: SIM115
         status = os.fstat(file.fileno())
         is_foreign = _IS_POSIX and (status.st_uid not in (0, os.geteuid()) or status.st_mode & 0o022)
         if is_foreign or not stat.S_ISREG(status.st_mode):
             file.close()
-            raise PermissionError(f"another user may have written '{self._folder / key}'")
+            raise PermissionError(f"another user may have written '{self.folder / key}'")
         with suppress(OSError):
             if _IS_POSIX and not is_public and status.st_mode & 0o044:
                 os.chmod(file.fileno(), _PRIVATE)
             now = time.time_ns()  # The file system's own clock ticks too slowly to order uses.
-            os.utime(file.fileno() if _IS_POSIX else self._folder / key, ns=(now, now))
+            os.utime(file.fileno() if _IS_POSIX else self.folder / key, ns=(now, now))
         return file
 
     @contextmanager
     def writing(self, key: str, size: int, is_public: bool) -> Iterator[BinaryIO]:
         """Makes room for about `size` bytes first."""
-        if size > self._limit:
+        if size > self.limit:
             raise OSError(f"it could take {size >> 20} MB, which is more than FUSELINE_CACHE_MB")
-        self._folder.mkdir(0o700, parents=True, exist_ok=True)
-        self._trim(self._limit - size)
-        with files.replacing(self._folder / key, mode=_PUBLIC if is_public else _PRIVATE) as file:
+        self.folder.mkdir(0o700, parents=True, exist_ok=True)
+        self.trim(self.limit - size)
+        with files.replacing(self.folder / key, mode=_PUBLIC if is_public else _PRIVATE) as file:
             yield file
         self.open(key, is_public).close()
-        self._trim(self._limit)
+        self.trim(self.limit)
 
     def get(self, key: str, is_public: bool) -> bytes | None:
         with suppress(OSError), self.open(key, is_public) as file:
@@ -82,19 +82,23 @@ class Store:
 
     def discard(self, key: str) -> None:
         with suppress(OSError):
-            (self._folder / key).unlink()
+            (self.folder / key).unlink()
 
-    def _trim(self, limit: int) -> None:
-        """Remove the files that were used longest ago, and only ever files of the cache's own naming."""
-        found = []
-        for path in self._folder.iterdir():
+    def listing(self, naming: re.Pattern[str] = _OURS) -> dict[str, os.stat_result]:
+        """Only ever files of the cache's own naming, the one used last first."""
+        found = {}
+        for path in self.folder.glob("*"):
             with suppress(OSError):
-                status = path.lstat()
-                if _OURS.fullmatch(path.name):
-                    found.append((status.st_mtime_ns, status.st_size, path.name))
-                elif _DRAFT.fullmatch(path.name) and status.st_mtime < time.time() - _ABANDONED_SECONDS:
-                    self.discard(path.name)
+                if naming.fullmatch(path.name):
+                    found[path.name] = path.lstat()
+        return dict(sorted(found.items(), key=lambda item: -item[1].st_mtime_ns))
+
+    def trim(self, limit: int) -> None:
+        """Remove the files that were used longest ago, and drafts that were abandoned."""
+        for key, status in self.listing(_DRAFT).items():
+            if status.st_mtime < time.time() - _ABANDONED_SECONDS:
+                self.discard(key)
         total = 0
-        for _, size, key in sorted(found, reverse=True):
-            if (total := total + size) > limit:
+        for key, status in self.listing().items():
+            if (total := total + status.st_size) > limit:
                 self.discard(key)

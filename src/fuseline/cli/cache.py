@@ -1,0 +1,39 @@
+"""Show the disk cache's folder, size and entries, or clear it.
+
+Models that are running are not affected by clearing it. Other files in the folder are left alone.
+
+example:
+  fuseline cache --clear
+"""
+
+from __future__ import annotations
+
+import argparse
+import time
+
+from fuseline.cli.report.findings import format_bytes
+from fuseline.errors import FuselineError
+from fuseline.runtime.store.folder import Store
+
+_KINDS = {"fsl": "compiled model", "copy": "copy of a .fsl file"}  # Other files only remember a model's digest.
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--clear", action="store_true", help="remove every entry")
+
+
+def run(args: argparse.Namespace) -> None:
+    if (store := Store.default()) is None:
+        raise FuselineError("there is no cache: FUSELINE_CACHE_MB is 0, or there is no home folder to keep it in")
+    if args.clear:
+        store.trim(-1)
+    files = store.listing()
+    entries = {name: _KINDS[suffix] for name in files if (suffix := name.rpartition(".")[2]) in _KINDS}
+    print(f"folder   {store.folder}")
+    print(f"size     {format_bytes(sum(x.st_size for x in files.values()))} of {format_bytes(store.limit)}")
+    print(f"entries  {len(entries)}")
+    for name, kind in entries.items():
+        used = time.strftime("%Y-%m-%d %H:%M", time.localtime(files[name].st_mtime))
+        print(f"  {format_bytes(files[name].st_size):>10}  last used {used}  {kind}")
+    if args.clear and files:
+        raise FuselineError(f"{len(files)} of its files could not be removed. Are they another user's?")
