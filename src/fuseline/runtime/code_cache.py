@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeAlias
 from weakref import WeakSet
@@ -73,6 +73,10 @@ class CodeCache:
 
     def stored_for(self, arrays: Sequence[Array]) -> list[VersionKey]:
         return [key for key in list(self._stored) if key.signature.failed_guard(arrays) is None]
+
+    def made_for(self, arrays: Sequence[Array]) -> Iterator[VersionData]:
+        """Those that this process compiled, the latest first."""
+        return (data for data in self._made[::-1] if data.key.signature.failed_guard(arrays) is None)
 
     def routed(self) -> list[VersionKey]:
         return [key for key in list(self._stored) if key.route]

@@ -25,8 +25,17 @@ if TYPE_CHECKING:
 
 # One compilation at a time in a process, and none under way at a fork, whose child would inherit LLVM half-way.
 COMPILING = threading.RLock()
+_LINKING = threading.RLock()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=COMPILING.acquire, after_in_parent=COMPILING.release, after_in_child=COMPILING.release)
+    for _lock in _LINKING, COMPILING:  # A fork takes the last one first, as a compilation that calls a model does.
+        os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+@contextmanager
+def linking() -> Iterator[None]:
+    """Around work that only links stored code, and so need not wait for another model's compilation."""
+    with _LINKING, whole_imports(), reporting_memory():
+        yield
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,7 @@ from fuseline.runtime.tensors import row_major
 
 if TYPE_CHECKING:
     from fuseline.prims.define import Array
-    from fuseline.runtime.code_cache import Symbols, VersionData
+    from fuseline.runtime.code_cache import Symbols, VersionData, VersionKey
     from fuseline.runtime.session import Session
     from fuseline.runtime.signature import Signature
     from fuseline.runtime.tracer import Tracer
@@ -106,11 +107,17 @@ class Function:
         return version or None
 
     def _load_whole_call(self, arrays: Sequence[Array]) -> Version | None:
+        """A version that this function has dropped is only linked again."""
         code = self._session.code
-        for key in code.stored_for(arrays) if self._is_whole_call or self._route else ():
-            if (key.route == self._route if self._route else key in code.whole_calls) and (data := code.read(key)):
-                return self._load(data)
-        return None
+        if not self._is_whole_call and not self._route:
+            return None
+
+        def is_ours(key: VersionKey) -> bool:
+            return key.route == self._route if self._route else key in code.whole_calls
+
+        stored = (code.read(key) for key in code.stored_for(arrays) if is_ours(key))
+        dropped = (data for data in code.made_for(arrays) if is_ours(data.key))
+        return next((self._load(data) for data in itertools.chain(stored, dropped) if data), None)
 
     def _load(self, data: VersionData, note: Any = None) -> Version:
         for weight in data.weights.values():

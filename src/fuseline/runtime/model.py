@@ -17,7 +17,7 @@ from fuseline.errors import FuselineError, out_of_memory, reporting_memory
 from fuseline.formats.source import Port
 from fuseline.interrupts import whole_imports
 from fuseline.ir.types import TupleType
-from fuseline.runtime.compiler import compiling
+from fuseline.runtime.compiler import compiling, linking
 from fuseline.runtime.function import Function
 from fuseline.runtime.store import file
 from fuseline.runtime.tensors import from_torch, is_torch_tensor, row_major, surrounding_autocast, to_tensors
@@ -139,7 +139,7 @@ class Model:
         if not all(type(array) is np.ndarray and array.flags.c_contiguous for array in arrays):
             return None
         if (found := function.run(arrays) or function.run(arrays := list(map(row_major, arrays)))) is None:
-            with compiling():
+            with linking():
                 function.prepare(arrays)
             found = function.run(arrays)
         return found and (to_tensors(found[1]) if has_torch else found[1])
