@@ -45,7 +45,7 @@ def backend(graph: Any, example_inputs: Sequence[Any], options: Mapping[str, Any
             f"precision '{session.precision}' needs constant weights. Add \"freeze\": True to the options, "
             "which promises that they will not change"
         )
-    session.stats = stats
+    session.stats, session.caches_partitions = stats, not options.get("freeze")
 
     def compile_forward(module: Any, inputs: Sequence[Any], freeze: bool = False) -> Any:
         if session.precision and not freeze:

@@ -12,6 +12,7 @@ from fuseline.errors import InputError
 from fuseline.runtime.arguments import check_against
 from fuseline.runtime.compiler import compile_graph, compiling
 from fuseline.runtime.fingerprint import fingerprint
+from fuseline.runtime.store import partitions
 from fuseline.runtime.tensors import row_major
 
 if TYPE_CHECKING:
@@ -131,6 +132,8 @@ class Function:
         tracer.check_bounds(arrays)
         graph, note = tracer.trace(arrays)
         digest = None if self._is_whole_call or self._route else fingerprint(graph)
+        if digest and session.caches_partitions:
+            partitions.offer(session, digest)
         if digest and (version := self._load_partition(tracer, arrays, {symbols: (digest, note)})):
             graph.clear()
             return version
@@ -144,6 +147,8 @@ class Function:
             if self._is_whole_call:
                 session.code.whole_calls.add(data.key)
             session.on_new_code(session)
+            if digest and session.caches_partitions:
+                partitions.keep(session, data)
         session.on_version(tracer, arrays, version)
         return version
 

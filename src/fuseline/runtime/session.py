@@ -77,6 +77,7 @@ class Session:
         self.code = CodeCache()
         self.streams = RandomStreams()
         self.source_to_cache: Callable[[], Source | None] = lambda: None  # None while the cache must not keep it.
+        self.caches_partitions = False  # Each on its own, for a model that comes from no file and holds no weights.
         self.on_new_code: Callable[[Session], None] = lambda session: None
         self.on_version: Callable[..., None] = lambda tracer, arrays, version: None  # How a report watches a call.
 

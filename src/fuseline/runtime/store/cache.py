@@ -42,6 +42,17 @@ def finish_writing(prefix: str = "") -> None:
             thread.join()
 
 
+def store_for(session: Session) -> Store | None:
+    """None where there is to be no cache."""
+    store = Store.default()
+    return None if session.target.guard_pages or any(map(log.is_on, _SHOW_COMPILATION)) else store
+
+
+def key_prefix(session: Session, model_bytes: int | None) -> str:
+    options = [model_bytes, native.tag_of(session.target), session.threads, session.bounds, session.precision]
+    return hashlib.sha256(json.dumps(options, sort_keys=True).encode()).hexdigest()[:16]
+
+
 class CacheEntry:
     """Its name is `prefix`, which is quick to work out, and then the digest of the model's content.
 
@@ -57,20 +68,12 @@ class CacheEntry:
         self._due: float | None = None
         self._writer: threading.Thread | None = None
         self.hurry = threading.Event()
-        options = [
-            self._content.size,
-            native.tag_of(session.target),
-            session.threads,
-            session.bounds,
-            session.precision,
-        ]
-        self.prefix = hashlib.sha256(json.dumps(options, sort_keys=True).encode()).hexdigest()[:16]
+        self.prefix = key_prefix(session, self._content.size)
 
     @classmethod
     def of(cls, model: ModelFile, session: Session) -> CacheEntry | None:
         """None where there is to be no cache."""
-        store = Store.default()
-        if store is None or session.target.guard_pages or any(map(log.is_on, _SHOW_COMPILATION)):
+        if (store := store_for(session)) is None:
             return None
         is_file = isinstance(model, (str, os.PathLike)) and os.path.isfile(model)
         with suppress(OSError):
@@ -176,9 +179,7 @@ class CacheEntry:
         size = sum(weights.values()) + (sum(content.size for content in self._contents) if source else 0)
         whole_calls = session.code.whole_calls if source else ()
         try:
-            # Modules are imported late, so after an upgrade in place this process may be a mixture of two builds.
-            if native.digest_of_package() != native.running_build():
-                raise FuselineError("Fuseline's own files have changed since the process started")
+            native.require_one_build()
             key, externals = self._key, {name: content.digest for name, content in self._externals.items()}
             with self._store.writing(key, size, self._is_public) as stream:
                 file.write(stream, source, versions, whole_calls, session, key=key, externals=externals)

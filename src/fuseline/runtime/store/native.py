@@ -18,6 +18,7 @@ import numpy as np
 
 from fuseline import system
 from fuseline.cpu.launch.links import Dtypes, KeyStream, Link, Program, Service, Weight
+from fuseline.errors import FuselineError
 from fuseline.formats.fsl.container import Json, Reader, Span, Writer
 from fuseline.formats.fsl.signature import decode_dim, encode_dim
 from fuseline.runtime.code_cache import VersionData, VersionKey
@@ -42,6 +43,12 @@ def digest_of_package() -> str:
 
 _UNKNOWN_BUILD = os.urandom(16).hex()  # Matches no other process.
 running_build = functools.cache(digest_of_package)
+
+
+def require_one_build() -> None:
+    """Modules are imported late, so after an upgrade in place this process may be a mixture of two builds."""
+    if digest_of_package() != running_build():
+        raise FuselineError("Fuseline's own files have changed since the process started")
 
 
 def _onnx_version() -> str:
