@@ -206,3 +206,22 @@ def test_an_operator_may_replace_a_built_in_one_and_a_saved_model_asks_for_all()
 def test_malformed_options_are_refused(options):
     with pytest.raises(FuselineError, match=r"must|such as"):
         fuseline.load(text(), **options)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripts_operator_may_give_several_results_a_list_or_a_number():
+    library = torch.library.Library("several", "FRAGMENT")
+    for schema in "pair(Tensor x) -> (Tensor, Tensor)", "parts(Tensor x) -> Tensor[]", "count(Tensor x) -> int":
+        library.define(schema)
+
+    def function(x: torch.Tensor):
+        a, b = torch.ops.several.pair(x)
+        parts = torch.ops.several.parts(a - b)
+        return torch.cat(parts) * torch.ops.several.count(x)
+
+    torch.jit.script(function).save("model.pt")
+    operators = {"several::pair": lambda x: (x * 3, x), "several::parts": list, "several::count": len}
+    for passes in [], [use_leaky]:
+        model = fuseline.load("model.pt", passes=passes, operators=operators)
+        for x in floats(3, 4), floats(3, 4), floats(1, 4):
+            assert_close(model(x), (x * 3 - x).reshape(-1) * len(x))

@@ -78,15 +78,20 @@ def lower_call(
         ),
     )
     results = list(map(t.Tensor, call.outputs))
-    return results if is_functional else list(map(_laid_out, results, node.outputs))
+    if is_functional:
+        return results
+    orders = [stated_order(value, {**env, value: x}) for value, x in zip(node.outputs, results, strict=True)]
+    return [
+        views.wrap(x, strides.dense(x.shape, order) if order and len(order) == x.rank else None)
+        for x, order in zip(results, orders, strict=True)
+    ]
 
 
-def _laid_out(x: t.Tensor, stated: Value) -> t.Tensor:
-    """With the axes in the order that the graph states, since that decides which later reshapes are views."""
-    layout = getattr(stated.type, "strides", None) or ()
-    if len(layout) != x.rank or None in layout or 0 in layout:
-        return views.wrap(x)
-    return views.wrap(x, strides.dense(x.shape, strides.memory_order(layout)))
+def stated_order(result: Value, env: Mapping[Value, Item]) -> list[int] | None:
+    """A result's axes from the slowest to the fastest, which decides which later reshapes are views."""
+    stated = [actual_size(stride, env) for stride in getattr(result.type, "strides", None) or ()]
+    layout = tuple(stride for stride in stated if stride is not None and stride != 0)
+    return strides.memory_order(layout) if layout and len(layout) == len(stated) else None
 
 
 def _recipe(item: Item, passed: list[t.Tensor]) -> Recipe:

@@ -174,7 +174,7 @@ class Host(Evaluator):
         if (call := self._custom.get(node)) is None:
             from fuseline.runtime.host.custom import CustomCall
 
-            call = self._custom[node] = CustomCall(self.operators, node, self.state)
+            call = self._custom[node] = CustomCall(self.operators, node, self.state, self.is_functional)
         return call.run(args, env)
 
     def onnx_constant(self, node: Node) -> Item:
