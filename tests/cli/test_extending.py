@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.extending import Net, assert_close, frozen, leaky, made_leaky
+from support.extending import Net, Recurrent, assert_close, frozen, leaky, made_leaky
 
 import fuseline
 
@@ -33,7 +33,17 @@ def test_the_rewritten_model_is_saved_with_its_weights(shape, net, command):
     assert_close(fuseline.load("out.fsl", strict=True, operators={"my::leaky": leaky})(x), made_leaky(net)(x))
     explained = command("explain out.fsl --shape x=2x3x6x6 --operators mine.py -o report.html").out
     assert re.search(r"custom +my::leaky: [\d.]+ .s for each call", explained)
+    assert re.search(r"kernels +[1-9]", explained)
     assert "my::leaky" in Path("report.html").read_text(encoding="utf-8")
     assert (
         "fallbacks: none" in command("bench out.fsl --shape x=2x3x6x6 --operators mine.py --seconds 0.01 --profile").out
     )
+
+
+@pytest.mark.parametrize("shape", ["", "--shape xs=3x4"])
+def test_a_rewritten_module_keeps_its_state(shape, net, command):
+    torch.jit.script(module := frozen(Recurrent())).save("recurrent.pt")
+    command(f"opt recurrent.pt {shape} --rewrite rule.ir -o out.fsl")
+    model, module = fuseline.load("out.fsl", operators={"my::leaky": leaky}), made_leaky(module)
+    for xs in torch.randn(3, 3, 4):
+        assert_close(model(xs), module(xs))

@@ -16,8 +16,10 @@ from fuseline.ir.custom import assuming_pure
 from fuseline.ir.objects import ScriptObject
 from fuseline.ir.registry import ONNX_DOMAINS, TORCH_DOMAINS
 from fuseline.lower.evaluator import unknown_operators
+from fuseline.lower.state import Slot, State
 from fuseline.runtime.loading import runner_for
 from fuseline.runtime.model import model_of, ports_of
+from fuseline.runtime.profiling.memory_use import MemoryUse
 from fuseline.runtime.session import Session
 from fuseline.runtime.store import file
 
@@ -48,7 +50,15 @@ class Rewriting:
             return source.graph
         if (forward := source.root.script_class.methods.get("forward")) is None or source.unrestored:
             raise FuselineError("this module can be rewritten only for a call. Give its inputs' shapes with --shape")
-        graph, entry = inline(source.root, forward, lambda owner, name: folded.setdefault((owner, name), True)), Graph()
+        state, memory = State(), MemoryUse(inline(source.root, forward))
+        state.adopt(source.root)
+        for item in memory.written_constants():
+            state.will_write(item)
+
+        def folds(owner: ScriptObject, name: str) -> bool:
+            return state.fold(Slot(owner.attributes, name)) and folded.setdefault((owner, name), True)
+
+        graph, entry = inline(source.root, forward, folds), Graph()
         for value in graph.inputs:
             entry.add_input(value.type, value.name)
         self._apply(graph)

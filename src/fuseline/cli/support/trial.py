@@ -66,5 +66,7 @@ def watch_call(
     seen = []
     session_of(model).on_version = lambda *compiled: seen.append((weakref.ref(compiled[-1]), look(*compiled)))
     result = try_call(model, inputs, given)
+    if session_of(model).operators.first_calls:  # The first call only found the types of a custom operator's results.
+        try_call(model, inputs, given)
     gc.collect()  # Frees the versions that the host dropped, such as one that folded an attribute that changes.
     return [finding for version, finding in seen if version()], result

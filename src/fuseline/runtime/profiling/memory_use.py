@@ -6,7 +6,7 @@ from fuseline.ir.alias import AliasAnalysis, is_mutable
 from fuseline.ir.constants import CONSTANT
 from fuseline.ir.effects import RESIZING, assumed_effects, may_write, with_contents
 from fuseline.ir.graph import Graph, Node, Value
-from fuseline.ir.objects import ScriptObject
+from fuseline.ir.objects import Item, ScriptObject
 from fuseline.ir.registry import KEYWORDS, operator_of
 from fuseline.lower.evaluator import CALLS
 
@@ -27,6 +27,11 @@ class MemoryUse:
 
     def is_written(self, value: Value) -> bool:
         return self._aliases is not None and self._aliases.has_writers(value)
+
+    def written_constants(self) -> list[Item]:
+        """The arrays and containers among the constants that the graph may write to."""
+        written = (node.attrs.get("value") for node in self.constants if self.is_written(node.output))
+        return [item for item in written if not isinstance(item, ScriptObject)]
 
     def is_frozen(self, value: Value) -> bool:
         """Whether nothing can write to it: neither this graph, nor another method that finds it in an attribute."""
