@@ -59,7 +59,7 @@ def test_a_module_with_state_and_a_loop(function):
     for _ in range(2):
         assert_close(saved(xs), module(xs))
     saved.cell.bias = np.ones(4, np.float32)
-    with pytest.raises(FuselineError, match="fits none"):
+    with pytest.raises(FuselineError, match="'bias' as a constant, which has changed"):
         saved(xs)
 
 
@@ -302,3 +302,64 @@ def test_nothing_at_or_after_the_stop_list_has_a_largest_shape():
 def test_a_pass_that_goes_wrong_is_named(edit, problem, net):
     with pytest.raises(FuselineError, match=problem):
         scripted(net, strict=True, passes=[edit])(torch.randn(2, 3, 6, 6))
+
+
+def test_attention_is_typed_though_it_compares_tensors_and_takes_flags():
+    layer, args = frozen(torch.nn.TransformerDecoderLayer(8, 2, 16)), (torch.randn(3, 2, 8), torch.randn(5, 2, 8))
+    model, graphs = watched(layer)
+    assert_close(model(*args), layer(*args))
+    assert_typed(graphs[0])
+    assert "prim::If" not in kinds(graphs[0])
+
+
+def test_a_tensor_from_the_host_may_be_an_earlier_one():
+    def function(x: torch.Tensor):
+        h = x + 1
+        y = h if bool(x.sum() > 0) else torch.linalg.matrix_exp(h)
+        return y + 1 if y is h else y - 1
+
+    model, _ = watched(function)
+    for x in torch.ones(2, 2), -torch.ones(2, 2), torch.ones(2, 2):
+        assert_close(model(x), function(x))
+
+
+def test_a_flag_is_guarded():
+    def function(x: torch.Tensor, keep: bool):
+        return x.sum(0, keepdim=keep)
+
+    (model, graphs), x = watched(function), torch.randn(3, 2)
+    for keep in [True, False] * 3:
+        assert_close(model(x, keep), function(x, keep))
+    assert [graph.outputs[0].type.shape for graph in graphs] == [(1, 2), (2,)]
+    assert_close(fuseline.load(ir.parse(str(graphs[1])))(x, False), x.sum(0))
+
+
+def test_a_pass_may_change_a_size_that_comes_from_data():
+    def function(x: torch.Tensor):
+        return torch.relu(x).nonzero()
+
+    model, graphs = watched(function, use_leaky)
+    for x in torch.tensor([[1.0, -1, 0], [-1, -1, -1], [1, 0, 0]]):
+        assert_close(model(x), x.nonzero())
+    assert len(graphs) == 2
+
+
+@pytest.mark.parametrize(
+    "kinds_taken", ["aten::sum aten::Int", "aten::sum aten::Int aten::mul aten::relu", "aten::unbind"]
+)
+def test_a_back_end_on_the_host_gives_numbers_lists_and_the_stated_layout(kinds_taken):
+    def function(x: torch.Tensor):
+        count = int(x.sum())
+        y = torch.relu(x.t() * count)
+        y.reshape(-1).add_(count)  # It writes to a copy, since `y` is not row-major.
+        return y + torch.stack(x[:1].unbind(0)).sum()
+
+    def build(group):
+        engine = fuseline.load(group.subgraph)
+        return engine if len(group.outputs) > 1 else lambda *arrays: [engine(*arrays)]
+
+    model, _ = watched(
+        function, lambda graph: ir.partition(graph, lambda node: node.kind in kinds_taken.split(), build)
+    )
+    assert_close(model(x := torch.ones(3, 2)), function(x))
+    assert model.stats.custom_ops

@@ -125,7 +125,7 @@ class _Walk:
         self._nodes, self.memory = list(graph.nodes), MemoryUse(graph)
         self._stand_ins = stand_ins = StandIns(subject.variation, host.is_functional)
         self.recorder = Recorder(host.state, history, host.is_functional, operators=host.operators)
-        self.recorder.start(lambda: stand_ins.knows_strides)
+        self.recorder.start(stand_ins)
         self._findings = Findings(self.recorder, stand_ins.symbols)
         self._env: Env = {}
         self._unknown: set[Value] = set()
@@ -135,13 +135,13 @@ class _Walk:
         self._ran = 0
         self._find_state()
         self._take_arguments(args)
+        self.recorder.at_entry.update(stand_ins.tensors)
 
     def _find_state(self) -> None:
         state, recorder = self._subject.host.state, self.recorder
         for node in self.memory.constants:
             state.adopt(node.attrs.get("value"))
-        written = [node.attrs.get("value") for node in self.memory.constants if self.memory.is_written(node.output)]
-        if [item for item in written if not isinstance(item, ScriptObject) and state.will_write(item)]:
+        if [item for item in self.memory.written_constants() if state.will_write(item)]:
             raise _MoreState
         for node in self._graph.walk():
             if node.kind in ("prim::GetAttr", "prim::SetAttr") and (source := node.inputs[0].node):
@@ -175,7 +175,7 @@ class _Walk:
             self._env[value] = self._stand_ins.make(form)
             if form == ANYTHING:
                 self._unknown.add(value)
-            elif value not in types and value.type not in _NUMBERS:
+            elif value not in types and value.type not in (INT, FLOAT):
                 self._findings.forms[value] = form
 
     def run(self, may_run: bool) -> Findings:

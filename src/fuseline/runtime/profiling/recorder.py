@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from fuseline.lower.guards import ANYTHING, number_type
 from fuseline.lower.lowering import Lowering
 from fuseline.lower.state import Slot
 from fuseline.prims.control import is_ordered
-from fuseline.runtime.profiling.stand_ins import tensor_type
+from fuseline.runtime.profiling.stand_ins import StandIns, tensor_type
 from fuseline.trace import strides, views
 from fuseline.trace.context import is_prologue
 
@@ -38,9 +38,10 @@ class Recorder(Lowering):
     may_fail: the nodes that check something as they run, and so must stay even if their results are known.
     owners: the object of each attribute that was read.
     unknown: changing attributes that have no stand-in.
+    at_entry: by identity, the stand-ins for the arguments and the state that the call starts with.
     """
 
-    def start(self, knows_strides: Callable[[], bool]) -> Recorder:
+    def start(self, stand_ins: StandIns) -> Recorder:
         self.types: dict[Value, Type] = {}
         self.known: dict[Value, Item] = {}
         self.taken: dict[Node, set[Block]] = defaultdict(set)
@@ -48,7 +49,8 @@ class Recorder(Lowering):
         self.may_fail: set[Node] = set()
         self.owners: dict[Slot, ScriptObject] = {}
         self.unknown: set[Slot] = set()
-        self._knows_strides = knows_strides
+        self.at_entry: set[int] = set()
+        self._stand_ins = stand_ins
         return self
 
     def type_of(self, x: t.Tensor) -> TensorType:
@@ -103,10 +105,17 @@ class Recorder(Lowering):
 
     def operate(self, node: Node, args: list[Item], env: Env) -> Sequence[Item]:
         compared, results = len(self.compared), super().operate(node, args, env)
-        if len(self.compared) > compared or (node.kind in _LAYOUT_QUERIES and not self._knows_strides()):
+        lacks_strides = node.kind in _LAYOUT_QUERIES and not self._stand_ins.knows_strides
+        if lacks_strides or not all(self._knows_identity(*pair) for pair in self.compared[compared:]):
             raise UnsupportedError("the answer may differ between calls that pass the same guards")
         self.idle[node] = self.idle.get(node, True) and all(type(x) in (bool, int, float, str) for x in args)
         return results
+
+    def _knows_identity(self, a: Item, b: Item) -> bool:
+        """Two stand-ins may be one tensor in the call, and one that was made midway may be any earlier tensor."""
+        stand_ins = {id(a), id(b)} & self._stand_ins.tensors.keys()
+        computed = {id(a), id(b)} - stand_ins - self.constants.keys()
+        return a is b or (bool(computed) and stand_ins <= self.at_entry)
 
 
 def _kind_of(item: Item) -> Type | None:

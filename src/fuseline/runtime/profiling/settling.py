@@ -19,7 +19,7 @@ from fuseline.ir.printer import value_names
 from fuseline.ir.types import TENSOR, NamedType, TensorType, TupleType, Type
 from fuseline.lower.guards import ANYTHING, ASSUMES, FORM, MIDWAY
 from fuseline.runtime.profiling.memory_use import MemoryUse
-from fuseline.runtime.profiling.pruning import inline_branch
+from fuseline.runtime.profiling.pruning import inline_branch, prune
 from fuseline.runtime.profiling.recorder import VARIES, Recorder
 from fuseline.runtime.profiling.stand_ins import tensor_type
 from fuseline.trace import strides, views
@@ -58,6 +58,7 @@ def settle(graph: Graph, found: Findings, memory: MemoryUse, operators: Operator
     for node in reversed(list(_nodes(graph))):
         if node.kind in (IF, "onnx::If") and len(blocks := found.recorder.taken.get(node, ())) == 1:
             inline_branch(node, *blocks)
+    prune(graph)  # A branch that could not be lowered may still have a constant for its condition.
     for node in reversed(list(_nodes(graph))):
         is_unused = node.block and node.kind != GUARD and not any(value.use_count for value in node.outputs)
         if is_unused and node not in found.recorder.may_fail and is_pure(node) and not operators.names_in([node]):
@@ -171,6 +172,7 @@ def _guard_entry(graph: Graph, found: Findings, assumptions: Sequence[Dim]) -> G
         type = form if isinstance(form, Type) else ANYTHING
         nodes.append(holder := Node(CONSTANT, (), [NamedType(owner.script_class.name)], {"value": owner}))
         nodes.append(read := Node("prim::GetAttr", holder.outputs, [type], {"name": name}))
+        read.output.name = name  # For the message of a guard that fails.
         nodes.append(Node(GUARD, read.outputs, [type], {FORM: form}))
     entry, first = Graph(), graph.end.next
     values = {value: entry.add_input(value.type, value.name) for value in graph.inputs}

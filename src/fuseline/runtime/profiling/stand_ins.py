@@ -49,12 +49,16 @@ def tensor_type(dtype: Item, shape: Sequence[Dim | None], layout: Item, is_funct
 
 
 class StandIns:
-    """Each is an input of the current trace. `knows_strides` is false once one of them may have other strides."""
+    """Each is an input of the current trace. `knows_strides` is false once one of them may have other strides.
+
+    `tensors` has those made so far, by identity.
+    """
 
     def __init__(self, variation: Variation, is_functional: bool) -> None:
         self.variation, self._is_functional = variation, is_functional
         self.symbols: set[Symbol] = set()  # Those that a type in the profiled graph may have.
         self.knows_strides = True
+        self.tensors: dict[int, t.Tensor] = {}
 
     def symbol(self, stem: str, bound: int | None = None, hint: int | None = None) -> Symbol:
         self.symbols.add(symbol := t.current().symbol(stem, 0, LARGEST_SIZE if bound is None else bound, hint))
@@ -78,7 +82,7 @@ class StandIns:
 
         def form(leaf: Item) -> Item:
             if not is_plain_array(leaf):
-                return leaf if leaf is None or isinstance(leaf, str) else number_type(leaf) or ANYTHING
+                return leaf if leaf is None or isinstance(leaf, (str, bool)) else number_type(leaf) or ANYTHING
             where = place, next(numbers)
             varies = (may_grow and self.variation.keeps_changing((where, n), x) for n, x in enumerate(leaf.shape))
             shape = (self.symbol("size") if flag else size for flag, size in zip(varies, leaf.shape, strict=True))
@@ -107,7 +111,8 @@ class StandIns:
         content = TensorType(views.PART_OF.get(type.dtype, type.dtype), (*type.shape, *[2] * is_complex))
         x = t.Tensor(t.current().graph.add_input(content))
         self.knows_strides &= type.strides is not None
-        return x if self._is_functional else views.wrap(x, type.strides, is_complex)
+        x = x if self._is_functional else views.wrap(x, type.strides, is_complex)
+        return self.tensors.setdefault(id(x), x)
 
 
 def _is_tensor(form: Item) -> bool:

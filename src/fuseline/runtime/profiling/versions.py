@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from fuseline import log
-from fuseline.errors import GraphError, InputError, RunError
+from fuseline.errors import GraphError, InputError
 from fuseline.formats.graphs import detached
 from fuseline.ir.constants import CONSTANT
 from fuseline.ir.custom import assuming_pure
@@ -20,8 +20,6 @@ from fuseline.lower.state import Slot
 from fuseline.runtime.compiler import compiling
 from fuseline.runtime.function import MOST_VERSIONS
 from fuseline.runtime.profiling.profiler import Profile, Subject, profile, pure_kinds
-
-_MOST_ATTEMPTS = 64  # A call can fail its own profile only if a size is random, and three failures leave that open.
 
 
 class Runnable(Protocol):
@@ -44,6 +42,7 @@ class ProfiledFunction:
         self, subject: Subject, link: Callable[[Graph], Runnable], stored: Iterable[Sequence[Any]] = ()
     ) -> None:
         self._subject, self._link = subject, link
+        self._changed: dict[str, None] = {}  # The attributes for which a version was dropped.
         self._versions = () if subject.session.passes else tuple(self._version(Profile(*each)) for each in stored)
 
     @property
@@ -51,19 +50,26 @@ class ProfiledFunction:
         return [version.profile for version in self._versions]
 
     def call(self, args: Sequence[Item]) -> Any:
+        """A call fails its own profile if the passes change the numbers that a size comes from.
+
+        It is then profiled without a run, which leaves such sizes open.
+        """
         failed: list[_Version] = []
-        while len(failed) < _MOST_ATTEMPTS:
-            version = self._find(args, failed) or self._add(args, failed)
+        added = 0
+        while True:
+            if (version := self._find(args, failed)) is None:
+                version, added = self._add(args, failed, may_run=not added), added + 1
             try:
                 results = version.runnable.run(args)
             except guards.MidwayGuardFailed as failure:
+                if added > 1:  # The guard is the source's own, or a pass put it in.
+                    raise
                 log.write("guards", f"starting again, because {failure}")
                 failed.append(version)
                 continue
             if version in self._versions[1:]:
                 self._versions = version, *(other for other in self._versions if other is not version)
             return results
-        raise RunError("the call keeps failing the guards that were made for it")
 
     def rewritten(self, args: Sequence[Item], may_run: bool = True) -> Graph:
         return (self._find(args, ()) or self._add(args, (), may_run)).profile.graph
@@ -71,8 +77,12 @@ class ProfiledFunction:
     def drop_stale(self) -> None:
         """Drop each version that took an attribute for a constant which has changed since."""
         state, versions = self._subject.host.state, self._versions
-        fresh = [x for x in versions if all(slot.get() is item and state.fold(slot) for slot, item in x.folded)]
-        self._keep(fresh, versions)
+        changed = {
+            version: [slot.name for slot, item in version.folded if slot.get() is not item or not state.fold(slot)]
+            for version in versions
+        }
+        self._changed |= {name: None for names in changed.values() for name in names}
+        self._keep([version for version in versions if not changed[version]], versions)
 
     def _keep(self, kept: Sequence[_Version], among: Sequence[_Version]) -> None:
         self._versions = tuple(kept)
@@ -96,6 +106,11 @@ class ProfiledFunction:
 
     def _add(self, args: Sequence[Item], failed: Sequence[_Version], may_run: bool = True) -> _Version:
         session = self._subject.session
+        if not session.passes and self._changed:
+            raise InputError(
+                f"the model was saved as its passes had rewritten it, with {', '.join(map(repr, self._changed))} as "
+                "a constant, which has changed since. Load it with those `passes`"
+            )
         if not session.passes:
             given = map_leaves(list(args), lambda x: f"{x.dtype}{list(x.shape)}" if hasattr(x, "dtype") else x)
             raise InputError(
@@ -103,7 +118,7 @@ class ProfiledFunction:
                 f"{len(self._versions)} profiles. Load it with those `passes`, or make such a call before you save it"
             )
         with compiling():
-            if version := self._find(args, failed):  # Another thread was first.
+            if may_run and (version := self._find(args, failed)):  # Another thread was first.
                 return version
             made = profile(self._subject, args, may_run)
             self._apply_passes(made.graph)
