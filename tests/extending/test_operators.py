@@ -10,7 +10,7 @@ from support.extending import assert_close, c_operator, leaky, leaky_in_c, use_l
 from support.onnx_models import floats
 
 import fuseline
-from fuseline import FuselineError
+from fuseline import FuselineError, ir
 
 
 def text(result="Float(2, 4)"):
@@ -225,3 +225,30 @@ def test_a_scripts_operator_may_give_several_results_a_list_or_a_number():
         model = fuseline.load("model.pt", passes=passes, operators=operators)
         for x in floats(3, 4), floats(3, 4), floats(1, 4):
             assert_close(model(x), (x * 3 - x).reshape(-1) * len(x))
+
+
+@pytest.mark.parametrize("kind", ["SequenceInsert", "ConcatFromSequence"])
+def test_a_group_takes_and_gives_sequences(kind):
+    file = onnx_file(
+        "(float[n] x) => (float[?] y) { none = SequenceEmpty<dtype=1>() one = SequenceInsert(none, x) "
+        "h = Neg(x) two = SequenceInsert(one, h) y = ConcatFromSequence<axis=0>(two) }"
+    )
+
+    def hand_over(graph):
+        assert all(str(node.output.type) != "Tensor" for node in graph.nodes)
+        ir.partition(graph, lambda node: node.kind == f"onnx::{kind}", lambda group: fuseline.load(group.subgraph))
+
+    model = fuseline.load(file, passes=[hand_over])
+    assert_close(model(x := floats(3)), np.concatenate([x, -x]))
+    assert model.stats.custom_ops
+
+
+def test_an_input_with_a_default_is_profiled_where_it_is_given():
+    file = onnx_file("(float[n] x, float[1] k) => (float[n] y) <float[1] k = {2.0}> { h = Mul(x, k) y = Relu(h) }")
+    model, x, k = fuseline.load(file, passes=[use_leaky], operators={"my::leaky": leaky}), floats(3), floats(1)
+    assert_close(model(x), leaky(x * 2))
+    assert_close(model(x, k=k), leaky(x * k))
+    assert len(model.graph_for(x, k=k).inputs) == 2
+    model.save("model.fsl")
+    with pytest.raises(FuselineError, match="'k' as a constant"):
+        fuseline.load("model.fsl", operators={"my::leaky": leaky})(x, k=k)

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
-from fuseline.formats.source import Source
+from fuseline.formats.source import Port, Source
 from fuseline.ir.call_sites import read_only
 from fuseline.ir.effects import with_contents
-from fuseline.ir.graph import Graph
+from fuseline.ir.graph import Graph, Value
 from fuseline.ir.objects import Item, ScriptObject, like
 from fuseline.ir.printer import value_names
+from fuseline.ir.types import ListType, TensorType
 from fuseline.ir.verifier import verify
 
 
@@ -21,7 +23,14 @@ def read_graph(graph: Graph) -> Source:
     names = value_names(copy)
     for value in (*copy.inputs, *copy.outputs):  # A call tells its inputs apart by name.
         value.name = value.name and names[value]
-    return Source.from_graph(copy)
+    source = Source.from_graph(copy)
+    return replace(source, inputs=tuple(map(_with_containers, source.inputs, copy.inputs)))
+
+
+def _with_containers(port: Port, value: Value) -> Port:
+    """A group of an ONNX graph may take a sequence, which must not be read as one array."""
+    is_sequence = isinstance(value.type, ListType) and isinstance(value.type.element, TensorType)
+    return replace(port, containers=("sequence",)) if is_sequence else port
 
 
 def detached(graph: Graph, is_constant: Callable[[Item], bool]) -> Graph:

@@ -23,6 +23,7 @@ from fuseline.prims.control import is_ordered
 from fuseline.runtime.profiling.stand_ins import StandIns, tensor_type
 from fuseline.trace import strides, views
 from fuseline.trace.context import is_prologue
+from fuseline.trace.rows import Rows
 
 VARIES = object()  # In place of a constant.
 _LAYOUT_QUERIES = ("aten::stride", "aten::sym_stride", "aten::is_contiguous")
@@ -61,7 +62,9 @@ class Recorder(Lowering):
         for value in values:
             if is_tensor(x := env.get(value)) and isinstance(x, t.Tensor):
                 self.types[value] = common(self.types.get(value, seen := self.type_of(x)), seen)
-            elif value.type in (TENSOR, ANYTHING) and (kind := _kind_of(x)):  # A reader could not tell.
+            elif value.type in (TENSOR, ANYTHING) and (
+                kind := _kind_of(x, self.is_functional)
+            ):  # A reader could not tell.
                 self.types[value] = kind if self.types.get(value, kind) == kind else value.type
 
     def forget(self, node: Node) -> None:
@@ -118,8 +121,9 @@ class Recorder(Lowering):
         return a is b or (bool(computed) and stand_ins <= self.at_entry)
 
 
-def _kind_of(item: Item) -> Type | None:
-    if type(item) is list and item and all(map(is_tensor, item)):
+def _kind_of(item: Item, is_functional: bool) -> Type | None:
+    """Every list of a functional graph is one of tensors, even while it is empty."""
+    if type(item) is list and (is_functional or (item and all(is_tensor(x) or isinstance(x, Rows) for x in item))):
         return ListType(TENSOR)
     return TupleType((TENSOR,) * len(item)) if type(item) is tuple and all(map(is_tensor, item)) else number_type(item)
 

@@ -55,11 +55,8 @@ class RewrittenGraphRunner(Runner):
     def call(self, inputs: tuple[Any, ...], named_inputs: dict[str, Any]) -> Any:
         if not named_inputs and (found := self.function.run(inputs)):
             return found[1]
-        if overridden := frozenset(port.name for port in self._source.defaults if port.name in named_inputs):
-            if overridden not in self._overriding:
-                source = replace(self._source.overriding(overridden), profiles=())
-                self._overriding[overridden] = RewrittenGraphRunner(source, self.session)
-            return self._overriding[overridden].call(inputs, named_inputs)
+        if overriding := self._runner_overriding(named_inputs):
+            return overriding.call(inputs, named_inputs)
         args, has_torch = take_arguments(self.inputs, inputs, named_inputs)
         results = self._profiled.call(args)
         return (
@@ -68,9 +65,25 @@ class RewrittenGraphRunner(Runner):
             else results
         )
 
+    def _runner_overriding(self, named_inputs: dict[str, Any]) -> RewrittenGraphRunner | None:
+        """For a call that gives inputs which have defaults, and so are constants in this runner's graph."""
+        overridden = frozenset(port.name for port in self._source.defaults if port.name in named_inputs)
+        if overridden and overridden not in self._overriding:
+            if not self.session.passes:
+                names = ", ".join(map(repr, sorted(overridden)))
+                raise InputError(
+                    f"the model was saved as its passes had rewritten it, with {names} as a constant. "
+                    "Load it with those `passes`"
+                )
+            source = replace(self._source.overriding(overridden), profiles=())
+            self._overriding[overridden] = RewrittenGraphRunner(source, self.session)
+        return self._overriding.get(overridden)
+
     def profiled(
         self, inputs: tuple[Any, ...], named_inputs: dict[str, Any], rewritten: bool
     ) -> tuple[Graph, list[Item]]:
+        if overriding := self._runner_overriding(named_inputs):
+            return overriding.profiled(inputs, named_inputs, rewritten)
         args, _ = take_arguments(self.inputs, inputs, named_inputs)
         return self._profiled.rewritten(args) if rewritten else graph_for(self._subject, args), args
 
