@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -20,9 +20,10 @@ from fuseline.lower.guards import ANYTHING, number_type
 from fuseline.lower.lowering import Lowering
 from fuseline.lower.state import Slot
 from fuseline.prims.control import is_ordered
-from fuseline.runtime.profiling.stand_ins import tensor_type
+from fuseline.runtime.profiling.stand_ins import StandIns, tensor_type
 from fuseline.trace import strides, views
 from fuseline.trace.context import is_prologue
+from fuseline.trace.rows import Rows
 
 VARIES = object()  # In place of a constant.
 _LAYOUT_QUERIES = ("aten::stride", "aten::sym_stride", "aten::is_contiguous")
@@ -38,9 +39,10 @@ class Recorder(Lowering):
     may_fail: the nodes that check something as they run, and so must stay even if their results are known.
     owners: the object of each attribute that was read.
     unknown: changing attributes that have no stand-in.
+    at_entry: by identity, the stand-ins for the arguments and the state that the call starts with.
     """
 
-    def start(self, knows_strides: Callable[[], bool]) -> Recorder:
+    def start(self, stand_ins: StandIns) -> Recorder:
         self.types: dict[Value, Type] = {}
         self.known: dict[Value, Item] = {}
         self.taken: dict[Node, set[Block]] = defaultdict(set)
@@ -48,7 +50,8 @@ class Recorder(Lowering):
         self.may_fail: set[Node] = set()
         self.owners: dict[Slot, ScriptObject] = {}
         self.unknown: set[Slot] = set()
-        self._knows_strides = knows_strides
+        self.at_entry: set[int] = set()
+        self._stand_ins = stand_ins
         return self
 
     def type_of(self, x: t.Tensor) -> TensorType:
@@ -59,7 +62,9 @@ class Recorder(Lowering):
         for value in values:
             if is_tensor(x := env.get(value)) and isinstance(x, t.Tensor):
                 self.types[value] = common(self.types.get(value, seen := self.type_of(x)), seen)
-            elif value.type in (TENSOR, ANYTHING) and (kind := _kind_of(x)):  # A reader could not tell.
+            elif value.type in (TENSOR, ANYTHING) and (
+                kind := _kind_of(x, self.is_functional)
+            ):  # A reader could not tell.
                 self.types[value] = kind if self.types.get(value, kind) == kind else value.type
 
     def forget(self, node: Node) -> None:
@@ -103,14 +108,22 @@ class Recorder(Lowering):
 
     def operate(self, node: Node, args: list[Item], env: Env) -> Sequence[Item]:
         compared, results = len(self.compared), super().operate(node, args, env)
-        if len(self.compared) > compared or (node.kind in _LAYOUT_QUERIES and not self._knows_strides()):
+        lacks_strides = node.kind in _LAYOUT_QUERIES and not self._stand_ins.knows_strides
+        if lacks_strides or not all(self._knows_identity(*pair) for pair in self.compared[compared:]):
             raise UnsupportedError("the answer may differ between calls that pass the same guards")
         self.idle[node] = self.idle.get(node, True) and all(type(x) in (bool, int, float, str) for x in args)
         return results
 
+    def _knows_identity(self, a: Item, b: Item) -> bool:
+        """Two stand-ins may be one tensor in the call, and one that was made midway may be any earlier tensor."""
+        stand_ins = {id(a), id(b)} & self._stand_ins.tensors.keys()
+        computed = {id(a), id(b)} - stand_ins - self.constants.keys()
+        return a is b or (bool(computed) and stand_ins <= self.at_entry)
 
-def _kind_of(item: Item) -> Type | None:
-    if type(item) is list and item and all(map(is_tensor, item)):
+
+def _kind_of(item: Item, is_functional: bool) -> Type | None:
+    """Every list of a functional graph is one of tensors, even while it is empty."""
+    if type(item) is list and (is_functional or (item and all(is_tensor(x) or isinstance(x, Rows) for x in item))):
         return ListType(TENSOR)
     return TupleType((TENSOR,) * len(item)) if type(item) is tuple and all(map(is_tensor, item)) else number_type(item)
 
