@@ -92,6 +92,43 @@ def test_strides_decide_whether_reshape_is_a_view():
         assert_same(ours, theirs)
 
 
+def written_through_a_reshape(x):
+    y = x.t().relu() * 2
+    y.reshape(-1).add_(1)
+    return y
+
+
+def written_after_a_print(x):
+    y = x.t().relu()
+    print("between")
+    y.reshape(-1).add_(1)
+    return y
+
+
+class WrittenInTheNextCall(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.kept = random(4, 3)
+
+    def forward(self, x):
+        self.kept.reshape(-1).add_(1)
+        result, self.kept = self.kept + 0, x.t().relu()
+        return result
+
+
+@pytest.mark.parametrize("module", [written_after_a_print, WrittenInTheNextCall()])
+def test_strides_outlast_a_native_call(module, capsys):
+    check(module, random(3, 4), random(4, 3).t(), random(3, 4), random(3, 4))
+
+
+@pytest.mark.parametrize("batches", [(1, 3), (3, 1)])
+@pytest.mark.parametrize("function", [written_through_a_reshape, written_after_a_print])
+def test_strides_at_a_batch_of_one_are_not_taken_for_every_batch(function, batches):
+    model = fuseline.load(saved(function), bounds={"batch": 8})
+    for batch in batches:
+        assert_same(model(x := random(batch, 4)), function(x))
+
+
 def test_views_cross_partitions_as_views(capsys):
     def function(x):
         y = (x * 2).t()

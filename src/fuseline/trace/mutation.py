@@ -28,6 +28,7 @@ class Base:
         self.strides = strides
         self.age = next(_AGES)  # The order of creation: a base from outside a block has a lower one.
         self.assumptions: list[Dim] = []  # Conditions that decided what shares this memory. A write guards them.
+        self.ones: frozenset[Dim] = frozenset()  # Sizes of 1 in this call, without which `strides` might be others.
         self.sealed = False  # Whether something that is not tracked may share it, so that a write must be refused.
 
     @property

@@ -157,7 +157,19 @@ def parts(x: Tensor) -> tuple[Tensor, Tensor]:
 def _layout_conditions(x: TorchTensor) -> list[Dim]:
     """The conditions that the strides of `x` depend on. A size of 1, for example, can give other strides."""
     ones = [dims.equal(size, 1) for size in x.shape if x.strides != strides.contiguous(x.shape)]
+    ones += [dims.equal(size, 1) for size in sorted(x.base.ones, key=str)]
     return ones + [condition for step in x.steps for condition in step.conditions]
+
+
+def inherit_ones(result: TorchTensor, operands: Sequence[TorchTensor]) -> TorchTensor:
+    """An operand that is out of order can pass for row-major while a size is 1, and its result then is row-major."""
+    for x in operands:
+        result.base.ones |= x.base.ones
+        if (ones := [size for size in x.shape if isinstance(size, Expr) and dims.hint(size) == 1]) and (
+            x.strides != strides.contiguous(x.shape)
+        ):
+            result.base.ones |= frozenset(ones)
+    return result
 
 
 def assume_layout(x: TorchTensor, result: TorchTensor, conditions: Sequence[Dim]) -> None:

@@ -85,7 +85,7 @@ class Overload:
             is_placed = not (is_complex(y) and self.layout in (layouts.elementwise, layouts.led_by_second))
             if isinstance(y, TorchTensor) and y.base not in shared and is_placed:
                 return y
-            return views.copy(y, self._strides(y.shape, operands, bound))
+            return views.inherit_ones(views.copy(y, self._strides(y.shape, operands, bound)), operands)
 
         return map_tensors(self.signature.call(self.function, bound), own)
 

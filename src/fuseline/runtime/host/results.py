@@ -102,6 +102,8 @@ class EpilogueBuilder:
         if not is_last:
             lowering.control.give_up_sealed(tensors)
         self._sharers.update(x.base for x in tensors)
+        # The model goes on with these, and their strides decide which of its later reshapes are views.
+        self._lasting = {id(x) for x in (self._tensors_in(state) if is_last else tensors)}
         epilogue = Epilogue([self._recipe(value) for value in results])
         epilogue.assignments = list(zip(lowering.assigned, map(self._recipe, state), strict=True))
         for x, base, place in self._inputs:
@@ -180,7 +182,9 @@ class EpilogueBuilder:
         base = x.base
         is_shared = base in self._weights or base in self._roots or self._sharers[base] > 1
         t.current().sees_strides |= base in self._roots
-        if not is_shared or not views.has_true_strides(x):
+        layout = views.observed_strides(x) if id(x) in self._lasting else strides.contiguous(x.shape)
+        keeps_strides = not strides.agree(x.shape, layout, strides.contiguous(x.shape))
+        if not (is_shared or keeps_strides) or not views.has_true_strides(x):
             return self._own_output(x)
         if base in self._weights:
             weight, geometry = self._weights[base], (x.offset, *x.shape, *x.strides)
