@@ -159,7 +159,7 @@ def test_progress_shows_only_on_a_terminal(is_terminal, monkeypatch):
     assert bool(written) == is_terminal
 
 
-@pytest.mark.parametrize("command", cli.commands())
+@pytest.mark.parametrize("command", [name for name in cli.commands() if name != "cache"])  # It reads no model.
 def test_every_command_has_progress_to_show_while_it_reads(command, monkeypatch):
     class Reading(Exception):
         pass

@@ -6,13 +6,19 @@ import tracemalloc
 
 import numpy as np
 import pytest
+import torch
 from support.onnx_models import check_against_onnxruntime, session
+from support.scripted import saved
 from support.small_models import from_text, random
 
 import fuseline
 from fuseline.runtime.compiler import compiling
 from fuseline.runtime.function import MOST_VERSIONS
 from fuseline.runtime.model import primitives_of
+
+
+def total_of_gelu(x):
+    return torch.nn.functional.gelu(x).sum()
 
 
 def rolls(count, first="t0 = Identity(x)"):
@@ -41,6 +47,12 @@ def test_a_total_stores_nothing_for_each_element(body):
     x[-1] = 255
     model = fuseline.load(from_text(f"g (uint8[n] x) => (int64[1] y) {{ {body} }}").SerializeToString())
     assert model(x) == (x.argmax() if "ArgMax" in body else x.sum()) and model.stats.arena_bytes < 100_000
+
+
+def test_a_long_total_of_an_activation():
+    model = fuseline.load(saved(total_of_gelu))
+    x = torch.randn(200_001)
+    torch.testing.assert_close(model(x), total_of_gelu(x.double()).float(), rtol=1e-5, atol=0)
 
 
 @pytest.mark.parametrize("comes_first", [False, True])

@@ -9,7 +9,7 @@ CONVOLUTIONS = {
     "stem": ((1, 3, 40, 41), (20, 3, 7, 7), {"stride": 2, "padding": 3}),
     "deep": ((2, 600, 6, 5), (24, 600, 3, 3), {"stride": 2, "padding": 1}),
     "winograd": ((2, 67, 30, 29), (70, 67, 3, 3), {"padding": 1}),
-    "winograd-unpadded": ((1, 256, 12, 11), (256, 256, 3, 3), {}),
+    "winograd-unpadded": ((1, 256, 16, 15), (256, 256, 3, 3), {}),
     "grouped": ((1, 64, 9, 9), (96, 16, 3, 3), {"groups": 4, "padding": 2, "dilation": 2}),
     "depthwise": ((2, 35, 17, 23), (35, 1, 3, 3), {"groups": 35, "padding": 1, "stride": 2}),
     "depthwise-wide": ((1, 20, 13, 12), (20, 1, 9, 9), {"groups": 20, "padding": 4}),

@@ -136,7 +136,9 @@ def evaluate_symbolically(node: Node, operands: Sequence[Array]) -> Array | None
         return operands[0] if name == "cast" else None
     spread = np.broadcast_arrays(*operands)
     elements = list(map(function, *(array.flat for array in spread)))
-    return None if any(len(str(x)) > _LONGEST_EXPRESSION for x in elements) else object_array(elements, spread[0].shape)
+    # A size that has no value in this call is kept whole, since its bound is worked out from it.
+    is_too_long = any(len(str(x)) > _LONGEST_EXPRESSION and dims.hint(x) is not None for x in elements)
+    return None if is_too_long else object_array(elements, spread[0].shape)
 
 
 def _gather(node: Node, operands: Sequence[Array]) -> Array | None:

@@ -9,7 +9,9 @@ from fuseline.codegen.halves import HALVES
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim, likely
 from fuseline.ir.graph import Graph, Node
+from fuseline.ir.types import TensorType
 from fuseline.passes.groups import POINTWISE
+from fuseline.prims.define import replace_axes
 from fuseline.trace import Tensor
 
 _LARGE = 1 << 15  # Elements.
@@ -79,5 +81,6 @@ def _part(x: Tensor, axis: int, start: Dim, count: Dim, depth: int = 0) -> Tenso
     if node is None or not is_private or node.kind not in POINTWISE or depth == _DEEPEST:
         return t.strided_slice(x, {x.axis(axis): (start, 1, count)})
     operands = [_part(Tensor(value), axis, start, count, depth + 1).value for value in node.inputs]
+    type = TensorType(x.dtype, replace_axes(x.shape, {x.axis(axis): count}))
     with t.current().at(origin=node.origin):
-        return Tensor(t.current().emit(node.kind, operands, node.attrs)[0])
+        return Tensor(t.current().insert(node.kind, operands, [type], node.attrs).output)
