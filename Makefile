@@ -46,8 +46,8 @@ ifeq ($(WORKLOADS),)
 	$(ALL)/python benchmarks/large_graph.py
 	$(ALL)/python benchmarks/tokens.py int4 fp32 --prompts 32 512 4096
 	$(ALL)/python benchmarks/speech.py
-	$(ALL)/python benchmarks/precision.py
 	$(ALL)/python benchmarks/custom_operators.py
+	$(ALL)/python benchmarks/precision.py
 endif
 
 clean:
