@@ -7,7 +7,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from fuseline.ir.graph import Node, Value
 from fuseline.ir.objects import Item, members
 from fuseline.ir.types import BOOL, BOOLEAN, FLOAT, INT, NamedType, TensorType, Type
 from fuseline.lower.stated_sizes import actual_size
-from fuseline.trace.views import Number, TorchTensor, array_strides, observed_strides
+from fuseline.trace.views import Number, strides_of
 
 FORM, ASSUMES, MIDWAY = "form", "assumes", "midway"
 ANYTHING = NamedType("Any")
@@ -75,10 +75,6 @@ def _is_tensor(x: Item) -> bool:
     return isinstance(x, (np.ndarray, t.Tensor)) and not isinstance(x, Number)
 
 
-def _strides(x: Item) -> Sequence[Dim]:
-    return observed_strides(x) if isinstance(x, TorchTensor) else array_strides(x)
-
-
 def _has_type(x: Item, wanted: TensorType, env: Mapping[Value, Item], sees_strides: bool) -> Dim:
     if x is None:
         return int(wanted.undefined is not False and wanted.dtype is None and wanted.shape is None)
@@ -92,7 +88,7 @@ def _has_type(x: Item, wanted: TensorType, env: Mapping[Value, Item], sees_strid
     bounds = ((size, stated.interval[1]) for stated, size in pairs if isinstance(stated, Symbol))
     limits = [dims.at_most(size, int(bound)) for size, bound in bounds if bound < LARGEST_SIZE]
     if wanted.strides and sees_strides and 0 not in x.shape:
-        strides = zip(wanted.strides, _strides(x), x.shape, strict=False)
+        strides = zip(wanted.strides, strides_of(x), x.shape, strict=False)
         pairs += [(stated, stride) for stated, stride, size in strides if size != 1]
     known = ((actual_size(stated, env), actual) for stated, actual in pairs)
     equal = (dims.equal(expected, actual) for expected, actual in known if expected is not None)
@@ -127,7 +123,7 @@ def _describe(x: Item, wanted: Item, sees_strides: bool) -> tuple[str, list[dims
     text, details = f"{x.dtype} of shape {{}}", [tuple(x.shape)]
     if getattr(wanted, "strides", None) and sees_strides:
         text += " with strides {}"
-        details.append(tuple(_strides(x)))
+        details.append(tuple(strides_of(x)))
     if getattr(wanted, "requires_grad", None):
         text += ", and never requires a gradient"
     return text + ", on the CPU" * (getattr(wanted, "device", None) not in (None, "cpu")), details

@@ -287,3 +287,8 @@ def tensors_in(value: Any) -> list[TorchTensor]:
     found: list[TorchTensor] = []
     map_tensors(value, found.append)
     return found
+
+
+def strides_of(x: Any) -> Sequence[Dim]:
+    """Of a traced tensor or an array, in elements."""
+    return observed_strides(x) if isinstance(x, TorchTensor) else array_strides(x)

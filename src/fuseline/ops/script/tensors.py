@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from fuseline import trace as t
@@ -16,14 +14,9 @@ from fuseline.ops.aten import dtypes
 from fuseline.ops.script.define import TENSORS, first_is, script
 from fuseline.prims.define import Array
 from fuseline.trace.numbers import dtype_of, to_tensor
-from fuseline.trace.views import TorchTensor, array_strides, observed_strides, wrap
+from fuseline.trace.views import TorchTensor, wrap
 
 _ARRAY = first_is(np.ndarray)
-
-
-def strides_of(x: Item) -> Sequence[Dim]:
-    """In elements."""
-    return observed_strides(x) if isinstance(x, TorchTensor) else array_strides(x)
 
 
 def _only_element(x: Array) -> Item:
