@@ -11,8 +11,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from fuseline.codegen.registers import POINTER, Operand, Register, literal_text, type_suffix, type_text
-from fuseline.ir.types import BOOL, FLOATS, INT32, INT64, DType
+from fuseline.codegen.registers import POINTER, Operand, Register, literal_text, picks_text, type_suffix, type_text
+from fuseline.ir.types import BOOL, FLOATS, INT64, DType
 from fuseline.target import Target
 
 
@@ -34,7 +34,6 @@ class _Scope:
     is_loop: bool
     frequency: float
     lines: list[str] = field(default_factory=list)
-    known: dict[Hashable, Register] = field(default_factory=dict)
     exit: str = ""
 
 
@@ -43,7 +42,7 @@ class Variable:
 
     def __init__(self, code: Code, initial: Register) -> None:
         self._code, self._dtype, self._lanes = code, initial.dtype, initial.lanes
-        self._slot = code.stack_slot(initial.type)
+        self._slot = str(code.stack_slot(initial.type))
         self.set(initial)
 
     def get(self) -> Register:
@@ -63,6 +62,7 @@ class Code:
         self._numbers = itertools.count()
         self._slots: list[str] = []
         self._scopes = [_Scope(is_loop=False, frequency=1)]
+        self._known: dict[Hashable, tuple[Register, _Scope]] = {}
 
     def define(self, name: str, optimize: bool = True) -> str:
         """Add the finished function to the module."""
@@ -80,8 +80,9 @@ class Code:
         return len(self._scopes) - 1
 
     def statement(self, text: str, weight: float = 1) -> None:
-        self._scopes[-1].lines.append(text)
-        self.count(weight)
+        scope = self._scopes[-1]
+        scope.lines.append(text)
+        self.cost += weight * scope.frequency
 
     def count(self, instructions: float) -> None:
         self.cost += instructions * self._scopes[-1].frequency
@@ -96,24 +97,28 @@ class Code:
         """An instruction that depends only on `operands`. It leaves loops, but never a branch."""
         if (known := self.recall(text)) is not None:  # LLVM's types have no sign, so the dtypes may differ.
             return known if known.dtype == dtype else Register(self, known.text, dtype, lanes, known.depth)
-        depth, needed = self.depth, max((operand.depth for operand in operands), default=0)
-        while depth > needed and self._scopes[depth].is_loop:
+        scopes, needed = self._scopes, 0
+        for operand in operands:
+            if operand.depth > needed:
+                needed = operand.depth
+        depth = len(scopes) - 1
+        while depth > needed and scopes[depth].is_loop:
             depth -= 1
-        scope, name = self._scopes[depth], f"%v{next(self._numbers)}"
+        scope, name = scopes[depth], f"%v{next(self._numbers)}"
         scope.lines.append(f"{name} = {text}")
         self.cost += weight * scope.frequency
-        scope.known[text] = Register(self, name, dtype, lanes, depth)
-        return scope.known[text]
+        self._known[text] = (result := Register(self, name, dtype, lanes, depth)), scope
+        return result
 
     def recall(self, key: Hashable) -> Register | None:
-        for scope in self._scopes:
-            if key in scope.known:
-                return scope.known[key]
-        return None
+        if (known := self._known.get(key)) is None:
+            return None
+        value, scope = known
+        return value if value.depth < len(self._scopes) and self._scopes[value.depth] is scope else None
 
     def remember(self, key: Hashable, value: Register) -> Register:
         """Let `recall` find `value` for as long as it is in scope."""
-        self._scopes[value.depth].known[key] = value
+        self._known[key] = value, self._scopes[value.depth]
         return value
 
     @contextmanager
@@ -252,8 +257,14 @@ class Code:
         lanes = max(x.lanes for x in registers)
         return [self.spread(x, registers[0].dtype, lanes) for x in operands]
 
+    def _pair(self, left: Operand, right: Operand) -> Sequence[Register]:
+        """`alike`, with a short cut for nearly every instruction."""
+        if isinstance(left, Register) and (not isinstance(right, Register) or right.lanes <= left.lanes):
+            return left, self.spread(right, left.dtype, left.lanes)
+        return self.alike(left, right)
+
     def binary(self, name: str, left: Operand, right: Operand) -> Register:
-        a, b = self.alike(left, right)
+        a, b = self._pair(left, right)
         if a.dtype in FLOATS:
             name = f"f{name}"
         elif (b.literal == 0 and name in ("add", "sub")) or (b.literal == 1 and name == "mul"):
@@ -262,7 +273,7 @@ class Code:
             return self.divide(a, b, name)
         elif name == "shr":
             name = "ashr" if a.dtype.kind == "i" else "lshr"
-        return self.pure(f"{name} {a}, {b.text}", a.dtype, a.lanes, a, b)
+        return self.pure(f"{name} {a.type} {a.text}, {b.text}", a.dtype, a.lanes, a, b)
 
     def divide(self, left: Operand, right: Operand, part: str = "div") -> Register:
         """An integer quotient or, for "rem", remainder. It may leave loops, so the divisor must never be zero."""
@@ -273,7 +284,7 @@ class Code:
         )
 
     def compare(self, name: str, left: Operand, right: Operand) -> Register:
-        a, b = self.alike(left, right)
+        a, b = self._pair(left, right)
         if a.dtype in FLOATS:
             test = "fcmp une" if name == "ne" else f"fcmp o{name}"
         else:
@@ -314,7 +325,7 @@ class Code:
     def convert(self, x: Register, dtype: DType) -> Register:
         """As a C cast. A float that is out of an integer's range gives some value, the same at each use."""
         source = x.dtype
-        if source == dtype:
+        if source is dtype or source == dtype:
             return x
         if dtype == BOOL:
             return x.ne(0)
@@ -337,7 +348,7 @@ class Code:
         """Lanes picked from `a` followed by `b`."""
         if len(picks) == 1:
             return self.extract(a if picks[0] < a.lanes else b, picks[0] % a.lanes)
-        return self.pure(f"shufflevector {a}, {b}, {self.vector(picks, INT32)}", a.dtype, len(picks), a, b)
+        return self.pure(f"shufflevector {a}, {b}, {picks_text(tuple(picks))}", a.dtype, len(picks), a, b)
 
     def extract(self, x: Register, lane: int) -> Register:
         return x if x.lanes == 1 else self.pure(f"extractelement {x}, i32 {lane}", x.dtype, 1, x)
@@ -358,4 +369,4 @@ class Code:
 
 
 def _listed(values: Sequence[Register]) -> str:
-    return ", ".join(map(str, values))
+    return ", ".join([f"{x.type} {x.text}" for x in values])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from fuseline.codegen import halves
 from fuseline.codegen.builder import Code
 from fuseline.codegen.registers import POINTER, Operand, Register, type_suffix, type_text
@@ -18,7 +20,7 @@ def offset(pointer: Register, elements: Operand, dtype: DType = UINT8) -> Regist
     count = elements if isinstance(elements, Register) else code.constant(elements, INT64)
     if count.literal == 0:
         return pointer
-    text = f"getelementptr {type_text(_stored(dtype))}, {pointer}, {count}"
+    text = f"getelementptr {type_text(_stored(dtype))}, {pointer.type} {pointer.text}, {count.type} {count.text}"
     return code.pure(text, POINTER, max(pointer.lanes, count.lanes), pointer, count, weight=count.literal is None)
 
 
@@ -30,6 +32,7 @@ def zeros(code: Code, size: int = _LARGEST_VECTOR) -> Register:
     return code.address_of(name)
 
 
+@functools.cache
 def _stored(dtype: DType) -> DType:
     return UINT8 if dtype == BOOL else UINT16 if dtype in halves.HALVES else dtype
 

@@ -36,12 +36,23 @@ def literal_text(value: float, dtype: DType) -> str:
     if dtype in FLOATS:
         rounded = ctypes.c_float(value).value if dtype == FLOAT32 else value
         return f"0x{struct.pack('>d', rounded).hex()}"
+    return _integer_text(value, dtype)
+
+
+@functools.lru_cache(maxsize=4096)
+def _integer_text(value: float, dtype: DType) -> str:
     if dtype == POINTER:
         return "null"
     if dtype == BOOL:
         return "true" if value else "false"
     half = 1 << (dtype.itemsize * 8 - 1)
     return str((int(value) + half) % (2 * half) - half)
+
+
+@functools.lru_cache(maxsize=1024)
+def picks_text(picks: tuple[int, ...]) -> str:
+    """A shuffle's last operand."""
+    return f"<{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
 
 
 def _binary(name: str, reflected: bool = False) -> Callable[[Register, Operand], Register]:
@@ -61,7 +72,7 @@ class Register:
     Comparisons with NaN are false, but for `ne`. Half-precision values are held as float32.
     """
 
-    __slots__ = ("code", "depth", "dtype", "lanes", "literal", "text")
+    __slots__ = ("code", "depth", "dtype", "lanes", "literal", "text", "type")
     __array_ufunc__ = None
 
     def __init__(
@@ -71,12 +82,9 @@ class Register:
         self.text = text
         self.dtype = dtype
         self.lanes = lanes
+        self.type = type_text(dtype, lanes)
         self.depth = depth  # How many scopes are open around its definition.
         self.literal = literal  # The value of every lane, if it is a constant.
-
-    @property
-    def type(self) -> str:
-        return type_text(self.dtype, self.lanes)
 
     def __str__(self) -> str:
         return f"{self.type} {self.text}"

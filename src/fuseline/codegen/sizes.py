@@ -25,32 +25,38 @@ class SizeRegisters:
     def __init__(self, code: Code, fetch: Callable[[Symbol], Register] | None = None) -> None:
         self.code = code
         self._fetch = fetch
-        self._bound: dict[Symbol, Register] = {}
+        self._bound: dict[str, Register] = {}  # By name, which is quicker to hash.
+        self._vectors: set[Symbol] = set()
         self._rebindings = 0
 
     def bind(self, symbol: Symbol, value: Register) -> Symbol:
-        self._rebindings += symbol in self._bound
-        self._bound[symbol] = value
+        self._rebindings += symbol.text in self._bound
+        self._bound[symbol.text] = value
+        (self._vectors.add if value.lanes > 1 else self._vectors.discard)(symbol)
         return symbol
 
     def is_bound(self, symbol: Symbol) -> bool:
-        return symbol in self._bound
+        return symbol.text in self._bound
 
     def _register(self, symbol: Symbol) -> Register:
-        if symbol not in self._bound and self._fetch is not None:
-            self._bound[symbol] = self._fetch(symbol)
-        return self._bound[symbol]
+        if symbol.text not in self._bound and self._fetch is not None:
+            self._bound[symbol.text] = self._fetch(symbol)
+        return self._bound[symbol.text]
 
     def depth(self, *expressions: Dim) -> int:
         """The innermost scope that binds a symbol of these expressions."""
-        symbols = (symbol for dim in expressions for symbol in dims.symbols_of(dim))
-        return max((self._bound[symbol].depth for symbol in symbols if symbol in self._bound), default=0)
+        depth = 0
+        for dim in expressions:
+            for symbol in dims.symbols_of(dim):
+                if (register := self._bound.get(symbol.text)) is not None and register.depth > depth:
+                    depth = register.depth
+        return depth
 
     def is_vector(self, dim: Dim) -> bool:
-        return any(symbol in self._bound and self._bound[symbol].lanes > 1 for symbol in dims.symbols_of(dim))
+        return not self._vectors.isdisjoint(dims.symbols_of(dim))
 
     def __call__(self, dim: Dim) -> Register:
-        return self.code.convert(self.compact(dim), INT64)
+        return self.code.constant(dim, INT64) if type(dim) is int else self.code.convert(self.compact(dim), INT64)
 
     def compact(self, dim: Dim) -> Register:
         """As calling does, but a vector is int32 where that holds it: 64-bit lanes multiply and divide slowly."""
@@ -91,16 +97,19 @@ class SizeRegisters:
         code = self.code
         if not isinstance(dim, dims.Expr):
             return code.constant(dim, dtype)
-        total = None
+        if isinstance(dim, Atom):
+            return code.convert(self._atom(dim), dtype)
+        if (total := code.recall(key := (dim.text, dtype, self._rebindings))) is not None:
+            return total
         for monomial, scale in sorted(dim.terms.items(), key=lambda term: self._order(*term[0])):
             term = None
-            for atom in sorted(monomial, key=self._order):
+            for atom in sorted(monomial, key=self._order) if len(monomial) > 1 else monomial:
                 factor = code.convert(self._atom(atom), dtype)
                 term = factor * scale if term is None else term * factor
             term = code.constant(scale, dtype) if term is None else term
             total = term if total is None else term + total
         assert total is not None
-        return total
+        return code.remember(key, total)
 
     def _order(self, *atoms: Atom) -> tuple[bool, int]:
         return any(map(self.is_vector, atoms)), self.depth(*atoms)
@@ -113,7 +122,7 @@ class SizeRegisters:
         if isinstance(atom, Symbol):
             return self._register(atom)
         assert isinstance(atom, Application)
-        code, key = self.code, (atom, self._rebindings)
+        code, key = self.code, (atom.text, self._rebindings)
         if (known := code.recall(key)) is not None:
             return known
         if atom.function in ("<", "=="):

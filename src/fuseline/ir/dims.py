@@ -10,8 +10,9 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property
 from typing import Any, TypeAlias
+
+from fuseline.ir.lazy import lazy
 
 Dim: TypeAlias = "int | Expr"
 Shape: TypeAlias = "tuple[Dim, ...]"
@@ -22,13 +23,15 @@ LARGEST_SIZE = 2**48  # No address space holds more, and it keeps a size below O
 
 
 class Expr:
-    """A sum of integer multiples of products of atoms."""
+    """A sum of integer multiples of products of atoms. `terms` is in the order that `terms_of` gives.
+
+    Most expressions are steps on the way to another, so what follows from the terms is worked out when first asked for.
+    """
 
     __array_ufunc__ = None  # Makes a NumPy integer on the left defer to the reflected operators.
 
-    def __init__(self, terms: Mapping[Monomial, int], text: str) -> None:
+    def __init__(self, terms: Mapping[Monomial, int]) -> None:
         self.terms = terms
-        self.text = text
 
     def __repr__(self) -> str:
         return self.text
@@ -43,18 +46,19 @@ class Expr:
         raise TypeError(f"the truth of '{self}' is not known until run time")
 
     def __add__(self, other: Dim) -> Dim:
-        if not _is_dim(other):
-            return NotImplemented
-        terms = dict(self.terms)
-        for monomial, coefficient in terms_of(other).items():
-            terms[monomial] = terms.get(monomial, 0) + coefficient
-        return from_terms(terms)
+        if type(other) is int and not other:
+            return self
+        return _add_multiple(self, other, 1) if _is_dim(other) else NotImplemented
 
     def __mul__(self, other: Dim) -> Dim:
-        if not _is_dim(other):
-            return NotImplemented
+        if not isinstance(other, Expr):
+            if not _is_dim(other):
+                return NotImplemented
+            if (factor := operator.index(other)) in (0, 1):
+                return self if factor else 0
+            return _from_ordered({monomial: coefficient * factor for monomial, coefficient in self.terms.items()})
         terms: dict[Monomial, int] = {}
-        for right, scale in terms_of(other).items():
+        for right, scale in other.terms.items():
             for left, coefficient in self.terms.items():
                 monomial = tuple(sorted(left + right, key=_text)) if left and right else left or right
                 terms[monomial] = terms.get(monomial, 0) + coefficient * scale
@@ -67,7 +71,7 @@ class Expr:
         return self * -1
 
     def __sub__(self, other: Dim) -> Dim:
-        return self + -other if _is_dim(other) else NotImplemented
+        return _add_multiple(self, other, -1) if _is_dim(other) else NotImplemented
 
     def __rsub__(self, other: Dim) -> Dim:
         return -self + other
@@ -84,11 +88,22 @@ class Expr:
     def __rmod__(self, other: Dim) -> Dim:
         return other - self * (other // self)
 
-    @cached_property
-    def symbols(self) -> frozenset[Symbol]:
-        return frozenset(symbol for monomial in self.terms for atom in monomial for symbol in atom.symbols)
+    @lazy
+    def text(self) -> str:
+        pieces = []
+        for monomial, coefficient in self.terms.items():
+            factors = list(map(_text, monomial))
+            if abs(coefficient) != 1 or not factors:
+                factors.insert(0, str(abs(coefficient)))
+            pieces.append(("- " if coefficient < 0 else "+ ") + "*".join(factors))
+        text = " ".join(pieces)
+        return text[2:] if text[0] == "+" else "-" + text[2:]
 
-    @cached_property
+    @lazy
+    def symbols(self) -> frozenset[Symbol]:
+        return _NO_SYMBOLS.union(*[atom.symbols for monomial in self.terms for atom in monomial])
+
+    @lazy
     def interval(self) -> Interval:
         low: float = 0
         high: float = 0
@@ -107,9 +122,13 @@ class Atom(Expr):
         self.text = text
         self.interval = interval
 
-    @property
-    def terms(self) -> Mapping[Monomial, int]:  # type: ignore[override]  # Not stored: it would be a reference cycle.
+    @lazy
+    def terms(self) -> Mapping[Monomial, int]:  # type: ignore[override]
         return {(self,): 1}
+
+    def __getstate__(self) -> dict[str, Any]:
+        # These two hold the atom itself as a key, which cannot be hashed until it has been read back.
+        return {name: value for name, value in vars(self).items() if name not in ("terms", "symbols")}
 
 
 class Symbol(Atom):
@@ -136,7 +155,7 @@ class Symbol(Atom):
             self.nominal, self.is_batch = (1024, True) if axis == 0 else (256, False)
         return self
 
-    @property
+    @lazy
     def symbols(self) -> frozenset[Symbol]:
         return frozenset((self,))
 
@@ -149,10 +168,14 @@ class Application(Atom):
         text = f"{function}({left}, {right})" if named else f"({_operand(left)} {function} {_operand(right)})"
         super().__init__(text, interval)
         self.function, self.left, self.right = function, left, right
-        self.symbols = symbols_of(left) | symbols_of(right)
+
+    @lazy
+    def symbols(self) -> frozenset[Symbol]:
+        return symbols_of(self.left) | symbols_of(self.right)
 
 
 _text: Callable[[Expr], str] = operator.attrgetter("text")
+_NO_SYMBOLS: frozenset[Symbol] = frozenset()
 
 
 def _is_dim(value: object) -> bool:
@@ -164,12 +187,14 @@ def _operand(dim: Dim) -> str:
 
 
 def _multiply_intervals(a: Interval, b: Interval) -> Interval:
+    if a[0] == a[1] != 0:
+        return (a[0] * b[0], a[0] * b[1]) if a[0] > 0 else (a[0] * b[1], a[0] * b[0])
     corners = [x * y if x and y else 0 for x in a for y in b]
     return min(corners), max(corners)
 
 
 def _term_order(term: tuple[Monomial, int]) -> tuple[int, list[str]]:
-    return -len(term[0]), [atom.text for atom in term[0]]
+    return -len(term[0]), [*map(_text, term[0])]
 
 
 def terms_of(dim: Dim) -> Mapping[Monomial, int]:
@@ -180,27 +205,38 @@ def terms_of(dim: Dim) -> Mapping[Monomial, int]:
 
 
 def from_terms(terms: Mapping[Monomial, int]) -> Dim:
-    ordered = sorted((term for term in terms.items() if term[1]), key=_term_order)
-    if not ordered:
-        return 0
-    if len(ordered) == 1:
-        monomial, coefficient = ordered[0]
+    kept = [term for term in terms.items() if term[1]]
+    if len(kept) > 1:
+        kept.sort(key=_term_order)
+    return _from_ordered(dict(kept))
+
+
+def _from_ordered(terms: Mapping[Monomial, int]) -> Dim:
+    """As `from_terms`, for terms that are in order and not zero."""
+    if len(terms) > 1:
+        return Expr(terms)
+    for monomial, coefficient in terms.items():
         if not monomial:
             return coefficient
-        if coefficient == 1 and len(monomial) == 1:
-            return monomial[0]
-    pieces = []
-    for monomial, coefficient in ordered:
-        factors = [atom.text for atom in monomial]
-        if abs(coefficient) != 1 or not factors:
-            factors.insert(0, str(abs(coefficient)))
-        pieces.append(("- " if coefficient < 0 else "+ ") + "*".join(factors))
-    text = " ".join(pieces)
-    return Expr(dict(ordered), text[2:] if text[0] == "+" else "-" + text[2:])
+        return monomial[0] if coefficient == 1 and len(monomial) == 1 else Expr(terms)
+    return 0
+
+
+def _add_multiple(a: Expr, b: Dim, factor: int) -> Dim:
+    terms, is_ordered = {**a.terms}, True
+    for monomial, coefficient in terms_of(b).items():
+        known = terms.get(monomial, 0)
+        if total := known + coefficient * factor:
+            terms[monomial] = total
+            if monomial and not known:  # A new constant term is last anyway.
+                is_ordered = False
+        else:
+            del terms[monomial]
+    return _from_ordered(terms if is_ordered else dict(sorted(terms.items(), key=_term_order)))
 
 
 def symbols_of(dim: Dim) -> frozenset[Symbol]:
-    return dim.symbols if isinstance(dim, Expr) else frozenset()
+    return dim.symbols if isinstance(dim, Expr) else _NO_SYMBOLS
 
 
 def interval(dim: Dim) -> Interval:
@@ -209,10 +245,7 @@ def interval(dim: Dim) -> Interval:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    result: Dim = 1
-    for dim in dims:
-        result = result * dim
-    return result
+    return math.prod(dims)  # type: ignore[type-var, return-value]
 
 
 def never_negative(dim: Dim, effort: int = 3) -> bool:
@@ -324,9 +357,9 @@ def _ordered(a: Dim, b: Dim) -> tuple[Dim, Dim]:
 
 def less(a: Dim, b: Dim) -> Dim:
     """1 where `a < b`, else 0. Conditions combine by arithmetic: `*` is and, `1 - c` is not."""
-    if never_negative(b - a - 1):
+    if never_negative((gap := b - a) - 1):
         return 1
-    return 0 if never_negative(a - b) else Application("<", a, b, (0, 1))
+    return 0 if never_negative(-gap) else Application("<", a, b, (0, 1))
 
 
 def at_most(a: Dim, b: Dim) -> Dim:
@@ -337,6 +370,8 @@ def equal(a: Dim, b: Dim) -> Dim:
     """1 where `a == b`, else 0."""
     if a == b:
         return 1
+    if isinstance(a, int) and isinstance(b, int):
+        return 0
     if never_negative(a - b - 1) or never_negative(b - a - 1):
         return 0
     return Application("==", *_ordered(a, b), (0, 1))
@@ -365,9 +400,14 @@ def substitute(dim: Dim, values: Mapping[Any, Dim]) -> Dim:
         left, right = substitute(dim.left, values), substitute(dim.right, values)
         return dim if (left, right) == (dim.left, dim.right) else FUNCTIONS[dim.function](left, right)
     total: Dim = 0
+    unchanged = {}
     for monomial, coefficient in dim.terms.items():
-        total = total + coefficient * product(substitute(atom, values) for atom in monomial)
-    return total
+        factors = [substitute(atom, values) for atom in monomial]
+        if all(map(operator.is_, factors, monomial)):
+            unchanged[monomial] = coefficient
+        else:
+            total = total + coefficient * product(factors)
+    return dim if len(unchanged) == len(dim.terms) else total + _from_ordered(unchanged)
 
 
 def evaluate(dim: Dim, values: Mapping[Symbol, int]) -> int:
