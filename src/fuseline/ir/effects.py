@@ -90,6 +90,7 @@ def may_write(node: Node) -> bool:
 
 def is_pure(node: Node) -> bool:
     """Whether a node, with all that it contains, writes nothing and is not ordered. It may return views."""
-    return not any(
-        effects.writes or effects.stores or effects.ordered for effects in map(assumed_effects, with_contents(node))
-    )
+    for effects in map(assumed_effects, with_contents(node) if node.bodies else (node,)):
+        if effects.writes or effects.stores or effects.ordered:
+            return False
+    return True

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from fuseline.errors import GraphError
 from fuseline.ir.dims import Shape
-from fuseline.ir.types import TENSOR, DType, TensorType, Type
+from fuseline.ir.types import TENSOR, DType, Type
 
 RETURN = "prim::Return"
 PRIMITIVE = "fsl::"  # The prefix of every primitive's kind.
 _SPACING = 1 << 32
+_new_tuple = tuple.__new__  # A named tuple's own constructor is written in Python.
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Value:
         self.name = name
         self.node = node
         self._block = block
-        self._uses: dict[Use, None] = {}
+        self._uses: dict[tuple[Node, int], None] = {}
 
     def __repr__(self) -> str:
         return f"%{self.name or '<unnamed>'}"
@@ -62,7 +63,7 @@ class Value:
     @property
     def uses(self) -> list[Use]:
         """Every use. A block that returns this value uses it through its `end` node."""
-        return list(self._uses)
+        return [_new_tuple(Use, use) for use in self._uses]
 
     @property
     def use_count(self) -> int:
@@ -71,15 +72,15 @@ class Value:
     @property
     def shape(self) -> Shape:
         """The shape of a value whose type is a complete tensor type, as every primitive's is."""
-        return cast(Shape, cast(TensorType, self.type).shape)
+        return self.type.shape  # type: ignore[attr-defined, no-any-return]
 
     @property
     def dtype(self) -> DType:
         """The dtype of a value whose type is a complete tensor type."""
-        return cast(DType, cast(TensorType, self.type).dtype)
+        return self.type.dtype  # type: ignore[attr-defined, no-any-return]
 
     def replace_uses(self, replacement: Value) -> None:
-        for node, position in self.uses:
+        for node, position in list(self._uses):
             node.set_input(position, replacement)
 
 
@@ -110,7 +111,7 @@ class Node:
     ) -> None:
         self.kind = kind
         self.inputs: tuple[Value, ...] = ()
-        self.outputs = tuple(Value(type, node=self) for type in types)
+        self.outputs = tuple([Value(type, "", self) for type in types])
         self.attrs: dict[str, Any] = dict(attrs or {})
         self.origin = origin
         self.blocks: tuple[Block, ...] = ()
@@ -137,15 +138,15 @@ class Node:
     def set_inputs(self, inputs: Iterable[Value]) -> None:
         inputs = tuple(inputs)
         for position, value in enumerate(self.inputs):
-            del value._uses[Use(self, position)]
+            del value._uses[self, position]
         self.inputs = inputs
         for position, value in enumerate(inputs):
-            value._uses[Use(self, position)] = None
+            value._uses[self, position] = None
 
     def set_input(self, position: int, value: Value) -> None:
-        del self.inputs[position]._uses[Use(self, position)]
+        del self.inputs[position]._uses[self, position]
         self.inputs = (*self.inputs[:position], value, *self.inputs[position + 1 :])
-        value._uses[Use(self, position)] = None
+        value._uses[self, position] = None
 
     def add_output(self, type: Type = TENSOR, name: str = "") -> Value:
         self.outputs += (Value(type, name, node=self),)
@@ -169,7 +170,7 @@ class Node:
         self.block, self.previous, self.next = anchor.block, anchor.previous, anchor
         self.previous.next = anchor.previous = self
         self._assign_order()
-        if not self.kind.startswith(PRIMITIVE) or not all(body.only_primitives for body in self.bodies):
+        if not self.kind.startswith(PRIMITIVE) or (self.bodies and not all(x.only_primitives for x in self.bodies)):
             block = self.block
             while block and block.only_primitives:
                 block.only_primitives = False
@@ -212,7 +213,7 @@ class Node:
 
     def dependencies(self) -> tuple[Value, ...]:
         """The node's inputs, and then its `captures`."""
-        return *self.inputs, *self.captures()
+        return (*self.inputs, *self.captures()) if self.blocks else self.inputs
 
     def walk(self) -> Iterator[Node]:
         """This node, and then every node in its blocks. A subgraph is not entered."""
@@ -340,10 +341,11 @@ class Block:
 
     def walk(self) -> Iterator[Node]:
         """Every node in order, each followed by the nodes of its blocks. Subgraphs are not entered."""
-        for node in self.nodes:
-            yield node
-            for block in node.blocks:
-                yield from block.walk()
+        for node in self.nodes._nodes:
+            if node.block is self:
+                yield node
+                for block in node.blocks:
+                    yield from block.walk()
 
     def copy_into(self, target: Block, values: MutableMapping[Value, Value]) -> None:
         for value in self.inputs:

@@ -119,6 +119,8 @@ class Pattern:
         ]
         self.named = [value for value in self.named if value.node or value.use_count or self._is_attribute(value)]
         self._routes = self._plan_routes()
+        # A quick test that most nodes fail: for each of these sets, an operand of the root has one of its kinds.
+        self.operand_kinds = [{x.node.kind} for x in self.root.inputs if x.node and x.node.kind != LITERAL]
 
     def _is_attribute(self, value: Value) -> bool:
         pending = [attribute for node in self.nodes for attribute in node.attrs.values()]

@@ -96,13 +96,18 @@ _MODULES = {
 
 
 _import = cache(importlib.import_module)
+_SETTLED: dict[str, Sequence[Operator]] = {}  # Primitives, which passes look up all the time and nothing redefines.
 
 
 def _versions(kind: str) -> Sequence[Operator]:
+    if (settled := _SETTLED.get(kind)) is not None:
+        return settled
     for module in _MODULES.get(kind.partition("::")[0], ()):
         _import(module)
         if kind in _OPERATORS:
             break
+    if kind.startswith("fsl::") and kind in _OPERATORS:
+        _SETTLED[kind] = _OPERATORS[kind]
     return _OPERATORS.get(kind, ())
 
 

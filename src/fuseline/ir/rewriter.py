@@ -79,7 +79,10 @@ class _Rewriter:
         return list(nodes)
 
     def _try_rules(self, node: Node) -> None:
+        operands = {value.node.kind for value in node.inputs if value.node}
         for rule in self.rules[node.kind]:
+            if any(map(operands.isdisjoint, rule.pattern.operand_kinds)):
+                continue
             for match in rule.pattern.matches(node):
                 accepted = self._is_legal(rule, match) and (not rule.condition or rule.condition(match))
                 if accepted and self._replace(rule, match):

@@ -42,9 +42,9 @@ def _merge_in(block: Block, visible: dict[Hashable, Node]) -> None:
 
 
 def _key(node: Node) -> Hashable:
-    operator = registry.operator_of(node)
+    operator = registry.operator_of(node) if len(node.inputs) > 1 else None
     inputs = frozenset(node.inputs) if operator and operator.commutative else node.inputs
-    return node.kind, inputs, frozenset((name, _attribute_key(value)) for name, value in node.attrs.items())
+    return node.kind, inputs, frozenset([(name, _attribute_key(value)) for name, value in node.attrs.items()])
 
 
 def _attribute_key(value: Any) -> Hashable:
@@ -52,5 +52,5 @@ def _attribute_key(value: Any) -> Hashable:
         contents = value.tobytes() if value.nbytes <= _COMPARED_BYTES else (value.ctypes.data, value.strides)
         return value.dtype, value.shape, contents
     if isinstance(value, (tuple, list)):
-        return tuple(map(_attribute_key, value))
+        return tuple([item if type(item) is int else _attribute_key(item) for item in value])
     return value.hex() if isinstance(value, float) else value  # 0.0 and -0.0 differ.

@@ -14,12 +14,20 @@ def remove_dead_code(graph: Graph) -> None:
 
 def _find_live(graph: Graph) -> set[Node | Value]:
     live: set[Node | Value] = set()
-    pending: list[Node | Value] = [*graph.outputs, *filter(is_ordered, graph.walk())]
-    while pending:
-        item = pending.pop()
-        if item not in live:
-            live.add(item)
-            pending += _needs_of_node(item) if isinstance(item, Node) else _needs_of_value(item)
+    pending: list[Node | Value] = [*graph.outputs]
+    # Ordered nodes are looked for last, when few nodes are left to ask.
+    unreached = (node for node in graph.walk() if node not in live and is_ordered(node))
+    while item := pending.pop() if pending else next(unreached, None):
+        if item in live:
+            continue
+        live.add(item)
+        if isinstance(item, Node):
+            pending += _needs_of_node(item)
+        elif (node := item.node) is None or node.blocks:
+            pending += _needs_of_value(item)
+        elif node not in live:
+            live.add(node)
+            pending += node.inputs
     return live
 
 

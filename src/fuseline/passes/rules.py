@@ -24,6 +24,7 @@ from fuseline.trace.tensor import emit
 
 fsl = op.fsl
 Rules: TypeAlias = list[Rule]
+MAY_BE_UNIFORM = ("constant", *(kind.removeprefix("fsl::") for kind in VIEWS))  # What `uniform_value` looks at.
 
 
 class _AnyNode(Pattern):
@@ -33,11 +34,12 @@ class _AnyNode(Pattern):
         yield Match({}, root, (root,), root.outputs, {})
 
 
-def rule(*patterns: Callable[..., Value] | str) -> Callable[[Callable[..., Tensor | None]], Rules]:
+def rule(*patterns: Callable[..., Value] | str, after: Iterable[str] = ()) -> Callable[[Callable[..., Tensor | None]], Rules]:
     """Make a function the replacement for each pattern. A pattern is a function over `fsl`, or just a node's kind.
 
     The function gets the captures that it names, and the matched root as `node`. It returns None to decline, and a
     result that is too small is broadcast. A rule fires even if inner nodes have other uses; see `is_private`.
+    `after` saves time: it names the primitives of which one must give an operand of the root for the rule to fire.
     """
 
     def define(function: Callable[..., Tensor | None]) -> Rules:
@@ -52,7 +54,10 @@ def rule(*patterns: Callable[..., Value] | str) -> Callable[[Callable[..., Tenso
                 shape = match.root.output.shape
                 return (result if result.shape == shape else emit("broadcast", result, shape=shape)).value
 
-        return [_make_rule(pattern, replace, function.__name__) for pattern in patterns]
+        rules = [_make_rule(pattern, replace, function.__name__) for pattern in patterns]
+        for made in rules if after else ():
+            made.pattern.operand_kinds.append({f"fsl::{name}" for name in after})
+        return rules
 
     return define
 

@@ -10,7 +10,7 @@ from fuseline.passes.simplifications import arithmetic, slices, views, weights
 from fuseline.trace import folding
 
 RULES = (*views.RULES, *slices.RULES, *arithmetic.RULES, *weights.RULES)
-_KNOWN = ("fsl::constant", "fsl::dims")
+_KNOWN = frozenset(("fsl::constant", "fsl::dims"))
 _ROUNDS = 8  # Models settle in two or three. The limit keeps the pass linear on any graph.
 
 
@@ -31,7 +31,7 @@ def _clean(graph: Graph) -> None:
 
 def _fold_constants(graph: Graph) -> None:
     for node in graph.walk():
-        known = node.inputs and all(value.node and value.node.kind in _KNOWN for value in node.inputs)
+        known = node.inputs and _KNOWN.issuperset([value.node and value.node.kind for value in node.inputs])
         if known and (folded := folding.fold(node)) is not None:
             folded.insert_before(node).output.name = node.output.name
             node.output.replace_uses(folded.output)

@@ -57,6 +57,6 @@ def check(condition: int, message: str, values: tuple[int, ...]) -> None:
 def is_ordered(node: Node) -> bool:
     """Whether `node` must stay where it is even when nothing uses its results."""
     operator = registry.operator_of(node)
-    if operator is None or operator.effects != registry.PURE or node.attrs.get("symbols"):
+    if operator is None or operator.effects is not registry.PURE or node.attrs.get("symbols"):
         return True
-    return any(is_ordered(inner) for block in node.blocks for inner in block.nodes)
+    return bool(node.blocks) and any(is_ordered(inner) for block in node.blocks for inner in block.nodes)

@@ -27,7 +27,7 @@ _TOLERANCES = {BFLOAT16: 1e-2, FLOAT16: 2e-3, FLOAT32: 5e-6, FLOAT64: 1e-10}  # 
 _RESULT_DEPTH, _ARGUMENT_DEPTH = 3, 6
 
 
-@rule("fsl::mul", "fsl::add", "fsl::div")
+@rule(*_ARITHMETIC, after=["add", "mul", "div", "erf", "tanh"])
 def spelled_out_gelu(node: Node) -> Tensor | None:
     for curve in _ancestors(node.output, _RESULT_DEPTH):
         if curve.node is None or curve.node.kind not in _ARGUMENTS or curve.use_count > 1:

@@ -65,7 +65,7 @@ def _before_reshape(x: Tensor) -> Tensor:
     return x if node is None else operands(node)[0]
 
 
-@rule(lambda y, parameter: fsl.mul(y, parameter), lambda y, parameter: fsl.add(y, parameter))
+@rule(lambda y, parameter: fsl.mul(y, parameter), lambda y, parameter: fsl.add(y, parameter), after=["layer_norm"])
 def absorb_scale_or_bias(y: Tensor, parameter: Tensor, node: Node) -> Tensor | None:
     norm = producer(y, "layer_norm")
     if norm is None or norm.block is not node.block or len(norm.inputs) != (1 if node.kind == "fsl::mul" else 2):

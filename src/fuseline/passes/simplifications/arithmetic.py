@@ -9,13 +9,13 @@ import numpy as np
 from fuseline import trace as t
 from fuseline.ir.graph import Node
 from fuseline.ir.types import BOOL, FLOATS, INTEGERS, DType
-from fuseline.passes.rules import fsl, operands, producer, rule, uniform_value
+from fuseline.passes.rules import MAY_BE_UNIFORM, fsl, operands, producer, rule, uniform_value
 from fuseline.trace import Tensor
 
 _SIGN_DEPTH = 8
 
 
-@rule("fsl::add", "fsl::mul", "fsl::div", "fsl::and", "fsl::or", "fsl::max", "fsl::min")
+@rule("fsl::add", "fsl::mul", "fsl::div", "fsl::and", "fsl::or", "fsl::max", "fsl::min", after=MAY_BE_UNIFORM)
 def drop_identity(node: Node) -> Tensor | None:
     left, right = operands(node)
     if _is_identity(node.kind, right):
@@ -41,13 +41,13 @@ def _is_identity(kind: str, x: Tensor) -> bool:
     return value == 1
 
 
-@rule(lambda x, amount: fsl.sub(x, amount))
+@rule(lambda x, amount: fsl.sub(x, amount), after=["constant"])
 def subtract_constant(x: Tensor, amount: Tensor) -> Tensor | None:
     """Other rules then need to match a shift only as an addition."""
     return None if amount.array is None else x + -amount
 
 
-@rule(lambda x, first, second: fsl.add(fsl.add(x, first), second))
+@rule(lambda x, first, second: fsl.add(fsl.add(x, first), second), after=["constant"])
 def merge_integer_shifts(x: Tensor, first: Tensor, second: Tensor) -> Tensor | None:
     if x.dtype not in INTEGERS or first.array is None or second.array is None or 1 not in (first.size, second.size):
         return None

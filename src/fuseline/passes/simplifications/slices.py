@@ -50,7 +50,7 @@ def slice_before_broadcast(x: Tensor, node: Node) -> Tensor:
     return _slice_operand(x, _regions(node))
 
 
-@rule(lambda whole: fsl.slice(whole))
+@rule(lambda whole: fsl.slice(whole), after=[kind.removeprefix("fsl::") for kind in ELEMENTWISE])
 def slice_before_elementwise(whole: Tensor, node: Node) -> Tensor | None:
     """Compute only the pieces that are used. Each then fuses with its own users, and the whole is never stored."""
     source = whole.value.node
@@ -75,7 +75,7 @@ def _is_epilogue(x: Tensor, depth: int) -> bool:
     return any(y.size == x.size and _is_epilogue(y, depth - 1) for y in operands(node))
 
 
-@rule(lambda joined: fsl.slice(joined))
+@rule(lambda joined: fsl.slice(joined), after=["concat"])
 def slice_of_one_part(joined: Tensor, node: Node) -> Tensor | None:
     concat = producer(joined, "concat")
     if concat is None:

@@ -82,7 +82,7 @@ def reshape_before_broadcast(x: Tensor, spread: Shape, shape: Shape) -> Tensor |
     return reshaped(x, tuple(1 if whole == 1 else next(sizes) for whole in shape))
 
 
-@rule(*sorted(ELEMENTWISE))
+@rule(*sorted(ELEMENTWISE), after=["broadcast"])
 def elementwise_before_broadcast(node: Node) -> Tensor | None:
     spreads = [producer(x, "broadcast") for x in operands(node)]
     if not any(spreads):

@@ -27,7 +27,7 @@ def pad_inside_conv(x: Tensor, fill: Tensor, low: Shape, high: Shape, weight: Te
     return rebuild(node, x, weight, before=before, after=after)
 
 
-@rule(lambda y, scale: fsl.mul(y, scale), lambda y, scale: fsl.div(y, scale))
+@rule(lambda y, scale: fsl.mul(y, scale), lambda y, scale: fsl.div(y, scale), after=["conv", "matmul", "add"])
 def scale_inside_weights(y: Tensor, scale: Tensor, node: Node) -> Tensor | None:
     """`(x @ w + b) * s` becomes `x @ (w * s) + b * s`. The bias `b` may be absent."""
     if not _is_per_channel(scale, y):
@@ -49,7 +49,7 @@ def scale_inside_weights(y: Tensor, scale: Tensor, node: Node) -> Tensor | None:
     return product if shift is None else product + scaled[1]
 
 
-@rule(lambda y, second: fsl.add(y, second))
+@rule(lambda y, second: fsl.add(y, second), after=["add"])
 def merge_biases(y: Tensor, second: Tensor) -> Tensor | None:
     if not _is_per_channel(second, y):
         return None
