@@ -1,3 +1,4 @@
+import pickle
 import shutil
 
 import pytest
@@ -12,6 +13,16 @@ def pytest_collectstart():
 @pytest.fixture(autouse=True)
 def _same_data_in_any_order():
     reseed()
+
+
+@pytest.fixture(autouse=True)
+def _no_kernels_of_a_patched_compiler():
+    """A kernel is found again by its graph, which is right only while the generators stay as they are."""
+    from fuseline.codegen.code_store import RECENT_CODE
+
+    descriptions = [key for key, data in RECENT_CODE.items.items() if data.startswith(pickle.PROTO)]
+    for key in descriptions:
+        RECENT_CODE.discard(key)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -15,7 +15,8 @@ from fuseline.cli.report.findings import format_bytes
 from fuseline.errors import FuselineError
 from fuseline.runtime.store.folder import Store
 
-_KINDS = {"fsl": "compiled model", "copy": "copy of a .fsl file"}  # Other files only remember a model's digest.
+# Other files only remember a model's digest.
+_KINDS = {"fsl": "compiled model", "copy": "copy of a .fsl file", "kernels": "kernels that models share"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,14 +6,21 @@ address or a constant wherever they need it, and LLVM's middle end, most of its 
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 from fuseline.codegen.registers import POINTER, Operand, Register, literal_text, picks_text, type_suffix, type_text
 from fuseline.ir.types import BOOL, FLOATS, INT64, DType
 from fuseline.target import Target
+
+
+import os
+
+_HIDE = os.environ.get("HIDE", "all")
 
 
 class Module:
@@ -27,6 +34,12 @@ class Module:
     def __str__(self) -> str:
         declared = [text for name, text in self.declarations.items() if name not in self.functions]
         return "\n".join([*declared, *self.functions.values()])
+
+    def recall(self, description: str) -> Any:
+        """The note that was kept with a function of this description, which can then be called. Otherwise None."""
+
+    def keep(self, description: str, name: str, note: Any) -> None:
+        """Say that a function and all that it calls are finished. `description` must determine their code."""
 
 
 @dataclass
@@ -61,16 +74,19 @@ class Code:
         self.cost = 0.0  # Instructions that one call is likely to execute.
         self._numbers = itertools.count()
         self._slots: list[str] = []
+        self.reduces_strength = True
         self._scopes = [_Scope(is_loop=False, frequency=1)]
         self._known: dict[Hashable, tuple[Register, _Scope]] = {}
 
-    def define(self, name: str, optimize: bool = True) -> str:
-        """Add the finished function to the module."""
+    def define(self, name: str | None = None, optimize: bool = True) -> str:
+        """Add the finished function to the module. Without a name it is called after its content."""
         result = "void" if self.result is None else type_text(self.result)
         attributes = "nounwind noinline" + ("" if optimize else " optnone")
-        head = f"define {result} @{name}({', '.join(map(str, self.parameters))}) {attributes} {{"
+        head = f"({_listed(self.parameters)}) {attributes} {{"
         last = "ret void" if self.result is None else "unreachable"
-        self.module.functions[name] = "\n".join([head, *self._slots, *self._scopes[0].lines, last, "}"])
+        text = "\n".join([head, *self._slots, *self._scopes[0].lines, last, "}"])
+        name = name or f"kernel.{hashlib.sha256((result + text).encode()).hexdigest()[:24]}"
+        self.module.functions[name] = f"define {result} @{name}{text}"
         return name
 
     # Placing instructions
@@ -185,12 +201,25 @@ class Code:
         entered = begin < end
         self._scopes.append(_Scope(True, self._scopes[-1].frequency * trips, exit=after))
         position = counter.get()
+        top_line = len(self._scopes[-1].lines) - 1
+        self._has_loops = False
         yield position
+        if not self.reduces_strength and (self._has_loops or _HIDE == "all") and _HIDE != "none":
+            self._hide(position, top_line)
+        self._has_loops = True
         following = self.effect(f"add nsw {position}, {step.text}", INT64)
         counter.set(following)
         self.statement(f"br {following < end}, label %{top}, label %{after}")
         body = self._scopes.pop().lines
         self._scopes[-1].lines += [f"br {entered}, label %{top}, label %{after}", f"{top}:", *body, f"{after}:"]
+
+    def _hide(self, counter: Register, line: int) -> None:
+        """Keep LLVM from seeing that a loop counts. Its strength reduction would take half of the compile time."""
+        lines, plain = self._scopes[-1].lines, f"{counter.text}.plain"
+        self.declare("llvm.expect.i64", "i64", [counter, counter])  # It gives its first operand, and is no instruction.
+        lines[line] = (
+            f"{lines[line].replace(counter.text, plain, 1)}\n{counter.text} = call i64 @llvm.expect.i64(i64 {plain}, i64 0)"
+        )
 
     @contextmanager
     def each_lane(self, mask: Register) -> Iterator[Register]:

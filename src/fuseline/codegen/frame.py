@@ -7,7 +7,7 @@ any threads may share out in any order. `arguments` is an array of words, and `s
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Literal, Protocol, TypeAlias
@@ -54,6 +54,12 @@ class Kernel:
     shared: Dim  # Bytes of memory that all the threads of a launch have in common.
     counters: Dim  # So many words at its start must be zero when a launch starts.
 
+    def renamed(self, symbols: Mapping[Symbol, Symbol]) -> Kernel:
+        """The same code, for a group that has other symbols in the place of these."""
+        sizes = {name: getattr(self, name) for name in ("units", "work", "scratch", "shared", "counters")}
+        arguments = tuple(symbols[x] if isinstance(x, Symbol) else x for x in self.arguments)
+        return replace(self, arguments=arguments, **{name: dims.substitute(x, symbols) for name, x in sizes.items()})
+
 
 @dataclass(frozen=True)
 class VectorSite:
@@ -82,6 +88,7 @@ class Frame:
     def __init__(self, module: Module, graph: Graph) -> None:
         self.graph, self.target = graph, module.target
         self.code = Code(module, [POINTER, INT64, INT64, POINTER])
+        self.code.reduces_strength = False
         self._words, self.begin, self.end, self._scratch = self.code.parameters
         self.sizes = SizeRegisters(self.code, fetch=lambda symbol: self.argument(symbol, INT64))
         self.irregular_accesses = 0
@@ -93,9 +100,9 @@ class Frame:
         self._numbers = itertools.count()
         self._names: dict[tuple[Dim, Dim | None, str], Symbol] = {}
 
-    def finish(self, name: str, units: Dim, work: Dim) -> Kernel:
+    def finish(self, units: Dim, work: Dim) -> Kernel:
         needs = self._scratch_bytes, self._has_thread_word, self._shared_bytes, self._counters
-        return Kernel(self.code.define(name), tuple(self._arguments), units, work, *needs)
+        return Kernel(self.code.define(), tuple(self._arguments), units, work, *needs)
 
     def argument(self, argument: Argument, dtype: DType = POINTER) -> Register:
         field = self._arguments.setdefault(argument, len(self._arguments))

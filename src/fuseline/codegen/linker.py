@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import llvmlite.binding as llvm
+from llvmlite.binding import ffi
 
 from fuseline.codegen.object_files import undefined_symbols
 from fuseline.errors import UnsupportedError
@@ -47,33 +48,64 @@ def _initialize() -> None:
     llvm.initialize_all_asmprinters()
 
 
-def _machine(target: Target) -> llvm.TargetMachine:
+def _machine(target: Target, optimize: bool) -> llvm.TargetMachine:
     _initialize()
     triple = target.triple + "-elf" if target.triple.endswith("windows-msvc") else target.triple
     return llvm.Target.from_triple(triple).create_target_machine(
-        cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
+        cpu=target.cpu, features=target.features, opt=2 * optimize, reloc="pic", codemodel="small"
     )
 
 
-def assemble(module: Module) -> bytes:
-    """The object file of `module`. It holds no address of this process, so it can be stored."""
-    machine = _machine(module.target)
-    context = llvm.create_context()
-    with llvm.parse_assembly(str(module), context) as parsed:
-        parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
+class Machine:
+    """LLVM's back end for a target. Only one thread at a time may use it."""
+
+    def __init__(self, target: Target, optimize: bool = True) -> None:
+        self._machine = _machine(target, optimize)
+        self._triple, self._layout = self._machine.triple, str(self._machine.target_data)
+
+    def parse(self, text: str) -> llvm.ModuleRef:
+        """A module that is ready for `emit`. It has a context of its own, and so shares nothing with any other."""
+        header = f'target triple = "{self._triple}"\ntarget datalayout = "{self._layout}"\n'
+        parsed = llvm.parse_assembly(header + text, llvm.create_context())
         parsed.verify()  # This raises, where the verifier as a pass would end the process.
         passes = llvm.create_new_module_pass_manager()
         passes.add_sroa_pass()
         passes.add_simplify_cfg_pass()
-        passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=0)))
-        return bytes(machine.emit_object(parsed))
+        passes.run(parsed, llvm.create_pass_builder(self._machine, llvm.create_pipeline_tuning_options(speed_level=0)))
+        return parsed
+
+    def emit(self, parsed: llvm.ModuleRef) -> Callable[[], bytes]:
+        """Generate the machine code, and give a function to call once for the object file.
+
+        llvmlite takes one lock around every call, but LLVM needs none for separate contexts and machines, so this goes
+        round it. It is a single call since a thread waits milliseconds for the GIL after each.
+        """
+        emit, error = ffi.lib.LLVMPY_TargetMachineEmitToMemory, ffi.OutputString()
+        buffer = getattr(emit, "_cfn", emit)(self._machine, parsed, True, error)
+
+        def collect() -> bytes:
+            with parsed, error:
+                if not buffer:
+                    raise RuntimeError(str(error))
+                image = ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer))
+                ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+                return image
+
+        return collect
+
+
+def assemble(module: Module) -> bytes:
+    """The object file of `module`. It holds no address of this process, so it can be stored."""
+    machine = Machine(module.target)
+    return machine.emit(machine.parse(str(module)))()
 
 
 class Library:
-    """An object file loaded into this process. Its code is freed with it."""
+    """An object file, or several that call each other, loaded into this process. The code is freed with it."""
 
-    def __init__(self, image: bytes, exports: Iterable[str]) -> None:
-        if strangers := undefined_symbols(image) - set(IMPORTS):
+    def __init__(self, images: bytes | Sequence[bytes], exports: Iterable[str]) -> None:
+        images = [images] if isinstance(images, bytes) else images
+        if strangers := undefined_symbols(*images) - set(IMPORTS):
             raise UnsupportedError(f"generated code would call a runtime library: {', '.join(sorted(strangers))}")
         try:
             llvm.check_jit_execution()  # The linker would end the process.
@@ -83,7 +115,9 @@ class Library:
                 "systemd's MemoryDenyWriteExecute and macOS's hardened runtime can forbid"
             ) from None
         _initialize()
-        builder = llvm.JITLibraryBuilder().add_object_img(image)
+        builder = llvm.JITLibraryBuilder()
+        for image in images:
+            builder.add_object_img(image)
         for name in IMPORTS:
             builder.import_symbol(name, ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value)
         for name in exports:

@@ -8,20 +8,24 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from fuseline import log
+from fuseline.codegen.code_store import RECENT_CODE, CodeStore
 from fuseline.cpu.launch.executable import load_program
-from fuseline.cpu.launch.links import Program, Weight
+from fuseline.cpu.launch.links import Link, Program, Weight
 from fuseline.target import Target
 
 if TYPE_CHECKING:
     from fuseline.ir.graph import Graph
     from fuseline.passes.backend import Compilation, KernelSet, Pass
+    from fuseline.passes.buffers import MemoryPlan
     from fuseline.prims.define import Array
     from fuseline.random_streams import RandomStreams
 
 
 class CpuBackend:
-    def __init__(self, target: Target, threads: int, precision: str | None = None) -> None:
-        self.target, self.threads, self.precision = target, threads, precision
+    def __init__(
+        self, target: Target, threads: int, precision: str | None = None, store: CodeStore = RECENT_CODE
+    ) -> None:
+        self.target, self.threads, self.precision, self.store = target, threads, precision, store
 
     @property
     def passes(self) -> Sequence[Pass]:
@@ -36,8 +40,10 @@ class CpuBackend:
 
         return KernelSet(kernel_specs(), self.target)
 
-    def compile(self, graph: Graph, timed: bool = False) -> Compilation[Program]:
-        """A `timed` program counts each launch's ticks and runs."""
+    def compile(
+        self, graph: Graph, timed: bool = False, meanwhile: Callable[[Sequence[Link], MemoryPlan], object] | None = None
+    ) -> Compilation[Program]:
+        """A `timed` program counts each launch's ticks and runs. `meanwhile` is called while LLVM is still at work."""
         from fuseline.cpu.launch.program import generate
         from fuseline.passes.backend import Compilation
         from fuseline.passes.memory import plan_memory
@@ -45,7 +51,7 @@ class CpuBackend:
 
         run_passes(graph, self)
         start, plan = time.perf_counter(), plan_memory(graph, bool(self.target.guard_pages))
-        program, launches = generate(graph, plan, self.target, self.kernels, self.threads, timed)
+        program, launches = generate(graph, plan, self, timed, meanwhile)
         log.write("passes", f"code generation took {time.perf_counter() - start:.3f} s")
         return Compilation(program, plan, launches)
 

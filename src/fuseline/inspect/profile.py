@@ -44,7 +44,7 @@ def profile(tracer: Tracer, session: Session, arrays: Sequence[Array], seconds: 
     compilation = backend.compile(graph, timed=True)
     program, plan, launches = compilation.program, compilation.plan, compilation.launches
     counters = np.zeros((len(launches), 2), np.int64)  # Ticks and runs.
-    executable = backend.load(program, place_weights(program, plan, session), session.streams, counters)
+    executable = backend.load(program, place_weights(program.links, plan, session), session.streams, counters)
     probes, samples = CpuProbes(session.target), list[Array]()
     start, first_tick = time.perf_counter(), probes.ticks()
     while len(samples) < 3 or time.perf_counter() < start + seconds:

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from functools import cached_property as lazy
 else:
 
-    class lazy:  # noqa: N801
+    class lazy:
         """`functools.cached_property` without the lock that it takes before Python 3.12, which triples its cost."""
 
         def __init__(self, function: Callable[[Any], Any]) -> None:

@@ -42,6 +42,7 @@ class KernelSpec:
     is_inlined: bool = False  # Any kernel that absorbs producers can compute this node on the way.
     is_in_place: bool = False  # Its result starts as its first operand, of which it changes only some elements.
     # What its code depends on besides the group's structure, given the group's constant inputs: `frame.variant`.
+    # Its `repr` is part of the key under which the kernel is stored.
     variant: Callable[[Node, Mapping[Value, Array], Target], Hashable] = lambda node, constants, target: None
 
     def needs_memory(self, position: int) -> bool:

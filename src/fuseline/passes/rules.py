@@ -34,7 +34,9 @@ class _AnyNode(Pattern):
         yield Match({}, root, (root,), root.outputs, {})
 
 
-def rule(*patterns: Callable[..., Value] | str, after: Iterable[str] = ()) -> Callable[[Callable[..., Tensor | None]], Rules]:
+def rule(
+    *patterns: Callable[..., Value] | str, after: Iterable[str] = ()
+) -> Callable[[Callable[..., Tensor | None]], Rules]:
     """Make a function the replacement for each pattern. A pattern is a function over `fsl`, or just a node's kind.
 
     The function gets the captures that it names, and the matched root as `node`. It returns None to decline, and a

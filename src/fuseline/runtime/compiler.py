@@ -5,11 +5,11 @@ from __future__ import annotations
 import gc
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from fuseline.cpu.launch.links import Program, Service, Weight
+from fuseline.cpu.launch.links import Link, Service, Weight
 from fuseline.cpu.launch.pool import shared_pool
 from fuseline.errors import reporting_memory
 from fuseline.formats.fsl.container import checksum
@@ -52,13 +52,13 @@ def compiling() -> Iterator[None]:
                 gc.enable()
 
 
-def place_weights(program: Program, plan: MemoryPlan, session: Session) -> dict[Weight, Array]:
+def place_weights(links: Sequence[Link], plan: MemoryPlan, session: Session) -> dict[Weight, Array]:
     """Takes the arrays out of the plan's constants, so that a folded weight is freed as soon as it is packed."""
     from fuseline.cpu.launch.guard_pages import guarded_copy
 
-    weights, links = {}, [link for link in program.links if isinstance(link, Weight)]
-    last_links = {link.number: link for link in links}
-    for link in links:
+    weights, wanted = {}, [link for link in links if isinstance(link, Weight)]
+    last_links = {link.number: link for link in wanted}
+    for link in wanted:
         constant = plan.constants[link.number].node
         assert constant is not None
         weights[link] = session.weights.place(constant.attrs["value"], link.packing)
@@ -73,9 +73,15 @@ def compile_graph(
     graph: Graph, session: Session, digest: str | None = None, symbols: Symbols = (), route: str = ""
 ) -> VersionData:
     """Uses up `graph`. The last three arguments are for the version's key."""
-    compilation = session.backend.compile(graph)
+    weights: dict[Weight, Array] = {}
+
+    def prepare_links(links: Sequence[Link], plan: MemoryPlan) -> None:
+        weights.update(place_weights(links, plan, session))
+        if Service.POOL in links:
+            shared_pool(session.threads)
+
+    compilation = session.backend.compile(graph, meanwhile=prepare_links)
     program, plan = compilation.program, compilation.plan
-    weights = place_weights(program, plan, session)
     checksums = {link: checksum(x) for link, x in weights.items() if digest and session.weights.is_borrowed(x)}
     key = VersionKey(Signature.of(graph), digest, symbols, route)
     graph.clear()  # Nodes form cycles, which would keep folded weights alive until the next collection.

@@ -10,6 +10,7 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from fuseline import system
+from fuseline.codegen.code_store import RECENT_CODE
 from fuseline.cpu.backend import CpuBackend
 from fuseline.cpu.launch.pool import MOST_THREADS
 from fuseline.errors import FuselineError
@@ -75,6 +76,7 @@ class Session:
         self.stats = Stats()
         self.operators = Operators(operators, self.stats.custom_ops)
         self.code = CodeCache()
+        self.kernel_store = RECENT_CODE
         self.streams = RandomStreams()
         self.source_to_cache: Callable[[], Source | None] = lambda: None  # None while the cache must not keep it.
         self.caches_partitions = False  # Each on its own, for a model that comes from no file and holds no weights.
@@ -88,7 +90,7 @@ class Session:
 
     @property
     def backend(self) -> CpuBackend:
-        return CpuBackend(self.target, self.threads, self.precision)
+        return CpuBackend(self.target, self.threads, self.precision, self.kernel_store)
 
     def warn_of_unused_bounds(self, inputs: Iterable[Port]) -> None:
         """Called by a public function, whose caller the warning points at."""

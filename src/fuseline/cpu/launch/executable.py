@@ -77,7 +77,7 @@ def load_program(
     program: Program, weights: Mapping[Weight, Array], threads: int, streams: RandomStreams, timings: Array | None
 ) -> Callable[..., Any]:
     """The program's builtin, which `builtin.py` describes."""
-    library = Library(program.image, EXPORTS)
+    library = Library(program.objects, EXPORTS)
     held: list[object] = [dict(weights), timings]
 
     def hold(item: Any) -> int:

@@ -76,7 +76,7 @@ EXPORTS = ("builtin", "entry", "release")
 
 @dataclass(frozen=True)
 class Program:
-    image: bytes
+    objects: tuple[bytes, ...]  # Object files, which are linked together.
     links: tuple[Link, ...]
     messages: tuple[str, ...]
     kernels: int  # Distinct ones.

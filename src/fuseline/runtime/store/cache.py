@@ -19,6 +19,7 @@ from fuseline.runtime.compiler import COMPILING
 from fuseline.runtime.store import file, native
 from fuseline.runtime.store.content import Content
 from fuseline.runtime.store.folder import Store
+from fuseline.runtime.store.kernels import kernels_in
 
 if TYPE_CHECKING:
     from fuseline.formats import ModelFile, Source
@@ -130,6 +131,7 @@ class CacheEntry:
         self._bytes = None
         if self._content.path:
             session.on_new_code = self._schedule
+            session.kernel_store = kernels_in(self._store, session.target)
 
     def _schedule(self, session: Session) -> None:
         """Runs under `COMPILING`, so no fork comes in the middle of what it imports and builds for the writer."""
@@ -161,6 +163,7 @@ class CacheEntry:
                     is_time = self._due is None
                 if is_time:
                     self._write(session)
+                    session.kernel_store.save()
                 else:
                     self.hurry.wait(_QUIET_SECONDS / 5)
         finally:

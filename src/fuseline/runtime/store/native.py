@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import hashlib
+import io
 import os
 import sys
 from collections.abc import Collection, Iterable
@@ -94,7 +95,8 @@ def _encode(data: VersionData, is_whole_call: bool, writer: Writer) -> Json:
     return {
         "key": _encode_key(data.key),
         "is_whole_call": is_whole_call,
-        "image": writer.add_bytes(program.image),
+        "image": writer.add_bytes(b"".join(program.objects)),
+        "object_sizes": list(map(len, program.objects)),
         "pool": writer.add_bytes(data.pool),
         "links": list(map(encode_link, program.links)),
         "messages": program.messages,
@@ -117,7 +119,8 @@ def _decode(key: VersionKey, record: Json, reader: Reader) -> VersionData:
         else:
             links.append(KeyStream(detail) if kind == "stream" else Service[detail])
     kernels, launches, arena_bytes = record["counts"]
-    program = Program(reader.blob(record["image"]).tobytes(), tuple(links), tuple(record["messages"]), kernels)
+    image = io.BytesIO(reader.blob(record["image"]).tobytes())
+    program = Program(tuple(map(image.read, record["object_sizes"])), tuple(links), tuple(record["messages"]), kernels)
     return VersionData(key, program, weights, launches, arena_bytes, pool=reader.blob(record["pool"]).tobytes())
 
 

@@ -31,7 +31,7 @@ def offer(session: Session, digest: str) -> None:
 def keep(session: Session, data: VersionData) -> None:
     if (store := store_for(session)) is None:
         return
-    size = len(data.program.image) + sum(array.nbytes for array in data.weights.values())
+    size = sum(map(len, data.program.objects)) + sum(array.nbytes for array in data.weights.values())
     try:
         native.require_one_build()
         with store.writing(_key(session, data.key.digest), size, is_public=False) as stream:
