@@ -3,6 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
+from fuseline.collection import without_collection as _without_collection
 from fuseline.errors import FuselineError
 from fuseline.interrupts import whole_imports as _whole_imports
 
@@ -19,7 +20,7 @@ else:
     def __getattr__(name):
         if name != "ir" and name not in _HOMES:
             raise AttributeError(f"module 'fuseline' has no attribute '{name}'")
-        with _whole_imports():
+        with _whole_imports(), _without_collection():
             module = _importlib.import_module(f"fuseline.{_HOMES.get(name, name)}")
         return module if name == "ir" else globals().setdefault(name, getattr(module, name))
 

@@ -10,7 +10,9 @@ from support.seeded import normal
 
 import fuseline
 from fuseline import trace as t
-from fuseline.codegen import linker
+from fuseline.codegen.code_store import CodeStore
+from fuseline.codegen.units import Units
+from fuseline.codegen.workers import Workers
 from fuseline.cpu.backend import CpuBackend
 from fuseline.ops.composites.attention import attention
 from fuseline.ops.composites.normalization import layer_norm, softmax
@@ -25,10 +27,11 @@ def exactly(narrow, *shape):
 def generated(monkeypatch):
     """Gives a graph's kernels as LLVM IR, and its weights' layouts. Only the arena's first reservation may differ."""
     modules = []
-    monkeypatch.setattr(linker, "assemble", lambda module: modules.append(module) or b"")
+    monkeypatch.setattr(Workers, "submit", lambda *_: None)
+    monkeypatch.setattr(Units, "finish", lambda module: modules.append(module) or ())
 
     def generate(graph):
-        compilation = CpuBackend(host_target(), threads=2).compile(graph)
+        compilation = CpuBackend(host_target(), threads=2, store=CodeStore()).compile(graph)
         kernels = {name: text for name, text in modules[-1].functions.items() if name != "run"}
         return kernels, compilation.program.links, list(compilation.plan.buffers.values())
 

@@ -57,8 +57,8 @@ def every_kind_of_kernel(image, ids):
 
 def assert_calls_only_cpython(graph, target):
     program = CpuBackend(target, threads=2).compile(graph.copy()).program
-    for image in program.image, linker.assemble(pool_module(target)):
-        needed = undefined_symbols(image)
+    for images in program.objects, [linker.assemble(pool_module(target))]:
+        needed = undefined_symbols(*images)
         assert needed
         assert needed <= set(linker.IMPORTS)
 
@@ -95,7 +95,8 @@ def packed_product(x):
 def test_products_of_bytes_use_the_instruction_for_them(function, level, triple, feature, left, encoding):
     def count(target):
         graph = native.trace(function, [np.zeros((12, 64), FLOAT32)])
-        return len(re.findall(encoding, CpuBackend(target, threads=1).compile(graph).program.image, re.DOTALL))
+        objects = CpuBackend(target, threads=1).compile(graph).program.objects
+        return len(re.findall(encoding, b"".join(objects), re.DOTALL))
 
     plain = generic_target(level, triple)
     assert count(replace(plain, features=f"+{feature}", byte_operand=left)) >= count(plain) + 8

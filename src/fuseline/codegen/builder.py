@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -16,9 +17,6 @@ from typing import Any
 from fuseline.codegen.registers import POINTER, Operand, Register, literal_text, picks_text, type_suffix, type_text
 from fuseline.ir.types import BOOL, FLOATS, INT64, DType
 from fuseline.target import Target
-
-
-import os
 
 _HIDE = os.environ.get("HIDE", "all")
 
@@ -283,7 +281,7 @@ class Code:
     def alike(self, *operands: Operand) -> list[Register]:
         """The operands with one number of lanes."""
         registers = [x for x in operands if isinstance(x, Register)]
-        lanes = max(x.lanes for x in registers)
+        lanes = max([x.lanes for x in registers])
         return [self.spread(x, registers[0].dtype, lanes) for x in operands]
 
     def _pair(self, left: Operand, right: Operand) -> Sequence[Register]:
@@ -340,8 +338,10 @@ class Code:
 
     def fma(self, a: Operand, b: Operand, c: Operand) -> Register:
         """`a * b + c`, rounded once where the CPU can do that and twice where it cannot."""
-        left, right, addend = self.alike(a, b, c)
-        return self.intrinsic("fmuladd", a, b, c) if left.dtype in FLOATS else left * right + addend
+        left, right, addend = values = self.alike(a, b, c)
+        if left.dtype not in FLOATS:
+            return left * right + addend
+        return self.pure_call(f"llvm.fmuladd.{type_suffix(left.dtype, left.lanes)}", left, *values)
 
     def bitcast(self, x: Register, dtype: DType) -> Register:
         """The same bits as another dtype. The lanes change in number if the sizes differ."""

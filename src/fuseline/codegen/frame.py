@@ -256,8 +256,7 @@ class Frame:
         if isinstance(stride, int) and 1 < stride <= _MOST_SKIPPING and dtype.itemsize >= 4:
             return memory.load_strided(sizes.address(pointer, first, dtype), dtype, site.lanes, stride, mask, constant)
         if stride is not None and mask is None:
-            addresses = [sizes.address(pointer, first + stride * lane, dtype) for lane in range(site.lanes)]
-            return code.assemble([memory.load(address, dtype, constant=constant) for address in addresses])
+            return self.read_lanes(pointer, first, stride, dtype, site.lanes, constant)
         offsets = sizes.compact(offset)
         if mask is not None:  # Idle lanes read the first element, since a masked gather is a branch for each lane.
             pointer, offsets = code.select(code.any(mask), pointer, memory.zeros(code)), code.select(mask, offsets, 0)
@@ -272,7 +271,23 @@ class Frame:
             return
         self.irregular_accesses += 1
         if stride is not None and site.mask is None:
-            for lane in range(site.lanes):
-                memory.store(sizes.address(pointer, first + stride * lane, dtype), code.extract(x, lane), dtype)
+            self.write_lanes(pointer, first, stride, x, dtype)
         else:
             memory.store(memory.offset(pointer, sizes.compact(offset), dtype), x, dtype, site.mask)
+
+    def read_lanes(
+        self, pointer: Register, first: Dim, stride: Dim, dtype: DType, lanes: int, constant: bool
+    ) -> Register:
+        addresses = self._lane_addresses(pointer, first, stride, dtype, lanes)
+        return self.code.assemble([memory.load(address, dtype, constant=constant) for address in addresses])
+
+    def write_lanes(self, pointer: Register, first: Dim, stride: Dim, x: Register, dtype: DType) -> None:
+        for lane, address in enumerate(self._lane_addresses(pointer, first, stride, dtype, x.lanes)):
+            memory.store(address, self.code.extract(x, lane), dtype)
+
+    def _lane_addresses(self, pointer: Register, first: Dim, stride: Dim, dtype: DType, lanes: int) -> list[Register]:
+        if not isinstance(stride, int):
+            return [self.sizes.address(pointer, first + stride * lane, dtype) for lane in range(lanes)]
+        constant = dims.terms_of(first).get((), 0)
+        base = self.sizes.address(pointer, first - constant, dtype)
+        return [memory.offset(base, constant + stride * lane, dtype) for lane in range(lanes)]

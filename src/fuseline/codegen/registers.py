@@ -26,6 +26,7 @@ def type_text(dtype: DType, lanes: int = 1) -> str:
     return element if lanes == 1 else f"<{lanes} x {element}>"
 
 
+@functools.cache
 def type_suffix(dtype: DType, lanes: int) -> str:
     """The type as it stands in an intrinsic's name."""
     element = f"f{dtype.itemsize * 8}" if dtype in FLOATS else type_text(dtype).replace("ptr", "p0")

@@ -38,8 +38,13 @@ def rewrite(graph: Block, rules: Rule | Iterable[Rule], repeat: bool = False) ->
     return _Rewriter(graph, rules, repeat).run()
 
 
+def rewrite_from(graph: Block, rules: Sequence[Rule], nodes: Iterable[Node] | None) -> int:
+    """As `rewrite` with `repeat`, where at first a rule can fire only at these nodes, or with None at any."""
+    return _Rewriter(graph, rules, True, nodes).run()
+
+
 class _Rewriter:
-    def __init__(self, graph: Block, rules: Sequence[Rule], repeat: bool) -> None:
+    def __init__(self, graph: Block, rules: Sequence[Rule], repeat: bool, nodes: Iterable[Node] | None = None) -> None:
         self.graph = graph
         self.repeat = repeat
         self.rules: dict[str, list[Rule]] = {}
@@ -48,6 +53,8 @@ class _Rewriter:
         self.depth = max((len(rule.pattern.nodes) for rule in rules), default=0)
         self.pending = list(graph.walk())[::-1]
         self.limit = _REWRITES_PER_NODE * (len(self.pending) + 10)
+        if nodes is not None:
+            self.pending = list(nodes)[::-1]
         self.count = 0
         # Without `repeat`, a match may not hold a new node, or an edge that a rewrite has pointed at a new value.
         self.created: set[Node] = set()
@@ -95,6 +102,8 @@ class _Rewriter:
         return node in self.trusted or is_pure(node)
 
     def _is_legal(self, rule: Rule, match: Match) -> bool:
+        if len(match.nodes) == 1 and self.repeat and self.graph.only_primitives and not self.aliases:
+            return all(value.node is match.root for value in match.outputs)  # It moves past nothing.
         matched = set(match.nodes)
         if not self.repeat:
             edges = ((node, value) for node in matched for value in node.inputs if value.node in matched)

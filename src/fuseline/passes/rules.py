@@ -16,7 +16,7 @@ import numpy as np
 from fuseline import trace as t
 from fuseline.ir.graph import Graph, Node, Value
 from fuseline.ir.patterns import Match, Operators, Pattern, op
-from fuseline.ir.rewriter import rewrite
+from fuseline.ir.rewriter import rewrite_from
 from fuseline.ir.rules import Rule
 from fuseline.prims.movement import VIEWS
 from fuseline.trace import Tensor
@@ -76,10 +76,13 @@ def _make_rule(pattern: Callable[..., Value] | str, replace: Callable[[Match], V
     return made
 
 
-def apply_rules(graph: Graph, rules: Iterable[Rules]) -> int:
-    """Rewrite until no rule fires, and say how many did. Nodes that this leaves unused may remain."""
+def apply_rules(graph: Graph, rules: Iterable[Rules], nodes: Iterable[Node] | None = None) -> int:
+    """Rewrite until no rule fires, and say how many did. Nodes that this leaves unused may remain.
+
+    `nodes` are the only ones at which a rule can fire at first.
+    """
     with t.Trace(graph):
-        return rewrite(graph, [each for group in rules for each in group], repeat=True)
+        return rewrite_from(graph, [each for group in rules for each in group], nodes)
 
 
 def operands(node: Node) -> list[Tensor]:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from fuseline.collection import without_collection
 from fuseline.cpu.launch.links import Link, Service, Weight
 from fuseline.cpu.launch.pool import shared_pool
 from fuseline.errors import reporting_memory
@@ -41,15 +41,8 @@ def linking() -> Iterator[None]:
 @contextmanager
 def compiling() -> Iterator[None]:
     """Around whatever reads a source, traces, compiles or links: the work that imports the rest of Fuseline."""
-    with COMPILING, whole_imports(), reporting_memory():
-        # Most of what a compilation makes lives until its end, so collecting on the way would only take time.
-        was_collecting = gc.isenabled()
-        try:
-            gc.disable()
-            yield
-        finally:
-            if was_collecting:
-                gc.enable()
+    with COMPILING, whole_imports(), reporting_memory(), without_collection():
+        yield
 
 
 def place_weights(links: Sequence[Link], plan: MemoryPlan, session: Session) -> dict[Weight, Array]:

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 from fuseline import formats
+from fuseline.collection import without_collection
 from fuseline.errors import UnsupportedError, reporting_memory
 from fuseline.formats.source import Source
 from fuseline.interrupts import whole_imports
@@ -47,7 +48,7 @@ def load(
     to the Python callable or ctypes function pointer that runs it.
     A saved model keeps its `bounds`, its `precision` and a `threads` of 1, unless others are given.
     """
-    with whole_imports(), reporting_memory():
+    with whole_imports(), reporting_memory(), without_collection():
         started, saved = time.time_ns(), None if isinstance(path_or_bytes, Graph) else open_saved(path_or_bytes)
         if saved:
             threads = saved.threads if threads is None else threads

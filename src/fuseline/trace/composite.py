@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 
 from fuseline.ir import dims, registry
 from fuseline.ir.graph import Block, Graph, Node
-from fuseline.ir.types import TensorType, Type
+from fuseline.ir.types import FLOATS, TensorType, Type
 from fuseline.prims.define import Array
 from fuseline.prims.interpreter import interpret
 from fuseline.trace.context import Trace, current
@@ -52,16 +52,33 @@ def composite(definition: Definition) -> Definition:
         assert all(x is not None for x in operands[: len(tensors)]), f"{kind} may leave out only its last operands"
         if all(x.array is not None for x in tensors):
             return definition(*tensors, **attrs)
-        scratch = Block()
-        try:
-            with trace.at(scratch.end):
-                sample = definition(*tensors, **attrs)
-            private = {symbol for node in scratch.walk() for symbol in node.attrs.get("symbols", ())}
-        finally:
-            scratch.clear()
-        if any(dims.symbols_of(size) & private for x in as_list(sample) for size in x.shape):
+        results = _result_types(definition, tensors, attrs)
+        if results is None:
             return definition(*tensors, **attrs)
-        node = trace.insert(kind, [x.value for x in tensors], [x.value.type for x in as_list(sample)], attrs)
-        return Tensor(node.output) if isinstance(sample, Tensor) else tuple(map(Tensor, node.outputs))
+        types = results if isinstance(results, list) else [results]
+        node = trace.insert(kind, [x.value for x in tensors], types, attrs)
+        return tuple(map(Tensor, node.outputs)) if isinstance(results, list) else Tensor(node.output)
 
     return cast(Definition, call)
+
+
+def _result_types(
+    definition: Callable[..., Any], tensors: list[Tensor], attrs: dict[str, Any]
+) -> Type | list[Type] | None:
+    """None where one uses a symbol that the definition binds. Layers repeat, so a trace remembers these."""
+    trace = current()
+    key = definition, repr(attrs), *(x.value.type for x in tensors)
+    is_by_types = all(x.dtype in FLOATS for x in tensors)  # Other operands may hold sizes.
+    if is_by_types and key in trace.composite_results:
+        return trace.composite_results[key]
+    scratch = Block()
+    try:
+        with trace.at(scratch.end):
+            sample = definition(*tensors, **attrs)
+        private = {symbol for node in scratch.walk() for symbol in node.attrs.get("symbols", ())}
+    finally:
+        scratch.clear()
+    is_private = any(dims.symbols_of(size) & private for x in as_list(sample) for size in x.shape)
+    types = sample.value.type if isinstance(sample, Tensor) else [x.value.type for x in sample]
+    trace.composite_results[key] = None if is_private else types
+    return trace.composite_results[key]

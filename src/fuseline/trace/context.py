@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Hashable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -44,6 +43,7 @@ class Trace:
         self.for_export = False  # There a guard is a limit on the file, so none may be added only for speed.
         self.known_elements: dict[Value, Array] = {}
         self.true_positions: dict[Value, Value] = {}
+        self.composite_results: dict[Hashable, Type | list[Type] | None] = {}
         self.guards: dict[Dim, None] = {}  # The conditions assumed so far, in order.
         self._names = {size.name for value in graph.inputs for size in value.shape if isinstance(size, Symbol)}
         self._prologue_end = graph.end  # The last of the guards and input bindings that open the graph.
@@ -60,15 +60,9 @@ class Trace:
     def __exit__(self, *exception: object) -> None:
         _CURRENT.reset(self._token)
 
-    @contextmanager
-    def at(self, cursor: Node | None = None, origin: Origin | None = None) -> Iterator[None]:
+    def at(self, cursor: Node | None = None, origin: Origin | None = None) -> _Moved:
         """Insert before `cursor` for a while, and say that new nodes come from `origin`."""
-        saved = self.cursor, self.origin
-        self.cursor, self.origin = cursor or self.cursor, origin or self.origin
-        try:
-            yield
-        finally:
-            self.cursor, self.origin = saved
+        return _Moved(self, cursor, origin)
 
     def insert(self, kind: str, inputs: Sequence[Value], types: Sequence[Type], attrs: Mapping[str, Any]) -> Node:
         """Add a node just as it is given."""
@@ -117,6 +111,21 @@ class Trace:
         if value not in self.examples:
             raise UnsupportedError("an operand must be known when the model is compiled, but is computed as it runs")
         return self.examples[value]
+
+
+class _Moved:
+    """A class, since this is entered for every node and every match, and a generator takes three times as long."""
+
+    def __init__(self, trace: Trace, cursor: Node | None, origin: Origin | None) -> None:
+        self._trace, self._cursor, self._origin = trace, cursor, origin
+
+    def __enter__(self) -> None:
+        trace = self._trace
+        self._saved = trace.cursor, trace.origin
+        trace.cursor, trace.origin = self._cursor or trace.cursor, self._origin or trace.origin
+
+    def __exit__(self, *exception: object) -> None:
+        self._trace.cursor, self._trace.origin = self._saved
 
 
 def is_prologue(node: Node) -> bool:

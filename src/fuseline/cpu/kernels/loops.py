@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,6 +12,7 @@ from fuseline.codegen import transposing
 from fuseline.codegen.builder import Module
 from fuseline.codegen.elements import Elements, vector_width
 from fuseline.codegen.frame import Frame, VectorSite
+from fuseline.codegen.registers import Register
 from fuseline.cpu.kernels.nests import LONG_SHARE, Nest, nests_of
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim, likely
@@ -72,9 +75,31 @@ def _orders(nest: Nest, lanes: int) -> Iterator[LoopOrder]:
     yield LoopOrder(tuple(long[-1:]) if nest.share == LONG_SHARE else (), 1)  # A reduction is work enough for a unit.
 
 
-def _try(module: Module, graph: Graph, nest: Nest, order: LoopOrder) -> Frame:
-    trial = Frame(Module(module.target), graph)
-    with trial.units([_unit_count(nest, order)]) as (unit,):
+class _OutbidError(Exception):
+    pass
+
+
+class _Trial(Frame):
+    """A frame whose code is only counted. It gives up once it is sure to lose, since the worst code is the longest."""
+
+    def __init__(self, target: Target, graph: Graph, order: LoopOrder, most_cost: float) -> None:
+        super().__init__(Module(target), graph)
+        self._order, self._most_cost = order, most_cost
+
+    @property
+    def is_regular(self) -> bool:
+        return self._order.lanes > 1 and not self._order.transposed and not self.irregular_accesses
+
+    def mask(self, site: VectorSite, lanes: int) -> Register | None:
+        """Every read asks for this."""
+        if self.code.cost > self._most_cost and not self.is_regular:
+            raise _OutbidError
+        return super().mask(site, lanes)
+
+
+def _try(module: Module, graph: Graph, nest: Nest, order: LoopOrder, most_cost: float = math.inf) -> _Trial:
+    trial = _Trial(module.target, graph, order, most_cost)
+    with suppress(_OutbidError), trial.units([_unit_count(nest, order)]) as (unit,):
         _emit(trial, nest, order, unit)
     return trial
 
@@ -86,11 +111,14 @@ def _choose(module: Module, graph: Graph, nest: Nest) -> LoopOrder:
         return next(_orders(nest, module.target.lanes))
     costs: dict[LoopOrder, float] = {}
     for order in _orders(nest, module.target.lanes):
-        trial, extent = _try(module, graph, nest, order), _extent(nest, order.inner)
+        extent = _extent(nest, order.inner)
+        if is_plain and not costs and likely(extent) >= 4 * order.lanes > 4:  # Its accesses cannot but be regular.
+            return LoopOrder(order.inner, vector_width(extent, order.lanes, nest.chains))
         # `likely` of a product need not be the product of its factors' `likely`, so costs are compared per element.
-        costs[order] = trial.code.cost / likely(_unit_count(nest, order)) / _unit_size(nest, order)
-        is_regular = order.lanes > 1 and not order.transposed and not trial.irregular_accesses
-        if is_regular and likely(extent) >= 4 * order.lanes:
+        elements = likely(_unit_count(nest, order)) * _unit_size(nest, order)
+        trial = _try(module, graph, nest, order, min(costs.values(), default=math.inf) * elements)
+        costs[order] = trial.code.cost / elements
+        if trial.is_regular and likely(extent) >= 4 * order.lanes:
             wide = LoopOrder(order.inner, vector_width(extent, order.lanes, nest.chains))
             straddles = len(wide.inner) > 1 and nest.shape[wide.inner[-1]] % wide.lanes != 0 and wide != order
             return order if straddles and _try(module, graph, nest, wide).irregular_accesses else wide

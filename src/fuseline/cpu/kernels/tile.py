@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fuseline.codegen import memory
-from fuseline.codegen.builder import Code, Module, Variable
+from fuseline.codegen.builder import Code, Module
 from fuseline.codegen.frame import LINE
 from fuseline.codegen.registers import POINTER, Register
 from fuseline.cpu import cost
@@ -76,13 +76,15 @@ class Panels:
 
     def __call__(self, array: Array, allocate: Callable[[tuple[int, ...], DType], Array]) -> Array:
         batch, columns = math.prod(array.shape[: self.batch_rank]), array.shape[-1] // self.groups
-        matrices = array.reshape(batch, -1, self.together, self.groups, columns).transpose(0, 3, 1, 4, 2)
-        panels, depth = math.ceil(columns / self.width), matrices.shape[2]
-        packed = allocate((batch, self.groups, panels, depth, self.width, self.together), self.stored)
+        # A convolution's weight is a transposed view, which would be copied if its axes of depth were merged.
+        depths = array.shape[self.batch_rank : -1] if self.together == 1 else (-1,)
+        matrices = np.moveaxis(array.reshape(batch, *depths, self.together, self.groups, columns), (-2, -3), (1, -1))
+        panels = math.ceil(columns / self.width)
+        packed = allocate((batch, self.groups, panels, *matrices.shape[2:-2], self.width, self.together), self.stored)
         for panel in range(panels):
-            piece = matrices[:, :, :, panel * self.width : (panel + 1) * self.width]
-            np.copyto(packed[:, :, panel, :, : piece.shape[3]], piece, casting="unsafe")
-            packed[:, :, panel, :, piece.shape[3] :] = 0
+            piece = matrices[..., panel * self.width : (panel + 1) * self.width, :]
+            np.copyto(packed[:, :, panel, ..., : piece.shape[-2], :], piece, casting="unsafe")
+            packed[:, :, panel, ..., piece.shape[-2] :, :] = 0
         return packed
 
 
@@ -177,8 +179,12 @@ def _tile_function(module: Module, tile: Tile, rows: int, prefetches: int) -> st
         for begin, stop, count in loops[: 1 if tile.unroll == 1 else 2]:
             with code.loop(begin, stop, count) as k:
                 lefts, right = [memory.offset(pointer, k, dtype) for pointer in pointers], panel.get()
+                held = [{cell: total.get() for cell, total in chain.items()} for chain in sums[: count // tile.fold]]
                 for step in range(count // tile.fold):
-                    _step(tile, lefts, right, step * tile.fold, sums[step % chains])
+                    _step(tile, lefts, right, step * tile.fold, held[step % chains])
+                for chain, totals in zip(sums, held, strict=False):
+                    for cell, total in totals.items():
+                        chain[cell].set(total)
                 panel.set(memory.offset(right, count * tile.row_bytes))
                 if prefetches and count == tile.unroll:
                     for line in range(prefetches):
@@ -203,15 +209,15 @@ def _add_neighbours(x: Register) -> Register:
     return even + odd
 
 
-def _step(tile: Tile, lefts: list[Register], right: Register, step: int, sums: dict[tuple[int, int], Variable]) -> None:
+def _step(tile: Tile, lefts: list[Register], right: Register, step: int, sums: dict[tuple[int, int], Register]) -> None:
     code, lanes = right.code, tile.lanes * tile.fold
     places = (step * tile.width + column * lanes for column in range(tile.vectors))
     columns = [memory.load(memory.offset(right, place, tile.stored), tile.stored, lanes) for place in places]
     for row, pointer in enumerate(lefts):
         address = memory.offset(pointer, step, tile.dtype)
         if tile.fold == 1:
-            left = memory.load(address, tile.dtype)
+            left = code.spread(memory.load(address, tile.dtype), tile.dtype, lanes)
         else:  # One load spreads both, as if they were a single wider number.
             left = code.bitcast(code.spread(memory.load(address, FLOAT64), FLOAT64, tile.lanes), tile.dtype)
         for column, weights in enumerate(columns):
-            sums[row, column].set(code.fma(left, weights, sums[row, column].get()))
+            sums[row, column] = code.fma(left, weights, sums[row, column])

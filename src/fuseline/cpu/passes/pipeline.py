@@ -19,6 +19,7 @@ from fuseline.passes.int8 import quantize_products
 from fuseline.passes.packed import keep_packed
 from fuseline.passes.quantized import keep_bytes
 from fuseline.passes.recognize import recognize_composites
+from fuseline.passes.scales import pass_scales_as_arguments
 from fuseline.passes.simplify import simplify
 from fuseline.passes.unify import unify_sizes
 
@@ -56,6 +57,7 @@ _TO_KERNELS = (
     Pass("fuse", fuse),
     Pass.portable("dead-code", remove_dead_code),
     Pass("chain", chain_convolutions),  # After fusion, since a stage is a convolution with its epilogue.
+    Pass.portable("scales", pass_scales_as_arguments),  # After fusion, which copies single numbers into groups.
 )
 
 PIPELINES = {None: (*_TO_PRIMITIVES, *_TO_KERNELS), "int8": (*_TO_PRIMITIVES, *_TO_INT8, *_TO_KERNELS)}  # By precision.

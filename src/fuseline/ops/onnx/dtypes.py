@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import ml_dtypes
@@ -44,6 +45,7 @@ def code_of(dtype: DType) -> int:
     return _CODES[dtype]
 
 
+@functools.cache
 def bit_width(dtype: DType) -> int:
     """The bits that an element takes in a file. In an array it takes at least a byte."""
     return _PACKED_WIDTHS.get(dtype.name, dtype.itemsize * 8)
