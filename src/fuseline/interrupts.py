@@ -49,7 +49,11 @@ def whole_imports() -> Iterator[None]:
             (retry := threading.Timer(_RETRY_SECONDS, _thread.interrupt_main)).start()
             retries.append(retry)
         else:
-            handler(number, frame)
+            try:
+                handler(number, frame)
+            except BaseException:  # It may be raised on the way out of the block, and skip the clean-up below.
+                signal.signal(signal.SIGINT, handler)
+                raise
 
     signal.signal(signal.SIGINT, handle)
     try:

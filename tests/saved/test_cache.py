@@ -104,7 +104,7 @@ def test_a_full_disk_or_a_bad_folder_costs_only_time(path, cache_folder, monkeyp
 
     monkeypatch.setattr(container.Writer, "finish", fail)
     assert [DENSE.check(fuseline.load(path)) for _ in range(2)] == [1, 1]
-    assert entries(cache_folder) == list(cache_folder.iterdir()) == []
+    assert entries(cache_folder) == [] and [file.suffix for file in cache_folder.iterdir()] == [".kernels"]
     monkeypatch.setenv("FUSELINE_CACHE_DIR", str(path / "below a file"))
     assert [DENSE.check(fuseline.load(path)) for _ in range(2)] == [1, 1]
 
@@ -180,7 +180,7 @@ def test_processes_that_race_and_exit_at_once_leave_one_whole_entry(path, cache_
     )
     racers = [start_python(code, path) for _ in range(3)]
     assert len(set(map(output_of, racers))) == 1
-    assert len(list(cache_folder.iterdir())) == 1
+    assert sorted(file.suffix for file in cache_folder.iterdir()) == [".fsl", ".kernels"]
     assert DENSE.check(fuseline.load(path)) == 0
 
 

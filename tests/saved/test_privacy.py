@@ -28,7 +28,8 @@ def compilations(dense, model):
 
 
 def modes(folder):
-    return {stat.S_IMODE(path.stat().st_mode) for path in folder.iterdir()}
+    assert all(stat.S_IMODE(path.stat().st_mode) == 0o400 for path in folder.glob("*.kernels"))
+    return {stat.S_IMODE(path.stat().st_mode) for path in folder.iterdir() if path.suffix != ".kernels"}
 
 
 @pytest.fixture

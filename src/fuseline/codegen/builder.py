@@ -215,9 +215,8 @@ class Code:
         """Keep LLVM from seeing that a loop counts. Its strength reduction would take half of the compile time."""
         lines, plain = self._scopes[-1].lines, f"{counter.text}.plain"
         self.declare("llvm.expect.i64", "i64", [counter, counter])  # It gives its first operand, and is no instruction.
-        lines[line] = (
-            f"{lines[line].replace(counter.text, plain, 1)}\n{counter.text} = call i64 @llvm.expect.i64(i64 {plain}, i64 0)"
-        )
+        hidden = f"{counter.text} = call i64 @llvm.expect.i64(i64 {plain}, i64 0)"
+        lines[line] = f"{lines[line].replace(counter.text, plain, 1)}\n{hidden}"
 
     @contextmanager
     def each_lane(self, mask: Register) -> Iterator[Register]:

@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Literal, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 from fuseline.codegen import memory
 from fuseline.codegen.builder import Code, Module
@@ -56,9 +56,10 @@ class Kernel:
 
     def renamed(self, symbols: Mapping[Symbol, Symbol]) -> Kernel:
         """The same code, for a group that has other symbols in the place of these."""
-        sizes = {name: getattr(self, name) for name in ("units", "work", "scratch", "shared", "counters")}
+        names = "units", "work", "scratch", "shared", "counters"
+        sizes: dict[str, Any] = {name: dims.substitute(getattr(self, name), symbols) for name in names}
         arguments = tuple(symbols[x] if isinstance(x, Symbol) else x for x in self.arguments)
-        return replace(self, arguments=arguments, **{name: dims.substitute(x, symbols) for name, x in sizes.items()})
+        return replace(self, arguments=arguments, **sizes)
 
 
 @dataclass(frozen=True)

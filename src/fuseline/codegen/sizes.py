@@ -27,10 +27,11 @@ class SizeRegisters:
         self._fetch = fetch
         self._bound: dict[str, Register] = {}  # By name, which is quicker to hash.
         self._vectors: set[Symbol] = set()
-        self._rebindings = 0
+        self._bindings = object()  # Tells these from earlier ones, and from others in the same function.
 
     def bind(self, symbol: Symbol, value: Register) -> Symbol:
-        self._rebindings += symbol.text in self._bound
+        if symbol.text in self._bound:
+            self._bindings = object()
         self._bound[symbol.text] = value
         (self._vectors.add if value.lanes > 1 else self._vectors.discard)(symbol)
         return symbol
@@ -99,7 +100,7 @@ class SizeRegisters:
             return code.constant(dim, dtype)
         if isinstance(dim, Atom):
             return code.convert(self._atom(dim), dtype)
-        if (total := code.recall(key := (dim.text, dtype, self._rebindings))) is not None:
+        if (total := code.recall(key := (dim.text, dtype, self._bindings))) is not None:
             return total
         for monomial, scale in sorted(dim.terms.items(), key=lambda term: self._order(*term[0])):
             term = None
@@ -122,7 +123,7 @@ class SizeRegisters:
         if isinstance(atom, Symbol):
             return self._register(atom)
         assert isinstance(atom, Application)
-        code, key = self.code, (atom.text, self._rebindings)
+        code, key = self.code, (atom.text, self._bindings)
         if (known := code.recall(key)) is not None:
             return known
         if atom.function in ("<", "=="):

@@ -245,7 +245,7 @@ def interval(dim: Dim) -> Interval:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    return math.prod(dims)  # type: ignore[type-var, return-value]
+    return math.prod(dims)
 
 
 def never_negative(dim: Dim, effort: int = 3) -> bool:
