@@ -40,7 +40,7 @@ class Input:
 
 
 # "iteration" is that of the innermost loop around the launch, and 0 outside any.
-Argument: TypeAlias = Input | Symbol | Literal["output", "fault", "iteration", "shared"]
+Argument: TypeAlias = Input | Symbol | int | Literal["output", "fault", "iteration", "shared"]
 
 
 @dataclass(frozen=True)
@@ -54,11 +54,13 @@ class Kernel:
     shared: Dim  # Bytes of memory that all the threads of a launch have in common.
     counters: Dim  # So many words at its start must be zero when a launch starts.
 
-    def renamed(self, symbols: Mapping[Symbol, Symbol]) -> Kernel:
-        """The same code, for a group that has other symbols in the place of these."""
+    def substitute(self, symbols: Mapping[Symbol, Symbol | int]) -> Kernel:
+        """The same code, for a group that has other symbols or numbers in the place of these."""
+        if not symbols:
+            return self
         names = "units", "work", "scratch", "shared", "counters"
         sizes: dict[str, Any] = {name: dims.substitute(getattr(self, name), symbols) for name in names}
-        arguments = tuple(symbols[x] if isinstance(x, Symbol) else x for x in self.arguments)
+        arguments = tuple(symbols.get(x, x) if isinstance(x, Symbol) else x for x in self.arguments)
         return replace(self, arguments=arguments, **sizes)
 
 

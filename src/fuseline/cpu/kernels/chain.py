@@ -131,7 +131,7 @@ class _Chain:
         else:  # The first stage has no padding above or below.
             window = self._row_of(conv.inputs[0], frame.pointer(conv.inputs[0]), image, top)
         for field, argument in enumerate(kernel.arguments):
-            if isinstance(argument, Symbol):
+            if isinstance(argument, (Symbol, int)):
                 word = frame.sizes(argument)
             elif not isinstance(argument, Input):
                 word = into if argument == "output" else frame.argument(argument)

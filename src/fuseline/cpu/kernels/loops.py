@@ -15,7 +15,7 @@ from fuseline.codegen.frame import Frame, VectorSite
 from fuseline.codegen.registers import Register
 from fuseline.cpu.kernels.nests import LONG_SHARE, Nest, nests_of
 from fuseline.ir import dims
-from fuseline.ir.dims import Dim, likely
+from fuseline.ir.dims import Dim, Shape, likely
 from fuseline.ir.graph import Graph, Node, Value
 from fuseline.ir.types import FLOAT64
 from fuseline.passes.backend import Absorbs, KernelSpec
@@ -40,10 +40,13 @@ def _emit_loops(frame: Frame, root: Node) -> tuple[Dim, Dim]:
     module, graph = frame.code.module, frame.graph
     code, sizes, serial = frame.code, frame.sizes, root.kind == "fsl::scatter"
     units: Dim = 0
+    copies: dict[Shape, LoopOrder] = {}
     for nest in nests_of(root):
         if 0 in nest.shape:
             continue
-        order = _choose(module, graph, nest)
+        order = (copies.get(nest.shape) if nest.is_copy else None) or _choose(module, graph, nest)
+        if nest.is_copy:
+            copies[nest.shape] = order
         count = _unit_count(nest, order)
         if serial:  # Updates to one element must apply in order.
             begin, end = sizes(0), sizes(count)

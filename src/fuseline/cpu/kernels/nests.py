@@ -38,6 +38,7 @@ class Nest:
     share: int = LONG_SHARE  # Elements of a long row that make one unit of work.
     chains: int = 2  # How many vectors to work on at once, to hide latency.
     may_transpose: bool = False  # The body only stores the group's result, which transposes or repeats elements.
+    is_copy: bool = False  # The body copies an operand from memory, so its shape alone decides the best loop order.
 
 
 def _store(elements: Elements, source: Value, index: Index, site: VectorSite, place: Index | None = None) -> None:
@@ -67,7 +68,7 @@ def _placed(source: Value, starts: Shape, steps: Shape) -> Nest:
     def body(elements: Elements, index: Index, site: VectorSite) -> None:
         _store(elements, source, index, site, indices.strided_index(index, starts, steps))
 
-    return Nest(source.shape, body)
+    return Nest(source.shape, body, is_copy=source.node is None)
 
 
 def _concat(root: Node) -> Iterator[Nest]:

@@ -204,7 +204,7 @@ class Schedule:
         return shared
 
     def _argument(self, node: Node, argument: Argument, output: Register) -> Register:
-        if isinstance(argument, Symbol):
+        if isinstance(argument, (Symbol, int)):
             return self.sizes(argument)
         if argument == "iteration":
             return self._iterations[-1] if self._iterations else self.sizes(0)
