@@ -18,7 +18,8 @@ _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _MOUNTS = Path("/proc/self/mountinfo")
 _IN_MEMORY = {"tmpfs", "ramfs", "hugetlbfs", "devtmpfs"}
-_CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
+_CPUS = Path("/sys/devices/system/cpu")
+_CACHES = _CPUS / "cpu0/cache"
 
 
 def _read(path: Path) -> str:
@@ -43,9 +44,15 @@ def cpu_quota() -> float:
     return min((int(pair[0]) / int(pair[1]) for pair in limits if pair and pair[0].isdigit()), default=math.inf)
 
 
+def physical_cores() -> int:
+    """Of those that this process may run on. Two hardware threads of one core share its arithmetic units and caches."""
+    if not hasattr(os, "sched_getaffinity"):
+        return os.cpu_count() or 1
+    return len({_read(_CPUS / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in os.sched_getaffinity(0)})
+
+
 def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return math.ceil(min(cores, cpu_quota()))
+    return math.ceil(min(physical_cores(), cpu_quota()))
 
 
 def cache_bytes(level: int) -> int | None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from fuseline import system
 from fuseline.cpu.backend import CpuBackend
-from fuseline.cpu.launch.pool import MOST_THREADS
+from fuseline.cpu.launch.pool_layout import MOST_THREADS
 from fuseline.errors import FuselineError
 from fuseline.ir.custom import Operators, Tally
 from fuseline.random_streams import RandomStreams

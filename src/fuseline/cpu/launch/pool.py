@@ -1,7 +1,8 @@
 """The process's one thread pool, itself generated code.
 
 A job's units are dealt out in consecutive shares, so a thread meets the same rows from kernel to kernel. A thread that
-finishes its share takes from the others, so a worker that is asleep or descheduled holds nobody up.
+finishes its share takes from the others, so a worker that is asleep or descheduled holds nobody up. Callers that
+come together divide the workers, and only as many of those stay awake as there are cores that the callers leave.
 """
 
 from __future__ import annotations
@@ -14,10 +15,8 @@ import numpy as np
 
 from fuseline import system
 from fuseline.codegen import linker
-from fuseline.cpu.launch.pool_layout import APART, NAP_LOCK, NUMBER, POOL, RECORD_WORDS, RECORDS, WAKE_LOCK, YIELD
+from fuseline.cpu.launch import pool_layout as at
 from fuseline.target import generic_target, host_target
-
-MOST_THREADS = 256
 
 
 def _held_lock() -> int:
@@ -36,8 +35,8 @@ class Pool:
     def __init__(self, image: bytes) -> None:
         self.image = image
         self._library = linker.Library(image, ("dispatch", "worker"))
-        words = np.zeros(RECORDS + MOST_THREADS * RECORD_WORDS + APART, np.uint64)
-        self._words = words[-words.ctypes.data % (APART * 8) // 8 :]
+        words = np.zeros(at.POOL_WORDS + at.APART, np.uint64)
+        self._words = words[-words.ctypes.data % (at.APART * 8) // 8 :]
         self.address, self.dispatch = self._words.ctypes.data, self._library["dispatch"]
         self._threads = 1
         self._restart()
@@ -49,17 +48,19 @@ class Pool:
     def _restart(self) -> None:
         threads, self._threads = self._threads, 1
         self._words[:] = 0
-        self._words[[NAP_LOCK, YIELD]] = _held_lock(), system.yield_address()
+        self._words[[at.NAP_LOCK, at.YIELD, at.CORES]] = _held_lock(), system.yield_address(), system.usable_cores()
         self.grow(threads)
 
     def grow(self, threads: int) -> None:
         """Have workers enough for jobs of `threads`, the caller being one."""
         start = ctypes.PYFUNCTYPE(ctypes.c_ulong, ctypes.c_void_p, ctypes.c_void_p)
-        for thread in range(self._threads, threads):
-            record = self._words[RECORDS + thread * RECORD_WORDS :]
-            record[[WAKE_LOCK, POOL, NUMBER]] = _held_lock(), self.address, thread
+        for worker in range(self._threads - 1, threads - 1):
+            record = self._words[at.RECORDS + worker * at.RECORD_WORDS :]
+            record[[at.WAKE_LOCK, at.POOL, at.NUMBER]] = _held_lock(), self.address, worker
+            self._threads = worker + 2
+            self._words[at.CORES] = max(int(self._words[at.CORES]), self._threads)  # The user may ask for more.
             start(("PyThread_start_new_thread", ctypes.pythonapi))(self._library["worker"], record.ctypes.data)
-            self._threads = thread + 1
+            self._words[at.WORKERS] = worker + 1
 
 
 _pools: list[Pool] = []

@@ -1,12 +1,22 @@
-"""The words that the thread pool's generated code and its Python side share."""
+"""The words that the thread pool's generated code and whatever starts the pool share. All begin as zero."""
 
-# The pool's words. What different threads write is kept a pair of cache lines apart.
-APART = 16
-BUSY, NAP_LOCK, YIELD = range(3)
-STATE, KERNEL, ARGUMENTS, UNITS, THREADS, SCRATCH, SCRATCH_STRIDE = range(APART, APART + 7)
-RECORDS, RECORD_WORDS = 2 * APART, 2 * APART
-# A thread's words.
-NEXT_UNIT, END_UNIT = 0, 1
-ASLEEP, WAKE_LOCK, POOL, NUMBER = range(APART, APART + 4)
-# The state is a job's serial number, whether workers may still join it, and how many are inside.
-INSIDE, OPEN, JOB = (1 << 16) - 1, 1 << 16, 1 << 17
+MOST_THREADS = 256
+APART = 16  # What different threads write is kept a pair of cache lines apart.
+
+# The pool's words that seldom change. `WORKERS` counts those whose records are ready, `CORES` is how many threads may
+# run at once, and `CROWD` is how many callers there have lately been at once.
+NAP_LOCK, YIELD, WORKERS, CORES, CROWD = range(5)
+# Only callers touch these: how many are in a kernel, and how many kernels in a row have found fewer than the crowd.
+CALLERS, CALM = range(APART, APART + 2)
+
+# A share of a job's units. There are two for each worker, since a team of one worker has its caller too.
+NEXT_UNIT, END_UNIT = range(2)
+SHARES, SHARE_WORDS = 2 * APART, APART
+
+# A worker's record, by its number from 0. It waits on the first cache line, which brings the job with it.
+STATE, KERNEL, ARGUMENTS, SCRATCH, TEAM_SHARES, TEAM_SIZE, PLACE, LEAST_CLAIM = range(8)
+IS_TAKEN, IS_ASLEEP, WAKE_LOCK, POOL, NUMBER = range(APART, APART + 5)
+RECORDS, RECORD_WORDS = SHARES + 2 * MOST_THREADS * SHARE_WORDS, 2 * APART
+IDLE, OFFERED, WORKING = range(3)
+
+POOL_WORDS = RECORDS + MOST_THREADS * RECORD_WORDS

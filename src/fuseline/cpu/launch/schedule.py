@@ -17,6 +17,7 @@ from fuseline.cpu.launch import descriptors, workspace
 from fuseline.cpu.launch.descriptors import INTERRUPTED, MOST_DETAILS, OUT_OF_MEMORY
 from fuseline.cpu.launch.link_table import Links
 from fuseline.cpu.launch.links import Callout, Counters, GuardedReserve, KeyStream, Service, Weight
+from fuseline.cpu.threads import PARALLEL_FROM_CYCLES, THREADS, threads_paid_for
 from fuseline.ir import dims
 from fuseline.ir.dims import Symbol
 from fuseline.ir.graph import Block, Graph, Node, Value
@@ -27,7 +28,6 @@ from fuseline.passes.groups import FUSED, overwritten_input
 from fuseline.prims.control import BIND, CALL, IF, LOOP, WRITE_BACK
 from fuseline.trace.context import is_prologue
 
-_PARALLEL_FROM_CYCLES = 8_000  # Less work than this is done before a second core has fetched the data.
 _POLL_AFTER_CYCLES = 150_000_000  # About 50 ms.
 _LOOP_CYCLES = 200
 _GOLDEN_GAMMA = 0x9E3779B97F4A7C15 - 2**64
@@ -67,6 +67,8 @@ class Schedule:
         """`symbols` are those that the entry binds."""
         for symbol in symbols:
             self.sizes.bind(symbol, memory.read_word(self.workspace, self.field(symbol)))
+        if self.threads > 1:
+            self.sizes.bind(THREADS, self.links.read(self.table, Service.THREADS, INT64))
         for number, _ in enumerate(graph.inputs):
             self.field(Buffer("input", number))
         for number, value in enumerate(graph.outputs):
@@ -227,10 +229,10 @@ class Schedule:
             word = self._shared_memory(kernel) if argument == "shared" else self._argument(node, argument, output)
             memory.write_word(self._arguments, field, word)
         self._argument_words = max(self._argument_words, len(kernel.arguments))
-        worthwhile = dims.less(_PARALLEL_FROM_CYCLES, kernel.work) if self.threads > 1 and kernel.units != 1 else 0
+        worthwhile = dims.less(PARALLEL_FROM_CYCLES, kernel.work) if self.threads > 1 and kernel.units != 1 else 0
         threads = sizes(1)
         if worthwhile != 0:
-            threads = code.select(sizes.condition(worthwhile), self.links.read(self.table, Service.THREADS, INT64), 1)
+            threads = code.select(sizes.condition(worthwhile), sizes(threads_paid_for(kernel.work)), 1)
         scratch, room = output, sizes.byte_count((kernel.scratch,), BOOL)
         if kernel.scratch != 0:
             total = code.select(room < TOO_MANY_BYTES >> 16, room * threads, TOO_MANY_BYTES)
