@@ -12,6 +12,7 @@ from fuseline.codegen.registers import Register
 from fuseline.cpu.kernels import epilogue
 from fuseline.cpu.kernels.products import Product
 from fuseline.cpu.kernels.tile import RowSplit
+from fuseline.cpu.threads import CYCLES_PER_THREAD, THREADS
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim, likely
 from fuseline.ir.graph import Node
@@ -22,6 +23,7 @@ from fuseline.prims.indices import Index
 _BLOCK_SHARE_OF_L2 = 0.25
 _LEAST_BLOCK_TILES, _MOST_BLOCK_TILES = 4, 36
 _FEW_PANELS = 4  # With fewer panels than this for each thread, one panel more or less unbalances the threads.
+_COARSE_CYCLES = 4 * CYCLES_PER_THREAD  # A smaller unit is not worth cutting up for more threads.
 _MOST_ALTERNATING = 4  # Alternating sweeps help until a thread's weights are this many times its L2 cache.
 
 
@@ -64,13 +66,26 @@ class Blocks:
         self.block_tiles = dims.choose(is_balanced, dims.ceil_divide(tiles, dims.maximum(blocks, 1)), self.most_tiles)
         self.count = dims.ceil_divide(tiles, dims.maximum(self.block_tiles, 1))
 
+        # Stored code may run on more threads than it was compiled for, and its blocks then shrink to go round.
+        self._run_tiles = self.block_tiles
+        rows = min(self.most_tiles, likely(tiles)) * tile.rows
+        unit_cycles = rows * likely(weight_bytes) // (2 * target.vector_bytes * max(likely(self.panels), 1))
+        if threads > 1 and self.block_tiles != 1 and unit_cycles > _COARSE_CYCLES:
+            least = dims.choose(dims.less(threads, THREADS), 1, self.most_tiles)
+            finer = dims.maximum(tiles * across // (_FEW_PANELS * THREADS), least)
+            self._run_tiles = dims.minimum(self.block_tiles, finer)
+        self._run_count = dims.ceil_divide(tiles, dims.maximum(self._run_tiles, 1))
+
         # Threads take consecutive units. They divide whichever operand is larger, and each reads all of the other.
         # A strip of the weights stays in the last cache while every block of rows passes it.
         outweighs = dims.less(split.total * row_bytes, weight_bytes) if isinstance(self.panels, int) else 0
         by_columns, share = outweighs * (1 - keeps_rows), likely(weight_bytes) / threads
-        self._strips = dims.maximum(by_columns * threads * math.ceil(share / target.l3_bytes), 1)
+        strips = threads * math.ceil(share / target.l3_bytes)
+        if isinstance(self.panels, int) and self.panels and strips:  # An empty strip would leave its thread idle.
+            strips = math.ceil(self.panels / math.ceil(self.panels / strips))
+        self._strips = dims.maximum(by_columns * strips, 1)
         self._strip_panels = dims.ceil_divide(self.panels, self._strips)
-        self.unit_count = dims.product(product.batch) * self._strips * self.count * self._strip_panels
+        self.unit_count = dims.product(product.batch) * self._strips * self._run_count * self._strip_panels
 
         # In a loop, weights that just overflow the cache would all be evicted before their next use. Every other
         # iteration therefore takes the panels last first, and starts with those that are still there.
@@ -96,17 +111,26 @@ class Blocks:
         `prepare` gets the first three whenever the block changes. With `prepared`, which is `Frame.thread_word`, its
         work also lasts from one of a thread's calls to the next.
         """
+        with self.segmented_units(prepare, 1, prepared) as unit:
+            yield unit[:4]
+
+    @contextmanager
+    def segmented_units(
+        self, prepare: Callable[[Index, Dim, Dim], None], segments: Dim, prepared: Register | None = None
+    ) -> Iterator[tuple[Index, Dim, Dim, Dim, Dim]]:
+        """As `units`, with each cut into `segments` of the depth. It gives the segment's number too."""
         frame, product = self.frame, self.product
-        strips, blocks, strip_panels = map(frame.named, (self._strips, self.count, self._strip_panels))
-        block_tiles = frame.named(self.block_tiles)
-        with frame.units((*product.batch, strips, blocks, strip_panels)) as (*batch, strip, block, place):
+        strips, blocks, strip_panels = map(frame.named, (self._strips, self._run_count, self._strip_panels))
+        block_tiles, cuts = frame.named(self._run_tiles), [] if segments == 1 else [frame.named(segments)]
+        with frame.units((*product.batch, strips, blocks, strip_panels, *cuts)) as digits:
+            *batch, strip, block, place, segment = digits if cuts else (*digits, 0)
             first = block * block_tiles
             tiles = frame.named(dims.minimum(self.split.tiles - first, block_tiles), self.most_tiles + 1)
             with frame.on_change(indices.linearize((*batch, block), (*product.batch, blocks)), prepared):
                 prepare(tuple(batch), first, tiles)
             panel = strip * strip_panels + place + self.backwards * (strip_panels - 1 - 2 * place)
             with frame.when(dims.less(panel, self.panels)):
-                yield tuple(batch), first, tiles, frame.named(panel, self.panels)
+                yield tuple(batch), first, tiles, frame.named(panel, self.panels), segment
 
     def tile_rows(self, number: Dim) -> tuple[Dim, Dim]:
         """The first row of a tile, and how many it has."""

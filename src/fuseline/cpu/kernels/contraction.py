@@ -23,6 +23,7 @@ from fuseline.cpu.kernel_cache import KernelFrame
 from fuseline.cpu.kernels import epilogue, few_rows
 from fuseline.cpu.kernels.blocks import Blocks, even_step
 from fuseline.cpu.kernels.products import product_of, row_or_zeros
+from fuseline.cpu.kernels.segments import Segments
 from fuseline.cpu.kernels.tile import Operands, RowSplit, Tile, add_to_totals, choose_tile, multiply
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim, likely
@@ -107,6 +108,11 @@ class _Contraction:
         row_bytes = product.row_footprint * tile.dtype.itemsize
         sharing = 1 if self.is_widened == 0 else 2  # A block's tiles share the cost of widening.
         self.blocks = Blocks(frame, product, self.split, row_bytes, self.weight_bytes, threads, self.is_packed, sharing)
+        self.chunks = (
+            dims.ceil_divide(self.taps, self.tap_step),
+            dims.maximum(dims.ceil_divide(product.run, self.run_step), 1),
+        )
+        self.segments = Segments(frame, self.split, dims.product(product.batch) * self.panels, self.chunks, threads)
 
         self.table = frame.scratch(self.blocks.most_tiles * self.taps * tile.rows, INT64)
         self.sums = frame.scratch(self.blocks.most_tiles * tile.rows * tile.width, tile.dtype)
@@ -117,8 +123,8 @@ class _Contraction:
             self.packed = frame.scratch(self.tap_step * self.run_step * tile.width, tile.dtype)
 
     def emit(self) -> None:
-        with self.blocks.units(self._fill_table) as (batch, first, tiles, panel):
-            self._multiply_panel(batch, first, tiles, panel)
+        with self.blocks.segmented_units(self._fill_table, self.segments.count) as unit:
+            self._multiply_panel(*unit)
 
     def _fill_table(self, batch: Index, first: Dim, tiles: Dim) -> None:
         frame, product, tile = self.frame, self.product, self.tile
@@ -133,14 +139,10 @@ class _Contraction:
                     entry = (number * self.taps + indices.linearize(tap, product.taps)) * tile.rows + row
                     memory.store(frame.sizes.address(self.table, entry, INT64), pointer)
 
-    def _multiply_panel(self, batch: Index, first: Dim, tiles: Dim, panel: Dim) -> None:
+    def _multiply_panel(self, batch: Index, first: Dim, tiles: Dim, panel: Dim, segment: Dim) -> None:
         """Multiply a block by a panel, a chunk of the depth at a time, and finish each tile after its last chunk."""
         frame, sizes, product, tile = self.frame, self.frame.sizes, self.product, self.tile
-        chunks = (
-            dims.ceil_divide(self.taps, self.tap_step),
-            dims.maximum(dims.ceil_divide(product.run, self.run_step), 1),
-        )
-        with frame.nest(chunks) as (tap_chunk, run_chunk):
+        with self.segments.chunks(segment) as ((tap_chunk, run_chunk), is_later, is_last):
             tap, skip = tap_chunk * self.tap_step, run_chunk * self.run_step
             taps, run = dims.minimum(self.taps - tap, self.tap_step), dims.minimum(product.run - skip, self.run_step)
             weights = self._chunk(batch, panel, tap * product.run + skip, taps * run)
@@ -149,12 +151,11 @@ class _Contraction:
                     self._widen(weights, taps * run)
             # While this chunk is multiplied, each tile prefetches its share of the next one.
             stride = frame.named(dims.ceil_divide(tile.unroll * tile.row_bytes, tiles))
-            is_last = dims.equal(tap_chunk + run_chunk + 2, sum(chunks))
             following = (taps * run - self.blocks.backwards * is_last * 2 * self.depth) * tile.row_bytes
             with frame.loop(tiles) as number:
                 start, height = self.blocks.tile_rows(first + number)
-                place = (number if chunks != (1, 1) else 0) * tile.rows * tile.width
-                sums, is_later = sizes.address(self.sums, place, tile.dtype), dims.less(0, tap_chunk + run_chunk)
+                place = (number if self.chunks != (1, 1) else 0) * tile.rows * tile.width
+                sums = sizes.address(self.sums, place, tile.dtype)
                 operands = Operands(
                     table=sizes.address(self.table, (number * self.taps + tap) * tile.rows, INT64),
                     taps=sizes(taps),
@@ -177,7 +178,8 @@ class _Contraction:
                     with frame.when(self.is_long, likelihood=0):
                         totals = sizes.address(self.totals, place, FLOAT64)
                         add_to_totals(tile, sums, totals, sizes(height), sizes.condition(is_later))
-                with frame.when(is_last):
+                across = indices.linearize((*batch, panel), (*product.batch, self.panels))
+                with frame.when(is_last), self.segments.when_whole(across, first + number, segment, height, sums):
                     self.blocks.finish(self.node, batch, start, height, panel, sums)
 
     def _chunk(self, batch: Index, panel: Dim, start: Dim, depth: Dim) -> Register:
@@ -217,7 +219,7 @@ def _emit(frame: KernelFrame, node: Node) -> tuple[Dim, Dim]:
     product, tile = contraction.product, contraction.tile
     is_plain = node.kind == "fsl::matmul" and frame.variant is None and tile.dtype == FLOAT32
     is_few = dims.at_most(contraction.split.total, few_rows.MOST_ROWS) if is_plain else 0
-    units = (1 - is_few) * contraction.blocks.unit_count
+    units = (1 - is_few) * contraction.blocks.unit_count * contraction.segments.count
     if is_few != 1:
         with frame.when(1 - is_few):
             contraction.emit()
