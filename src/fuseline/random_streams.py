@@ -15,6 +15,8 @@ import sys
 from collections.abc import Callable
 from functools import partial
 
+from fuseline.rehearsal import IS_REHEARSING
+
 TORCH = "torch"
 
 _model_seed: int | None = None
@@ -37,6 +39,8 @@ def set_seed(seed: int) -> None:
 def manual_seed(seed: int) -> None:
     """`torch.manual_seed`, as a script calls it."""
     global _draw_without_torch
+    if IS_REHEARSING.get():
+        return
     _draw_without_torch = _generator(seed)
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(seed)
@@ -71,4 +75,5 @@ class RandomStreams:
     def get(self, name: str) -> Callable[[], int]:
         if name not in self._streams:
             self._streams[name] = _generator(seed_of(name) or 0.0)
-        return self._streams[name]
+        draw = self._streams[name]
+        return lambda: 0 if IS_REHEARSING.get() else draw()

@@ -19,14 +19,16 @@ from fuseline.errors import FuselineError, InputError, UnsupportedError
 from fuseline.formats.fx.builder import FxBuilder, module_of
 from fuseline.formats.fx.live import Converter
 from fuseline.formats.program import ModuleSource
-from fuseline.formats.source import Source
+from fuseline.formats.source import Port, Source
 from fuseline.integrations.saving import LiveCapture, as_source, guard_of, input_ports
 from fuseline.ir.graph import Graph
 from fuseline.ir.types import TensorType
 from fuseline.ops.script.autocast import apply_region
 from fuseline.prims.define import Array
 from fuseline.runtime.arguments import split_examples
+from fuseline.runtime.rehearsing import rehearse
 from fuseline.runtime.runner import Runner
+from fuseline.runtime.runners.captures import prepare_capture
 from fuseline.runtime.runners.methods import LoadedModule
 from fuseline.runtime.runners.module import ModuleRunner
 from fuseline.runtime.session import BOUNDED_AXES, Session
@@ -109,6 +111,14 @@ class CaptureRunner(Runner):
             return results
         count = chosen.result_structure.num_leaves
         return chosen.result_structure.unflatten([results] if count == 1 else results or ())
+
+    def prepare(self, inputs: tuple[Any, ...], named_inputs: dict[str, Any]) -> None:
+        chosen, arrays, _ = self._prepare(inputs, named_inputs)
+        rehearse(self.session, chosen.method, *arrays)
+
+    def prepare_unprompted(self, ports: Sequence[Port]) -> None:
+        for made in [made for captures in self._captures.values() for made in captures]:
+            prepare_capture(made.method, made.leaves, self.session)
 
     def source(self) -> Source:
         return self._module.with_profiles(as_source(self._root, self._function, self._made, self), self._root)

@@ -43,6 +43,7 @@ class State:
 
     def __init__(self, on_change: Callable[[], None] = lambda: None) -> None:
         self.has_changed = False
+        self.watchers: list[Callable[[], None]] = []  # Told when a constant is about to be written.
         self.fixed: dict[int, Item] = {}
         self.known: dict[int, Item] = {}
         self._sharing: dict[int, list[Item]] = {}  # The fixed arrays in each block of memory.
@@ -103,5 +104,7 @@ class State:
             self.fixed = {key: item for key, item in self.fixed.items() if key not in changing}
             containers = (item for item in self.fixed.values() if not isinstance(item, ScriptObject))
             thawed = [item for item in containers if any(id(member) in changing for member in members(item))]
+        for watcher in self.watchers:
+            watcher()
         self._on_change()
         return True

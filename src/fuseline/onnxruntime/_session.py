@@ -19,14 +19,14 @@ from fuseline.onnxruntime._loading import open_model
 from fuseline.onnxruntime._metadata import ModelMetadata, NodeArg
 from fuseline.onnxruntime._options import RunOptions, SessionOptions
 from fuseline.onnxruntime.capi import onnxruntime_pybind11_state as state
-from fuseline.runtime.model import inputs_of, output_ports, source_of
+from fuseline.runtime.model import compile_ahead, inputs_of, output_ports, source_of
 
 Names = Sequence[str] | None
 Feed = Mapping[str, Any]
 
 
 class InferenceSession:
-    """onnxruntime's session, over any model that `fuseline.load` reads. The first `run` compiles it.
+    """onnxruntime's session, over any model that `fuseline.load` reads. It is compiled as it is made, if it can be.
 
     Clients subclass it, so an attribute either has onnxruntime's name and meaning, or is mangled.
     """
@@ -56,6 +56,7 @@ class InferenceSession:
         self.__count = len(inputs_of(model))
         self.__in_order = operator.itemgetter(*(port.name for port in inputs_of(model))) if inputs_of(model) else tuple
         self.__places = {output.name: place for place, output in enumerate(self._outputs_meta)}
+        compile_ahead(model)
 
     def run(self, output_names: Names, input_feed: Feed, run_options: RunOptions | None = None) -> list[Any]:
         """The outputs that are named, or all of them. Each is a new array."""

@@ -78,6 +78,9 @@ class CodeCache:
         """Those that this process compiled, the latest first."""
         return (data for data in self._made[::-1] if data.key.signature.failed_guard(arrays) is None)
 
+    def stored_whole_calls(self) -> list[VersionKey]:
+        return [key for key in list(self._stored) if key in self.whole_calls]
+
     def routed(self) -> list[VersionKey]:
         return [key for key in list(self._stored) if key.route]
 

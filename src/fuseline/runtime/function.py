@@ -12,6 +12,7 @@ from fuseline.errors import InputError
 from fuseline.runtime.arguments import check_against
 from fuseline.runtime.compiler import compile_graph, compiling
 from fuseline.runtime.fingerprint import fingerprint
+from fuseline.runtime.signature import Signature
 from fuseline.runtime.store import partitions
 from fuseline.runtime.tensors import row_major
 
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
     from fuseline.prims.define import Array
     from fuseline.runtime.code_cache import Symbols, VersionData, VersionKey
     from fuseline.runtime.session import Session
-    from fuseline.runtime.signature import Signature
     from fuseline.runtime.tracer import Tracer
 
 MOST_VERSIONS = 16  # Past this, the one that was used longest ago is dropped.
@@ -95,17 +95,31 @@ class Function:
     def clear(self) -> None:
         self.versions, self.latest, self.generation = (), _no_entry, self.generation + 1
 
-    def prepare(self, arrays: Sequence[Array]) -> Version | None:
-        """Have a version in memory for these row-major arrays, if that is possible. Runs under `compiling`."""
+    def link_stored(self, most: int = MOST_VERSIONS) -> bool:
+        """Have the first stored whole calls in memory, and tell whether there are any. Runs under `linking`."""
+        code, linked = self._session.code, {version.key for version in self.versions}
+        keys = code.stored_whole_calls()[:most] if self._is_whole_call else []
+        for key in reversed(keys):
+            if key not in linked and (data := code.read(key)):
+                self.add(self._load(data), self.generation)
+        return any(version.key in keys for version in self.versions)
+
+    def prepare(self, arrays: Sequence[Array], is_wanted: Callable[[Signature], bool] | None = None) -> Version | None:
+        """Have a version in memory for these row-major arrays, if that is possible. Runs under `compiling`.
+
+        `is_wanted` is shown the guards of a new trace, and may decline to have it compiled.
+        """
         tracer = self._tracer
         if tracer:
             for port, array in zip(tracer.ports, arrays, strict=True):
                 check_against(port, array)
         fitting = (version for version in self.versions if version.key.signature.failed_guard(arrays) is None)
-        version = next(fitting, None) or self._load_whole_call(arrays) or (tracer and self._trace(tracer, arrays))
+        version = next(fitting, None) or self._load_whole_call(arrays)
+        if version is None and tracer:
+            version = self._trace(tracer, arrays, is_wanted)
         if version:
             self.add(version, self.generation)
-        return version or None
+        return version
 
     def _load_whole_call(self, arrays: Sequence[Array]) -> Version | None:
         """A version that this function has dropped is only linked again."""
@@ -127,10 +141,15 @@ class Function:
             shared_pool(self._session.threads, data.pool)
         return Version(data, self._session, note)
 
-    def _trace(self, tracer: Tracer, arrays: Sequence[Array]) -> Version:
+    def _trace(
+        self, tracer: Tracer, arrays: Sequence[Array], is_wanted: Callable[[Signature], bool] | None
+    ) -> Version | None:
         session, symbols = self._session, tracer.symbols(arrays)
         tracer.check_bounds(arrays)
         graph, note = tracer.trace(arrays)
+        if is_wanted and not is_wanted(Signature.of(graph)):
+            graph.clear()
+            return None
         digest = None if self._is_whole_call or self._route else fingerprint(graph)
         if digest and session.caches_partitions:
             partitions.offer(session, digest)

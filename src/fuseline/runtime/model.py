@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
-from fuseline import files
+from fuseline import files, log
 from fuseline.errors import FuselineError, out_of_memory, reporting_memory
 from fuseline.formats.source import Port
 from fuseline.interrupts import whole_imports
@@ -95,6 +95,14 @@ class Model:
 
         return self._unless_shadowed("graph_for", graph_for)
 
+    @property
+    def prepare(self) -> Any:
+        """`prepare(*inputs, **named)` compiles now, for such a call or else for made-up inputs of the declared shapes.
+
+        It changes no state, draws no random number and writes no input.
+        """
+        return self._unless_shadowed("prepare", functools.partial(_prepare, self))
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.fsl` file: the graph and its weights as they are now, and the code for the calls made so far."""
         with files.writing(path) as stream:
@@ -128,20 +136,26 @@ class Model:
         assert self._runner is not None
         return self._runner
 
-    def _call_stored(self, inputs: tuple[Any, ...], named_inputs: dict[str, Any]) -> Any:
-        """None unless the arguments are plain tensors that a stored whole call takes."""
-        function, names = self._function, [port.name for port in self._inputs[len(inputs) :]]
+    def _plain_arrays(self, inputs: tuple[Any, ...], named_inputs: dict[str, Any]) -> list[Any] | None:
+        """None unless the source is unread, and the arguments are plain tensors, as a stored whole call takes them."""
+        names = [port.name for port in self._inputs[len(inputs) :]]
         given = [*inputs, *map(named_inputs.get, names)]
         has_torch = any(map(is_torch_tensor, given))
         if self._runner or named_inputs.keys() != set(names) or (has_torch and surrounding_autocast()):
             return None
         arrays: list[Any] = [from_torch(value) if is_torch_tensor(value) else value for value in given]
-        if not all(type(array) is np.ndarray and array.flags.c_contiguous for array in arrays):
+        return arrays if all(type(array) is np.ndarray and array.flags.c_contiguous for array in arrays) else None
+
+    def _call_stored(self, inputs: tuple[Any, ...], named_inputs: dict[str, Any]) -> Any:
+        """None unless a stored whole call takes the arguments."""
+        function = self._function
+        if (arrays := self._plain_arrays(inputs, named_inputs)) is None:
             return None
         if (found := function.run(arrays) or function.run(arrays := list(map(row_major, arrays)))) is None:
             with linking():
                 function.prepare(arrays)
             found = function.run(arrays)
+        has_torch = any(map(is_torch_tensor, (*inputs, *named_inputs.values())))
         return found and (to_tensors(found[1]) if has_torch else found[1])
 
     def _unless_shadowed(self, name: str, ours: Any) -> Any:
@@ -175,6 +189,31 @@ def model_of(runner: Runner) -> Model:
     model = Model(runner.session, runner.inputs, runner.outputs, lambda: runner)
     model._set(_function=runner.function, _runner=runner)
     return model
+
+
+def _prepare(model: Model, /, *inputs: Any, **named_inputs: Any) -> None:
+    function, is_unprompted = model._function, not inputs and not named_inputs
+    if is_unprompted or (arrays := model._plain_arrays(inputs, named_inputs)) is not None:
+        with linking():
+            if function.link_stored() if is_unprompted else function.prepare(list(map(row_major, arrays or ()))):
+                return
+    with whole_imports(), reporting_memory():
+        if is_unprompted:
+            model._start().prepare_unprompted(ports_of(model))
+        else:
+            model._start().prepare(inputs, named_inputs)
+
+
+def compile_ahead(model: Model) -> None:
+    """Do now what the first call would do first, if that can be told without one. It never fails."""
+    try:
+        with linking():
+            is_linked = model._function.link_stored(most=1)
+        if not is_linked and model._runner:
+            with whole_imports():
+                model._runner.compile_ahead()
+    except Exception as error:  # A real call that meets the same trouble reports it.
+        log.write("guards", f"not compiled ahead, because {error}")
 
 
 def session_of(model: Model) -> Session:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from fuseline.errors import UnsupportedError
@@ -31,6 +31,21 @@ class Runner(abc.ABC):
     @abc.abstractmethod
     def source(self) -> Source:
         """The graph and weights as they are now."""
+
+    def prepare(self, inputs: tuple[Any, ...], named_inputs: dict[str, Any]) -> None:
+        """Compile what such a call needs, and leave no other mark."""
+        from fuseline.runtime.rehearsing import rehearse
+
+        rehearse(self.session, self.call, inputs, named_inputs)
+
+    def prepare_unprompted(self, ports: Sequence[Port]) -> None:
+        """As `prepare`, for made-up inputs. `ports` says which are optional."""
+        from fuseline.runtime.guessing import prepare_for_samples
+
+        prepare_for_samples(self.prepare, ports, self.session)
+
+    def compile_ahead(self) -> None:  # noqa: B027
+        """Compile now what the first call would, if that can be told without one."""
 
     def whole_call_keys(self) -> Collection[VersionKey]:
         """The keys of the versions that are a whole call of `source`."""

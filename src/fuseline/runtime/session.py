@@ -22,6 +22,7 @@ from fuseline.target import host_target
 if TYPE_CHECKING:
     from fuseline.formats import Port, Source
     from fuseline.ir.graph import Graph
+    from fuseline.lower.state import State
 
 UserPass: TypeAlias = "Callable[[Graph], object]"
 PRECISIONS = ("int8",)
@@ -76,6 +77,7 @@ class Session:
         self.operators = Operators(operators, self.stats.custom_ops)
         self.code = CodeCache()
         self.streams = RandomStreams()
+        self.state: State | None = None  # A module's.
         self.source_to_cache: Callable[[], Source | None] = lambda: None  # None while the cache must not keep it.
         self.caches_partitions = False  # Each on its own, for a model that comes from no file and holds no weights.
         self.on_new_code: Callable[[Session], None] = lambda session: None

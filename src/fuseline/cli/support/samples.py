@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,11 +11,9 @@ import numpy as np
 from fuseline.cli.support import options
 from fuseline.errors import InputError
 from fuseline.formats import Port
-from fuseline.ir.types import BOOL, FLOAT32, INTEGERS, DType
-from fuseline.prims.define import Array
+from fuseline.ir.types import DType
 from fuseline.prims.movement import Sizes
-
-_LENGTH, _IMAGE_SIDE, _COLOURS = 128, 224, 3
+from fuseline.runtime import samples
 
 
 def make_inputs(ports: Sequence[Port], shape_specs: Sequence[str], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -39,7 +36,7 @@ def make_inputs(ports: Sequence[Port], shape_specs: Sequence[str], given: Mappin
         if port.containers not in ((), ("optional",)):
             raise InputError(f"cannot make up input '{port.name}', which is a {port.containers[-1]}")
         shape = shapes[port.name] if port.name in shapes else _choose_shape(port, sizes)
-        inputs[port.name] = _sample(replace(port, dtype=dtypes.get(port.name, port.dtype)), shape, random)
+        inputs[port.name] = samples.sample(replace(port, dtype=dtypes.get(port.name, port.dtype)), shape, random)
     return {port.name: inputs[port.name] for port in ports if port.name in inputs} | inputs
 
 
@@ -70,32 +67,7 @@ def _choose_shape(port: Port, sizes: dict[str, int]) -> Sizes:
     shape = []
     for axis, size in enumerate(port.shape):
         if not isinstance(size, int):
-            likely = _likely_size(size or "", axis, port.shape)
+            likely = samples.Sizes().of(size or "", axis, port.shape)
             size = likely if size is None else sizes.setdefault(size, likely)
         shape.append(size)
     return tuple(shape)
-
-
-def _likely_size(name: str, axis: int, shape: Sequence[int | str | None]) -> int:
-    if "batch" in name.lower() or (axis == 0 and not re.search("seq|len|time", name.lower())):
-        return 1
-    if len(shape) != 4 or re.search("seq|len|time", name.lower()):
-        return _LENGTH
-    channels_last = shape[3] in (1, 3, 4)
-    return _COLOURS if axis == 1 and not channels_last else _IMAGE_SIDE
-
-
-def _sample(port: Port, shape: Sizes, random: np.random.Generator) -> Array:
-    """Values that nearly any model accepts: masks that hide nothing, indices of 0 or 1, and positive numbers."""
-    dtype, name = FLOAT32 if port.dtype is None else port.dtype, port.name.lower()
-    try:
-        if dtype.kind in "OSU":
-            return np.full(shape, "text", object)
-        if dtype == BOOL or "mask" in name or (dtype in INTEGERS and (not shape or "len" in name)):
-            return np.ones(shape, dtype)
-        if dtype in INTEGERS:
-            limit = 1 if "offset" in name else 128 if dtype.itemsize == 1 else 2
-            return random.integers(0, limit, shape).astype(dtype)
-        return random.random(shape, np.float32).astype(dtype)
-    except (MemoryError, ValueError):
-        raise InputError(f"there is not enough memory for input '{port.name}' of shape {shape}") from None

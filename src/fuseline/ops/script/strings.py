@@ -11,6 +11,7 @@ import numpy as np
 from fuseline.errors import RunError, UnsupportedError
 from fuseline.ir.objects import Item
 from fuseline.ops.script.define import concrete, first_is, script
+from fuseline.rehearsal import IS_REHEARSING
 from fuseline.trace.views import TorchTensor
 
 _STRING = first_is(str)
@@ -69,7 +70,8 @@ def raise_exception(message: str = "Exception", cls: str | None = None) -> None:
 
 @script("prim::Print", host_only=True)
 def print_values(*args: Item) -> None:
-    print(*map(text_of, args))
+    if not IS_REHEARSING.get():
+        print(*map(text_of, args))
 
 
 @script("warn")

@@ -75,6 +75,7 @@ class TorchFallback(Fallback):
         torch = importlib.import_module("torch")
         converted = map_leaves(to_tensors(args), lambda x: torch.device(x) if isinstance(x, Device) else x)
         positional, named = split_keywords(node, converted)
+        self._note_writes(operator, args, None)  # Beforehand too, for whoever must keep what they held.
         try:
             with torch.no_grad(), _autocast_of(node):
                 result = operator(*positional, **named)

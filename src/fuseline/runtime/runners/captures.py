@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from fuseline.errors import InputError
+from fuseline.errors import InputError, RunError
 from fuseline.formats.program import ModuleSource
-from fuseline.formats.source import Source
+from fuseline.formats.source import Port, Source
 from fuseline.ir.graph import Graph
 from fuseline.ir.objects import Item, map_leaves
 from fuseline.ir.types import TensorType
@@ -51,6 +52,12 @@ class SavedCaptureRunner(Runner):
         flat = results if isinstance(results, tuple) else (results,)
         return map_leaves(capture.result, (to_tensors(flat) if has_torch else flat).__getitem__)
 
+    def prepare_unprompted(self, ports: Sequence[Port]) -> None:
+        for capture in self._captures:
+            types: list[Any] = []
+            map_leaves(capture.arguments, types.append)
+            prepare_capture(self._method(capture), types, self.session)
+
     def profiled(
         self, inputs: tuple[Any, ...], named_inputs: dict[str, Any], rewritten: bool
     ) -> tuple[Graph, list[Any]]:
@@ -90,6 +97,15 @@ class SavedCaptureRunner(Runner):
 
     def source(self) -> Source:
         return self._module.with_profiles(self._module.source)
+
+
+def prepare_capture(method: Method, leaves: Sequence[Any], session: Session) -> None:
+    """Compile a capture for the types among its arguments' `leaves`, which are those that it was made from."""
+    from fuseline.runtime.rehearsing import rehearse
+
+    arrays = [np.zeros(cast(Any, x.shape), x.dtype) for x in leaves if isinstance(x, TensorType)]
+    with suppress(RunError):  # Zeros need not suit the code that has been compiled by then.
+        rehearse(session, method, *arrays)
 
 
 def by_name(parameters: tuple[str, ...], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str | int, Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -29,9 +29,11 @@ from fuseline.trace import Tensor
 if TYPE_CHECKING:
     from fuseline.export.examples import Dynamic
     from fuseline.ir.graph import Graph
+    from fuseline.prims.define import Array
     from fuseline.runtime.code_cache import VersionKey
     from fuseline.runtime.host.interpreter import Host
     from fuseline.runtime.profiling.profiler import Subject
+    from fuseline.runtime.signature import Signature
 
 
 class GraphRunner(Runner):
@@ -68,6 +70,31 @@ class GraphRunner(Runner):
         if len(first_calls) == learnt:  # Otherwise a custom operator now has types, and the next call may be native.
             self._host = host  # Only now: a call that is refused must not slow down those that are not.
         return results
+
+    def prepare(self, inputs: tuple[Any, ...], named_inputs: dict[str, Any]) -> None:
+        if self._host is None and not any(port.name in named_inputs for port in self._source.defaults):
+            arguments = match_arguments(self.inputs, inputs, named_inputs)
+            if self.compile([row_major(as_array(x, port)) for x, port in zip(arguments, self.inputs, strict=True)]):
+                return
+        super().prepare(inputs, named_inputs)
+
+    def compile_ahead(self) -> None:
+        from fuseline.runtime.guessing import compile_if_general
+
+        if self._host is None:
+            compile_if_general(self)
+
+    def compile(self, arrays: Sequence[Array], is_wanted: Callable[[Signature], bool] | None = None) -> bool:
+        """Have one native call for these inputs, and tell whether there is. Otherwise nothing is learnt from them."""
+        with compiling():
+            lengths, version = {node: set(seen) for node, seen in self._history.lengths.items()}, None
+            try:
+                version = self.function.prepare(arrays, is_wanted)
+            except UnsupportedError as error:
+                log.write("partitions", f"the graph is not one native call: {error}")
+            finally:
+                self._history.lengths = self._history.lengths if version else lengths
+        return version is not None
 
     def _make_host(self) -> Host:
         with compiling():

@@ -124,6 +124,7 @@ class LoadedModule:
         self.as_model: Callable[[ScriptObject], Any] = lambda target: target
         self._methods: dict[tuple[ScriptObject, str], Method] = {}
         self.host = Host(session, self.ports, TorchFallback, self._forget_whole_calls)
+        session.state = self.host.state
         self.check(source.graph)
         for target, state in source.unrestored:
             restorer = Host(session, {}, TorchFallback, runs_once=True)

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 _CONVERSIONS = ("cpu", "eval", "float", "to")  # As in PyTorch, each changes the model and returns it.
 # A module with one of these stores no whole call, or `Model`'s own would hide it.
-_SHADOWED = {"inputs", "outputs", "stream", "graph_for"}
+_SHADOWED = {"inputs", "outputs", "stream", "graph_for", "prepare"}
 
 
 class ModuleRunner(Runner):
