@@ -10,6 +10,7 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from fuseline import system
+from fuseline.codegen.code_store import RECENT_CODE
 from fuseline.cpu.backend import CpuBackend
 from fuseline.cpu.launch.pool_layout import MOST_THREADS
 from fuseline.errors import FuselineError
@@ -76,6 +77,7 @@ class Session:
         self.stats = Stats()
         self.operators = Operators(operators, self.stats.custom_ops)
         self.code = CodeCache()
+        self.kernel_store = RECENT_CODE
         self.streams = RandomStreams()
         self.state: State | None = None  # A module's.
         self.source_to_cache: Callable[[], Source | None] = lambda: None  # None while the cache must not keep it.
@@ -90,7 +92,7 @@ class Session:
 
     @property
     def backend(self) -> CpuBackend:
-        return CpuBackend(self.target, self.threads, self.precision)
+        return CpuBackend(self.target, self.threads, self.precision, self.kernel_store)
 
     def warn_of_unused_bounds(self, inputs: Iterable[Port]) -> None:
         """Called by a public function, whose caller the warning points at."""
