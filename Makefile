@@ -41,6 +41,8 @@ ifeq ($(WORKLOADS),)
 	$(ALL)/python benchmarks/race.py --quantized
 	$(ALL)/python benchmarks/start.py
 	$(ALL)/python benchmarks/sharing.py
+	$(ALL)/python benchmarks/serving.py
+	$(ALL)/python benchmarks/torch_start.py
 	$(ALL)/python benchmarks/symbolic.py
 	$(ALL)/python benchmarks/minilm_files.py
 	$(ALL)/python benchmarks/large_graph.py

@@ -40,6 +40,7 @@ def cache_folder(tmp_path_factory, monkeypatch, request):
 
     folder = tmp_path_factory.getbasetemp() / f"cache-{id(request.node):x}"
     monkeypatch.setenv("FUSELINE_CACHE_DIR", str(folder))
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(folder.with_name(f"{folder.name}-torch")))
     monkeypatch.delenv("FUSELINE_CACHE_MB")
     yield folder
     finish_writing()

@@ -41,6 +41,13 @@ def test_a_refusal_names_its_cause(arguments, problem, command):
     assert problem in command(f"{BENCH} {arguments}", status=1).err
 
 
+def test_it_says_when_the_first_result_was_not_compiled(command):
+    assert "first result came from" not in command(BENCH).out
+    assert "first result came from the disk cache" in command(BENCH).out
+    command("compile model.onnx -o model.fsl")
+    assert "first result came from the file's own code" in command("bench model.fsl --seconds 0.01").out
+
+
 @pytest.mark.parametrize("engine", ["onnxruntime", "openvino"])
 def test_a_peer_is_timed_and_compared(engine, command):
     if importlib.util.find_spec(engine) is None:

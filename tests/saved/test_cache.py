@@ -5,13 +5,18 @@ import time
 import numpy as np
 import onnx
 import pytest
-from support.small_models import Dense, output_of, run_python, start_python
+from support.onnx_models import assert_same, run_oracle, session
+from support.small_models import Dense, from_text, output_of, random, run_python, start_python
 
 import fuseline
 from fuseline import formats, system
+from fuseline.cpu.kernels.tile import Panels
 from fuseline.formats.fsl import container
+from fuseline.onnxruntime import InferenceSession
+from fuseline.runtime.model import source_of
 from fuseline.runtime.store import content
 from fuseline.runtime.store.cache import finish_writing
+from fuseline.runtime.store.folder import Store
 
 DENSE = Dense()
 
@@ -62,6 +67,57 @@ def test_a_file_that_changes_after_loading_affects_nothing(path, settle):
     DENSE.write(path)
     warm.save(path.with_suffix(".fsl"))
     other.check(fuseline.load(path.with_suffix(".fsl"), bounds={"n": 9}))
+
+
+def products(dtype_of_weights="float32"):
+    """Weights that are packed as they lie, transposed and as filters, with columns that leave a panel part empty."""
+    text = """g (float[n, 200] x, float[1, 40, 3, 3] image) => (float[n, 170] y, float[1, 50, 2, 2] z) {
+        h = MatMul(x, plain) y = Gemm<transB = 1>(h, turned) z = Conv(image, filters)
+    }"""
+    shapes = {"plain": (200, 300), "turned": (170, 300), "filters": (50, 40, 2, 2)}
+    weights = {name: random(*shape).astype(dtype_of_weights).astype("float32") for name, shape in shapes.items()}
+    onnx.helper.set_model_props(proto := from_text(text, **weights), {"author": "test"})
+    return proto, weights, (random(3, 200), random(1, 40, 3, 3))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_an_entry_holds_each_weight_once_and_stands_alone(dtype, path, cache_folder):
+    proto, weights, inputs = products(dtype)
+    onnx.save(proto, path)
+    fuseline.load(path)(*inputs)
+    assert entries(cache_folder)[0].stat().st_size < 1.4 * path.stat().st_size
+    warm = fuseline.load(path)
+    DENSE.write(path)
+    assert_same(warm(*inputs), run_oracle(session(proto), inputs))
+    held = [node.attrs["value"] for node in source_of(warm).graph.nodes if "value" in node.attrs]
+    assert {x.tobytes() for x in held} == {x.tobytes() for x in weights.values()}
+    with pytest.raises(fuseline.FuselineError, match="is an entry of the disk cache"):
+        source_of(fuseline.load(entries(cache_folder)[0]))
+
+
+def test_a_weight_that_packing_does_not_give_back_is_stored_whole(path, monkeypatch):
+    monkeypatch.setattr(Panels, "unpack", lambda self, packed, array: array.fill(0))
+    (dense := Dense(64)).check(fuseline.load(dense.write(path)))
+    warm = fuseline.load(path)
+    warm.save(path.with_suffix(".fsl"))
+    assert dense.check(fuseline.load(path.with_suffix(".fsl"), bounds={"n": 9})) == 1
+
+
+def test_a_warm_graph_unpacks_nothing_for_its_metadata_or_a_transposed_input(path):
+    proto, _, (x, image) = products()
+    onnx.save(proto, path)
+    expected = fuseline.load(path)(x, image)
+    warm = InferenceSession(path)
+    assert_same(warm.run(None, {"x": np.asfortranarray(x), "image": image}), expected, tolerance=0)
+    assert warm.get_modelmeta().custom_metadata_map == {"author": "test"} and "stored code" in repr(warm._sess)
+
+
+def test_a_file_that_outgrows_the_cache_pushes_nothing_out(cache_folder):
+    store = Store(cache_folder, 1000)
+    store.put(kept := f"{'0' * 32}.id", b"small", is_public=False)
+    with pytest.raises(OSError, match="FUSELINE_CACHE_MB"), store.writing(f"{'1' * 32}.id", 10, False) as file:
+        file.write(bytes(2000))
+    assert list(store.listing()) == [kept]
 
 
 def test_external_data_is_part_of_the_key(path):
@@ -152,7 +208,7 @@ def test_the_entries_used_longest_ago_make_room(cache_folder, monkeypatch, tmp_p
     monkeypatch.setenv("FUSELINE_CACHE_MB", "1")
     cache_folder.mkdir()
     (cache_folder / "mine.fsl").write_text("not the cache's own")
-    models = [Dense(220, seed) for seed in range(3)]
+    models = [Dense(310, seed) for seed in range(3)]
     paths = [model.write(tmp_path / f"{n}.onnx") for n, model in enumerate(models)]
     assert [models[n].check(fuseline.load(paths[n])) for n in (0, 1, 0, 2, 0, 1)] == [1, 1, 0, 1, 0, 1]
     assert sum(entry.stat().st_size for entry in entries(cache_folder)) <= 1 << 20

@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 from support.scripted import assert_same, random
-from support.small_models import run_python
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -137,21 +136,3 @@ def test_a_checkpoint_inside_the_graph_keeps_its_mask(drop):
     (first + second).sum().backward()
     assert not torch.equal(first, second)
     torch.testing.assert_close(x.grad, sum(y * (y != 1) for y in (first, second)) * 2 * x.cos())
-
-
-def test_a_second_process_compiles_nothing_and_finds_no_weights(cache_folder):
-    code = """
-        import sys, torch
-        from fuseline.integrations.torch_backend import stats
-
-        torch.manual_seed(int(sys.argv[1]))
-        layer = torch.nn.Linear(512, 512)
-        for rows in 2, 5, 9:
-            x = torch.randn(rows, 512)
-            with torch.no_grad():
-                torch.testing.assert_close(torch.compile(layer, backend="fuseline")(x), layer(x), atol=1e-4, rtol=0)
-        print(stats.compilations)
-    """
-    first, second = (int(run_python(code, seed, FUSELINE_CACHE_MB="100")) for seed in "12")
-    assert first > 0 and second == 0
-    assert sum(path.stat().st_size for path in cache_folder.iterdir()) < 512 * 512

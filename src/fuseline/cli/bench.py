@@ -90,6 +90,9 @@ def run(args: argparse.Namespace) -> None:
         result = trial.try_call(model, inputs, args.inputs)
     engines = [_Engine("fuseline", functools.partial(time_calls, call), loading + time.perf_counter() - start)]
 
+    is_stored = model.stats.kernels and not model.stats.compilations
+    stored_in = "the disk cache" if session_of(model).is_from_cache else "the file's own code"
+
     results = outputs.name_outputs(result, outputs_of(model))
     for name, array in results.items():
         print("output ", outputs.describe(name, array))
@@ -113,6 +116,8 @@ def run(args: argparse.Namespace) -> None:
                 failures.append(str(error))
         _race(engines, args.seconds)
     _report(engines)
+    if is_stored:
+        print(f"\nfuseline's first result came from {stored_in}, and no code was compiled for it")
     if precision:
         gain = statistics.median(engines[1].durations) / statistics.median(engines[0].durations)
         print(f"\n{precision} runs at {gain:.2f}x the speed of float, with an rms error of {rms_error:.2%}")

@@ -57,7 +57,7 @@ class Kernel:
     def renamed(self, symbols: Mapping[Symbol, Symbol]) -> Kernel:
         """The same code, for a group that has other symbols in the place of these."""
         sizes = {name: getattr(self, name) for name in ("units", "work", "scratch", "shared", "counters")}
-        arguments = tuple(symbols[x] if isinstance(x, Symbol) else x for x in self.arguments)
+        arguments = tuple(symbols.get(x, x) if isinstance(x, Symbol) else x for x in self.arguments)
         return replace(self, arguments=arguments, **{name: dims.substitute(x, symbols) for name, x in sizes.items()})
 
 

@@ -41,7 +41,11 @@ class CpuBackend:
         return KernelSet(kernel_specs(), self.target)
 
     def compile(
-        self, graph: Graph, timed: bool = False, meanwhile: Callable[[Sequence[Link], MemoryPlan], object] | None = None
+        self,
+        graph: Graph,
+        timed: bool = False,
+        meanwhile: Callable[[Sequence[Link], MemoryPlan], object] | None = None,
+        is_optimized: bool = False,
     ) -> Compilation[Program]:
         """A `timed` program counts each launch's ticks and runs. `meanwhile` is called while LLVM is still at work."""
         from fuseline.cpu.launch.program import generate
@@ -49,7 +53,8 @@ class CpuBackend:
         from fuseline.passes.memory import plan_memory
         from fuseline.passes.pipeline import run_passes
 
-        run_passes(graph, self)
+        if not is_optimized:
+            run_passes(graph, self)
         start, plan = time.perf_counter(), plan_memory(graph, bool(self.target.guard_pages))
         program, launches = generate(graph, plan, self, timed, meanwhile)
         log.write("passes", f"code generation took {time.perf_counter() - start:.3f} s")

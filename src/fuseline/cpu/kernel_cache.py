@@ -15,6 +15,7 @@ from fuseline.ir.graph import Graph, Node, Value
 from fuseline.passes.backend import KernelSet, KernelSpec
 from fuseline.passes.groups import anchor_of
 from fuseline.prims.sources import constant_of
+from fuseline.target import Target
 
 
 class KernelFrame(Frame):
@@ -23,6 +24,17 @@ class KernelFrame(Frame):
     def __init__(self, cache: KernelCache, graph: Graph, variant: Any, threads: int) -> None:
         super().__init__(cache.module, graph)
         self.cache, self.variant, self.threads = cache, variant, threads
+
+
+def variant_of(group: Node, kernels: KernelSet, target: Target) -> tuple[Node, Hashable]:
+    """The node that picks a group's kernel, and all that the kernel's code takes from the values of weights."""
+    body = group.subgraph
+    assert body is not None
+    node = group if kernels.accepts(group) else anchor_of(body, kernels)
+    arrays = zip(body.inputs, map(constant_of, group.inputs), strict=True)
+    spec = kernels.find(node)
+    assert spec is not None, node.kind
+    return node, spec.variant(node, {value: array for value, array in arrays if array is not None}, target)
 
 
 class KernelCache:
@@ -34,12 +46,8 @@ class KernelCache:
         return len({kernel.name for kernel, _ in self._known.values()})
 
     def of(self, group: Node) -> Kernel:
-        body = group.subgraph
-        assert body is not None
-        node = group if self._kernels.accepts(group) else anchor_of(body, self._kernels)
-        arrays = zip(body.inputs, map(constant_of, group.inputs), strict=True)
-        constants = {value: array for value, array in arrays if array is not None}
-        return self._generate(body, node, self._spec(node).variant(node, constants, self.module.target), self._threads)
+        assert group.subgraph is not None
+        return self._generate(group.subgraph, *variant_of(group, self._kernels, self.module.target), self._threads)
 
     def nested(self, body: Graph, variant: Hashable) -> Kernel:
         """A kernel for another kernel to call, on its own thread."""

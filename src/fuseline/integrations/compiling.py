@@ -29,6 +29,7 @@ def compile(
     `example_inputs` is a tuple of arguments, a dictionary of named ones, or a single tensor.
     """
     session = Session(threads, bounds, strict, precision, passes, operators)
+    session.caches_programs = not session.is_extended
     if importlib.util.find_spec("torch") is None:
         raise FuselineError("fuseline.compile needs PyTorch. Install it, or use fuseline.load on a saved model")
     with whole_imports(), reporting_memory():

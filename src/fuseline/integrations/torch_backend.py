@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import io
 import operator
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._decomp import _core_aten_decompositions_post_autograd, decomposition_table
@@ -18,13 +19,18 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fuseline.errors import FuselineError, UnsupportedError
-from fuseline.formats.fx.builder import module_of
+from fuseline.formats.fx.builder import FxBuilder, module_of
 from fuseline.formats.fx.live import Converter
 from fuseline.formats.program import ModuleSource
 from fuseline.ir import registry
+from fuseline.ir.graph import Graph
+from fuseline.ir.objects import ScriptFunction
+from fuseline.runtime.loading import read_source
 from fuseline.runtime.model import Model, model_of
 from fuseline.runtime.runners.module import ModuleRunner
 from fuseline.runtime.session import Session, Stats
+from fuseline.runtime.store import file
+from fuseline.runtime.store.cache import store_for
 from fuseline.runtime.tensors import from_torch, to_tensors
 
 stats = Stats()  # Of every graph that the backend has been given in this process.
@@ -45,7 +51,16 @@ def backend(graph: Any, example_inputs: Sequence[Any], options: Mapping[str, Any
             f"precision '{session.precision}' needs constant weights. Add \"freeze\": True to the options, "
             "which promises that they will not change"
         )
-    session.stats, session.caches_partitions = stats, not options.get("freeze")
+    session.stats, session.caches_programs = stats, bool(options.get("freeze"))
+    session.caches_partitions = not session.caches_programs
+
+    is_cached = store_for(session) is not None and not _may_train(graph, example_inputs)
+    if is_cached:
+        from fuseline.integrations.aot_cache import Cacheable, caching
+
+    def compile_graph(module: Any, frozen: Sequence[int], visible: int) -> Any:
+        compiled = _compile(module, session, frozen, visible)
+        return Cacheable(compiled, getattr(compiled, "describe", None)) if is_cached else compiled
 
     def compile_forward(module: Any, inputs: Sequence[Any], freeze: bool = False) -> Any:
         if session.precision and not freeze:
@@ -55,17 +70,26 @@ def backend(graph: Any, example_inputs: Sequence[Any], options: Mapping[str, Any
                 stacklevel=2,
             )
         facts = TracingContext.get().fw_metadata
-        return _compile(module, session, facts.static_input_indices if freeze else (), facts.num_forward_returns)
+        return compile_graph(module, facts.static_input_indices if freeze else (), facts.num_forward_returns)
 
     compilers = aot_autograd(
         fw_compiler=compile_forward,
         inference_compiler=functools.partial(compile_forward, freeze=bool(options.get("freeze"))),
-        bw_compiler=lambda module, inputs: _compile(module, session, (), 0),
+        bw_compiler=lambda module, inputs: compile_graph(module, (), 0),
         partition_fn=_partition,
         decompositions=_decompositions(),
         keep_inference_input_mutations=True,
     )
-    return compilers(graph, example_inputs)
+    if not is_cached:
+        return compilers(graph, example_inputs)
+    with caching(functools.partial(_CompiledGraph.restore, session), bool(options.get("freeze"))):
+        return compilers(graph, example_inputs)
+
+
+def _may_train(graph: Any, inputs: Sequence[Any]) -> bool:
+    """A backward graph is compiled when it first runs, and by then AOTAutograd's cache is no longer ours to direct."""
+    turns_gradients_on = any(node.target is torch._C._set_grad_enabled and node.args[0] for node in graph.graph.nodes)
+    return (torch.is_grad_enabled() or turns_gradients_on) and any(getattr(x, "requires_grad", False) for x in inputs)
 
 
 def _partition(joint: Any, inputs: Any, **options: Any) -> Any:
@@ -88,7 +112,7 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
 
 def _compile(module: Any, session: Session, frozen: Sequence[int], visible: int) -> Any:
     try:
-        return _CompiledGraph(module, session, frozen, visible)
+        return _CompiledGraph(_convert(module, frozen, visible), session)
     except UnsupportedError as error:
         if session.strict:
             raise
@@ -112,25 +136,64 @@ def _memory_orders(module: Any, visible: int) -> dict[int, list[int]]:
     return orders
 
 
-class _CompiledGraph:
-    """`frozen` are the places of the inputs to compile in, and `visible` counts the results that the caller sees."""
+class _Converted(NamedTuple):
+    """An fx graph as a method. It takes the arguments at `places`, and those at `frozen` are to be compiled in."""
 
-    def __init__(self, module: Any, session: Session, frozen: Sequence[int], visible: int) -> None:
-        self._module, self._session, self._frozen = module, session, list(frozen)
+    method: ScriptFunction
+    places: list[int]
+    frozen: list[int]
+    results: int
+    orders: dict[int, list[int]]
+
+
+def _convert(module: Any, frozen: Sequence[int], visible: int) -> _Converted:
+    """`visible` counts the results that the caller sees."""
+    converter, orders = Converter(from_torch), _memory_orders(module, visible)
+    with unset_fake_temporarily():  # AOTAutograd is still tracing, and the graph's own constants are real.
+        places, results = converter.convert(module, {})
+    for place, order in orders.items():
+        results[place] = converter.builder.call("torch.ops.aten.permute.default", [results[place], order], {})
+    return _Converted(converter.builder.finish(results), places, list(frozen), len(results), orders)
+
+
+def _with_constants(graph: Graph, constants: Mapping[int, Any]) -> ScriptFunction:
+    """A method's graph, with arrays in the place of some inputs. Those are numbered from after `self`."""
+    builder, (owner, *inputs) = FxBuilder(), graph.inputs
+    values = {owner: builder.graph.inputs[0]}
+    for number, x in enumerate(inputs):
+        values[x] = builder.value(constants[number]) if number in constants else builder.graph.add_input(x.type, x.name)
+    for node in graph.nodes:
+        builder.graph.append(node.copy(values))
+    return builder.finish([values[x] for x in graph.outputs])
+
+
+class _CompiledGraph:
+    def __init__(self, converted: _Converted, session: Session) -> None:
+        self._converted, self._session = converted, session
+        _, places, self._frozen, self._count, self._orders = converted
         self._boxed_call = True  # Asks AOTAutograd for one list of arguments.
-        self._count = len(module.graph.output_node().args[0])
-        self._orders = _memory_orders(module, visible)
-        self._general = self._build({})
+        self._general = places, self._load(converted.method)
         self._by_weights: dict[tuple[int, ...], tuple[list[int], Model]] = {}
 
+    def describe(self) -> tuple[Any, ...]:
+        """What `restore` takes. The method becomes the bytes of a `.fsl` file."""
+        source = ModuleSource(Graph(), (), (), root=module_of(self._converted.method))
+        file.write(stream := io.BytesIO(), source, (), (), self._session)
+        return stream.getvalue(), *self._converted[1:]
+
+    @classmethod
+    def restore(cls, session: Session, description: tuple[Any, ...]) -> _CompiledGraph:
+        source = read_source(description[0])
+        assert isinstance(source, ModuleSource)
+        return cls(_Converted(source.root.script_class.methods["forward"], *description[1:]), session)
+
+    def _load(self, method: ScriptFunction) -> Model:
+        return model_of(ModuleRunner.of(ModuleSource.of(module_of(method)), self._session))
+
     def _build(self, constants: Mapping[int, torch.Tensor]) -> tuple[list[int], Model]:
-        converter = Converter(from_torch)
-        with unset_fake_temporarily():  # AOTAutograd is still tracing, and the graph's own constants are real.
-            places, results = converter.convert(self._module, constants)
-        for place, order in self._orders.items():
-            results[place] = converter.builder.call("torch.ops.aten.permute.default", [results[place], order], {})
-        source = ModuleSource.of(module_of(converter.builder.finish(results)))
-        return places, model_of(ModuleRunner.of(source, self._session))
+        method, places = self._converted[:2]
+        arrays = {number: from_torch(constants[place]) for number, place in enumerate(places) if place in constants}
+        return [place for place in places if place not in constants], self._load(_with_constants(method.graph, arrays))
 
     def _model_for(self, args: Sequence[Any]) -> tuple[list[int], Model]:
         key = tuple([args[place].data_ptr() for place in self._frozen])

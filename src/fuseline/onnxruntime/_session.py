@@ -19,7 +19,7 @@ from fuseline.onnxruntime._loading import open_model
 from fuseline.onnxruntime._metadata import ModelMetadata, NodeArg
 from fuseline.onnxruntime._options import RunOptions, SessionOptions
 from fuseline.onnxruntime.capi import onnxruntime_pybind11_state as state
-from fuseline.runtime.model import compile_ahead, inputs_of, output_ports, source_of
+from fuseline.runtime.model import compile_ahead, inputs_of, metadata_of, output_ports, source_of
 
 Names = Sequence[str] | None
 Feed = Mapping[str, Any]
@@ -142,7 +142,7 @@ class InferenceSession:
         return [NodeArg.of(port) for port in source_of(self._sess).defaults]
 
     def get_modelmeta(self) -> ModelMetadata:
-        return ModelMetadata.of(source_of(self._sess).metadata)
+        return ModelMetadata.of(metadata_of(self._sess))
 
     def get_session_options(self) -> SessionOptions:
         return self._sess_options

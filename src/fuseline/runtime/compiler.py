@@ -69,10 +69,19 @@ def place_weights(links: Sequence[Link], plan: MemoryPlan, session: Session) -> 
     return weights
 
 
+def borrowed_checksums(weights: dict[Weight, Array], session: Session) -> dict[Weight, int]:
+    return {link: checksum(x) for link, x in weights.items() if session.weights.is_borrowed(x)}
+
+
 def compile_graph(
-    graph: Graph, session: Session, digest: str | None = None, symbols: Symbols = (), route: str = ""
+    graph: Graph,
+    session: Session,
+    digest: str | None = None,
+    symbols: Symbols = (),
+    route: str = "",
+    is_optimized: bool = False,
 ) -> VersionData:
-    """Uses up `graph`. The last three arguments are for the version's key."""
+    """Uses up `graph`. `digest`, `symbols` and `route` are for the version's key."""
     weights: dict[Weight, Array] = {}
 
     def prepare_links(links: Sequence[Link], plan: MemoryPlan) -> None:
@@ -80,9 +89,9 @@ def compile_graph(
         if Service.POOL in links:
             shared_pool(session.threads)
 
-    compilation = session.backend.compile(graph, meanwhile=prepare_links)
+    compilation = session.backend.compile(graph, meanwhile=prepare_links, is_optimized=is_optimized)
     program, plan = compilation.program, compilation.plan
-    checksums = {link: checksum(x) for link, x in weights.items() if digest and session.weights.is_borrowed(x)}
+    checksums = borrowed_checksums(weights, session) if digest else {}
     key = VersionKey(Signature.of(graph), digest, symbols, route)
     graph.clear()  # Nodes form cycles, which would keep folded weights alive until the next collection.
     pool = shared_pool(session.threads).image if Service.POOL in program.links else b""

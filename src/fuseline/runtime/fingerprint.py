@@ -15,19 +15,21 @@ if TYPE_CHECKING:
     from fuseline.prims.define import Array
 
 
-def fingerprint(graph: Block) -> str:
-    return hashlib.sha256(ascii(list(_lines(graph, {}))).encode()).hexdigest()
+def fingerprint(graph: Block, with_weights: bool = True) -> str:
+    """Weights are the constants outside any group, which generated code reads from memory."""
+    return hashlib.sha256(ascii(list(_lines(graph, {}, with_weights))).encode()).hexdigest()
 
 
-def _lines(block: Block, numbers: dict[Value, int]) -> Iterator[Any]:
+def _lines(block: Block, numbers: dict[Value, int], with_weights: bool) -> Iterator[Any]:
     def define(values: tuple[Value, ...]) -> list[Any]:
         return [(numbers.setdefault(x, len(numbers)), x.dtype.name, _describe(x.shape)) for x in values]
 
     yield "block", define(tuple(block.inputs))
     for node in block.nodes:
-        yield node.kind, str(node.origin), [numbers[value] for value in node.inputs], _describe(node.attrs)
+        attrs = _describe(node.attrs) if with_weights or node.kind != "fsl::constant" else None
+        yield node.kind, str(node.origin), [numbers[value] for value in node.inputs], attrs
         for body in node.bodies:
-            yield from _lines(body, numbers)
+            yield from _lines(body, numbers, with_weights or body is node.subgraph)
         yield define(node.outputs)
     yield "return", [numbers[value] for value in block.outputs]
 

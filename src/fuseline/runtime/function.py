@@ -14,6 +14,7 @@ from fuseline.runtime.compiler import compile_graph, compiling
 from fuseline.runtime.fingerprint import fingerprint
 from fuseline.runtime.signature import Signature
 from fuseline.runtime.store import partitions
+from fuseline.runtime.store.cache import store_for
 from fuseline.runtime.tensors import row_major
 
 if TYPE_CHECKING:
@@ -159,7 +160,12 @@ class Function:
         if self.versions:
             session.stats.guard_failures += 1
             log.write("guards", f"compiling again, because {self.versions[0].key.signature.failed_guard(arrays)}")
-        data = compile_graph(graph, session, digest, symbols, self._route)
+        if digest and session.caches_programs and (store := store_for(session)):
+            from fuseline.runtime.store.programs import recall_or_compile
+
+            data = recall_or_compile(store, graph, session, digest, symbols)
+        else:
+            data = compile_graph(graph, session, digest, symbols, self._route)
         version = Version(data, session, note)
         if data.program.can_be_stored and not session.target.guard_pages:
             session.code.add(data)

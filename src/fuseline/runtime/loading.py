@@ -69,8 +69,10 @@ def _start(path_or_bytes: formats.ModelFile | Graph, saved: SavedFile | None, se
     if saved and saved.offer_code(session):
         return _stored_model(saved, session, None)
     entry = CacheEntry.of(path_or_bytes, session)
-    if entry and (cached := entry.find()) and cached.offer_code(session) and cached.has_source:
-        return _stored_model(cached, session, entry)
+    if entry and (cached := entry.find()) and cached.offer_code(session):
+        session.is_from_cache = True
+        if cached.has_source:
+            return _stored_model(cached, session, entry)
     source = saved.source() if saved else formats.read(path_or_bytes)
     if entry and entry.watch(source, started):
         entry.follow(session)
@@ -86,7 +88,7 @@ def _stored_model(saved: SavedFile, session: Session, entry: CacheEntry | None) 
 
     # A graph that every call needs is read at once, so that `load` refuses what it would refuse of the original.
     can_wait = session.code.whole_calls or session.code.routed()
-    return Model(session, saved.inputs, saved.outputs, read) if can_wait else model_of(read())
+    return Model(session, saved.inputs, saved.outputs, read, saved.graph_metadata) if can_wait else model_of(read())
 
 
 def read_source(model: formats.ModelFile) -> Source:

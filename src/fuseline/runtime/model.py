@@ -6,7 +6,7 @@ import functools
 import io
 import os
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -45,13 +45,22 @@ class Model:
     _runner: Runner | None
     _read: Callable[[], Runner]
     _routes: dict[str, Function]
+    _graph_metadata: Mapping[str, str] | None
 
     def __init__(
-        self, session: Session, inputs: Iterable[Port], outputs: Iterable[Port], read: Callable[[], Runner]
+        self,
+        session: Session,
+        inputs: Iterable[Port],
+        outputs: Iterable[Port],
+        read: Callable[[], Runner],
+        graph_metadata: Mapping[str, str] | None = None,
     ) -> None:
-        """`read` is not called while stored code answers every call, so a warm start never parses the graph."""
+        """`read` is not called while stored code answers every call, so a warm start never parses the graph.
+
+        `graph_metadata` is that of a stored source which is known to be a graph, and so takes inputs of any layout.
+        """
         self._set(_session=session, _inputs=tuple(inputs), _outputs=tuple(outputs), _runner=None, _read=read)
-        self._set(_function=Function(session, is_whole_call=True), _routes={})
+        self._set(_function=Function(session, is_whole_call=True), _routes={}, _graph_metadata=graph_metadata)
 
     def __call__(self, /, *inputs: Any, **named_inputs: Any) -> Any:
         if not named_inputs and (results := self._function.latest(*inputs)) is not None:
@@ -144,7 +153,8 @@ class Model:
         if self._runner or named_inputs.keys() != set(names) or (has_torch and surrounding_autocast()):
             return None
         arrays: list[Any] = [from_torch(value) if is_torch_tensor(value) else value for value in given]
-        return arrays if all(type(array) is np.ndarray and array.flags.c_contiguous for array in arrays) else None
+        is_graph = self._graph_metadata is not None
+        return arrays if all(type(x) is np.ndarray and (is_graph or x.flags.c_contiguous) for x in arrays) else None
 
     def _call_stored(self, inputs: tuple[Any, ...], named_inputs: dict[str, Any]) -> Any:
         """None unless a stored whole call takes the arguments."""
@@ -240,6 +250,10 @@ def route_of(model: Model, route: str, make_tracer: Callable[[Lower], Tracer]) -
 def source_of(model: Model) -> Source:
     """Its graph and weights as they are now. A model that started from stored code reads them for this."""
     return model._start().source()
+
+
+def metadata_of(model: Model) -> Mapping[str, str]:
+    return source_of(model).metadata if model._graph_metadata is None else model._graph_metadata
 
 
 def ports_of(model: Model) -> list[Port]:

@@ -81,7 +81,9 @@ class Session:
         self.streams = RandomStreams()
         self.state: State | None = None  # A module's.
         self.source_to_cache: Callable[[], Source | None] = lambda: None  # None while the cache must not keep it.
+        self.is_from_cache = False  # An entry of the disk cache has offered its code.
         self.caches_partitions = False  # Each on its own, for a model that comes from no file and holds no weights.
+        self.caches_programs = False  # Likewise, but without their weights, for such a model that holds some.
         self.on_new_code: Callable[[Session], None] = lambda session: None
         self.on_version: Callable[..., None] = lambda tracer, arrays, version: None  # How a report watches a call.
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -17,10 +17,34 @@ if TYPE_CHECKING:
 
 _SAMPLES = 256
 _LARGEST_PIECE = 64 << 20
+_WORTH_UNPACKING = 1 << 12
+
+
+@runtime_checkable
+class Reversible(Protocol):
+    """A packing that loses nothing."""
+
+    def unpack(self, packed: Array, array: Array) -> None: ...
+
+
+class Layout(NamedTuple):
+    """How a packed weight was made from one block of memory."""
+
+    packing: Reversible
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: DType
+
+
+def _fills_its_memory(array: Array) -> bool:
+    return array.transpose(sorted(range(array.ndim), key=lambda axis: -array.strides[axis])).flags.c_contiguous
 
 
 class WeightStore:
+    """`origins` has, by the address and size of a block of memory, the packed weights that can give it back."""
+
     def __init__(self) -> None:
+        self.origins: dict[tuple[int, int], dict[int, tuple[Array, Layout]]] = {}
         self._known: dict[Hashable, list[Array]] = {}
         self._spare: Array = np.empty(0, UINT8)
         self._allocated = 0
@@ -29,6 +53,13 @@ class WeightStore:
 
     def place(self, array: Array, packing: Packing | None) -> Array:
         """`array` in the layout of `packing`, or else row-major."""
+        placed = self._place(array, packing)
+        if array.nbytes >= _WORTH_UNPACKING and isinstance(packing, Reversible) and _fills_its_memory(array):
+            layout = Layout(packing, array.shape, array.strides, array.dtype)
+            self.origins.setdefault((array.ctypes.data, array.nbytes), {})[placed.ctypes.data] = placed, layout
+        return placed
+
+    def _place(self, array: Array, packing: Packing | None) -> Array:
         while self._adopted:
             _, ready = self._adopted.popitem()
             self._twins(ready).append(ready)

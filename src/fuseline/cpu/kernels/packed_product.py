@@ -43,6 +43,11 @@ class ColumnPanels:
     def __call__(self, array: Array, allocate: Callable[[tuple[int, ...], DType], Array]) -> Array:
         return Panels(self.width, self.dtype, 1, 0, 1)(np.ascontiguousarray(array).view(self.dtype).T, allocate)
 
+    def unpack(self, packed: Array, array: Array) -> None:
+        rows = np.empty(array.shape, array.dtype)
+        Panels(self.width, self.dtype, 1, 0, 1).unpack(packed, rows.view(self.dtype).T)
+        array[...] = rows
+
 
 class _PackedProduct:
     def __init__(self, frame: KernelFrame, node: Node) -> None:

@@ -85,6 +85,18 @@ class Panels:
             packed[:, :, panel, :, piece.shape[3] :] = 0
         return packed
 
+    def unpack(self, packed: Array, array: Array) -> None:
+        """Fill `array` again from the bytes of its packed form."""
+        batch, columns = math.prod(array.shape[: self.batch_rank]), array.shape[-1] // self.groups
+        split = array.reshape(batch, -1, self.together, self.groups, columns)
+        matrices = split.transpose(0, 3, 1, 4, 2)
+        panels = packed.view(self.stored).reshape(batch, self.groups, -1, matrices.shape[2], self.width, self.together)
+        for panel in range(panels.shape[2]):
+            piece = matrices[:, :, :, panel * self.width : (panel + 1) * self.width]
+            np.copyto(piece, panels[:, :, panel, :, : piece.shape[3]], casting="unsafe")
+        if not np.may_share_memory(split, array):
+            array[...] = split.reshape(array.shape)
+
 
 @dataclass(frozen=True)
 class RowSplit:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from fuseline.errors import UnsupportedError
+from fuseline.errors import FormatError, UnsupportedError
 from fuseline.formats.fsl.container import Json, Reader, reporting_damage
 from fuseline.formats.fsl.signature import TYPE_CLASSES, decode_dim, decode_dtype, decode_port
 from fuseline.formats.onnx.functions import define_operators
@@ -20,10 +20,15 @@ from fuseline.ir.graph import Block, Graph, Node, Origin, Value
 from fuseline.prims.define import Array
 
 
-def read_source(reader: Reader, inputs: tuple[Port, ...], outputs: tuple[Port, ...]) -> Source:
+def read_source(
+    reader: Reader, inputs: tuple[Port, ...], outputs: tuple[Port, ...], unpack: Callable[[Json], Array] | None = None
+) -> Source:
+    """`unpack` gives a storage that an entry of the disk cache has only as a packed weight."""
     with reporting_damage(reader.label):
         document = reader.json(reader.index["source"])
-        decoder = _Decoder(reader, document)
+        if unpack is None and any(isinstance(storage, dict) for storage in document["storages"]):
+            raise FormatError(f"{reader.label} is an entry of the disk cache. Load the model's own file")
+        decoder = _Decoder(reader, document, unpack)
         if "module" in document:
             extra_files = {name: reader.blob(span).tobytes() for name, span in document["extra_files"].items()}
             source: Source = ModuleSource.of(decoder.value(document["module"]), extra_files=extra_files)
@@ -46,11 +51,12 @@ def _names(names: Json) -> tuple[str, ...]:
 
 
 class _Decoder:
-    def __init__(self, reader: Reader, document: Json) -> None:
+    def __init__(self, reader: Reader, document: Json, unpack: Callable[[Json], Array] | None) -> None:
         self._label, self._records = reader.label, document["objects"]
         self._objects: dict[int, Any] = {}
         # A module may write to its tensors, so it gets copies. A graph's weights stay in the file.
-        self._storages = list(map(reader.copy if "module" in document else reader.blob, document["storages"]))
+        read = reader.copy if "module" in document else reader.blob
+        self._storages = [unpack(x) if unpack and isinstance(x, dict) else read(x) for x in document["storages"]]
 
     def value(self, encoded: Json) -> Any:
         match encoded:

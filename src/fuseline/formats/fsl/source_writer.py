@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,8 @@ _SHARED = (np.ndarray, list, dict, ScriptFunction, ScriptClass, ScriptObject)  #
 _TYPE_TAGS = {kind: tag for tag, kind in TYPE_CLASSES.items()}
 
 
-def write_source(source: Source, writer: Writer) -> Span:
+def write_source(source: Source, writer: Writer, add_storage: Callable[[Array], Json] | None = None) -> Span:
+    """`add_storage` takes the place of `writer.add` for the tensors' memory."""
     encoder = _Encoder()
     document = {"defaults": list(map(encode_port, source.defaults)), "metadata": dict(source.metadata)}
     if isinstance(source, ModuleSource):
@@ -35,7 +36,7 @@ def write_source(source: Source, writer: Writer) -> Span:
         document["graph"] = encoder.block(source.graph, {})
     if source.profiles:
         document["profiles"] = encoder.value(source.profiles)
-    document["storages"] = encoder.write_storages(writer)
+    document["storages"] = encoder.write_storages(add_storage or writer.add)
     return writer.add_json({**document, "objects": encoder.objects})
 
 
@@ -146,7 +147,7 @@ class _Encoder:
             numbers[value] = len(numbers)
         return [[value.name, self.value(value.type)] for value in values]
 
-    def write_storages(self, writer: Writer) -> list[Span]:
+    def write_storages(self, add: Callable[[Array], Json]) -> list[Json]:
         """Tensors that overlap share a storage, so that tied weights and views stay what they are."""
         extents: list[list[int]] = []
         for array, record in sorted(self._tensors, key=lambda pair: byte_bounds(pair[0])):
@@ -159,4 +160,4 @@ class _Encoder:
             extents[-1][1] = max(extents[-1][1], high)
             record += [len(extents) - 1, array.ctypes.data - extents[-1][0]]
         memory = ((ctypes.c_uint8 * (high - low)).from_address(low) for low, high in extents)
-        return [writer.add(np.ctypeslib.as_array(storage)) for storage in memory]
+        return [add(np.ctypeslib.as_array(storage)) for storage in memory]

@@ -102,7 +102,7 @@ class CacheEntry:
                 self._externals = externals
                 if self._content.path and not self._is_public:  # The model has become private, or a copy of it is.
                     self._store.open(self._key, is_public=False).close()
-                return file.SavedFile(reader, self._original)
+                return file.SavedFile(reader, self._original, is_entry=True)
         return None
 
     @property
@@ -179,7 +179,7 @@ class CacheEntry:
 
     def _save(self, session: Session, source: Source | None, versions: list[VersionData]) -> bool:
         weights = {array.ctypes.data: array.nbytes for version in versions for array in version.weights.values()}
-        size = sum(weights.values()) + (sum(content.size for content in self._contents) if source else 0)
+        size = max(sum(weights.values()), sum(content.size for content in self._contents) if source else 0)
         whole_calls = session.code.whole_calls if source else ()
         try:
             native.require_one_build()

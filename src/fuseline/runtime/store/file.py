@@ -6,6 +6,7 @@ import io
 import os
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, BinaryIO
 
 from fuseline import formats
@@ -28,10 +29,11 @@ def write(
     session: Session,
     **more: Json,
 ) -> None:
-    """Only an entry of the disk cache can be without a `source`."""
+    """An entry of the disk cache has a `key`. It may be without a `source`, and holds no weight in two forms."""
     from fuseline.formats.fsl.source_writer import write_source
+    from fuseline.runtime.store.unpacking import PackedStorages
 
-    writer, index = Writer(file), {"bounds": session.bounds, **more}
+    writer, index, is_entry = Writer(file), {"bounds": session.bounds, **more}, "key" in more
     if session.requested_threads == 1:
         index["threads"] = 1
     if session.precision:
@@ -45,15 +47,21 @@ def write(
         }
     if source is not None:
         index["inputs"], index["outputs"] = (list(map(encode_port, ports)) for ports in (source.inputs, source.outputs))
-        index["source"] = write_source(source, writer)
+        index["source"] = write_source(
+            source, writer, PackedStorages(session.weights, versions, writer) if is_entry else None
+        )
+        if is_entry and type(source) is formats.Source:
+            index["metadata"] = dict(source.metadata)
     writer.finish(index)
 
 
 class SavedFile:
     """For a file of the cache, `original` gives what it stands for, unless that has changed since."""
 
-    def __init__(self, reader: Reader, original: Callable[[], ModelFile | None] | None = None) -> None:
-        self.reader, self._original = reader, original
+    def __init__(
+        self, reader: Reader, original: Callable[[], ModelFile | None] | None = None, is_entry: bool = False
+    ) -> None:
+        self.reader, self._original, self._is_entry = reader, original, is_entry
         with reporting_damage(reader.label):
             self.has_source = "source" in reader.index
             self.inputs = tuple(map(decode_port, reader.index.get("inputs", ())))
@@ -61,6 +69,7 @@ class SavedFile:
             self.threads = 1 if reader.index.get("threads") == 1 else None
             self.precision: str | None = reader.index.get("precision")
             self.operators = [str(kind) for kind in reader.index.get("operators", ())]
+            self.graph_metadata: dict[str, str] | None = reader.index.get("metadata")  # Of a cached graph, no module.
             self.bounds = {name: int(size) for name, size in reader.index["bounds"].items()}
 
     @classmethod
@@ -78,11 +87,13 @@ class SavedFile:
 
     def source(self) -> Source:
         from fuseline.formats.fsl.source_reader import read_source
+        from fuseline.runtime.store.unpacking import read_packed
 
         if not self.has_source:
             raise FormatError(f"{self.reader.label} holds no graph. If it is from the disk cache, load the original")
         try:
-            return read_source(self.reader, self.inputs, self.outputs)
+            unpack = partial(read_packed, self.reader) if self._is_entry else None
+            return read_source(self.reader, self.inputs, self.outputs, unpack)
         except FormatError:
             if self._original is None:
                 raise

@@ -62,14 +62,18 @@ class Store:
     @contextmanager
     def writing(self, key: str, size: int, is_public: bool) -> Iterator[BinaryIO]:
         """Makes room for about `size` bytes first."""
-        if size > self.limit:
-            raise OSError(f"it could take {size >> 20} MB, which is more than FUSELINE_CACHE_MB")
+        self._require_fit(size)
         self.folder.mkdir(0o700, parents=True, exist_ok=True)
         self.trim(self.limit - size)
         with files.replacing(self.folder / key, mode=_PUBLIC if is_public else _PRIVATE) as file:
             yield file
+            self._require_fit(file.seek(0, os.SEEK_END))  # It would push out everything, and then itself.
         self.open(key, is_public).close()
         self.trim(self.limit)
+
+    def _require_fit(self, size: int) -> None:
+        if size > self.limit:
+            raise OSError(f"it would take {size >> 20} MB, which is more than FUSELINE_CACHE_MB")
 
     def get(self, key: str, is_public: bool) -> bytes | None:
         with suppress(OSError), self.open(key, is_public) as file:

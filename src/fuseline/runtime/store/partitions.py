@@ -17,14 +17,17 @@ if TYPE_CHECKING:
     from fuseline.runtime.session import Session
 
 
-def _key(session: Session, digest: str | None) -> str:
+def entry_name(session: Session, digest: str | None) -> str:
     return f"{key_prefix(session, None)}-{digest}.fsl"
 
 
 def offer(session: Session, digest: str) -> None:
     """Offer the session the code that an earlier process made for this primitive graph, if there is any."""
     if store := store_for(session):
-        with suppress(OSError, FuselineError), store.open(key := _key(session, digest), is_public=False) as stream:
+        with (
+            suppress(OSError, FuselineError),
+            store.open(key := entry_name(session, digest), is_public=False) as stream,
+        ):
             file.SavedFile(Reader.mapping(stream, "the cached code", partial(store.discard, key))).offer_code(session)
 
 
@@ -34,7 +37,7 @@ def keep(session: Session, data: VersionData) -> None:
     size = sum(map(len, data.program.objects)) + sum(array.nbytes for array in data.weights.values())
     try:
         native.require_one_build()
-        with store.writing(_key(session, data.key.digest), size, is_public=False) as stream:
-            file.write(stream, None, [data], (), session)
+        with store.writing(key := entry_name(session, data.key.digest), size, is_public=False) as stream:
+            file.write(stream, None, [data], (), session, key=key)
     except (OSError, FuselineError) as error:
         log.write("cache", f"the code was not stored: {error}")
