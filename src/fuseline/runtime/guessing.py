@@ -99,7 +99,10 @@ def _compile_for(runner: GraphRunner, first: Sizes, second: Sizes) -> None:
         traced.append(signature)
         return admits(signature, calls + batches)
 
-    if runner.compile(calls[0], is_general) or not traced or not admits(traced[0], calls):
+    if runner.compile(calls[0], is_general) or not traced:
+        return
+    if not admits(traced[0], calls):
+        log.write("guards", "not compiled ahead, because the code would depend on the inputs' sizes or values")
         return
     try:  # A size of 1 may have been taken to broadcast.
         runner.compile(batches[0], is_general)

@@ -40,8 +40,9 @@ def load(
 ) -> Model:
     """Read a model, whose format is told by its content, or take an `ir.Graph` as one.
 
-    `threads` defaults to the cores that the process may use. `bounds` maps a dimension's name, or "batch" or "seq", to
-    its largest size. `strict` refuses a model that would run any tensor arithmetic outside generated code.
+    `threads` defaults to the physical cores that the process may use. `bounds` maps a dimension's name, or "batch" or
+    "seq", to its largest size.
+    `strict` refuses a model that would run any tensor arithmetic outside generated code.
     `precision="int8"` runs large products and convolutions in bytes, which is faster and less accurate.
     Each of `passes` edits a call's profiled graph before it is compiled. `operators` maps a kind, such as "my::conv",
     to the Python callable or ctypes function pointer that runs it.
