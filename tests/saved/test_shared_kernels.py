@@ -88,7 +88,7 @@ def test_a_kernel_whose_tile_was_dropped_is_made_again(monkeypatch):
 
 def test_groups_that_differ_in_the_names_of_their_sizes_share_a_kernel(work):
     def both(a, b):
-        return [t.reduce(t.tanh(x), "add", [1]) for x in (a, b)]
+        return [t.tanh(t.transpose(x, [1, 0])) for x in (a, b)]
 
     native.check(both, *([normal(n, m), normal(m, n)] for n, m in [(3, 70), (40, 1)]), symbols=[("n", "m"), ("k", "l")])
     assert work["written"] == 1
