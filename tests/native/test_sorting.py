@@ -9,6 +9,7 @@ from support import native
 
 from fuseline import trace as t
 from fuseline.ir import dims
+from fuseline.ops.composites.selection import position_of_rank
 
 TARGETS = list(native.targets().values())
 DTYPES = [np.float32, np.float64, np.float16, np.int64, np.int8, np.uint8, np.bool_]
@@ -42,6 +43,29 @@ def test_the_first_few_are_those_of_a_stable_sort(dtype, descending):
         np.testing.assert_array_equal(few, expected[:, :count])
         np.testing.assert_array_equal(fewer, expected[:, : min(count, 7)])
         np.testing.assert_array_equal(every, expected)
+
+
+@pytest.mark.parametrize("dtype", [*DTYPES, np.uint32, np.uint64])
+def test_the_element_of_a_rank_is_where_a_stable_sort_has_it(dtype):
+    graph = native.trace(
+        lambda x, ranks: [position_of_rank(x, ranks)],
+        [rows := awkward_rows(dtype, 9), np.zeros((len(rows), 1), np.int64)],
+        [(None, "length"), (None, None)],
+    )
+    target = TARGETS[np.dtype(dtype).itemsize % len(TARGETS)]
+    version, _ = native.compile_graph(graph, replace(target, guard_pages="after"))
+    for length in 1, 2, 16, 33, 500, 3001:
+        order = np.argsort(x := awkward_rows(dtype, length), kind="stable")
+        for rank in {0, length // 3, length // 2, length - 1}:
+            np.testing.assert_array_equal(version(x, np.full((len(x), 1), rank))[:, 0], order[:, rank])
+
+
+@pytest.mark.parametrize("spread", [1, 1000, 2**31, 2**63 - 1])
+def test_a_long_row_is_sorted_by_the_digits_that_differ(spread):
+    x = np.random.default_rng(0).integers(-spread, spread, (2, 70_000))
+    version, _ = native.compile_graph(native.trace(lambda x: [t.argsort(x)], [x], [(None, "n")]))
+    for length in 70_000, 300, 40:
+        np.testing.assert_array_equal(version(x[:, :length]), np.argsort(x[:, :length], kind="stable"))
 
 
 def test_unsigned_integers_past_the_signed_range_come_last():

@@ -11,6 +11,7 @@ from fuseline.codegen import halves, math
 from fuseline.codegen.math.floats import at_least, at_most, from_bits, magnitude, to_bits
 from fuseline.codegen.registers import Register
 from fuseline.ir.types import FLOAT16, FLOAT32, FLOAT64, FLOATS, INT32, INT64, INTEGERS, UINT16, UINT64, DType
+from fuseline.prims.reductions import identity_of
 
 
 def apply(name: str, operands: Sequence[Register]) -> Register:
@@ -26,6 +27,14 @@ def fold_lanes(combine: str, x: Register) -> Register:
     pairs = apply(combine, [code.shuffle(x, x, range(start, start + half)) for start in (0, half)])
     total = fold_lanes(combine, pairs)
     return apply(combine, [total, code.extract(x, x.lanes - 1)]) if x.lanes % 2 else total
+
+
+def scan_lanes(combine: str, x: Register) -> Register:
+    """In each lane, the primitive `combine` applied between it and all the lanes before it."""
+    code, identity = x.code, x.code.constant(identity_of(combine, x.dtype), x.dtype, x.lanes)
+    for gap in (1 << power for power in range((x.lanes - 1).bit_length())):
+        x = apply(combine, [code.shuffle(identity, x, range(x.lanes - gap, 2 * x.lanes - gap)), x])
+    return x
 
 
 def cast(x: Register, source: DType, target: DType) -> Register:

@@ -222,7 +222,8 @@ class Code:
     def each_lane(self, mask: Register) -> Iterator[Register]:
         """Count through the lanes in which `mask` is true, lowest first."""
         packed = self.effect(f"bitcast {mask} to i{mask.lanes}", INT64)
-        left = self.variable(self.effect(f"zext i{mask.lanes} {packed.text} to i64", INT64))
+        is_word = mask.lanes == 64
+        left = self.variable(packed if is_word else self.effect(f"zext i{mask.lanes} {packed.text} to i64", INT64))
         with self.forever(trips=1):
             bits = left.get()
             self.leave_if(bits.eq(0))

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fuseline.errors import OperandError
-from fuseline.ir.dims import Shape
+from fuseline.ir.dims import Dim, Shape
 from fuseline.ir.types import BOOL, INT64, INTEGERS
+from fuseline.trace.composite import composite
 from fuseline.trace.context import current
 from fuseline.trace.elementwise import where
 from fuseline.trace.movement import align, broadcast_shapes, broadcast_to, full, positions, reshape, strided_slice
@@ -40,6 +41,13 @@ def indices_along(index: Tensor, axis: int) -> list[Tensor]:
     return [index if other == index.axis(axis) else positions(index.shape, other) for other in range(index.rank)]
 
 
+@composite
+def compact(flags: Tensor, *, count: Dim) -> Tensor:
+    """The positions of the `count` true elements of a vector."""
+    slots = where(flags, scan(cast(flags, INT64), "add", 0) - 1, count)  # The others land in a spare slot at the end.
+    return strided_slice(scatter(full([count + 1], 0, INT64), [slots], iota(flags.size)), {0: (0, 1, count)})
+
+
 def true_positions(mask: Tensor) -> Tensor:
     """The row-major positions of the nonzero elements. How many there are is a new symbol."""
     trace = current()
@@ -48,8 +56,6 @@ def true_positions(mask: Tensor) -> Tensor:
         return Tensor(earlier)  # Reusing the symbol shows that tensors indexed by one mask have equal sizes.
     flags = cast(reshape(mask, [mask.size]), BOOL)
     count = bind_size(reduce(cast(flags, INT64), "add"), "count")
-    # The other elements all land in one spare slot at the end.
-    slots = where(flags, scan(cast(flags, INT64), "add", 0) - 1, count)
-    found = strided_slice(scatter(full([count + 1], 0, INT64), [slots], iota(mask.size)), {0: (0, 1, count)})
+    found = compact(flags, count=count)
     trace.true_positions[mask.value] = found.value
     return found

@@ -23,6 +23,7 @@ from fuseline.prims.reductions import identity_of
 
 LONG_SHARE = 4096  # Elements in a unit of plain elementwise work.
 _ROWS_AHEAD = 16
+_LONG_SCAN = 8
 
 Body = Callable[[Elements, Index, VectorSite], None]
 
@@ -105,8 +106,11 @@ def _scan(root: Node) -> Iterator[Nest]:
     (x,), axis, combine = root.inputs, root.attrs["axis"], root.attrs["combine"]
     held = register_dtype(x.dtype)
     dtype = FLOAT64 if held == FLOAT32 else held
+    # Across lanes the terms are combined in another order, whose rounding could make a float64 total step backwards.
+    may_reorder = combine in ("max", "min") or (combine == "add" and held != FLOAT64)
+    is_row = may_reorder and dims.product(x.shape[axis + 1 :]) == 1 and likely(x.shape[axis]) >= _LONG_SCAN
 
-    def body(elements: Elements, index: Index, site: VectorSite) -> None:
+    def down_columns(elements: Elements, index: Index, site: VectorSite) -> None:
         frame, code = elements.frame, elements.code
         total = code.variable(identity_of(combine, dtype), dtype, site.lanes)
         with frame.loop(x.shape[axis]) as position:
@@ -115,8 +119,23 @@ def _scan(root: Node) -> Iterator[Nest]:
             offset = indices.linearize(at, x.shape)
             frame.write(frame.argument("output"), offset, code.convert(total.get(), held), x.dtype, site)
 
+    def along_row(elements: Elements, index: Index, site: VectorSite) -> None:
+        frame, code, wide = elements.frame, elements.code, dtype if combine == "add" else held
+        lanes = frame.target.vector_bytes // max(wide.itemsize, FLOAT32.itemsize)
+        carry = code.variable(identity_of(combine, wide), wide, lanes)
+
+        def visit(position: Dim, part: VectorSite) -> None:
+            at = replace_axes(index, {axis: position})
+            own = arithmetic.scan_lanes(combine, code.spread(code.convert(elements(x, at, part), wide), wide, lanes))
+            totals = code.convert(arithmetic.apply(combine, [carry.get(), own]), held)
+            frame.write(frame.argument("output"), indices.linearize(at, x.shape), totals, x.dtype, part)
+            carry.set(arithmetic.apply(combine, [carry.get(), code.shuffle(own, own, [lanes - 1] * lanes)]))
+
+        frame.vectors(x.shape[axis], lanes, visit)
+
     # Lanes across earlier axes would each load and store alone, often in the same set of the cache.
-    yield Nest(replace_axes(x.shape, {axis: 1}), body, scalar_axes=tuple(range(axis)))
+    shape, body = replace_axes(x.shape, {axis: 1}), along_row if is_row else down_columns
+    yield Nest(shape, body, scalar_axes=tuple(range(axis)), share=128, chains=4)
 
 
 def _prefetch_gathered(elements: Elements, rows: Value, row: Dim, site: VectorSite) -> None:

@@ -58,7 +58,7 @@ def _ranked(x: Tensor, place: Tensor, dim: int, keepdim: bool) -> Pair:
     row = with_an_axis(x)
     t.require(dims.less(0, row.shape[row.axis(dim)]), "an empty axis has no element to pick")
     place = t.broadcast_to(place, replace_axes(row.shape, {row.axis(dim): 1}))
-    index = selection.take_along(t.argsort(row, dim), place, dim)
+    index = t.move_axis(selection.position_of_rank(t.move_axis(row, dim, -1), t.move_axis(place, dim, -1)), -1, dim)
     value = selection.take_along(row, index, dim)
     return (value, index) if keepdim and x.rank else (t.squeeze(value, dim), t.squeeze(index, dim))
 
@@ -66,6 +66,8 @@ def _ranked(x: Tensor, place: Tensor, dim: int, keepdim: bool) -> Pair:
 @aten("kthvalue")
 def kthvalue(x: Tensor, k: Dim, dim: int = -1, keepdim: bool = False) -> Pair:
     t.require(dims.less(0, k), "k counts from 1, but is {}", k)
+    size = with_an_axis(x).shape[with_an_axis(x).axis(dim)]
+    t.require(dims.at_most(k, size), "k is {}, but the axis has only {} elements", k, size)
     return _ranked(x, t.from_dims(k - 1), dim, keepdim)
 
 

@@ -9,6 +9,7 @@ from fuseline.ops.composites import (
     quantization,
     recurrent,
     segments,
+    selection,
     winograd,
 )
 
@@ -21,5 +22,6 @@ __all__ = [
     "quantization",
     "recurrent",
     "segments",
+    "selection",
     "winograd",
 ]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,8 +12,11 @@ from fuseline.errors import OperandError
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ir.types import FLOATS
+from fuseline.prims.define import replace_axes
 from fuseline.prims.reductions import identity_of
 from fuseline.trace import Tensor
+
+_MOST_OVERLAPS = 16  # Of windows along one axis. Each is a term of a sum that is spelled out.
 
 
 @dataclass(frozen=True)
@@ -135,8 +140,42 @@ def fold(columns: Tensor, sizes: Sequence[Dim], window: Window) -> Tensor:
     counts, taps, area = window.counts(sizes), dims.product(window.kernel), dims.product(sizes)
     batch, channels = columns.shape[0], columns.shape[1] // taps
     columns = t.assume_shape(columns, [batch, channels * taps, dims.product(counts)])
+    if all(
+        isinstance(size, int) and 0 < _overlaps(window, axis) <= _MOST_OVERLAPS
+        for axis, size in enumerate(window.kernel)
+    ):
+        image = t.widen(t.reshape(columns, [batch, channels, *window.kernel, *counts]))
+        for axis in reversed(range(window.rank)):
+            image = _overlap_and_add(image, window, axis, sizes[axis])
+        return t.cast(image, columns.dtype)
     values = t.swap_axes(t.reshape(columns, [batch, channels, taps, dims.product(counts)]), 2, 3)
     flat, inside = _flat_taps(sizes, counts, window)
     slots = t.reshape(t.where(inside, flat, area), values.shape[2:])  # The padding lands in one spare slot.
     image = t.scatter(t.full([batch, channels, area + 1], 0, columns.dtype), [slots], values, 2, "add")
     return t.reshape(t.narrow(image, 2, 0, area), [batch, channels, *sizes])
+
+
+def _overlaps(window: Window, axis: int) -> int:
+    """How many terms `_overlap_and_add` has."""
+    stride = window.strides[axis]
+    return dims.nominal(window.kernel[axis] if stride == 1 else dims.ceil_divide(window.spans[axis], stride))
+
+
+def _overlap_and_add(x: Tensor, window: Window, axis: int, size: Dim) -> Tensor:
+    """Folds an axis of (batch, channels, *kernel, *counts) as a sum of shifted copies. Later axes must be folded."""
+    taps, stride, dilation, terms = 2 + axis, window.strides[axis], window.dilations[axis], _overlaps(window, axis)
+    along = x.rank - window.rank + axis
+
+    def padded(y: Tensor, at: int, before: Dim, after: Dim) -> Tensor:
+        return t.pad(y, replace_axes((0,) * y.rank, {at: before}), replace_axes((0,) * y.rank, {at: after}))
+
+    def merged(y: Tensor, at: int) -> Tensor:
+        return t.reshape(y, [*y.shape[:at], y.shape[at] * y.shape[at + 1], *y.shape[at + 2 :]])
+
+    if stride > 1:  # Taps that are a stride apart meet, one window apart. Those between them never do.
+        x = merged(padded(t.unsqueeze(x, taps + 1), taps + 1, 0, dilation - 1), taps)
+        x, dilation = padded(x, taps, 0, terms * stride - x.shape[taps]), 1
+    shifts = [(term * dilation, (terms - 1 - term) * dilation) for term in range(terms)]
+    parts = (padded(t.narrow(x, taps, term * stride, stride), along, *shift) for term, shift in enumerate(shifts))
+    whole = merged(t.move_axis(functools.reduce(operator.add, parts), taps, along), along - 1)
+    return padded(whole, along - 1, -window.before[axis], size + window.before[axis] - whole.shape[along - 1])

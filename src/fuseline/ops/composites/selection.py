@@ -10,7 +10,7 @@ from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ir.types import BOOL, FLOATS, INT64
 from fuseline.prims.indexing import OUT_OF_REACH
-from fuseline.trace import Tensor
+from fuseline.trace import Tensor, composite
 
 
 def take_along(x: Tensor, index: Tensor, axis: int) -> Tensor:
@@ -33,6 +33,12 @@ def topk(x: Tensor, count: Dim, axis: int = -1, largest: bool = True) -> tuple[T
     else:
         order = t.argsort(x, axis, largest, count)
     return take_along(x, order, axis), order
+
+
+@composite
+def position_of_rank(x: Tensor, rank: Tensor) -> Tensor:
+    """Where the element is that a stable sort of the last axis would put at `rank`, which has one for each row."""
+    return take_along(t.argsort(x), t.minimum(t.maximum(rank, 0), x.shape[-1] - 1), -1)
 
 
 class Unique(NamedTuple):
