@@ -46,6 +46,7 @@ ifeq ($(WORKLOADS),)
 	$(ALL)/python benchmarks/symbolic.py
 	$(ALL)/python benchmarks/minilm_files.py
 	$(ALL)/python benchmarks/large_graph.py
+	$(ALL)/python benchmarks/compile_time.py
 	$(ALL)/python benchmarks/tokens.py int4 fp32 --prompts 32 512 4096
 	$(ALL)/python benchmarks/speech.py
 	$(ALL)/python benchmarks/custom_operators.py

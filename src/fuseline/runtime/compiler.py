@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from fuseline.prims.define import Array
     from fuseline.runtime.session import Session
 
+_POOL_KEY = "pool"
+
 # One compilation at a time in a process, and none under way at a fork, whose child would inherit LLVM half-way.
 COMPILING = threading.RLock()
 _LINKING = threading.RLock()
@@ -80,7 +82,9 @@ def compile_graph(
     def prepare_links(links: Sequence[Link], plan: MemoryPlan) -> None:
         weights.update(place_weights(links, plan, session))
         if Service.POOL in links:
-            shared_pool(session.threads)
+            stored = session.kernel_store.get(_POOL_KEY) or b""
+            if (image := shared_pool(session.threads, stored).image) != stored:
+                session.kernel_store.put(_POOL_KEY, image)
 
     compilation = session.backend.compile(graph, meanwhile=prepare_links, is_optimized=is_optimized)
     program, plan = compilation.program, compilation.plan
