@@ -35,10 +35,12 @@ PURE = Effects()
 class HostOverload:
     """A function that runs an operator on numbers, strings or containers, wherever its arguments are such.
 
-    It serves the host interpreter, where a tensor is an array, and lowering, where it is a traced tensor.
+    It serves the host interpreter, where a tensor is an array, and lowering, where it is a traced tensor. The host
+    remembers what `applies` said of the arguments' types, so nothing else about its values may decide that.
 
     mutates: it changes its first argument.
     takes_node: the node comes before its arguments.
+    takes_methods: the host's way to find an object's method comes before its arguments. Lowering gives None.
     takes_rows: a list that it is given may hold `Rows`. Any other overload gets the members one by one.
     host_only: it has an effect that must happen on every call, so it is never lowered.
     computes: it makes tensors, so it is always lowered.
@@ -48,6 +50,7 @@ class HostOverload:
     applies: Callable[[Sequence[Any]], bool] = lambda args: True
     mutates: bool = False
     takes_node: bool = False
+    takes_methods: bool = False
     takes_rows: bool = False
     host_only: bool = False
     computes: bool = False

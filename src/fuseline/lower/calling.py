@@ -25,7 +25,7 @@ from fuseline.ir.registry import TORCH_DOMAINS, VERSION
 from fuseline.lower.upgrades import is_outdated, upgrade
 
 # What an operator's function raises when an operand or attribute is of a kind that no valid model gives it.
-_MALFORMED = (TypeError, ValueError, AttributeError, LookupError, ArithmeticError)
+MALFORMED = (TypeError, ValueError, AttributeError, LookupError, ArithmeticError)
 # These take a quantised tensor as they would any value, without looking inside it.
 _HOLDERS = frozenset(
     [
@@ -78,12 +78,20 @@ def as_results(node: Node, result: Item) -> Sequence[Item]:
     return result
 
 
-def script_overload(overload: registry.HostOverload, node: Node, args: list[Item]) -> Sequence[Item]:
+def script_overload(
+    overload: registry.HostOverload, node: Node, args: list[Item], method: Callable[..., Item] | None = None
+) -> Sequence[Item]:
+    """`method` is `Host.method`, for an overload that `takes_methods`."""
     args, kwargs = registry.split_keywords(node, args)
+    first = [node] * overload.takes_node + [method] * overload.takes_methods
     try:
-        return as_results(node, overload.function(*[node] * overload.takes_node, *args, **kwargs))
-    except _MALFORMED as error:
-        raise RunError(f"{type(error).__name__}: {error} (in {node.origin or node.kind})") from error
+        return as_results(node, overload.function(*first, *args, **kwargs))
+    except MALFORMED as error:
+        raise script_error(error, node) from error
+
+
+def script_error(error: Exception, node: Node) -> RunError:
+    return RunError(f"{type(error).__name__}: {error} (in {node.origin or node.kind})")
 
 
 def torch_operator(function: Callable[..., Item], node: Node, args: list[Item]) -> Sequence[Item]:
@@ -103,7 +111,7 @@ def with_attributes(
     keywords.update((name, value) for name, value in extras.items() if name in wanted)
     try:
         result = function(*args, **keywords)
-    except _MALFORMED as error:
+    except MALFORMED as error:
         raise _explain(function, args, keywords, error) from error
     results = result if type(result) is tuple else (result,)
     if len(results) < len(node.outputs):

@@ -165,9 +165,9 @@ class Evaluator(abc.ABC):
                 self.assign(Slot(owner.attributes, node.attrs["name"]), owner, value)
                 return []
             case "prim::CallMethod", [ScriptObject(script_class), *_] if node.attrs["name"] in script_class.methods:
-                return self._invoke(script_class.methods[node.attrs["name"]], args)
+                return self.invoke(script_class.methods[node.attrs["name"]], args)
             case "prim::CallFunction", [ScriptFunction() as function, *rest]:
-                return self._invoke(function, rest)
+                return self.invoke(function, rest)
             case "prim::If", [condition]:
                 return self.branch(
                     node, env, condition, *(partial(self.run_block, block, env) for block in node.blocks)
@@ -186,7 +186,7 @@ class Evaluator(abc.ABC):
         proceed, *updated = self.enter(block, [iteration, *carried], env)
         return proceed, updated, []
 
-    def _invoke(self, function: ScriptFunction, args: list[Item]) -> list[Item]:
+    def invoke(self, function: ScriptFunction, args: list[Item]) -> list[Item]:
         left_out = function.parameters[len(args) :]
         defaults = [self.read(Slot(function.defaults, name), None) for name in left_out if name in function.defaults]
         return self.enter(function.graph, [*args, *defaults], {})

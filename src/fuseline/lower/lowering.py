@@ -12,7 +12,7 @@ from fuseline.errors import FuselineError, UnsupportedError
 from fuseline.ir import registry
 from fuseline.ir.custom import Operators
 from fuseline.ir.dims import Dim, Symbol
-from fuseline.ir.graph import Block, Node
+from fuseline.ir.graph import Block, Node, nodes_between
 from fuseline.ir.objects import Item, ScriptObject, like
 from fuseline.ir.quantized import any_quantized
 from fuseline.ir.types import TensorType
@@ -28,6 +28,8 @@ from fuseline.trace.views import map_tensors, tensors_in
 
 _GROWS = ("aten::append", "aten::extend", "aten::add_")
 _IDENTITY_TESTS = ("aten::__is__", "aten::__isnot__")
+_COMPARISONS = ("aten::eq", "aten::ne")  # These guard only their answer.
+_TO_TEXT = ("aten::str", "aten::chr", "aten::bin", "aten::oct", "aten::hex")
 
 
 def lower(
@@ -74,6 +76,7 @@ class Lowering(Evaluator):
         self._history, self._keep_origin = history, keep_origin
         self._trace = t.current()
         self._lifted: dict[int, Item] = {}
+        self._fixing: set[Node] = set()
         self._stated_sizes: dict[Symbol, Dim] = {}  # What the symbols in IR text's types are in this call.
 
     def lift(self, value: Item) -> Item:
@@ -205,7 +208,11 @@ class Lowering(Evaluator):
             if overload.mutates:
                 self.homes.require_local(args[0])
             self.computes |= overload.computes
-            return calling.script_overload(overload, node, args)
+            last = self._trace.prologue_end
+            results = calling.script_overload(overload, node, args)
+            if self._trace.prologue_end is not last and not overload.computes:
+                self._note_fixed_values(node, args, last)
+            return results
         if operator.lower is None:
             raise UnsupportedError(f"{node.kind} is not supported")
         self.computes = True
@@ -214,6 +221,14 @@ class Lowering(Evaluator):
         # A write may or may not reach other tensors, as the strides made a reshape a view or a copy.
         self._trace.sees_strides |= any(base.content is not before for base, before in operands)
         return results
+
+    def _note_fixed_values(self, node: Node, args: list[Item], last_guard: Node) -> None:
+        """An index, a key or a number to sort or format has been compiled in. A node counts once in each lowering."""
+        is_on_container = type(args[0]) in (list, dict, str) or node.kind in _TO_TEXT
+        if is_on_container and node.kind not in _COMPARISONS and node not in self._fixing:
+            self._fixing.add(node)
+            added = nodes_between(last_guard, self._trace.prologue_end.next)
+            self._history.fix_length(node, tuple(str(guard.attrs) for guard in added))
 
     def _expanded(self, items: list[Item]) -> list[Item]:
         """A list from outside this block is left as it is, since the members made here are private to the block."""

@@ -12,12 +12,16 @@ from fuseline.trace import IrregularControlFlow
 _MOST_LENGTHS = 2
 
 
+class KeepsChanging(IrregularControlFlow):
+    """A node could be lowered, but only for this call's values."""
+
+
 @dataclass
 class History:
     """What earlier lowerings of a model have learnt.
 
     not_native: the branches and loops that cannot be native, since a later write needs to know what shares memory.
-    lengths: for each sequence operator or unrolled loop, the lengths that it has fixed under guards.
+    lengths: for each operator on containers or unrolled loop, the lengths or values that it has fixed under guards.
     """
 
     not_native: set[Node] = field(default_factory=set)
@@ -28,7 +32,7 @@ class History:
         seen = self.lengths.setdefault(node, set())
         seen.add(length)
         if len(seen) > _MOST_LENGTHS:
-            raise IrregularControlFlow("its length keeps changing, and each would cost a compilation")
+            raise KeepsChanging("its length or its operands keep changing, and each change would cost a compilation")
 
 
 class Replan(Exception):
@@ -44,7 +48,11 @@ class CannotLower(Replan):
 
 
 class NodeByNode(Replan):
-    """This call must run a partition's nodes one at a time: they compute nothing, or write inputs that overlap."""
+    """This call must run a partition's nodes one at a time, as when they write inputs that overlap."""
+
+
+class NothingToCompute(NodeByNode):
+    """A partition's nodes have no work for native code."""
 
 
 class TooManyForms(Replan):

@@ -90,6 +90,10 @@ class Trace:
             node = folded
         return node.insert_before(self.cursor).outputs
 
+    @property
+    def prologue_end(self) -> Node:
+        return self._prologue_end
+
     def add_to_prologue(self, kind: str, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> None:
         self._prologue_end = Node(kind, inputs, (), attrs, self.origin).insert_after(self._prologue_end)
 

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from fuseline.errors import RunError, UnsupportedError
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim, Expr
 from fuseline.ir.graph import Node
-from fuseline.ir.objects import EnumMember, Item, named_tuple
+from fuseline.ir.objects import EnumMember, Item, ScriptObject, named_tuple
 from fuseline.ir.types import TupleType
 from fuseline.ops.script.define import NUMBERS, TENSORS, concrete, find, first_is, script, truth
+from fuseline.ops.script.tensors import only_element
+from fuseline.trace.views import TorchTensor
 
 _LIST, _DICT = first_is(list), first_is(dict)
 _SEQUENCE = first_is(list, tuple, str)
@@ -111,9 +113,27 @@ def set_item(container: Item, key: Item, item: Item) -> Item:
     return container
 
 
-@script("sort", _LIST, mutates=True)
-def sort(items: list[Item], reverse: Item = False) -> None:
-    items.sort(key=_key, reverse=bool(concrete(reverse)))
+def _sort_key(method: Item, sample: Item) -> Callable[[Item], Item]:
+    """The key for the members of a list, which are all of one type."""
+    if isinstance(sample, tuple):
+        keys = [_sort_key(method, member) for member in sample]
+        return lambda item: [key(member) for key, member in zip(keys, item, strict=True)]
+    if isinstance(sample, (ScriptObject, TorchTensor)) and method is None:
+        raise UnsupportedError("objects and tensors are sorted on the host")
+    if isinstance(sample, ScriptObject):
+        less = method(sample, "__lt__")
+        return functools.cmp_to_key(lambda a, b: -less(a, b)[0])  # A sort asks only whether this is below 0.
+    return only_element if isinstance(sample, TENSORS) else concrete
+
+
+@script("sorted", _LIST, takes_methods=True)
+def in_order(method: Item, items: list[Item], reverse: Item = False) -> list[Item]:
+    return sorted(items, key=_sort_key(method, items[0]), reverse=bool(concrete(reverse))) if items else []
+
+
+@script("sort", _LIST, mutates=True, takes_methods=True)
+def sort(method: Item, items: list[Item], reverse: Item = False) -> None:
+    items[:] = in_order(method, items, reverse)
 
 
 @script("pop", first_is(list, dict), mutates=True)
@@ -135,7 +155,6 @@ script("__getitem__ prim::TupleIndex", first_is(list, tuple, dict, str))(lambda 
 script("select", _LIST)(lambda items, place: items[_key(place)])
 script("list", _SEQUENCE)(list)
 script("copy", first_is(list, dict))(lambda container: container.copy())
-script("sorted", _LIST)(lambda items: sorted(items, key=_key))
 script("index", _LIST)(lambda items, wanted: _matches(items, wanted)[0])
 script("count", _LIST)(lambda items, wanted: len(_matches(items, wanted)))
 script("any", _LIST)(lambda items: any(map(concrete, items)))

@@ -29,7 +29,7 @@ def _is_known(*args: Item) -> bool:
     return not any(isinstance(x, (Expr, Number)) for x in args)
 
 
-def _wrapped(x: Item) -> Item:
+def wrapped(x: Item) -> Item:
     """An int as 64 bits hold it."""
     return (x + 2**63) % 2**64 - 2**63 if type(x) is int else x
 
@@ -43,7 +43,7 @@ def _arithmetic(
     @script(names, all_numbers)
     def compute(*args: Item) -> Item:
         if _is_known(*args):
-            return _wrapped(known(*args))
+            return wrapped(known(*args))
         if sizes is not None and all(isinstance(x, (int, Expr)) for x in args):
             return sizes(*args)
         dtypes = set(map(dtype_of, args))
@@ -144,11 +144,11 @@ script("Int", first_is(str))(int)
 script("Float", first_is(str))(float)
 script("Complex", all_numbers)(lambda real, imaginary: complex(concrete(real), concrete(imaginary)))
 script("gcd", all_numbers)(lambda a, b: math.gcd(concrete(a), concrete(b)))
-script("factorial", all_numbers)(lambda n: _wrapped(math.factorial(min(concrete(n), _FIRST_ZERO_FACTORIAL))))
+script("factorial", all_numbers)(lambda n: wrapped(math.factorial(min(concrete(n), _FIRST_ZERO_FACTORIAL))))
 script("gamma", all_numbers)(lambda x: math.gamma(concrete(x)))
 script("modf", all_numbers)(lambda x: math.modf(concrete(x)))
 script("mathremainder", all_numbers)(lambda a, b: math.remainder(concrete(a), concrete(b)))
-script("divmod", all_numbers)(lambda a, b: (_wrapped(a // _nonzero(b)), a % b))
+script("divmod", all_numbers)(lambda a, b: (wrapped(a // _nonzero(b)), a % b))
 script("__round_to_zero_floordiv", all_numbers)(lambda a, b: int(Fraction(concrete(a), concrete(b))))
 script("__derive_index")(lambda index, start, step: start + index * step)
 

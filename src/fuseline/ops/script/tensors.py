@@ -9,7 +9,7 @@ from fuseline.errors import OperandError, UnsupportedError
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ir.objects import Item
-from fuseline.ir.types import FLOATS
+from fuseline.ir.types import FLOAT32, FLOATS, DType
 from fuseline.ops.aten import dtypes
 from fuseline.ops.script.define import TENSORS, first_is, script
 from fuseline.prims.define import Array
@@ -17,9 +17,10 @@ from fuseline.trace.numbers import dtype_of, to_tensor
 from fuseline.trace.views import TorchTensor, wrap
 
 _ARRAY = first_is(np.ndarray)
+_DEFAULT_DTYPES = {"f": FLOAT32, "c": np.dtype(np.complex64)}
 
 
-def _only_element(x: Array) -> Item:
+def only_element(x: Array) -> Item:
     if x.size != 1:
         raise OperandError(f"a tensor of shape {x.shape} cannot be converted to a number")
     return x.item()
@@ -30,10 +31,10 @@ script("dim", _ARRAY)(np.ndim)
 script("numel sym_numel", _ARRAY)(np.size)
 script("len", _ARRAY)(len)
 script("is_floating_point", _ARRAY)(lambda x: x.dtype in FLOATS)
-script("item _local_scalar_dense ScalarImplicit", _ARRAY)(_only_element)
-script("Int IntImplicit", _ARRAY)(lambda x: int(_only_element(x)))
-script("Float FloatImplicit", _ARRAY)(lambda x: float(_only_element(x)))
-script("Bool is_nonzero", _ARRAY)(lambda x: bool(_only_element(x)))
+script("item _local_scalar_dense ScalarImplicit", _ARRAY)(only_element)
+script("Int IntImplicit", _ARRAY)(lambda x: int(only_element(x)))
+script("Float FloatImplicit", _ARRAY)(lambda x: float(only_element(x)))
+script("Bool is_nonzero", _ARRAY)(lambda x: bool(only_element(x)))
 script("Size")(list)
 script("prim::itemsize")(lambda x: x.dtype.itemsize)
 script("prim::nbytes")(lambda x: x.dtype.itemsize * dims.product(x.shape))
@@ -47,6 +48,28 @@ def broadcast_shapes(*shapes: Item) -> list[Dim]:
     if all(isinstance(size, int) for shape in shapes for size in shape):  # The host has no trace.
         return list(np.broadcast_shapes(*shapes))
     return list(t.broadcast_shapes(*map(tuple, shapes)))
+
+
+@script("select", _ARRAY)
+def select(x: Array, dim: int, index: int) -> Array:
+    """A view computes nothing, so a script that reads a tensor's elements one by one makes no native call."""
+    if not -x.ndim <= dim < x.ndim or not -x.shape[dim] <= index < x.shape[dim]:
+        raise OperandError(f"index {index} is out of range for axis {dim} of a tensor of shape {x.shape}")
+    return x[index, ...] if dim == 0 else x[(*[slice(None)] * (dim % x.ndim), index, ...)]
+
+
+@script("tensor as_tensor", lambda args: not t.is_tracing() and isinstance(args[0], (list, int, float, complex)))
+def from_numbers(data: Item, dtype: int | None = None, *_: Item, **__: Item) -> Array:
+    """The host's numbers as an array. Native code would have to be compiled for each length of a list."""
+    given = np.array(data)
+    wanted = _DEFAULT_DTYPES.get(given.dtype.kind, given.dtype) if dtype is None else dtypes.from_scalar_type(dtype)
+    return given if wanted == given.dtype else _converted(given, wanted)
+
+
+@np.errstate(all="ignore")
+def _converted(x: Array, dtype: DType) -> Array:
+    """As in PyTorch, a half-precision number is rounded to float32 first."""
+    return (x.astype(FLOAT32) if dtype in FLOATS and dtype.itemsize < 4 else x).astype(dtype)
 
 
 @script("prim::tolist")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ _FEWEST_ROWS = 4  # A list this long, which is only ever joined, goes in as one 
 
 # Each token of a form is a tuple that starts with one of these.
 FIXED, AGAIN, PLAIN, ARRAY, ROWS, NUMBER, LIST, TUPLE, DICT, OBJECT, OTHER = range(11)
-_PLAIN_ARRAY, _INT, _FLOAT = (ARRAY, False, None), (NUMBER, int), (NUMBER, float)
+PLAIN_ARRAY, _INT, _FLOAT = (ARRAY, False, None), (NUMBER, int), (NUMBER, float)
 
 
 def _layout(array: Array) -> Hashable:
@@ -25,6 +26,28 @@ def _layout(array: Array) -> Hashable:
     order = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
     spans = {array.itemsize, *(stride * size for stride, size in zip(array.strides, array.shape, strict=True))}
     return tuple((axis, array.strides[axis] == 0, array.strides[axis] in spans) for axis in order)
+
+
+def has_objects(form: Sequence[Any]) -> bool:
+    return any(token[0] == OBJECT for token in form)
+
+
+def count_numbers(form: Sequence[Any]) -> int:
+    return sum(token[0] == NUMBER for token in form)
+
+
+def has_data(form: Sequence[Any]) -> bool:
+    """Whether it has a string, a dictionary, an object, or a list of something other than tensors."""
+    lists = (first for token, first in itertools.pairwise(form) if token[0] == LIST and token[1])
+    return any(token[0] in (DICT, OBJECT) or token[:2] == (OTHER, str) for token in form) or any(
+        first[0] not in (ARRAY, AGAIN, FIXED) for first in lists
+    )
+
+
+def outline(form: Sequence[Any]) -> Hashable:
+    """A form's containers and strings, without what can change in only a few ways, such as a flag or a layout."""
+    kept = (token for token in form if token and (token[0] in (LIST, DICT, OBJECT) or token[:2] == (OTHER, str)))
+    return tuple(kept)
 
 
 class Arguments:
@@ -43,7 +66,7 @@ class Arguments:
     )
 
     def __init__(self, fixed: dict[int, Item], with_layout: bool) -> None:
-        self.form: list[Hashable] = []
+        self.form: list[tuple[Any, ...]] = []
         self.declared: list[Hashable] = []  # Anything else that tells one compilation from another.
         self.arrays: list[Array] = []
         self.numbers: list[float] = []
@@ -55,7 +78,7 @@ class Arguments:
     @property
     def is_flat(self) -> bool:
         """Whether they are distinct, plain arrays, after an object that is always the same."""
-        return all(token is _PLAIN_ARRAY for token in self.form[1:])
+        return all(token is PLAIN_ARRAY for token in self.form[1:])
 
     def add(self, value: Item) -> None:
         kind: Any = type(value)
@@ -101,7 +124,7 @@ class Arguments:
         self._places[id(value)] = len(self.shared)
         self.shared.append(value)
 
-    def _add_members(self, token: Hashable, items: Any) -> None:
+    def _add_members(self, token: tuple[Any, ...], items: Any) -> None:
         self.form.append(token)
         for item in items:
             self.add(item)
@@ -116,7 +139,7 @@ class Arguments:
             self.numbers += views.array_strides(array) if is_strided else []
             self.arrays.append(views.as_pairs(array))
         else:
-            self.form.append(_PLAIN_ARRAY)
+            self.form.append(PLAIN_ARRAY)
             self.arrays.append(array)
 
 

@@ -13,31 +13,24 @@ from typing import TYPE_CHECKING
 from fuseline import log
 from fuseline.errors import FuselineError, RunError, UnsupportedError
 from fuseline.formats.source import Port
-from fuseline.ir import registry
 from fuseline.ir.effects import with_contents
 from fuseline.ir.graph import Block, Graph, Node, Value
 from fuseline.ir.objects import Item, ScriptObject
 from fuseline.lower import calling
-from fuseline.lower.evaluator import STRUCTURAL, Body, Branch, Env, Evaluator, Stacks, has_body, is_constant
-from fuseline.lower.replan import CannotLower, History, NodeByNode, TooManyForms
+from fuseline.lower.evaluator import CALLS, Body, Branch, Env, Evaluator, Stacks, has_body
+from fuseline.lower.replan import CannotLower, History, KeepsChanging, NodeByNode, NothingToCompute, TooManyForms
 from fuseline.lower.state import Slot, State
 from fuseline.runtime.function import Version
 from fuseline.runtime.host import reshapes
 from fuseline.runtime.host.fallback import Fallback
 from fuseline.runtime.host.partition import Context, Partition, boundary
+from fuseline.runtime.host.plans import Plan, bodies_of, handles_containers, host_led_run
 from fuseline.runtime.session import Session
 
 if TYPE_CHECKING:
     from fuseline.runtime.host.custom import CustomCall
 
-
-class _Plan:
-    """A block's nodes, and the partition that starts at each position. A node that runs alone has none."""
-
-    def __init__(self, nodes: Iterable[Node]) -> None:
-        self.nodes = [node for node in nodes if not is_constant(node)]
-        self.alone: set[int] = set()
-        self.partitions: dict[int, Partition] = {}
+_RUNS_TO_SETTLE = 2
 
 
 class Host(Evaluator):
@@ -57,7 +50,7 @@ class Host(Evaluator):
         self.fallback, self.operators = fallback(session, self.state), session.operators
         self._context = Context(session, self.state, ports, history or History(), is_functional, runs_once)
         self._on_change = on_change
-        self._plans: dict[Block, _Plan] = {}
+        self._plans: dict[Block, Plan] = {}
         self._calls: dict[Graph, Partition | None] = {}
         self._operators: dict[Node, Partition] = {}
         self._custom: dict[Node, CustomCall] = {}
@@ -73,7 +66,7 @@ class Host(Evaluator):
         try:
             whole = self._calls[graph]
         except KeyError:
-            nodes = self._plan(graph).nodes
+            nodes = self.plan(graph).nodes
             whole = self._calls[graph] = Partition(self._context, nodes, graph.inputs, graph.outputs, True)
         env, learnt = dict(zip(graph.inputs, args, strict=True)), len(self.operators.first_calls)
         try:
@@ -86,7 +79,7 @@ class Host(Evaluator):
                     return [self.value(value, env) for value in graph.outputs], None
                 except (CannotLower, TooManyForms) as signal:
                     self._calls[graph] = None
-                    self._cut(self._plan(graph), 0, whole, signal)
+                    self._cut(self.plan(graph), 0, whole, signal)
             results = self.run_block(graph, env)
             if len(self.operators.first_calls) > learnt:  # Native code can now call that operator.
                 self.discard(graph)
@@ -97,16 +90,35 @@ class Host(Evaluator):
         except RecursionError:
             raise RunError("the model's calls or containers are nested too deeply") from None
 
-    def _plan(self, block: Block) -> _Plan:
-        return self._plans.get(block) or self._plans.setdefault(block, _Plan(block.nodes))
+    def plan(self, block: Block) -> Plan:
+        return self._plans.get(block) or self._plans.setdefault(block, Plan(block.nodes))
 
     def run_block(self, block: Block, env: Env) -> list[Item]:
-        self._run_plan(self._plan(block), env)
-        return [self.value(value, env) for value in block.outputs]
+        plan = self.plan(block)
+        if plan.runs == _RUNS_TO_SETTLE and not self.is_functional:
+            from fuseline.runtime.host.python_code import write_code
+
+            write_code(self, block)
+        plan.runs += 1
+        if (code := plan.code) is None:
+            self.run_span(plan, env, 0, len(plan.nodes))
+            return [self.value(value, env) for value in block.outputs]
+        earlier = len(reshapes.CHANGES.get())
+        results = code(*[self.value(value, env) for value in plan.parameters])
+        reshapes.apply(reshapes.CHANGES.get()[earlier:], env)
+        return results
 
     def run_once(self, nodes: Iterable[Node], env: Env) -> None:
         """Run neighbouring nodes of a block, and keep no plan for them."""
-        self._run_plan(_Plan(nodes), env)
+        plan = Plan(nodes)
+        self.run_span(plan, env, 0, len(plan.nodes))
+
+    def method(self, owner: ScriptObject, name: str) -> Callable[..., list[Item]]:
+        """For an operator that calls a method of its operands, as a sort does. The owner is the first argument."""
+        function = owner.script_class.methods[name]
+        plan = self.plan(function.graph)
+        plan.is_host_led = True
+        return plan.code or (lambda *args: self.invoke(function, list(args)))
 
     def discard(self, graph: Graph) -> None:
         """Free all that was compiled for a graph."""
@@ -118,17 +130,24 @@ class Host(Evaluator):
             for body in node.bodies:
                 self._plans.pop(body, None)
 
-    def _run_plan(self, plan: _Plan, env: Env) -> None:
-        position = 0
-        while position < len(plan.nodes):
+    def run_span(self, plan: Plan, env: Env, position: int, stop: int) -> None:
+        """Run a plan's nodes from one cut to another."""
+        while position < stop:
             if position in plan.alone:
                 self.run_node(plan.nodes[position], env)
                 position += 1
                 continue
-            partition = plan.partitions.get(position) or self._start_partition(plan, position)
+            partition = plan.partitions.get(position)
+            if partition is None or position + len(partition.nodes) > stop:  # Threads may have planned differently.
+                self._start_partition(plan, env, position, stop)
+                continue
             try:
                 partition.run(env)
-            except NodeByNode:
+            except NodeByNode as signal:
+                is_always_so = plan.is_host_led or not any(map(has_body, partition.nodes))
+                if isinstance(signal, NothingToCompute) and is_always_so and not self.is_functional:
+                    self._run_alone(plan, position, range(len(partition.nodes)))
+                    continue
                 self._step_through(partition.nodes, env)
             except (CannotLower, TooManyForms) as signal:
                 self._cut(plan, position, partition, signal)
@@ -137,21 +156,53 @@ class Host(Evaluator):
 
     def run_node(self, node: Node, env: Env) -> None:
         earlier = len(reshapes.CHANGES.get())
+        if node.kind in CALLS or node.bodies:
+            self._pass_on_lead(node, env)
         super().run_node(node, env)
         reshapes.apply(reshapes.CHANGES.get()[earlier:], env)
 
-    def _start_partition(self, plan: _Plan, start: int) -> Partition:
-        nodes = plan.nodes[start : min((place for place in plan.alone if place > start), default=None)]
-        return plan.partitions.setdefault(start, Partition(self._context, nodes, *boundary(nodes), is_last=False))
+    def _pass_on_lead(self, node: Node, env: Env) -> None:
+        if node.block in self._plans and self._plans[node.block].is_host_led:
+            for body in bodies_of(node, env):
+                self.plan(body).is_host_led = True
 
-    def _cut(self, plan: _Plan, start: int, partition: Partition, signal: CannotLower | TooManyForms) -> None:
+    def _start_partition(self, plan: Plan, env: Env, start: int, stop: int) -> None:
+        nodes = plan.nodes[start : plan.next_cut(start, stop)]
+        if plan.is_host_led:
+            nodes = nodes[: host_led_run(nodes, env)]
+        if not nodes:
+            return self._run_alone(plan, start, [0])
+        plan.cuts |= {start + len(nodes)}
+        plan.partitions[start] = Partition(self._context, nodes, *boundary(nodes), False, plan.is_host_led)
+        self._unsettle(plan)
+
+    def _cut(self, plan: Plan, start: int, partition: Partition, signal: CannotLower | TooManyForms) -> None:
+        places: Sequence[int]
         if isinstance(signal, CannotLower):
             log.write("partitions", f"{partition.nodes[signal.position].origin} runs alone: {signal.cause}")
             places = [signal.position]
+            plan.is_host_led |= partition.takes_objects or isinstance(signal.cause, KeepsChanging)
+        elif partition.is_host_led or self.is_functional:
+            handling = [place for place, node in enumerate(partition.nodes) if handles_containers(node)]
+            places = handling or range(len(partition.nodes))
         else:
-            places = [place for place, node in enumerate(partition.nodes) if _handles_containers(node)]
-        plan.alone = plan.alone | {start + place for place in places or range(len(partition.nodes))}
+            log.write("partitions", f"the host leads from {partition.nodes[0].origin}: its containers keep changing")
+            places, plan.is_host_led = (), True
+        self._run_alone(plan, start, places)
+
+    def _run_alone(self, plan: Plan, start: int, places: Iterable[int]) -> None:
+        """Drop the partition at `start`. The host will run the nodes at these places in it."""
+        plan.alone |= {start + place for place in places}
         plan.partitions.pop(start, None)
+        self._unsettle(plan)
+
+    def _unsettle(self, plan: Plan | None) -> None:
+        """A plan has changed, so the Python code of its block, and of the blocks around that, is out of date."""
+        while plan is not None:
+            plan.code, plan.runs = None, 0
+            block = plan.nodes[0].block if plan.nodes else None
+            outer = block.owner.block if block and block.owner else None
+            plan = self._plans.get(outer) if outer else None
 
     def _step_through(self, nodes: Sequence[Node], env: Env) -> None:
         for node in nodes:
@@ -205,7 +256,7 @@ class Host(Evaluator):
                 return self.apply(overload.function, node, args, env)
             if overload.mutates:
                 self.state.will_write(args[0])
-            return calling.script_overload(overload, node, args)
+            return calling.script_overload(overload, node, args, self.method)
         except FuselineError as error:
             calling.locate(error, node)
             raise
@@ -213,7 +264,7 @@ class Host(Evaluator):
     def _operate_on_tensors(self, node: Node, args: list[Item], env: Env) -> Sequence[Item]:
         if (partition := self._operators.get(node)) is None:
             partition = self._operators[node] = Partition(
-                self._context, [node], boundary([node])[0], node.outputs, False
+                self._context, [node], boundary([node])[0], node.outputs, False, can_be_cut=False
             )
         while True:
             try:
@@ -225,9 +276,3 @@ class Host(Evaluator):
                 return self.fallback.run(node, args, refusal.cause)
             except NodeByNode:
                 return self.fallback.run(node, args, UnsupportedError("it cannot be compiled"))
-
-
-def _handles_containers(node: Node) -> bool:
-    is_glue = node.kind in ("prim::GetAttr", "prim::ListConstruct", "prim::ListUnpack", "aten::size")
-    operator = registry.operator_of(node)
-    return has_body(node) or (not is_glue and (node.kind in STRUCTURAL or bool(operator and operator.host)))

@@ -12,17 +12,19 @@ import numpy as np
 from fuseline import trace as t
 from fuseline.errors import FuselineError, UnsupportedError
 from fuseline.formats.source import Port
+from fuseline.ir.effects import LOOP
 from fuseline.ir.graph import Node, Value
 from fuseline.ir.objects import Item, ScriptObject
 from fuseline.ir.types import NATIVE_DTYPES
 from fuseline.lower.evaluator import Env, has_body, is_constant
 from fuseline.lower.lowering import Lowering
-from fuseline.lower.replan import CannotLower, History, NodeByNode, Replan, TooManyForms
+from fuseline.lower.replan import CannotLower, History, NodeByNode, NothingToCompute, Replan, TooManyForms
 from fuseline.lower.state import Slot, State
 from fuseline.prims.define import Array
 from fuseline.runtime.function import Function, Version
 from fuseline.runtime.host import reshapes
-from fuseline.runtime.host.forms import ROWS, Arguments, Rebuilder
+from fuseline.runtime.host.forms import ROWS, Arguments, Rebuilder, count_numbers, has_data, has_objects, outline
+from fuseline.runtime.host.repeats import Repeat
 from fuseline.runtime.host.results import Epilogue, EpilogueBuilder, Run
 from fuseline.runtime.session import BOUNDED_AXES, Session
 from fuseline.runtime.tensors import can_write_in_place
@@ -30,11 +32,13 @@ from fuseline.runtime.tracer import Tracer
 from fuseline.trace.numbers import from_tensor
 from fuseline.trace.views import as_pairs
 
-_MOST_VALUES = 2  # A number that takes more values than this becomes an input of the native code.
+_MOST_VALUES = 2  # A number that takes more values than this becomes an input. In a host-led plan, at its second.
 _MOST_FORMS = 12
+_MOST_DATA_FORMS = 2  # Of forms with strings, dictionaries, objects or lists of numbers, which seldom come again.
+_MOST_NUMBERS = 64
 _MOST_REFUSALS = 64
 _NOTHING = np.empty(0)
-_JOINS = frozenset(("aten::stack", "aten::cat", "aten::concat", "aten::concatenate"))
+JOINS = frozenset(("aten::stack", "aten::cat", "aten::concat", "aten::concatenate"))
 
 
 @dataclass
@@ -74,7 +78,8 @@ class _Variant:
 class _Family:
     """The variants for one form. Each is keyed by the numbers that it has compiled in, with None for those passed."""
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, most_values: int) -> None:
+        self._most_values = most_values
         self.variants: dict[Hashable, _Variant] = {}
         self._seen: list[set[Hashable]] = [set() for _ in range(count)]
         self._generations: list[tuple[int, ...]] = [()]  # The places that were passed, as more were seen to vary.
@@ -91,7 +96,7 @@ class _Family:
                 return variant, passed
         for seen, number in zip(self._seen, self.key(numbers, passed), strict=True):
             seen.add(number)
-        varying = tuple(place for place, seen in enumerate(self._seen) if len(seen) > _MOST_VALUES)
+        varying = tuple(place for place, seen in enumerate(self._seen) if len(seen) > self._most_values)
         if varying != passed:
             self._generations.append(varying)
         return None, varying
@@ -101,28 +106,41 @@ class Partition:
     """`inputs` are the values that `nodes` use from outside, and `outputs` those that are used after them."""
 
     def __init__(
-        self, context: Context, nodes: Sequence[Node], inputs: Sequence[Value], outputs: Sequence[Value], is_last: bool
+        self,
+        context: Context,
+        nodes: Sequence[Node],
+        inputs: Sequence[Value],
+        outputs: Sequence[Value],
+        is_last: bool,
+        is_host_led: bool = False,
+        can_be_cut: bool = True,
     ) -> None:
         """`is_last` says that nothing runs after it in a call of the model."""
+        self.is_host_led, self._can_be_cut, self.takes_objects = is_host_led, can_be_cut, False
         self.nodes, self.inputs, self.outputs = nodes, inputs, outputs
         self._context, self._is_last = context, is_last
         members = set(nodes)
         self._joined = {value for value in inputs if _is_only_joined(value, members)}
         self._slots: tuple[Slot, ...] = ()
+        self._repeat: Repeat | None = None
         self._sees_layout = self._has_met_strides = False
-        self._families: dict[Hashable, _Family] = {}
+        self._families: dict[tuple[tuple[Hashable, ...], frozenset[int]], _Family] = {}
         self._written: dict[Hashable, frozenset[int]] = {}  # By form, where any of those arguments is only patched.
 
     def forget(self) -> None:
         self._families = {}
+        self._repeat = None
 
     def run(self, env: Env) -> Version | None:
         """Adds the outputs to `env`. Gives the version that ran, if calling it with the arrays would do as well."""
+        if (repeat := self._repeat) and repeat.run(env):
+            return None
         while True:
-            slots, sees_layout = self._slots, self._sees_layout
+            slots, sees_layout, families = self._slots, self._sees_layout, self._families
             arguments, ports = self._gather(env, slots, sees_layout)
             writable = self._writable(arguments) if self._written and sees_layout == self._sees_layout else frozenset()
-            variant, numbers = self._variant(arguments, ports, slots, writable)
+            variant, passed = self._variant(arguments, ports, slots, writable)
+            numbers = [np.array(arguments.numbers[place]) for place in passed]
             try:
                 version, result = variant.call(arguments.arrays + numbers)
             except Replan as signal:
@@ -132,6 +150,10 @@ class Partition:
             # Otherwise another thread has found that strides matter.
             if writable or sees_layout == self._sees_layout or not arguments.hides_strides:
                 break
+        if not self._is_last and not slots and Repeat.suits(version, arguments):
+            self._repeat = Repeat(version, arguments, passed, self.inputs, self.outputs, env)
+            if families is not self._families:  # Something that the version folded has changed meanwhile.
+                self._repeat = None
         epilogue: Epilogue = version.note
         run = Run(result if type(result) is tuple else (result,), arguments.shared)
         if epilogue.writes:
@@ -195,14 +217,16 @@ class Partition:
 
     def _variant(
         self, given: Arguments, ports: dict[int, Port], slots: Sequence[Slot], writable: frozenset[int]
-    ) -> tuple[_Variant, list[Array]]:
+    ) -> tuple[_Variant, tuple[int, ...]]:
+        """The variant for a call, and the places of the numbers that it takes as inputs."""
         form = (*given.form, *given.declared)
         family = self._families.get((form, writable))
         if family is None:
-            if len(self._families) >= _MOST_FORMS:
+            if self._is_one_form_too_many(given.form):
                 self.forget()
                 raise TooManyForms
-            family = self._families[form, writable] = _Family(len(given.numbers))
+            self.takes_objects = has_objects(given.form)
+            family = self._families[form, writable] = _Family(len(given.numbers), 1 if self.is_host_led else _MOST_VALUES)
         variant, varying = family.find(given.numbers)
         if variant is None:
             constants = [None if place in varying else number for place, number in enumerate(given.numbers)]
@@ -211,7 +235,15 @@ class Partition:
             session = self._context.session
             fresh = _Variant(Function(session, Tracer(function, every, session.bounds)))
             variant = family.variants.setdefault(family.key(given.numbers, varying), fresh)
-        return variant, [np.array(given.numbers[place]) for place in varying]
+        return variant, varying
+
+    def _is_one_form_too_many(self, form: Sequence[Hashable]) -> bool:
+        if len(self._families) >= _MOST_FORMS:
+            return True
+        if not self._can_be_cut or not has_data(form):
+            return False
+        others = {outline(other) for other, _ in list(self._families)} - {outline(form)}
+        return len(others) >= _MOST_DATA_FORMS or count_numbers(form) > _MOST_NUMBERS
 
     def _write_back(self, epilogue: Epilogue, run: Run) -> None:
         arrays = [item for item in run.shared if isinstance(item, np.ndarray)]
@@ -263,10 +295,13 @@ class Partition:
         if epilogue.patched and not written <= (known := self._written.get(form, frozenset())):
             self._written[form] = known | written
             raise Replan
-        saves_calls = tensors and not self._context.runs_once and any(map(has_body, self.nodes))
+        saves_calls = tensors and not self._context.runs_once and any(map(self._is_slow_on_the_host, self.nodes))
         if not lowering.computes and not saves_calls:
-            raise NodeByNode
+            raise NothingToCompute
         return builder.outputs or [t.constant(0)], epilogue
+
+    def _is_slow_on_the_host(self, node: Node) -> bool:
+        return node.kind == LOOP if self.is_host_led else has_body(node)
 
     def _learn(self, lowering: Lowering) -> None:
         """Raise `Replan` if the attempt folded something that changes, or lacked an attribute or an input's strides."""
@@ -284,7 +319,7 @@ class Partition:
 def _is_only_joined(value: Value, nodes: set[Node]) -> bool:
     block = next(iter(nodes)).block if nodes else None
     uses = [use for use in value.uses if block and use.node.ancestor_in(block) in nodes]
-    return bool(uses) and all(use.node.kind in _JOINS and use.position == 0 for use in uses)
+    return bool(uses) and all(use.node.kind in JOINS and use.position == 0 for use in uses)
 
 
 def boundary(nodes: Sequence[Node]) -> tuple[list[Value], list[Value]]:

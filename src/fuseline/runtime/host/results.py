@@ -43,6 +43,7 @@ class Epilogue:
     writes: the place of each shared argument that was written, and of the output that holds its new elements.
     patched: the place of each one of which only a part was written, so that it is better written in place.
     reshapes: the place of each one whose shape changed in place, and what it became.
+    only_reads: it changes nothing, and does not depend on which arguments are one and the same.
     is_plain: the native outputs are the one result, or the members of the one tuple, and there is nothing else to do.
     """
 
@@ -51,6 +52,7 @@ class Epilogue:
     patched: list[int] = field(default_factory=list)
     reshapes: list[tuple[int, Recipe]] = field(default_factory=list)
     assignments: list[tuple[Slot, Recipe]] = field(default_factory=list)
+    only_reads: bool = False
     is_plain: bool = False
 
 
@@ -120,6 +122,7 @@ class EpilogueBuilder:
         # The entry cannot tell `f(x, y)` from `f(x, x)`, which only the form does.
         sees_identity = any(id(a) in self._places and id(b) in self._places for a, b in lowering.compared)
         has_more_to_do = epilogue.assignments or epilogue.reshapes or epilogue.patched or sees_identity
+        epilogue.only_reads = not (has_more_to_do or epilogue.writes)
         epilogue.is_plain = is_bare and bool(returned) and not has_more_to_do
         return epilogue
 

@@ -1,0 +1,60 @@
+"""Python's own functions for the commonest operators on the host, by kind and the exact types of the arguments.
+
+Each gives what the operator's definition in `ops/script/` does. That also serves sizes that are symbols, which makes it
+several times slower.
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from fuseline.ir.objects import Item
+from fuseline.ops.script.numbers import wrapped
+
+SHORTCUTS: dict[tuple[Any, ...], Callable[..., Item]] = {}
+
+_KEYS = (int, str, float, bool)
+_LIMITS = (int, type(None))
+_MIXED = ((float, float), (int, float), (float, int))
+
+
+def _add(kind: str, function: Callable[..., Item], signatures: Iterable[tuple[type, ...]]) -> None:
+    SHORTCUTS.update({(kind if "::" in kind else f"aten::{kind}", *types): function for types in signatures})
+
+
+_add("add", lambda a, b: c if -(2**63) <= (c := a + b) < 2**63 else wrapped(c), [(int, int)])
+_add("sub", lambda a, b: c if -(2**63) <= (c := a - b) < 2**63 else wrapped(c), [(int, int)])
+_add("mul", lambda a, b: c if -(2**63) <= (c := a * b) < 2**63 else wrapped(c), [(int, int)])
+_add("add", operator.add, [*_MIXED, (list, list), (str, str)])
+_add("sub", operator.sub, _MIXED)
+_add("mul", operator.mul, _MIXED)
+_add("neg", operator.neg, [(float,)])
+_add("remainder", operator.mod, [(int, int)])
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    _add(_name, getattr(operator, _name), [(int, int), (float, float), (str, str)])
+_add("prim::min", lambda a, b: a if a < b else b, [(int, int), (float, float)])
+_add("prim::max", lambda a, b: a if a > b else b, [(int, int), (float, float)])
+_add("floordiv", lambda a, b: a // b if b != -1 else wrapped(-a), [(int, int)])
+_add("__not__", operator.not_, [(bool,)])
+_add("__and__", operator.and_, [(bool, bool)])
+_add("__or__", operator.or_, [(bool, bool)])
+_add("Float", float, [(int,), (float,)])
+_add("Bool", bool, [(int,), (float,), (bool,)])
+_add("__range_length", lambda *limits: len(range(*limits)), [(int, int, int)])
+_add("__getitem__", operator.getitem, [(list, int), (str, int), *((dict, key) for key in _KEYS)])
+_add("prim::TupleIndex", operator.getitem, [(tuple, int)])
+_add("__contains__", operator.contains, [(list, int), (list, str), *((dict, key) for key in _KEYS)])
+_add("slice", lambda items, start, end: items[start:end], itertools.product((list, str), _LIMITS, _LIMITS))
+_add("slice", lambda items, start: items[start:], itertools.product((list, str), _LIMITS))
+for _key, _default in itertools.product(_KEYS, (int, float, str, bool)):
+    _add("get", dict.get, [(dict, _key), (dict, _key, _default)])
+
+# For a node whose result is not used, whatever its last argument is.
+STATEMENTS: dict[tuple[Any, ...], Callable[..., None]] = {
+    ("aten::append", list): list.append,
+    ("aten::_set_item", list, int): operator.setitem,
+    **{("aten::_set_item", dict, key): operator.setitem for key in _KEYS},
+}
