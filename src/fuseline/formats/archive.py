@@ -1,4 +1,4 @@
-"""The zip container of PyTorch's files, whose records all lie under one folder of any name."""
+"""The zip container of PyTorch's files, whose records lie under one folder of any name, or in old ones under none."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Archive:
         unpacked = sum(entry.file_size for entry in entries)
         if unpacked > max(_ALWAYS_ALLOWED, _LARGEST_EXPANSION * file.seek(0, 2)):
             raise FormatError(f"it unpacks to {unpacked} bytes, over {_LARGEST_EXPANSION} times its own size")
-        self.records = {entry.filename.partition("/")[2]: entry for entry in entries}
+        self.records = {entry.filename.split("/", 1)[-1]: entry for entry in entries}
         self._storages: dict[str, Array] = {}
         if "byteorder" in self.records and self.read("byteorder") != b"little":
             raise UnsupportedError("it was saved on a big-endian machine. Load and save it again with PyTorch")

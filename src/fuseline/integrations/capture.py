@@ -20,6 +20,7 @@ from fuseline.formats.fx.builder import FxBuilder, module_of
 from fuseline.formats.fx.live import Converter
 from fuseline.formats.program import ModuleSource
 from fuseline.formats.source import Source
+from fuseline.integrations.mkldnn import without_mkldnn
 from fuseline.integrations.saving import LiveCapture, as_source, guard_of, input_ports
 from fuseline.ir.graph import Graph
 from fuseline.ir.types import TensorType
@@ -41,7 +42,7 @@ _EXPORTING = threading.RLock()  # torch.export patches global state while it tra
 def capture(function: Any, examples: Any, session: Session) -> Runner:
     if isinstance(function, (torch.jit.ScriptModule, torch.jit.ScriptFunction)):
         saved = io.BytesIO()
-        torch.jit.save(function, saved)
+        torch.jit.save(without_mkldnn(function) if isinstance(function, torch.jit.ScriptModule) else function, saved)
         return ModuleRunner.of(formats.read(saved.getvalue()), session, prefers_torch=True)
     if isinstance(function, torch.export.ExportedProgram):
         function = function.module()

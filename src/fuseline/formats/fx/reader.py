@@ -26,7 +26,7 @@ from fuseline.prims.define import Array
 Json: TypeAlias = Any
 
 _SCHEMA = 8
-_RESAVE = "Load it with torch.export.load and pass its module() to fuseline.compile, or save it with a recent PyTorch"
+_RESAVE = "Load it with torch.export.load, and then pass it to fuseline.compile or save it again with PyTorch 2.9 or newer"
 _SCALAR_TYPES = {**{code: code - 1 for code in range(1, 13)}, 13: 15, 28: 27, 34: 28, 35: 29}  # To PyTorch's own.
 _MEMORY_FORMATS = {1: 0, 2: 2, 3: 3, 4: 1}
 _STRIDED, _BY_KEYWORD = 7, 2
@@ -39,8 +39,15 @@ def read_exported(archive: Archive) -> ModuleSource:
     models = [name for name in archive.records if name.startswith("models/") and name.endswith(".json")]
     if not models and any(name.startswith("data/aotinductor/") for name in archive.records):
         raise FormatError("it is an AOTInductor package, which holds no graph. Use the file from torch.export.save")
-    if not models or "data/weights/model_weights_config.json" not in archive.records:
-        raise UnsupportedError(f"it is a .pt2 file in an older layout, or one with several programs. {_RESAVE}")
+    if "serialized_exported_program.json" in archive.records:
+        raise UnsupportedError(f"it is a .pt2 file from PyTorch 2.7 or older, whose weights are pickled. {_RESAVE}")
+    if "data/weights/model.pt" in archive.records:
+        raise UnsupportedError(f"it is a .pt2 file from PyTorch 2.8, whose weights are pickled. {_RESAVE}")
+    if "models/model.json" not in models or "data/weights/model_weights_config.json" not in archive.records:
+        raise UnsupportedError(
+            "it is a .pt2 archive that torch.export.save did not write, such as one of several named programs. "
+            "Save the program that you want with torch.export.save"
+        )
     try:
         return _ProgramReader(archive, json.loads(archive.read("models/model.json"))).read()
     except (ValueError, TypeError, LookupError, AttributeError, SyntaxError, RecursionError, StopIteration) as error:

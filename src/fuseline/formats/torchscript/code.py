@@ -149,6 +149,8 @@ class CodeTable:
     def literal(self, expression: ast.expr) -> Item:
         """The value of an expression that computes nothing."""
         match expression:
+            case ast.Constant(str(text)) if max(text, default="") <= "\xff":  # Each byte of UTF-8 has its own escape.
+                return text.encode("latin-1").decode("utf-8", "surrogateescape")
             case ast.Constant(value):
                 return value
             case ast.Name("inf" | "nan" | "infj" | "nanj" as name):

@@ -26,7 +26,7 @@ def embedding(weight: Tensor, indices: Tensor, *_: Ignored, **__: Ignored) -> Te
     return t.gather(weight, [not_negative(indices)])
 
 
-@aten("embedding_renorm_", "embedding_renorm")
+@aten("embedding_renorm_", "_no_grad_embedding_renorm_", "embedding_renorm")
 def embedding_renorm(x: Tensor, indices: Tensor, max_norm: float, norm_type: float) -> Tensor:
     rows = t.widen(t.gather(x, [indices]))
     norms = norm_over(rows, norm_type, [-1], keepdim=True)

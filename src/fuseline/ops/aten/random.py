@@ -70,12 +70,12 @@ def randperm(n: Dim, dtype: DType | None = None, layout: Strided = None, *_: Ign
     return t.cast(t.argsort(random.bits([n])), dtype or INT64)
 
 
-@aten("uniform", "uniform_", **_DRAWS)
+@aten("uniform", "uniform_", "_no_grad_uniform_", **_DRAWS)
 def uniform(x: Tensor, low: float = 0, to: float = 1, generator: None = None) -> Tensor:
     return random.uniform(x.shape, _real(x.dtype)) * (to - low) + low
 
 
-@aten("normal_", "normal_functional", **_DRAWS)
+@aten("normal_", "_no_grad_normal_", "normal_functional", **_DRAWS)
 def normal_like(x: Tensor, mean: float = 0, std: float = 1, generator: None = None) -> Tensor:
     return random.normal(x.shape, _real(x.dtype)) * std + mean
 

@@ -11,19 +11,19 @@ from fuseline.ir import dims
 from fuseline.ir.dims import Dim, Expr
 from fuseline.ir.graph import Node
 from fuseline.ir.objects import EnumMember, Item, ScriptObject, named_tuple
-from fuseline.ir.types import TupleType
-from fuseline.ops.script.define import NUMBERS, TENSORS, concrete, find, first_is, script, truth
+from fuseline.ir.types import FLOAT, ListType, TupleType
+from fuseline.ops.script.define import TENSORS, concrete, find, first_is, script, truth
 from fuseline.ops.script.tensors import only_element
 from fuseline.trace.views import TorchTensor
 
 _LIST, _DICT = first_is(list), first_is(dict)
-_SEQUENCE = first_is(list, tuple, str)
+_SEQUENCE = first_is(list, tuple)
 _LONGEST_REPEAT = 1 << 28
 
 
 def _key(key: Item) -> Item:
     if isinstance(key, TENSORS):
-        raise UnsupportedError("a dictionary whose keys are tensors is not supported")
+        raise UnsupportedError("a dictionary whose keys are tensors is not supported. Key it by a name or a number")
     return concrete(key)
 
 
@@ -31,8 +31,10 @@ def _equality(a: Item, b: Item) -> Dim:
     """1 or 0, or an expression that is one of them."""
     if isinstance(a, (list, tuple)) and isinstance(b, (list, tuple)):
         return dims.product(map(_equality, a, b)) if len(a) == len(b) else 0
-    if isinstance(a, TENSORS) or isinstance(b, TENSORS):
-        raise UnsupportedError("comparing containers of tensors is not supported")
+    if isinstance(a, TorchTensor) or isinstance(b, TorchTensor):
+        raise UnsupportedError("containers of tensors are compared on the host")
+    if isinstance(a, TENSORS):
+        return int(only_element(a) == only_element(b))
     if isinstance(a, (int, Expr)) and isinstance(b, (int, Expr)):
         return dims.equal(a, b)
     return int(concrete(a) == concrete(b))
@@ -122,7 +124,8 @@ def _sort_key(method: Item, sample: Item) -> Callable[[Item], Item]:
         raise UnsupportedError("objects and tensors are sorted on the host")
     if isinstance(sample, ScriptObject):
         less = method(sample, "__lt__")
-        return functools.cmp_to_key(lambda a, b: -less(a, b)[0])  # A sort asks only whether this is below 0.
+        # As members of tuples, two objects tie only if they are one.
+        return functools.cmp_to_key(lambda a, b: -less(a, b)[0] or a is not b)
     return only_element if isinstance(sample, TENSORS) else concrete
 
 
@@ -141,6 +144,20 @@ def pop(container: Item, key: Item = -1, *default: Item) -> Item:
     return container.pop(_key(key), *default)
 
 
+@script("popitem", _DICT, mutates=True)
+def pop_item(table: dict[Item, Item]) -> tuple[Item, Item]:
+    """TorchScript takes the oldest, where Python takes the newest."""
+    if not table:
+        raise KeyError("popitem(): dictionary is empty")
+    key = next(iter(table))
+    return key, table.pop(key)
+
+
+@script("sum", _LIST, takes_node=True)
+def total(node: Node, items: list[Item]) -> Item:
+    return _fold("aten::add", [0.0 if node.inputs[0].type == ListType(FLOAT) and not items else 0, *items])
+
+
 @script("__contains__", first_is(list, tuple))
 def contains(items: Sequence[Item], wanted: Item) -> Item:
     return truth(1 - dims.product(1 - _equality(item, wanted) for item in items))
@@ -149,9 +166,9 @@ def contains(items: Sequence[Item], wanted: Item) -> Item:
 _COMPARABLE = first_is(list, tuple, dict, str, EnumMember, type(None))
 script("eq", _COMPARABLE)(lambda a, b: truth(_equality(a, b)))
 script("ne", _COMPARABLE)(lambda a, b: truth(1 - _equality(a, b)))
-script("len", first_is(list, tuple, dict, str))(len)
+script("len", first_is(list, tuple, dict))(len)
 script("add", _SEQUENCE)(operator.add)
-script("__getitem__ prim::TupleIndex", first_is(list, tuple, dict, str))(lambda items, key: items[_key(key)])
+script("__getitem__ prim::TupleIndex", first_is(list, tuple, dict))(lambda items, key: items[_key(key)])
 script("select", _LIST)(lambda items, place: items[_key(place)])
 script("list", _SEQUENCE)(list)
 script("copy", first_is(list, dict))(lambda container: container.copy())
@@ -159,9 +176,6 @@ script("index", _LIST)(lambda items, wanted: _matches(items, wanted)[0])
 script("count", _LIST)(lambda items, wanted: len(_matches(items, wanted)))
 script("any", _LIST)(lambda items: any(map(concrete, items)))
 script("all", _LIST)(lambda items: all(map(concrete, items)))
-script("sum", lambda args: _LIST(args) and all(isinstance(x, NUMBERS) for x in args[0]))(
-    lambda items: _fold("aten::add", [0, *items])
-)
 script("prim::min", _LIST)(lambda a, b=None: _fold("prim::min", a) if b is None else min(a, b))
 script("prim::max", _LIST)(lambda a, b=None: _fold("prim::max", a) if b is None else max(a, b))
 script("insert", _LIST, mutates=True)(lambda items, place, item: items.insert(_key(place), item))
@@ -174,7 +188,8 @@ script("keys", _DICT)(list)
 script("values", _DICT)(lambda table: list(table.values()))
 script("items", _DICT)(lambda table: list(table.items()))
 script("get", _DICT)(lambda table, key, default=None: table.get(_key(key), default))
-script("__contains__", first_is(dict, str))(lambda container, key: _key(key) in container)
+script("__contains__", _DICT)(lambda container, key: _key(key) in container)
 script("setdefault", _DICT, mutates=True)(lambda table, key, default: table.setdefault(_key(key), default))
 script("update", _DICT, mutates=True)(dict.update)
-script("popitem", _DICT, mutates=True)(dict.popitem)
+script("prim::rangelist")(lambda count: list(range(concrete(count))))
+script("_size_if_not_equal")(lambda size, other: None if concrete(_equality(size, other)) else size)

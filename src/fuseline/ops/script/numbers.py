@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import cmath
 import math
 import operator
 from collections.abc import Callable
@@ -73,15 +74,36 @@ def _floor_divide(a: Item, b: Item) -> Item:
     return a // b if isinstance(a, int) and isinstance(b, int) else _ieee(lambda x, y: np.floor(np.divide(x, y)))(a, b)
 
 
+def _remainder(a: Item, b: Item) -> Item:
+    return a % b if b or (isinstance(a, int) and isinstance(b, int)) else math.nan
+
+
+def _promoted(result: Item, a: Item, b: Item) -> Item:
+    return float(result) if isinstance(a, float) or isinstance(b, float) else result
+
+
+def _as_in_c(function: Callable[..., Any], at_error: Callable[..., Any]) -> Callable[..., Any]:
+    """A function of `math`, which gives `at_error` of its arguments where Python would raise."""
+
+    def compute(*args: Item) -> Item:
+        args = tuple(map(concrete, args))
+        try:
+            return function(*args)
+        except (ValueError, OverflowError):
+            return at_error(*args)
+
+    return compute
+
+
 _arithmetic("add", operator.add, operator.add)
 _arithmetic("sub", operator.sub, operator.sub)
 _arithmetic("mul", operator.mul, operator.mul)
 _arithmetic("neg", operator.neg, operator.neg)
 _arithmetic("floor_divide floordiv", _floor_divide, lambda a, b: a // _nonzero(b))
-_arithmetic("remainder", operator.mod, lambda a, b: a % _nonzero(b))
+_arithmetic("remainder", _remainder, lambda a, b: a % _nonzero(b))
 _arithmetic("abs prim::abs", abs, lambda a: dims.maximum(a, -a))
-_arithmetic("minimum prim::min sym_min", min, dims.minimum)
-_arithmetic("maximum prim::max sym_max", max, dims.maximum)
+_arithmetic("minimum prim::min sym_min", lambda a, b: _promoted(a if a < b else b, a, b), dims.minimum)
+_arithmetic("maximum prim::max sym_max", lambda a, b: _promoted(a if a > b else b, a, b), dims.maximum)
 _arithmetic("eq", operator.eq, lambda a, b: truth(dims.equal(a, b)))
 _arithmetic("ne", operator.ne, lambda a, b: truth(1 - dims.equal(a, b)))
 _arithmetic("lt", operator.lt, lambda a, b: truth(dims.less(a, b)))
@@ -102,8 +124,9 @@ for _name in _AS_IN_NUMPY.split():
     _arithmetic(_name, _ieee(getattr(np, _name)), None, floating=True)
 for _name in ["sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2"]:
     _arithmetic(f"a{_name}", _ieee(getattr(np, f"arc{_name}")), None, floating=True)
-for _name in ("erf", "erfc", "lgamma"):
+for _name in ("erf", "erfc"):
     _arithmetic(_name, getattr(math, _name), None, floating=True)
+_arithmetic("lgamma", _as_in_c(math.lgamma, lambda x: math.inf), None, floating=True)
 _arithmetic("deg2rad radians", math.radians, None, floating=True)
 _arithmetic("rad2deg degrees", math.degrees, None, floating=True)
 
@@ -132,7 +155,7 @@ def _rounding(names: str, known: Callable[[Item], int], native: Callable[[Tensor
     def to_int(x: Item) -> Dim:
         if isinstance(x, Number):
             return t.to_dims(t.cast(native(x) if x.dtype == FLOAT64 else x, INT64))[0]
-        return x if isinstance(x, Expr) else known(x)
+        return x if isinstance(x, Expr) else wrapped(known(x))
 
 
 _rounding("Int IntImplicit sym_int trunc", int, t.trunc)
@@ -142,12 +165,16 @@ _rounding("ceil", math.ceil, t.ceil)
 script("ScalarImplicit", all_numbers)(lambda x: x)
 script("Int", first_is(str))(int)
 script("Float", first_is(str))(float)
-script("Complex", all_numbers)(lambda real, imaginary: complex(concrete(real), concrete(imaginary)))
+script("Complex", all_numbers)(lambda *parts: complex(*map(concrete, parts)))
+script("angle", all_numbers)(lambda z: cmath.phase(concrete(z)))
+script("polar", all_numbers)(_as_in_c(cmath.rect, lambda radius, angle: complex(math.nan, math.nan)))
+script("frexp", all_numbers)(lambda x: math.frexp(concrete(x)))
+script("ldexp", all_numbers)(_as_in_c(math.ldexp, lambda x, exponent: math.copysign(math.inf, x)))
 script("gcd", all_numbers)(lambda a, b: math.gcd(concrete(a), concrete(b)))
 script("factorial", all_numbers)(lambda n: wrapped(math.factorial(min(concrete(n), _FIRST_ZERO_FACTORIAL))))
-script("gamma", all_numbers)(lambda x: math.gamma(concrete(x)))
+script("gamma", all_numbers)(_as_in_c(math.gamma, lambda x: math.nan if x < 0 else math.copysign(math.inf, x)))
 script("modf", all_numbers)(lambda x: math.modf(concrete(x)))
-script("mathremainder", all_numbers)(lambda a, b: math.remainder(concrete(a), concrete(b)))
+script("mathremainder", all_numbers)(_as_in_c(math.remainder, lambda a, b: math.nan))
 script("divmod", all_numbers)(lambda a, b: (wrapped(a // _nonzero(b)), a % b))
 script("__round_to_zero_floordiv", all_numbers)(lambda a, b: int(Fraction(concrete(a), concrete(b))))
 script("__derive_index")(lambda index, start, step: start + index * step)
@@ -171,4 +198,4 @@ def power(base: Item, exponent: Item) -> Item:
     return concrete(base) ** exponent
 
 
-script("sym_ite")(lambda condition, if_true, if_false: if_true if concrete(condition) else if_false)
+script("sym_ite prim::IfThenElse")(lambda condition, if_true, if_false: if_true if concrete(condition) else if_false)

@@ -1,8 +1,7 @@
-"""Strings, and the operators that print, warn and raise."""
+"""Values as text, and the operators that print, warn and raise."""
 
 from __future__ import annotations
 
-import operator
 import re
 import warnings
 
@@ -10,15 +9,11 @@ import numpy as np
 
 from fuseline.errors import RunError, UnsupportedError
 from fuseline.ir.objects import Item
-from fuseline.ops.script.define import concrete, first_is, script
+from fuseline.ops.script.define import concrete, script
+from fuseline.ops.script.string_methods import character
 from fuseline.trace.views import TorchTensor
 
-_STRING = first_is(str)
-_METHODS = (
-    "lower upper capitalize title swapcase strip lstrip rstrip startswith endswith find rfind index rindex count "
-    "center ljust rjust zfill expandtabs splitlines join partition rpartition isdigit isspace isalnum isalpha "
-    "isdecimal isnumeric islower isupper istitle isprintable isidentifier"
-)
+_SPECIFIER = re.compile("%(.?)", re.DOTALL)
 
 
 def text_of(x: Item) -> str:
@@ -31,29 +26,38 @@ def text_of(x: Item) -> str:
     if isinstance(x, dict):
         return "{" + ", ".join(f"{text_of(key)}: {text_of(item)}" for key, item in x.items()) + "}"
     x = concrete(x)
+    if isinstance(x, complex):
+        return f"{text_of(x.real)}{'+' if x.imag >= 0 else '-'}{text_of(abs(x.imag))}j"
     if isinstance(x, float):
         return f"{x:.0f}." if x.is_integer() and abs(x) < 1e10 else f"{x:.17g}"
     return np.array2string(x) if isinstance(x, np.ndarray) else str(x)
 
 
-def _method(name: str) -> None:
-    script(name, _STRING)(lambda text, *args: getattr(text, name)(*map(concrete, args)))
-
-
-for _name in _METHODS.split():
-    _method(_name)
-for _name in ("lt", "le", "gt", "ge"):
-    script(_name, _STRING)(getattr(operator, _name))
 script("str")(text_of)
-script("ord")(ord)
 script("bin")(lambda number: bin(concrete(number)))
 script("oct")(lambda number: oct(concrete(number)))
 script("hex")(lambda number: hex(concrete(number)))
-script("chr")(lambda code: chr(concrete(code)))
-script("split", _STRING)(lambda text, separator=None, max=-1: text.split(separator, concrete(max)))
-script("rsplit", _STRING)(lambda text, separator=" ", max=-1: text.rsplit(separator, concrete(max)))
-script("replace", _STRING)(lambda text, old, new, max=-1: text.replace(old, new, concrete(max)))
-script("percentFormat")(lambda template, *args: template % tuple(map(concrete, args)))
+
+
+def _specified(letter: str, x: Item) -> str:
+    match letter:
+        case "s":
+            return text_of(x)
+        case "c":
+            return x if isinstance(x, str) else character(x)
+        case "d" | "i":
+            return str(int(concrete(x)))
+        case "e" | "E" | "f" | "F":
+            return format(float(np.float32(concrete(x))), letter)
+    raise RunError(f"the specifier %{letter} is not supported in TorchScript format strings")
+
+
+@script("percentFormat")
+def percent_format(template: str, values: Item) -> str:
+    pending = list(reversed(values)) if isinstance(values, tuple) else [values]
+    if (wanted := sum(letter != "%" for letter in _SPECIFIER.findall(template))) != len(pending):
+        raise RunError(f"the format string {template!r} takes {wanted} values, but was given {len(pending)}")
+    return _SPECIFIER.sub(lambda found: "%" if found[1] == "%" else _specified(found[1], pending.pop()), template)
 
 
 @script("format")
@@ -67,7 +71,7 @@ def raise_exception(message: str = "Exception", cls: str | None = None) -> None:
     raise RunError(f"{cls.removeprefix('builtins.')}: {message}" if cls else message)
 
 
-@script("prim::Print", host_only=True)
+@script("prim::Print _print", host_only=True)
 def print_values(*args: Item) -> None:
     print(*map(text_of, args))
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import zlib
+
 from fuseline import random_streams
 from fuseline import trace as t
 from fuseline.errors import RunError
@@ -47,6 +49,18 @@ def _identical(a: Item, b: Item) -> bool:
     return a is b or (isinstance(a, (bool, EnumMember, Device)) and type(a) is type(b) and a == b)
 
 
+@script("hash", host_only=True)
+def hash_of(x: Item) -> int:
+    """An int is its own hash. The others' values are not TorchScript's, which depend on its C++ library."""
+    if isinstance(x, (list, dict, ScriptObject)):
+        raise RunError(f"unhashable type: {_type_name(x)}")
+    if isinstance(x, tuple):
+        return hash(tuple(map(hash_of, x)))
+    if isinstance(x, str):
+        return zlib.crc32(x.encode("utf-8", "surrogateescape"))  # Python's own differs between processes.
+    return int(x or 0) if x is None or isinstance(x, int) else id(x) if isinstance(x, TENSORS) else hash(x)
+
+
 @script("_unwrap_optional")
 def unwrap(x: Item) -> Item:
     if x is None:
@@ -72,7 +86,8 @@ script("prim::EnumName")(lambda member: member.name)
 script("prim::EnumValue")(lambda member: member.value)
 script("device prim::device")(lambda *of: CPU)
 script("prim::type")(lambda device: "cpu")
-script("prim::index")(lambda device: None)
+script("prim::index prim::name prim::grad")(lambda of: None)
+script("prim::id", host_only=True)(lambda x: 0 if x is None else id(x))
 script("prim::layout")(lambda x: 0)
 script("get_device")(lambda x: -1)
 script("requires_grad_")(lambda x, requires_grad=True: x)
@@ -83,7 +98,7 @@ script("manual_seed", host_only=True)(random_streams.manual_seed)
 script("profiler::_record_function_exit")(lambda record: None)
 script("set_grad_enabled sym_constrain_range sym_constrain_range_for_size")(lambda *args, **kwargs: None)
 script(
-    "is_grad_enabled is_autocast_enabled has_torch_function prim::requires_grad prim::is_cuda "
+    "is_grad_enabled is_autocast_enabled has_torch_function retains_grad prim::requires_grad prim::is_cuda "
     "prim::is_xpu prim::is_mps prim::is_meta prim::is_sparse prim::is_sparse_csr prim::is_quantized "
     "prim::is_mkldnn prim::is_vulkan prim::is_xla prim::is_ipu prim::is_maia prim::is_mtia _get_tracing_state"
 )(lambda *of: False)

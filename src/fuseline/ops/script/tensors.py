@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import string
+from collections.abc import Sequence
+
 import numpy as np
 
 from fuseline import trace as t
 from fuseline.errors import OperandError, UnsupportedError
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
+from fuseline.ir.graph import Node
 from fuseline.ir.objects import Item
-from fuseline.ir.types import FLOAT32, FLOATS, DType
+from fuseline.ir.types import BOOL, BOOLEAN, FLOAT32, FLOATS, INT, INT32, INT64, DType, ListType
 from fuseline.ops.aten import dtypes
-from fuseline.ops.script.define import TENSORS, first_is, script
+from fuseline.ops.script.define import TENSORS, aten, first_is, script
 from fuseline.prims.define import Array
 from fuseline.trace.numbers import dtype_of, to_tensor
 from fuseline.trace.views import TorchTensor, wrap
 
 _ARRAY = first_is(np.ndarray)
+_LABELS = string.ascii_uppercase + string.ascii_lowercase
 _DEFAULT_DTYPES = {"f": FLOAT32, "c": np.dtype(np.complex64)}
 
 
@@ -35,7 +40,13 @@ script("item _local_scalar_dense ScalarImplicit", _ARRAY)(only_element)
 script("Int IntImplicit", _ARRAY)(lambda x: int(only_element(x)))
 script("Float FloatImplicit", _ARRAY)(lambda x: float(only_element(x)))
 script("Bool is_nonzero", _ARRAY)(lambda x: bool(only_element(x)))
+script("Complex ComplexImplicit", lambda args: any(isinstance(x, TENSORS) for x in args), host_only=True)(
+    lambda *parts: complex(*(only_element(x) if isinstance(x, np.ndarray) else x for x in parts))
+)
 script("Size")(list)
+script("can_cast")(
+    lambda source, to: dtypes.category(dtypes.from_scalar_type(source)) <= dtypes.category(dtypes.from_scalar_type(to))
+)
 script("prim::itemsize")(lambda x: x.dtype.itemsize)
 script("prim::nbytes")(lambda x: x.dtype.itemsize * dims.product(x.shape))
 script("is_signed")(lambda x: x.dtype.kind not in "ub")
@@ -58,12 +69,32 @@ def select(x: Array, dim: int, index: int) -> Array:
     return x[index, ...] if dim == 0 else x[(*[slice(None)] * (dim % x.ndim), index, ...)]
 
 
-@script("tensor as_tensor", lambda args: not t.is_tracing() and isinstance(args[0], (list, int, float, complex)))
-def from_numbers(data: Item, dtype: int | None = None, *_: Item, **__: Item) -> Array:
+def _is_host_data(args: Sequence[Item]) -> bool:
+    return not t.is_tracing() and isinstance(args[0], (list, int, float, complex))
+
+
+def _dtype_of_empty(node: Node) -> DType:
+    """A list without members has only its declared type to go by."""
+    declared = node.inputs[0].type
+    while isinstance(declared, ListType):
+        declared = declared.element
+    return INT64 if declared == INT else BOOL if declared == BOOLEAN else FLOAT32
+
+
+@script("tensor as_tensor", _is_host_data, takes_node=True)
+def from_numbers(node: Node, data: Item, dtype: int | None = None, *_: Item, **__: Item) -> Array:
     """The host's numbers as an array. Native code would have to be compiled for each length of a list."""
     given = np.array(data)
-    wanted = _DEFAULT_DTYPES.get(given.dtype.kind, given.dtype) if dtype is None else dtypes.from_scalar_type(dtype)
+    if dtype is not None:
+        wanted = dtypes.from_scalar_type(dtype)
+    else:
+        wanted = _DEFAULT_DTYPES.get(given.dtype.kind, given.dtype) if given.size else _dtype_of_empty(node)
     return given if wanted == given.dtype else _converted(given, wanted)
+
+
+@script("tensor as_tensor", lambda args: type(args[0]) is list and not args[0], takes_node=True, computes=True)
+def from_no_numbers(node: Node, data: Item, dtype: int | None = None, *_: Item, **__: Item) -> Item:
+    return aten("tensor", data, _dtype_of_empty(node) if dtype is None else dtype)
 
 
 @np.errstate(all="ignore")
@@ -72,7 +103,7 @@ def _converted(x: Array, dtype: DType) -> Array:
     return (x.astype(FLOAT32) if dtype in FLOATS and dtype.itemsize < 4 else x).astype(dtype)
 
 
-@script("prim::tolist")
+@script("prim::tolist _tensor_to_list")
 def to_list(x: Item, *declared: Item) -> Item:
     if isinstance(x, np.ndarray):
         return x.tolist()
@@ -85,3 +116,16 @@ def to_list(x: Item, *declared: Item) -> Item:
 @script("prim::NumToTensor", lambda args: not isinstance(args[0], complex), computes=True)
 def number_to_tensor(x: Item) -> TorchTensor:
     return wrap(to_tensor(x, dtype_of(x)))
+
+
+@script("_list_to_tensor", computes=True)
+def list_to_tensor(items: list[Item]) -> Item:
+    return aten("tensor", items, INT32)
+
+
+@script("einsum", first_is(*TENSORS), computes=True)
+def einsum_of_sublists(*args: Item) -> Item:
+    """Each operand is followed by its axes' numbers, and the result's may come last."""
+    terms = ["".join(_LABELS[number] for number in term) for term in args if isinstance(term, list)]
+    operands = [x for x in args if not isinstance(x, list)]
+    return aten("einsum", "->".join([",".join(terms[: len(operands)]), *terms[len(operands) :]]), operands)

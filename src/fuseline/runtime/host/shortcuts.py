@@ -13,11 +13,12 @@ from typing import Any
 
 from fuseline.ir.objects import Item
 from fuseline.ops.script.numbers import wrapped
+from fuseline.ops.script.string_methods import byte_at, joined, length, sliced
 
 SHORTCUTS: dict[tuple[Any, ...], Callable[..., Item]] = {}
 
 _KEYS = (int, str, float, bool)
-_LIMITS = (int, type(None))
+_LIMITS = ((int,), (int, int), (type(None), int))
 _MIXED = ((float, float), (int, float), (float, int))
 
 
@@ -28,13 +29,16 @@ def _add(kind: str, function: Callable[..., Item], signatures: Iterable[tuple[ty
 _add("add", lambda a, b: c if -(2**63) <= (c := a + b) < 2**63 else wrapped(c), [(int, int)])
 _add("sub", lambda a, b: c if -(2**63) <= (c := a - b) < 2**63 else wrapped(c), [(int, int)])
 _add("mul", lambda a, b: c if -(2**63) <= (c := a * b) < 2**63 else wrapped(c), [(int, int)])
-_add("add", operator.add, [*_MIXED, (list, list), (str, str)])
+_add("add", operator.add, [*_MIXED, (list, list)])
+_add("add", lambda a, b: a + b if b.isascii() else joined(a, b), [(str, str)])
 _add("sub", operator.sub, _MIXED)
 _add("mul", operator.mul, _MIXED)
 _add("neg", operator.neg, [(float,)])
 _add("remainder", operator.mod, [(int, int)])
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
-    _add(_name, getattr(operator, _name), [(int, int), (float, float), (str, str)])
+    _add(_name, getattr(operator, _name), [(int, int), (float, float)])
+_add("eq", operator.eq, [(str, str)])
+_add("ne", operator.ne, [(str, str)])
 _add("prim::min", lambda a, b: a if a < b else b, [(int, int), (float, float)])
 _add("prim::max", lambda a, b: a if a > b else b, [(int, int), (float, float)])
 _add("floordiv", lambda a, b: a // b if b != -1 else wrapped(-a), [(int, int)])
@@ -44,11 +48,17 @@ _add("__or__", operator.or_, [(bool, bool)])
 _add("Float", float, [(int,), (float,)])
 _add("Bool", bool, [(int,), (float,), (bool,)])
 _add("__range_length", lambda *limits: len(range(*limits)), [(int, int, int)])
-_add("__getitem__", operator.getitem, [(list, int), (str, int), *((dict, key) for key in _KEYS)])
+_add("__getitem__", operator.getitem, [(list, int), *((dict, key) for key in _KEYS)])
+_add("__getitem__", lambda text, place: text[place] if text.isascii() else byte_at(text, place), [(str, int)])
+_add("len", lambda text: len(text) if text.isascii() else length(text), [(str,)])
 _add("prim::TupleIndex", operator.getitem, [(tuple, int)])
 _add("__contains__", operator.contains, [(list, int), (list, str), *((dict, key) for key in _KEYS)])
-_add("slice", lambda items, start, end: items[start:end], itertools.product((list, str), _LIMITS, _LIMITS))
-_add("slice", lambda items, start: items[start:], itertools.product((list, str), _LIMITS))
+_add("slice", lambda items, start, end=None: items[start:end], [(list, *limits) for limits in _LIMITS])
+_add(
+    "slice",
+    lambda text, start, end=None: text[start:end] if text.isascii() else sliced(text, start, end),
+    [(str, *limits) for limits in _LIMITS],
+)
 for _key, _default in itertools.product(_KEYS, (int, float, str, bool)):
     _add("get", dict.get, [(dict, _key), (dict, _key, _default)])
 

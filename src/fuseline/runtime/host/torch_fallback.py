@@ -29,7 +29,12 @@ _AUTOGRAD = (
     "and pass that function to fuseline.compile or torch.compile"
 )
 _OUTSIDE = "a model may not touch files, other processes or Python"
+_MKLDNN = (
+    "torch.jit.save leaves out the weights of a module from torch.jit.optimize_for_inference, so PyTorch cannot load it "
+    "either. Save the module before it is optimised, or pass the optimised one to fuseline.compile"
+)
 _FORBIDDEN = {
+    "prim::ConstantMKLDNNTensor": _MKLDNN,
     **dict.fromkeys(("aten::grad", "aten::backward"), _AUTOGRAD),
     **dict.fromkeys(("aten::save", "aten::from_file", "prim::PythonOp", "prim::IgnoredPythonOp"), _OUTSIDE),
 }
