@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import io
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -20,8 +19,11 @@ from fuseline.formats.fx.builder import FxBuilder, module_of
 from fuseline.formats.fx.live import Converter
 from fuseline.formats.program import ModuleSource
 from fuseline.formats.source import Source
-from fuseline.integrations.mkldnn import without_mkldnn
-from fuseline.integrations.saving import LiveCapture, as_source, guard_of, input_ports
+from fuseline.integrations import caches
+from fuseline.integrations.saving import LiveCapture, as_source, guard_of, input_ports, quiet_tracing
+from fuseline.integrations.single_sizes import neighbouring_shapes
+from fuseline.integrations.scripting import as_torchscript
+from fuseline.integrations.tracing import trace
 from fuseline.ir.graph import Graph
 from fuseline.ir.types import TensorType
 from fuseline.ops.script.autocast import apply_region
@@ -40,10 +42,8 @@ _EXPORTING = threading.RLock()  # torch.export patches global state while it tra
 
 
 def capture(function: Any, examples: Any, session: Session) -> Runner:
-    if isinstance(function, (torch.jit.ScriptModule, torch.jit.ScriptFunction)):
-        saved = io.BytesIO()
-        torch.jit.save(without_mkldnn(function) if isinstance(function, torch.jit.ScriptModule) else function, saved)
-        return ModuleRunner.of(formats.read(saved.getvalue()), session, prefers_torch=True)
+    if (archive := as_torchscript(function)) is not None:
+        return ModuleRunner.of(formats.read(archive), session, prefers_torch=True)
     if isinstance(function, torch.export.ExportedProgram):
         function = function.module()
     if not callable(function):
@@ -64,18 +64,21 @@ class _Flattened(torch.nn.Module):  # type: ignore[misc]
 
         def call(tensors: Sequence[torch.Tensor]) -> list[Any]:
             pending, ranks = iter(tensors), [x.dim() for x in tensors]
-            args, kwargs = structure.unflatten([next(pending) if isinstance(x, _TENSORS) else x for x in leaves])
-            results, result_structure = pytree.tree_flatten(function(*args, **kwargs))
+            given = structure.unflatten([next(pending) if isinstance(x, _TENSORS) else x for x in leaves])
+            args, kwargs = caches.closed(given)
+            result = function(*args, **kwargs)
+            results, result_structure = pytree.tree_flatten(caches.opened(result))
+            changed, cache_structure = pytree.tree_flatten(caches.opened(caches.caches_in((args, kwargs))))
             if ranks != [x.dim() for x in tensors]:
                 raise UnsupportedError(
                     "the function changes an argument's rank in place, which torch.export cannot capture. "
                     'Write `x = x.unsqueeze(0)` for `x.unsqueeze_(0)`, or use torch.compile(backend="fuseline")'
                 )
-            found.append(result_structure)
-            return list(results)
+            found.append((result_structure, cache_structure, bool(caches.caches_in((args, kwargs, result)))))
+            return [*results, *changed]
 
         self.call = call
-        self.result_structure: Callable[[], Any] = lambda: found[-1]
+        self.structures: Callable[[], tuple[Any, Any, bool]] = lambda: found[-1]
 
     def forward(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
         return self.call(tensors)
@@ -96,6 +99,7 @@ class CaptureRunner(Runner):
         self._sizes: dict[Hashable, list[list[set[int]]]] = {}  # The sizes seen on each axis of each tensor.
         self._by_layout: dict[Hashable, LiveCapture] = {}
         self._made: list[LiveCapture] = []  # Those for export included.
+        self._unvaried: list[tuple[LiveCapture, Hashable, list[Any], list[list[int]]]] = []
         self._root = module_of(FxBuilder().finish(()))
         self._module = LoadedModule(ModuleSource.of(self._root), session)
         first, _, _ = self._prepare(tuple(args), kwargs)
@@ -105,6 +109,8 @@ class CaptureRunner(Runner):
     def call(self, inputs: tuple[Any, ...], named_inputs: dict[str, Any]) -> Any:
         chosen, arrays, gives_arrays = self._prepare(inputs, named_inputs)
         results = chosen.method(*arrays)
+        if chosen.has_caches:
+            return _with_caches(chosen, to_tensors(results), self._by_position(inputs, named_inputs))
         results = results if gives_arrays else to_tensors(results)
         if chosen.result_structure.is_leaf():
             return results
@@ -112,7 +118,21 @@ class CaptureRunner(Runner):
         return chosen.result_structure.unflatten([results] if count == 1 else results or ())
 
     def source(self) -> Source:
+        with _EXPORTING:
+            self._capture_neighbours()
         return self._module.with_profiles(as_source(self._root, self._function, self._made, self), self._root)
+
+    def _capture_neighbours(self) -> None:
+        """Capture the same calls with a size of 1 for a dynamic one, and the other way round."""
+        while self._unvaried:
+            made, form, leaves, may_vary = self._unvaried.pop(0)
+            arrays = [x for x in leaves if isinstance(x, np.ndarray)]
+            for shapes in neighbouring_shapes(made.traced, [x.shape for x in arrays], may_vary):
+                pending = iter(shapes)
+                resized = [np.empty_like(x, shape=next(pending)) if isinstance(x, np.ndarray) else x for x in leaves]
+                autocast = torch.autocast("cpu", getattr(torch, made.autocast or "bfloat16"), bool(made.autocast))
+                with contextlib.suppress(FuselineError), autocast, quiet_tracing():  # The function may refuse them.
+                    self._choose(form, resized, made.structure, is_a_call=False)
 
     def profiled(
         self, inputs: tuple[Any, ...], named_inputs: dict[str, Any], rewritten: bool
@@ -123,7 +143,7 @@ class CaptureRunner(Runner):
     def trace(self, examples: Any, dynamic: Any) -> Any:
         from fuseline.integrations.export import trace_captured
 
-        args, kwargs = self._by_position(*split_examples(examples))
+        args, kwargs = caches.opened(self._by_position(*split_examples(examples)))
         given, structure = pytree.tree_flatten((args, kwargs))
         leaves = [from_torch(x) if isinstance(x, torch.Tensor) else x for x in given]
 
@@ -138,7 +158,7 @@ class CaptureRunner(Runner):
         if kwargs:
             args, kwargs = self._by_position(args, kwargs)
         is_flat = not kwargs and all(isinstance(x, _TENSORS) for x in args)
-        given, structure = (args, None) if is_flat else pytree.tree_flatten((args, dict(kwargs)))
+        given, structure = (args, None) if is_flat else pytree.tree_flatten(caches.opened((args, dict(kwargs))))
         converted = {id(x): from_torch(x) for x in given if isinstance(x, torch.Tensor)}
         leaves = [converted.get(id(x), x) for x in given]
         arrays = [x for x in leaves if isinstance(x, np.ndarray)]
@@ -168,7 +188,7 @@ class CaptureRunner(Runner):
             raise InputError(f"the arguments do not fit the function: {error}") from None
         return bound.args, dict(sorted(bound.kwargs.items()))
 
-    def _choose(self, form: Hashable, leaves: Sequence[Any], structure: Any) -> LiveCapture:
+    def _choose(self, form: Hashable, leaves: Sequence[Any], structure: Any, is_a_call: bool = True) -> LiveCapture:
         # Tensors of their own, since torch.export would take one that is passed twice for a single input.
         examples = [_example(x) for x in leaves if isinstance(x, np.ndarray)]
         for existing in self._captures.get(form, ()):
@@ -182,40 +202,45 @@ class CaptureRunner(Runner):
             )
         seen = self._sizes.setdefault(form, [[set() for _ in x.shape] for x in examples])
         bounded = [axis for axis, name in enumerate(BOUNDED_AXES) if name in self.session.bounds]
-        dynamic = []
+        dynamic, may_vary = [], []
         for example, axes in zip(examples, seen, strict=True):
             for size, sizes in zip(example.shape, axes, strict=True):
                 sizes.add(size)
             varying = [axis for axis, sizes in enumerate(axes) if len(sizes) > 1 or axis in bounded]
+            may_vary.append(varying)
             dynamic.append({axis: torch.export.Dim.AUTO for axis in varying if example.shape[axis] > 1} or None)
         made = self._capture(_Flattened(self._function, leaves, structure), examples, dynamic)
         self._captures.setdefault(form, []).append(made)
+        if is_a_call and any(may_vary):
+            stand_ins = [np.empty_like(x) if isinstance(x, np.ndarray) else x for x in leaves]
+            self._unvaried.append((made, form, stand_ins, may_vary))
         return made
 
     def _capture(self, flat: _Flattened, examples: list[torch.Tensor], dynamic: list[Any]) -> LiveCapture:
-        exported = _export(flat, examples, dynamic)
-        held = {**exported.state_dict, **exported.constants}
-        specs = exported.graph_signature.input_specs
-        constants = {place: held[spec.target] for place, spec in enumerate(specs) if spec.target is not None}
+        module, constants, has_casts = trace(flat, examples, dynamic)
         converter = Converter(self._weight)
-        _, results = converter.convert(exported.graph_module, constants)
+        _, results = converter.convert(module, constants)
         function = converter.builder.finish(results)
-        if autocast := surrounding_autocast():  # torch.export records only the regions that begin inside the function.
+        if (autocast := surrounding_autocast()) and not has_casts:  # torch.export records only inner regions.
             apply_region(function.graph.nodes, autocast)
         self._module.check(function.graph)
         name = f"capture{len(self._root.script_class.methods)}"
         self._root.script_class.methods[name] = function
-        placeholders = exported.graph.find_nodes(op="placeholder")
+        placeholders = module.graph.find_nodes(op="placeholder")
         traced = [node.meta["val"] for place, node in enumerate(placeholders) if place not in constants]
+        result_structure, cache_structure, has_caches = flat.structures()
         made = LiveCapture(
             name,
             self._module.method(self._root, name),
             flat.structure,
             flat.types,
             *guard_of(traced, examples),
-            flat.result_structure(),
+            result_structure,
             autocast,
-            reshapes=any(torch.Tag.inplace_view in getattr(node.target, "tags", ()) for node in exported.graph.nodes),
+            reshapes=any(torch.Tag.inplace_view in getattr(node.target, "tags", ()) for node in module.graph.nodes),
+            traced=traced,
+            cache_structure=cache_structure,
+            has_caches=has_caches,
         )
         self._made.append(made)
         return made
@@ -233,19 +258,13 @@ def _example(array: Array) -> torch.Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
 
 
-def _export(flat: _Flattened, examples: list[torch.Tensor], dynamic: list[Any]) -> Any:
-    shapes = (dynamic,) if any(dynamic) else None
-    try:
-        with torch.no_grad(), contextlib.redirect_stderr(io.StringIO()):  # It prints the partial graph when it fails.
-            return torch.export.export(flat, (examples,), dynamic_shapes=shapes, strict=False)
-    except FuselineError:
-        raise
-    except torch.fx.experimental.symbolic_shapes.GuardOnDataDependentSymNode as error:
-        raise UnsupportedError(
-            "the function's Python code depends on a tensor's values, so it cannot be captured as one graph. "
-            'Use torch.compile(backend="fuseline"), or write the branch with torch.cond'
-        ) from error
-    except Exception as error:  # The function is the user's own code, and may raise anything.
-        shown = ", ".join(str(tuple(x.shape)) for x in examples)
-        reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-        raise InputError(f"the function cannot be captured for inputs of shapes {shown}: {reason}") from error
+def _with_caches(chosen: LiveCapture, results: Any, arguments: Any) -> Any:
+    """A call's result, once the caches among its arguments have been changed as the function changes them."""
+    count = chosen.result_structure.num_leaves
+    leaves = [results] if count + chosen.cache_structure.num_leaves == 1 else results or ()
+    changed = caches.closed(chosen.cache_structure.unflatten(leaves[count:]))
+    for cache, new in zip(caches.caches_in(arguments), changed, strict=True):
+        caches.update(cache, new)
+    return caches.closed(chosen.result_structure.unflatten(leaves[:count]))
+
+

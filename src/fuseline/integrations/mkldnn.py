@@ -62,7 +62,7 @@ def _uses_mkldnn(graph: Any) -> bool:
 
 def _replace(graph: Any, node: Any, plain: Any) -> None:
     name, inputs = node.kind().partition("::")[2], list(node.inputs())
-    function = plain._c.find_function(name.removesuffix("_"))
+    function = plain.find_function(name.removesuffix("_"))
     if function is None and name != "ConstantMKLDNNTensor":
         return
     with graph.insert_point_guard(node):

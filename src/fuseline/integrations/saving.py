@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
+import logging
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -40,6 +42,21 @@ class LiveCapture:
     result_structure: Any
     autocast: str | None
     reshapes: bool  # It changes a tensor's shape in place, so it needs the caller's own tensors.
+    traced: Sequence[Any]  # Its inputs as PyTorch traced them, with symbols for their dynamic sizes.
+    cache_structure: Any  # The pytree of the caches among its arguments, whose new leaves follow its result's.
+    has_caches: bool  # Among its arguments or in its result.
+
+
+@contextlib.contextmanager
+def quiet_tracing() -> Iterator[None]:
+    """Around captures at sizes that the model may refuse, each of which PyTorch would log."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def guard_of(traced: Sequence[Any], examples: Sequence[torch.Tensor]) -> tuple[str, Admits]:

@@ -62,7 +62,7 @@ def backend(graph: Any, example_inputs: Sequence[Any], options: Mapping[str, Any
         inference_compiler=functools.partial(compile_forward, freeze=bool(options.get("freeze"))),
         bw_compiler=lambda module, inputs: _compile(module, session, (), 0),
         partition_fn=_partition,
-        decompositions=_decompositions(),
+        decompositions=decompositions(),
         keep_inference_input_mutations=True,
     )
     return compilers(graph, example_inputs)
@@ -78,7 +78,7 @@ def _partition(joint: Any, inputs: Any, **options: Any) -> Any:
 
 
 @functools.cache
-def _decompositions() -> dict[Any, Callable[..., Any]]:
+def decompositions() -> dict[Any, Callable[..., Any]]:
     """PyTorch's own, for the operators that Fuseline does not have."""
     gradients = {op: rule for op, rule in decomposition_table.items() if "backward" in str(op)}
     offered = {**gradients, **_core_aten_decompositions_post_autograd()}

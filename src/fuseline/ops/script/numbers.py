@@ -155,7 +155,7 @@ def _rounding(names: str, known: Callable[[Item], int], native: Callable[[Tensor
     def to_int(x: Item) -> Dim:
         if isinstance(x, Number):
             return t.to_dims(t.cast(native(x) if x.dtype == FLOAT64 else x, INT64))[0]
-        return x if isinstance(x, Expr) else wrapped(known(x))
+        return x if isinstance(x, Expr) else known(x) if abs(x) < 2**63 else -(2**63)  # As on x86-64.
 
 
 _rounding("Int IntImplicit sym_int trunc", int, t.trunc)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
@@ -84,12 +85,22 @@ class SavedCaptureRunner(Runner):
             if len(self._admitted) >= _REMEMBERED_CALLS:
                 self._admitted.clear()
             guard = self._module.source.root.script_class.methods[capture.guard]
-            lists = [part for x in arrays for part in (list(x.shape), [step // x.itemsize for step in x.strides])]
-            answer = self._admitted[key] = bool(self._module.host.call(guard.graph, [None, *lists])[0][0])
+            layouts = ([part for x in arrays for part in (list(x.shape), steps(x))] for steps in (_strides, _plain_strides))
+            answers = (self._module.host.call(guard.graph, [None, *lists])[0][0] for lists in layouts)
+            answer = self._admitted[key] = any(answers)
         return answer
 
     def source(self) -> Source:
         return self._module.with_profiles(self._module.source)
+
+
+def _strides(x: Array) -> list[int]:
+    return [step // x.itemsize for step in x.strides]
+
+
+def _plain_strides(x: Array) -> list[int]:
+    """An axis of size 1 may have any stride, as `x[None]` and `x[:1, :3]` do, and the array still be row-major."""
+    return [math.prod(x.shape[axis + 1 :]) for axis in range(x.ndim)] if x.flags.c_contiguous else _strides(x)
 
 
 def by_name(parameters: tuple[str, ...], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str | int, Any]:
