@@ -129,7 +129,10 @@ def main() -> None:
         for _ in range(8):
             given = arguments()
             ours(*given), theirs(*given)
-        [ratio], seconds = time_ratios(partial(theirs, *given), partial(ours, *given)), median_seconds(partial(theirs, *given), 0.2)
+        [ratio], seconds = (
+            time_ratios(partial(theirs, *given), partial(ours, *given)),
+            median_seconds(partial(theirs, *given), 0.2),
+        )
         print(f"{name:14} {seconds * 1e3:9.2f} ms {1 / ratio:9.2f} {ours.stats.compilations:13}")
 
 

@@ -6,21 +6,24 @@ with as int32, and what an old opset lacks is spelled out.
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Sequence
 
 from fuseline import trace as t
+from fuseline.codegen.math import coefficients
 from fuseline.errors import UnsupportedError
 from fuseline.export import layers
 from fuseline.export.define import Site, made_by, op, ops, translates
 from fuseline.ir.dims import Dim
-from fuseline.ir.types import BOOL, FLOAT64, FLOATS, INT32, INT64, UINT32, UINT64, DType, TensorType
+from fuseline.ir.types import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64, UINT32, UINT64, DType, TensorType
 from fuseline.ops.onnx.dtypes import code_of
 from fuseline.prims.reductions import identity_of
 from fuseline.random_streams import seed_of
 from fuseline.trace import Tensor
 from fuseline.trace.elementwise import apply
 
-_SAME = {name: name.title() for name in ("neg", "abs", "sqrt", "exp", "log", "tanh", "erf", "sigmoid", "sin", "cos")}
+_SAME = {name: name.title() for name in ("neg", "abs", "sqrt", "exp", "log", "tanh", "sigmoid", "sin", "cos")}
 _SAME |= {name: name.title() for name in ("floor", "ceil", "add", "sub", "mul", "div")}
 _REDUCTIONS = {"add": "ReduceSum", "mul": "ReduceProd", "max": "ReduceMax", "min": "ReduceMin"}
 
@@ -148,6 +151,33 @@ def expm1(site: Site, x: Tensor) -> Tensor:
     return site.op("Expm1", x) if site.opset >= 29 else t.tanh(x * 0.5) * (t.exp(x) + 1)
 
 
+def _polynomial(x: Tensor, terms: Sequence[float]) -> Tensor:
+    return functools.reduce(lambda total, term: total * x + term, reversed(terms[:-1]), t.constant(terms[-1], x.dtype))
+
+
+@translates("erf")
+def erf(site: Site, x: Tensor) -> Tensor:
+    """onnxruntime has no Erf in float64, so that is written out as generated code computes it."""
+    if x.dtype != FLOAT64:
+        return site.op("Erf", x)
+    a = t.where(abs(x) > 6, 6, abs(x))
+    near = x * _polynomial(a * a, coefficients.ERF[FLOAT64])
+    far = 1 - t.exp(-a * a) * _polynomial((a - 1) / (a + 3), coefficients.ERFC_SCALED[FLOAT64])
+    return t.where(a < 1, near, t.where(x < 0, -far, far))
+
+
+def _atan(x: Tensor) -> Tensor:
+    """onnxruntime has no Atan in float64. One step of Newton's method doubles the digits of the one in float32."""
+    if x.dtype != FLOAT64:
+        return op("Atan", x.dtype, x.shape, x)
+    small = t.where(abs(x) > 1, 1 / x, x)
+    rough = t.cast(_atan(t.cast(small, FLOAT32)), FLOAT64)
+    sine = t.sin(rough)
+    cosine = t.sqrt(1 - sine * sine)
+    angle = rough + (small * cosine - sine) / (cosine + small * sine)
+    return t.where(x > 1, math.pi / 2 - angle, t.where(x < -1, -math.pi / 2 - angle, angle))
+
+
 @translates("log1p")
 def log1p(site: Site, x: Tensor) -> Tensor:
     if site.opset >= 29:
@@ -160,11 +190,11 @@ def log1p(site: Site, x: Tensor) -> Tensor:
 @translates("atan2")
 def atan2(site: Site, y: Tensor, x: Tensor) -> Tensor:
     if x.rank == 0 and x.array == 1:
-        return site.op("Atan", y)
+        return _atan(y)
     unit = t.constant(1, y.dtype)
     y_sign, x_sign = (t.where((v < 0) | (1 / v < 0), -1, unit) for v in (y, x))
     diagonal = t.where(t.equal(y, 0), 0, y_sign * x_sign)  # y / x where |y| == |x|, even for 0 / 0 and inf / inf.
-    angle = site.op("Atan", t.where(t.equal(abs(y), abs(x)), diagonal, y / x))
+    angle = _atan(t.where(t.equal(abs(y), abs(x)), diagonal, y / x))
     return t.where(x_sign < 0, angle + y_sign * math.pi, angle)
 
 

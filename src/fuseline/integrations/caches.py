@@ -61,7 +61,9 @@ def _open(value: Any) -> Any:
         attributes[_COUNT] = torch.zeros(attributes[_COUNT], dtype=torch.bool)
     holders = (torch.Tensor, torch.SymInt, list, dict)
     parts = {name: opened(x) for name, x in attributes.items() if isinstance(x, holders) or _is_cache(x)}
-    return Opened(parts.items(), (type(value), tuple(item for item in attributes.items() if item[0] not in parts), counts))
+    return Opened(
+        parts.items(), (type(value), tuple(item for item in attributes.items() if item[0] not in parts), counts)
+    )
 
 
 def _close(value: Any) -> Any:

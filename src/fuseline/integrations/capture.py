@@ -20,9 +20,9 @@ from fuseline.formats.fx.live import Converter
 from fuseline.formats.program import ModuleSource
 from fuseline.formats.source import Source
 from fuseline.integrations import caches
-from fuseline.integrations.saving import LiveCapture, as_source, guard_of, input_ports, quiet_tracing
-from fuseline.integrations.single_sizes import neighbouring_shapes
+from fuseline.integrations.saving import LiveCapture, as_source, guard_of, input_ports, operations_of, quiet_tracing
 from fuseline.integrations.scripting import as_torchscript
+from fuseline.integrations.single_sizes import neighbouring_shapes
 from fuseline.integrations.tracing import trace
 from fuseline.ir.graph import Graph
 from fuseline.ir.types import TensorType
@@ -239,6 +239,7 @@ class CaptureRunner(Runner):
             autocast,
             reshapes=any(torch.Tag.inplace_view in getattr(node.target, "tags", ()) for node in module.graph.nodes),
             traced=traced,
+            operations=operations_of(module.graph),
             cache_structure=cache_structure,
             has_caches=has_caches,
         )
@@ -266,5 +267,3 @@ def _with_caches(chosen: LiveCapture, results: Any, arguments: Any) -> Any:
     for cache, new in zip(caches.caches_in(arguments), changed, strict=True):
         caches.update(cache, new)
     return caches.closed(chosen.result_structure.unflatten(leaves[:count]))
-
-

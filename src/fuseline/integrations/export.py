@@ -27,6 +27,7 @@ from fuseline.runtime.tensors import from_torch, to_arrays, to_torch
 from fuseline.trace import Example
 
 _PROBED_SIZES = (1, 2, 3, 8, 33, 64)
+_LARGEST_FIXED = 3  # Up to this size, a capture that holds for that size alone can still widen the file's checks.
 
 
 @contextlib.contextmanager
@@ -74,8 +75,9 @@ def trace_captured(
 def _probe(
     root: ScriptObject, captured: LiveCapture, capture: Callable[..., LiveCapture], examples: Sequence[Example]
 ) -> tuple[str, list[str]]:
-    """The guard of `captured`, and the guards of other captures, at sizes of 0 or 1, that give the same results.
+    """The guard of `captured`, and the guards of other captures, at small sizes, that give the same results.
 
+    PyTorch's own operators guard against a slice of length 0 or 1, so a strided write has such captures at 2 and 3.
     A function that takes another path at a small size is refused, since its file would fail for ordinary inputs.
     """
     found: list[LiveCapture] = []
@@ -85,26 +87,36 @@ def _probe(
         is_admitted = any(one.admits(samples) for one in (captured, *found))
         if is_admitted and 0 not in sizes.values():  # torch.export takes a size to be positive, and keeps no guard.
             return True
+        fixed = {label: size for label, size in sizes.items() if size <= 1}
         try:
-            other = capture(samples, _axes(examples, sizes, torch.export.Dim.AUTO))
+            other = capture(samples, _axes(examples, fixed, torch.export.Dim.AUTO))
+            if other.operations != captured.operations and len(fixed) < len(sizes):
+                if max(sizes.values()) > _LARGEST_FIXED:
+                    return False
+                other = capture(samples, _axes(examples, sizes, torch.export.Dim.AUTO))
         except InputError:  # The function itself fails at these sizes.
             return True
         except UnsupportedError:
             return False
-        is_alike = all(size <= 1 for size in sizes.values()) and _agree(root, captured, other, samples)
+        is_alike = _agree(root, captured, other, samples)
         if is_alike and not is_admitted:
             found.append(other)
         return is_alike
 
     labels = sorted({label for x in examples for label in x.symbols if label})
+    special = {label: {1} for label in labels}  # The sizes that needed a capture of their own.
     for label, size in itertools.product(labels, _PROBED_SIZES):
+        count = len(found)
         if not covers({label: size}):
             raise UnsupportedError(
                 f"cannot export '{label}' as dynamic: the function, as captured, does not hold at size {size}. "
                 "Script it with torch.jit.script, which keeps branches on sizes"
             )
-    for several in (*itertools.combinations(labels, 2), labels):
-        covers(dict.fromkeys(several, 1))  # Where this is false, the file's checks fail.
+        special[label] |= {size} if len(found) > count else set()
+    for pair in itertools.combinations(labels, 2):
+        for sizes in itertools.product(*(sorted(special[label]) for label in pair)):
+            covers(dict(zip(pair, sizes, strict=True)))  # Where this is false, the file's checks fail.
+    covers(dict.fromkeys(labels, 1))
     never_empty = [label for label in labels if not covers({label: 0})]
     clauses = [
         f"L['t{place}'].size()[{axis}] > 0"

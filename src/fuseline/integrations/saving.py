@@ -43,6 +43,7 @@ class LiveCapture:
     autocast: str | None
     reshapes: bool  # It changes a tensor's shape in place, so it needs the caller's own tensors.
     traced: Sequence[Any]  # Its inputs as PyTorch traced them, with symbols for their dynamic sizes.
+    operations: Sequence[str]  # Two captures with the same ones compute the same, whatever their guards are.
     cache_structure: Any  # The pytree of the caches among its arguments, whose new leaves follow its result's.
     has_caches: bool  # Among its arguments or in its result.
 
@@ -73,6 +74,19 @@ def guard_of(traced: Sequence[Any], examples: Sequence[torch.Tensor]) -> tuple[s
             if size > 1 and x.numel():
                 tests.append(f"L['t{place}'].stride()[{axis}] == {x.stride(axis)}")
     return " and ".join(tests), lambda tensors: [(x.shape, x.stride()) for x in tensors] == layouts
+
+
+def operations_of(graph: Any) -> list[str]:
+    """Each node that gives tensors, as text in which a size is its expression and a tensor the number of its node."""
+    numbers: dict[Any, int] = {}
+
+    def describe(node: Any) -> str:
+        return f"%{numbers[node]}" if node in numbers else str(node.meta.get("val"))
+
+    for node in graph.nodes:
+        if node.op == "output" or isinstance(node.meta.get("val"), (torch.Tensor, list, tuple)):
+            numbers[node] = len(numbers)
+    return [f"{node.target}{torch.fx.map_arg((node.args, node.kwargs), describe)}" for node in numbers]
 
 
 def as_source(

@@ -13,7 +13,9 @@ from typing import Any
 _MOST_COMBINED = 3  # Each combination costs a capture. Of more sizes, each changes alone and then all together.
 
 
-def neighbouring_shapes(traced: Sequence[Any], shapes: Sequence[Sequence[int]], may_vary: Sequence[Collection[int]]) -> Iterator[list[list[int]]]:
+def neighbouring_shapes(
+    traced: Sequence[Any], shapes: Sequence[Sequence[int]], may_vary: Sequence[Collection[int]]
+) -> Iterator[list[list[int]]]:
     """The inputs' `shapes` with some dynamic sizes made 1, and some sizes of 1 that `may_vary` made 2.
 
     `traced` are the inputs as the capture saw them. Sizes change together if they are one symbol, or are equal and on

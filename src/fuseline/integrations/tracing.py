@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import io
-import traceback
 from typing import Any
 
 import torch
 
 from fuseline.errors import FuselineError, InputError, UnsupportedError
 
-_TRANSFORMS = ("torch._functorch.vmap", "torch._functorch.eager_transforms")
-_RECORDED = ("torch._functorch", "torch._C._functorch")
+_RECORDED = ("torch._functorch", "torch._C._functorch", "torch.autograd")
 
 
 def _has_transforms(graph_module: Any) -> bool:
@@ -21,33 +19,37 @@ def _has_transforms(graph_module: Any) -> bool:
     return any((getattr(target, "__module__", None) or "").startswith(_RECORDED) for target in targets)
 
 
-def _came_from_a_transform(error: Exception) -> bool:
-    return any(frame.f_globals.get("__name__") in _TRANSFORMS for frame, _ in traceback.walk_tb(error.__traceback__))
-
-
 def first_line(error: Exception) -> str:
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
 
 
 def _trace(flat: Any, examples: list[torch.Tensor], dynamic: list[Any]) -> tuple[Any, dict[int, Any], bool]:
+    shapes, failure = (dynamic,) if any(dynamic) else None, None
     try:
-        exported = torch.export.export(flat, (examples,), dynamic_shapes=(dynamic,) if any(dynamic) else None, strict=False)
-    except Exception as error:
-        if not _came_from_a_transform(error):
-            raise
-    else:
+        exported = torch.export.export(flat, (examples,), dynamic_shapes=shapes, strict=False)
         if not _has_transforms(exported.graph_module):
-            held, specs = {**exported.state_dict, **exported.constants}, exported.graph_signature.input_specs
-            if any(isinstance(x, torch.ScriptObject) for x in held.values()):
-                raise UnsupportedError(
-                    "the function holds an object of a C++ class, such as a quantised layer's packed weights. Pass the "
-                    "quantised module itself to fuseline.compile, or trace the function with torch.jit.trace first"
-                )
-            weights = {place: held[spec.target] for place, spec in enumerate(specs) if spec.target is not None}
-            return exported.graph_module, weights, False
-    from fuseline.integrations.transforms import trace_operators
+            return exported.graph_module, _weights(exported), False
+    except FuselineError:
+        raise
+    except Exception as error:  # A transform makes torch.export fail in many ways.
+        failure = error
+    from fuseline.integrations.transforms import trace_transformed
 
-    return trace_operators(flat, examples, dynamic), {}, True
+    if (traced := trace_transformed(flat, examples, dynamic)) is not None:
+        return traced, {}, True
+    if failure:
+        raise failure
+    return exported.graph_module, _weights(exported), False
+
+
+def _weights(exported: Any) -> dict[int, Any]:
+    held, specs = {**exported.state_dict, **exported.constants}, exported.graph_signature.input_specs
+    if any(isinstance(x, torch.ScriptObject) for x in held.values()):
+        raise UnsupportedError(
+            "the function holds an object of a C++ class, such as a quantised layer's packed weights. Pass the "
+            "quantised module itself to fuseline.compile, or trace the function with torch.jit.trace first"
+        )
+    return {place: held[spec.target] for place, spec in enumerate(specs) if spec.target is not None}
 
 
 def trace(flat: Any, examples: list[torch.Tensor], dynamic: list[Any]) -> tuple[Any, dict[int, Any], bool]:
@@ -65,6 +67,8 @@ def trace(flat: Any, examples: list[torch.Tensor], dynamic: list[Any]) -> tuple[
         ) from error
     except Exception as error:  # The function is the user's own code, and may raise anything.
         shown = ", ".join(str(tuple(x.shape)) for x in examples)
-        raise InputError(f"the function cannot be captured for inputs of shapes {shown}: {first_line(error)}") from error
+        raise InputError(
+            f"the function cannot be captured for inputs of shapes {shown}: {first_line(error)}"
+        ) from error
     finally:
         torch.clear_autocast_cache()

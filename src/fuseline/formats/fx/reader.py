@@ -26,7 +26,9 @@ from fuseline.prims.define import Array
 Json: TypeAlias = Any
 
 _SCHEMA = 8
-_RESAVE = "Load it with torch.export.load, and then pass it to fuseline.compile or save it again with PyTorch 2.9 or newer"
+_RESAVE = (
+    "Load it with torch.export.load, and then pass it to fuseline.compile or save it again with PyTorch 2.9 or newer"
+)
 _SCALAR_TYPES = {**{code: code - 1 for code in range(1, 13)}, 13: 15, 28: 27, 34: 28, 35: 29}  # To PyTorch's own.
 _MEMORY_FORMATS = {1: 0, 2: 2, 3: 3, 4: 1}
 _STRIDED, _BY_KEYWORD = 7, 2

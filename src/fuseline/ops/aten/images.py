@@ -25,10 +25,19 @@ _SMALL_IMAGE = 128  # Height plus width.
 
 
 def _scaled_size(size: Dim, factor: float) -> Dim:
-    """`floor(size * factor)` in float64. Only a factor that never rounds there can leave the size symbolic."""
-    ratio = Fraction(factor)
-    if ratio.denominator <= 2**10:
-        return size * ratio.numerator // ratio.denominator
+    """`floor(size * factor)` in float64.
+
+    A factor that is a little below a simple ratio, as 0.7 is, may or may not fall short of a whole product: 10 gives 7,
+    but 90 gives 62. Integers cannot say which, so an exported model computes that size as it runs.
+    """
+    ratio = Fraction(factor).limit_denominator(2**10)
+    is_simple, scaled = float(ratio) == factor, size * ratio.numerator // ratio.denominator
+    if is_simple and factor >= ratio:
+        return scaled
+    if not isinstance(size, int) and (t.current().for_export or dims.hint(size) is None):
+        return t.bind_size(t.cast(t.as_tensor(size, FLOAT64) * factor, INT64), "scaled")
+    if is_simple and t.holds(dims.less(0, size % ratio.denominator)):
+        return scaled
     return math.floor(t.specialize(size) * factor)
 
 
@@ -86,11 +95,15 @@ def _filtered(x: Tensor, targets: list[tuple[Dim, float]], cubic: bool, antialia
     y, filter = t.widen(x), resize.cubic(-0.5 if antialias else -0.75) if cubic else resize.LINEAR
     for place in resize.cheapest_order(x.shape[2:], [length for length, _ in targets]):
         axis, (length, factor) = place + 2, targets[place]
-        if (antialias or not cubic or not factor) and t.holds(dims.equal(length, x.shape[axis])):
+        is_kept = dims.equal(length, x.shape[axis]) * (antialias or not cubic or not factor)
+        may_guard = isinstance(is_kept, int) or not t.current().for_export
+        if answer := t.holds(is_kept) if may_guard else None:
             continue
         step = _step(y.dtype, x.shape[axis], length, factor, align_corners)
         places = t.iota(length, step.dtype)
         places = places * step if align_corners and not antialias else (places + 0.5) * step - 0.5
+        if answer is None and factor:  # Without a factor, equal sizes give these places anyway.
+            places = t.where(t.from_dims(is_kept) > 0, t.iota(length, step.dtype), places)
         stretch = max(float(t.to_array(step)), 1.0) if antialias else 1.0
         y = resize.interpolate(y, axis, places, filter, stretch, exclude_outside=antialias)
     return t.cast(y, x.dtype)

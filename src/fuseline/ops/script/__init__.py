@@ -4,6 +4,28 @@ Each operator serves the host interpreter, where a tensor is an array, and lower
 may be a dimension expression, and a float or bool may be a `Number` that is known only at run time.
 """
 
-from fuseline.ops.script import autocast, containers, gradients, nested, numbers, rows, string_methods, strings, structure, tensors
+from fuseline.ops.script import (
+    autocast,
+    containers,
+    gradients,
+    nested,
+    numbers,
+    rows,
+    string_methods,
+    strings,
+    structure,
+    tensors,
+)
 
-__all__ = ["autocast", "containers", "gradients", "nested", "numbers", "rows", "string_methods", "strings", "structure", "tensors"]
+__all__ = [
+    "autocast",
+    "containers",
+    "gradients",
+    "nested",
+    "numbers",
+    "rows",
+    "string_methods",
+    "strings",
+    "structure",
+    "tensors",
+]

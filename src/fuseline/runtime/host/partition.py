@@ -226,7 +226,9 @@ class Partition:
                 self.forget()
                 raise TooManyForms
             self.takes_objects = has_objects(given.form)
-            family = self._families[form, writable] = _Family(len(given.numbers), 1 if self.is_host_led else _MOST_VALUES)
+            family = self._families[form, writable] = _Family(
+                len(given.numbers), 1 if self.is_host_led else _MOST_VALUES
+            )
         variant, varying = family.find(given.numbers)
         if variant is None:
             constants = [None if place in varying else number for place, number in enumerate(given.numbers)]

@@ -164,7 +164,9 @@ class _Writer:
             self._call(node, args)
         elif node.kind == "prim::GetAttr":
             read = f"{args[0]}.attributes[{self._global(node.attrs['name'])}]"
-            self._line(f"{self._name(node.output)} = {read} if type({args[0]}) is ScriptObject else {self._slow(node)}[0]")
+            self._line(
+                f"{self._name(node.output)} = {read} if type({args[0]}) is ScriptObject else {self._slow(node)}[0]"
+            )
         elif node.kind == "prim::SetAttr":
             self._line(f"if id({args[0]}) in state.fixed: {self._slow(node)}")
             self._line(f"else: {args[0]}.attributes[{self._global(node.attrs['name'])}] = {args[1]}")
@@ -206,7 +208,9 @@ class _Writer:
 
         def plan_of(target: Item) -> Plan | None:
             function = target.methods.get(node.attrs["name"]) if is_method else target
-            is_complete = isinstance(function, ScriptFunction) and len(function.parameters) == len(args) - (not is_method)
+            is_complete = isinstance(function, ScriptFunction) and len(function.parameters) == len(args) - (
+                not is_method
+            )
             return self._host.plan(function.graph) if is_complete else None
 
         self._line(f"callee = {self._global(_Table(plan_of))}[{args[0]}{'.script_class' * is_method}]")
@@ -244,7 +248,9 @@ def _first_call(host: Host, node: Node, functions: _Table, key: Any, *args: Item
     if overload is None or overload.computes:
         function = functools.partial(_as_one_item, functools.partial(_interpret, host, node))
     elif node.attrs.get(registry.KEYWORDS):
-        function = functools.partial(_as_one_item, lambda *x: calling.script_overload(overload, node, [*x], host.method))
+        function = functools.partial(
+            _as_one_item, lambda *x: calling.script_overload(overload, node, [*x], host.method)
+        )
     else:
         first = [node] * overload.takes_node + [host.method] * overload.takes_methods
         function = functools.partial(overload.function, *first) if first else overload.function

@@ -20,7 +20,13 @@ class Repeat:
     """
 
     def __init__(
-        self, version: Version, given: Arguments, passed: Sequence[int], inputs: Sequence[Value], outputs: Sequence[Value], env: Env
+        self,
+        version: Version,
+        given: Arguments,
+        passed: Sequence[int],
+        inputs: Sequence[Value],
+        outputs: Sequence[Value],
+        env: Env,
     ) -> None:
         """`passed` has the places, among the given numbers, of those that the version takes as inputs."""
         tokens = list(zip(inputs, given.form, strict=True))

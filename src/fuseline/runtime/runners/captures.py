@@ -85,7 +85,9 @@ class SavedCaptureRunner(Runner):
             if len(self._admitted) >= _REMEMBERED_CALLS:
                 self._admitted.clear()
             guard = self._module.source.root.script_class.methods[capture.guard]
-            layouts = ([part for x in arrays for part in (list(x.shape), steps(x))] for steps in (_strides, _plain_strides))
+            layouts = (
+                [part for x in arrays for part in (list(x.shape), steps(x))] for steps in (_strides, _plain_strides)
+            )
             answers = (self._module.host.call(guard.graph, [None, *lists])[0][0] for lists in layouts)
             answer = self._admitted[key] = any(answers)
         return answer
