@@ -47,6 +47,7 @@ ifeq ($(WORKLOADS),)
 	$(ALL)/python benchmarks/tokens.py int4 fp32 --prompts 32 512 4096
 	$(ALL)/python benchmarks/speech.py
 	$(ALL)/python benchmarks/custom_operators.py
+	$(ALL)/python benchmarks/scripts.py
 	$(ALL)/python benchmarks/precision.py
 endif
 

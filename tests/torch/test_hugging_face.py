@@ -1,6 +1,9 @@
 """Architectures from transformers, small and with seeded weights, through every way in."""
 
 import io
+import pickle
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -58,3 +61,40 @@ def test_matches_eager(name, route, monkeypatch):
     model, before = ROUTES[route](module, x), stats.compilations
     assert_same(model(x), module(x), 1e-4)
     assert stats.compilations > before if route == "backend" else model.stats.compilations == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"), [("gpt2", {}), ("mistral", {"sliding_window": 6, "num_key_value_heads": 2})]
+)
+@torch.no_grad()
+def test_a_causal_models_cache_goes_out_and_comes_back(name, settings):
+    from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
+
+    module = AutoModelForCausalLM.from_config(AutoConfig.for_model(name, **SMALL, vocab_size=100, **settings)).eval()
+    tokens, cache = TOKENS[:1, :3], DynamicCache(config=module.config)
+    model = fuseline.compile(module, {"input_ids": tokens}, strict=True)
+    ours, theirs = model(input_ids=tokens), module(input_ids=tokens)
+    assert type(ours) is type(theirs) and type(ours.past_key_values) is DynamicCache
+    model(input_ids=tokens, past_key_values=cache)
+    for length in range(4, 12):
+        assert_same(ours.logits, theirs.logits, 1e-4)
+        token = theirs.logits[:, -1:].argmax(-1)
+        ours = model(input_ids=token, past_key_values=cache)
+        theirs = module(input_ids=token, past_key_values=theirs.past_key_values)
+        assert cache.get_seq_length() == ours.past_key_values.get_seq_length() == length
+    assert model.stats.compilations <= 5
+
+    loaded = pickle.loads(pickle.dumps(model))
+    _, saved_cache = loaded(input_ids=tokens).values()
+    logits = loaded(input_ids=token, past_key_values=saved_cache)["logits"]
+    assert_same(logits, module(input_ids=torch.cat([tokens, token], 1)).logits[:, -1:], 1e-4)
+
+
+def test_the_example_in_the_docs(monkeypatch):
+    monkeypatch.setenv("FUSELINE_STRICT", "1")
+    page = (Path(__file__).parents[2] / "docs" / "pytorch.md").read_text()
+    [code] = [block for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "transformers" in block]
+    exec(code, names := {})
+    expected = names["module"].generate(names["prompt"], max_new_tokens=20, do_sample=False)
+    assert names["tokens"].tolist() == expected.tolist()
+    assert names["model"].stats.compilations == 3

@@ -78,7 +78,7 @@ def _close(value: Any) -> Any:
 
 
 def update(cache: Any, new: Any) -> None:
-    """Change a caller's cache as the function changed its copy. One cache may hold others, which a caller may hold too."""
+    """Change a caller's cache as the function changed its copy. The caller may also hold those inside it."""
     for name, value in vars(new).items():
         if _is_cache(value) and _is_cache(getattr(cache, name, None)):
             update(getattr(cache, name), value)

@@ -28,7 +28,7 @@ from fuseline.trace.views import map_tensors, tensors_in
 
 _GROWS = ("aten::append", "aten::extend", "aten::add_")
 _IDENTITY_TESTS = ("aten::__is__", "aten::__isnot__")
-_COMPARISONS = ("aten::eq", "aten::ne")  # These guard only their answer.
+_COMPARISONS = ("aten::eq", "aten::ne", "aten::__contains__")
 _TO_TEXT = ("aten::str", "aten::chr", "aten::bin", "aten::oct", "aten::hex")
 
 
@@ -225,7 +225,8 @@ class Lowering(Evaluator):
     def _note_fixed_values(self, node: Node, args: list[Item], last_guard: Node) -> None:
         """An index, a key or a number to sort or format has been compiled in. A node counts once in each lowering."""
         is_on_container = type(args[0]) in (list, dict, str) or node.kind in _TO_TEXT
-        if is_on_container and node.kind not in _COMPARISONS and node not in self._fixing:
+        guards_only_its_answer = node.kind in _COMPARISONS and type(args[0]) is list
+        if is_on_container and not guards_only_its_answer and node not in self._fixing:
             self._fixing.add(node)
             added = nodes_between(last_guard, self._trace.prologue_end.next)
             self._history.fix_length(node, tuple(str(guard.attrs) for guard in added))

@@ -6,6 +6,8 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from fuseline.errors import RunError, UnsupportedError
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim, Expr
@@ -33,7 +35,7 @@ def _equality(a: Item, b: Item) -> Dim:
         return dims.product(map(_equality, a, b)) if len(a) == len(b) else 0
     if isinstance(a, TorchTensor) or isinstance(b, TorchTensor):
         raise UnsupportedError("containers of tensors are compared on the host")
-    if isinstance(a, TENSORS):
+    if isinstance(a, np.ndarray):
         return int(only_element(a) == only_element(b))
     if isinstance(a, (int, Expr)) and isinstance(b, (int, Expr)):
         return dims.equal(a, b)
@@ -117,6 +119,8 @@ def set_item(container: Item, key: Item, item: Item) -> Item:
 
 def _sort_key(method: Item, sample: Item) -> Callable[[Item], Item]:
     """The key for the members of a list, which are all of one type."""
+    if method is not None and isinstance(sample, tuple) and all(isinstance(x, (int, float, str)) for x in sample):
+        return tuple  # On the host, these are already Python's own.
     if isinstance(sample, tuple):
         keys = [_sort_key(method, member) for member in sample]
         return lambda item: [key(member) for key, member in zip(keys, item, strict=True)]

@@ -90,4 +90,4 @@ sliced = on_bytes("slice", lambda text, start=None, end=None, step=1: text[start
 def character(code: Item) -> str:
     if not 0 <= (code := concrete(code)) <= 0x10FFFF:
         raise ValueError("chr() arg not in range(0x110000)")
-    return chr(code) if code < 128 else _decoded(bytes([code % 256]))  # type: ignore[no-any-return]
+    return chr(code) if code < 128 else _decoded(bytes([code % 256]))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import string
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -66,7 +67,9 @@ def select(x: Array, dim: int, index: int) -> Array:
     """A view computes nothing, so a script that reads a tensor's elements one by one makes no native call."""
     if not -x.ndim <= dim < x.ndim or not -x.shape[dim] <= index < x.shape[dim]:
         raise OperandError(f"index {index} is out of range for axis {dim} of a tensor of shape {x.shape}")
-    return x[index, ...] if dim == 0 else x[(*[slice(None)] * (dim % x.ndim), index, ...)]
+    position: Any = (index, ...) if dim == 0 else (*[slice(None)] * (dim % x.ndim), index, ...)
+    view: Array = x[position]
+    return view
 
 
 def _is_host_data(args: Sequence[Item]) -> bool:

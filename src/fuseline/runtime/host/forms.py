@@ -28,6 +28,12 @@ def _layout(array: Array) -> Hashable:
     return tuple((axis, array.strides[axis] == 0, array.strides[axis] in spans) for axis in order)
 
 
+def _differ_only_along(types: set[tuple[Any, tuple[int, ...]]], axis: int) -> bool:
+    if not all(-len(shape) <= axis < len(shape) for _, shape in types):
+        return False
+    return len({(dtype, shape[:axis], shape[axis:][1:]) for dtype, shape in types}) == 1
+
+
 def has_objects(form: Sequence[Any]) -> bool:
     return any(token[0] == OBJECT for token in form)
 
@@ -110,15 +116,19 @@ class Arguments:
         self.form.append((PLAIN,))
         self.arrays.append(array)
 
-    def add_joined(self, parts: Item) -> None:
-        """Add the operand of a `cat` or a `stack`."""
-        is_long = type(parts) is list and len(parts) >= _FEWEST_ROWS and id(parts) not in self._fixed
-        if not is_long or any_quantized([parts]):
+    def add_joined(self, parts: Item, axis: int | None, will_grow: bool) -> None:
+        """Add the operand of a `cat` or a `stack`. With an `axis`, its only use is a `cat` along that."""
+        is_long = type(parts) is list and len(parts) >= (1 if will_grow else _FEWEST_ROWS)
+        if not is_long or id(parts) in self._fixed or any_quantized([parts]) or parts[0].dtype.kind == "c":
             return self.add(parts)
-        if len({(x.dtype, x.shape) for x in parts}) > 1 or parts[0].dtype.kind == "c":
+        types = {(x.dtype, x.shape) for x in parts}
+        if axis is not None and _differ_only_along(types, axis):
+            self.arrays.append(np.concatenate(parts, axis)[None])
+        elif len(types) == 1:
+            self.arrays.append(np.stack(parts))
+        else:
             return self.add(parts)
         self.form.append((ROWS,))
-        self.arrays.append(np.stack(parts))
 
     def _share(self, value: Item) -> None:
         self._places[id(value)] = len(self.shared)

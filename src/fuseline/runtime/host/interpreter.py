@@ -18,13 +18,13 @@ from fuseline.ir.graph import Block, Graph, Node, Value
 from fuseline.ir.objects import Item, ScriptObject
 from fuseline.lower import calling
 from fuseline.lower.evaluator import CALLS, Body, Branch, Env, Evaluator, Stacks, has_body
-from fuseline.lower.replan import CannotLower, History, KeepsChanging, NodeByNode, NothingToCompute, TooManyForms
+from fuseline.lower.replan import CannotLower, History, NodeByNode, NothingToCompute, TooManyForms
 from fuseline.lower.state import Slot, State
 from fuseline.runtime.function import Version
 from fuseline.runtime.host import reshapes
 from fuseline.runtime.host.fallback import Fallback
 from fuseline.runtime.host.partition import Context, Partition, boundary
-from fuseline.runtime.host.plans import Plan, bodies_of, handles_containers, host_led_run
+from fuseline.runtime.host.plans import Plan, bodies_of, handles_containers, host_led_run, should_lead
 from fuseline.runtime.session import Session
 
 if TYPE_CHECKING:
@@ -181,7 +181,7 @@ class Host(Evaluator):
         if isinstance(signal, CannotLower):
             log.write("partitions", f"{partition.nodes[signal.position].origin} runs alone: {signal.cause}")
             places = [signal.position]
-            plan.is_host_led |= partition.takes_objects or isinstance(signal.cause, KeepsChanging)
+            plan.is_host_led |= not self.is_functional and should_lead(partition, signal)
         elif partition.is_host_led or self.is_functional:
             handling = [place for place, node in enumerate(partition.nodes) if handles_containers(node)]
             places = handling or range(len(partition.nodes))

@@ -13,7 +13,7 @@ from fuseline import trace as t
 from fuseline.errors import FuselineError, UnsupportedError
 from fuseline.formats.source import Port
 from fuseline.ir.effects import LOOP
-from fuseline.ir.graph import Node, Value
+from fuseline.ir.graph import Node, Use, Value
 from fuseline.ir.objects import Item, ScriptObject
 from fuseline.ir.types import NATIVE_DTYPES
 from fuseline.lower.evaluator import Env, has_body, is_constant
@@ -23,7 +23,7 @@ from fuseline.lower.state import Slot, State
 from fuseline.prims.define import Array
 from fuseline.runtime.function import Function, Version
 from fuseline.runtime.host import reshapes
-from fuseline.runtime.host.forms import ROWS, Arguments, Rebuilder, count_numbers, has_data, has_objects, outline
+from fuseline.runtime.host.forms import ROWS, Arguments, Rebuilder, count_numbers, has_data, outline
 from fuseline.runtime.host.repeats import Repeat
 from fuseline.runtime.host.results import Epilogue, EpilogueBuilder, Run
 from fuseline.runtime.session import BOUNDED_AXES, Session
@@ -116,11 +116,12 @@ class Partition:
         can_be_cut: bool = True,
     ) -> None:
         """`is_last` says that nothing runs after it in a call of the model."""
-        self.is_host_led, self._can_be_cut, self.takes_objects = is_host_led, can_be_cut, False
+        self.is_host_led, self._can_be_cut = is_host_led, can_be_cut
+        self.latest_form: Sequence[Hashable] = ()
         self.nodes, self.inputs, self.outputs = nodes, inputs, outputs
         self._context, self._is_last = context, is_last
         members = set(nodes)
-        self._joined = {value for value in inputs if _is_only_joined(value, members)}
+        self._joined = {value: _only_axis(value, members) for value in inputs if _is_only_joined(value, members)}
         self._slots: tuple[Slot, ...] = ()
         self._repeat: Repeat | None = None
         self._sees_layout = self._has_met_strides = False
@@ -178,7 +179,7 @@ class Partition:
                 self._require_tensor(value, item)
                 arguments.add_plain(item)
             elif value in self._joined:
-                arguments.add_joined(item)
+                arguments.add_joined(item, self._joined[value], self.is_host_led)
             else:
                 arguments.add(item)
             if value in declared and type(item) is np.ndarray and len(arguments.arrays) > count:
@@ -225,7 +226,7 @@ class Partition:
             if self._is_one_form_too_many(given.form):
                 self.forget()
                 raise TooManyForms
-            self.takes_objects = has_objects(given.form)
+            self.latest_form = given.form
             family = self._families[form, writable] = _Family(
                 len(given.numbers), 1 if self.is_host_led else _MOST_VALUES
             )
@@ -318,10 +319,21 @@ class Partition:
             raise Replan
 
 
-def _is_only_joined(value: Value, nodes: set[Node]) -> bool:
+def _uses_among(value: Value, nodes: set[Node]) -> list[Use]:
     block = next(iter(nodes)).block if nodes else None
-    uses = [use for use in value.uses if block and use.node.ancestor_in(block) in nodes]
+    return [use for use in value.uses if block and use.node.ancestor_in(block) in nodes]
+
+
+def _is_only_joined(value: Value, nodes: set[Node]) -> bool:
+    uses = _uses_among(value, nodes)
     return bool(uses) and all(use.node.kind in JOINS and use.position == 0 for use in uses)
+
+
+def _only_axis(value: Value, nodes: set[Node]) -> int | None:
+    """The constant axis along which a list that is only joined is concatenated, if there is just one."""
+    (join, _), *others = _uses_among(value, nodes)
+    given = [x.node.attrs.get("value") if x.node and is_constant(x.node) else None for x in join.inputs[1:]] or [0]
+    return given[0] if not others and join.kind != "aten::stack" and list(map(type, given)) == [int] else None
 
 
 def boundary(nodes: Sequence[Node]) -> tuple[list[Value], list[Value]]:

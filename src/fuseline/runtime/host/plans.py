@@ -12,11 +12,13 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from fuseline.ir import registry
-from fuseline.ir.effects import IF
+from fuseline.ir.effects import IF, LOOP
 from fuseline.ir.graph import Block, Node, Value
 from fuseline.ir.objects import Device, Item, ScriptFunction, ScriptObject, members
 from fuseline.lower import calling
 from fuseline.lower.evaluator import CALLS, STRUCTURAL, Env, has_body, is_constant
+from fuseline.lower.replan import CannotLower, KeepsChanging
+from fuseline.runtime.host.forms import has_data, has_objects
 from fuseline.runtime.host.partition import JOINS, Partition
 
 _GLUE = ("prim::GetAttr", "prim::ListConstruct", "prim::ListUnpack", "aten::size")
@@ -48,6 +50,16 @@ class Plan:
 def handles_containers(node: Node) -> bool:
     operator = registry.operator_of(node)
     return has_body(node) or (node.kind not in _GLUE and (node.kind in STRUCTURAL or bool(operator and operator.host)))
+
+
+def should_lead(partition: Partition, refusal: CannotLower) -> bool:
+    """Whether a partition that has failed shows already that its containers will keep changing."""
+    node = partition.nodes[refusal.position]
+    if has_objects(partition.latest_form) or isinstance(refusal.cause, KeepsChanging):
+        return True
+    if node.block is None or node.block.owner is None or node.block.owner.kind != LOOP:
+        return False
+    return handles_containers(node) and (has_data(partition.latest_form) or node.kind == "aten::append")
 
 
 def host_led_run(nodes: Sequence[Node], env: Env) -> int:

@@ -1,8 +1,8 @@
 """A block whose plan has settled, as one Python function, so that the host pays nothing to walk its nodes.
 
 The text is made of this file's templates and numbered names alone. Whatever comes from a model, even an attribute's
-name, is a value in the function's globals. The function stays right when its plan changes, since it asks the host to run
-each partition, and the host only ever divides one.
+name, is a value in the function's globals. The function stays right when its plan changes, since it asks the host to
+run each partition, and the host only ever divides one.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from fuseline.errors import FuselineError
 from fuseline.ir import registry
 from fuseline.ir.effects import GUARD, IF, LOOP
 from fuseline.ir.graph import Block, Node, Value
-from fuseline.ir.objects import Item, ScriptFunction, ScriptObject
+from fuseline.ir.objects import Item, ScriptFunction, ScriptObject, named_tuple
 from fuseline.lower import calling
 from fuseline.lower.evaluator import CALLS, is_constant
 from fuseline.runtime.host import reshapes
@@ -172,8 +172,10 @@ class _Writer:
             self._line(f"else: {args[0]}.attributes[{self._global(node.attrs['name'])}] = {args[1]}")
         elif node.kind == "prim::ListConstruct":
             self._line(f"{self._name(node.output)} = [{self._list(node.inputs)}]")
-        elif node.kind == "prim::TupleConstruct" and not getattr(node.output.type, "fields", ()):
-            self._line(f"{self._name(node.output)} = ({self._list(node.inputs)})")
+        elif node.kind == "prim::TupleConstruct":
+            fields = getattr(node.output.type, "fields", ())
+            kind = self._global(named_tuple(node.attrs.get("name", ""), fields)) if fields else ""
+            self._line(f"{self._name(node.output)} = {kind}({self._list(node.inputs)})")
         elif node.kind == "prim::TupleUnpack":
             self._line(f"[{self._list(node.outputs)}] = {args[0]}")
         elif calling.is_torch(node) and (operator := registry.operator_of(node)) and operator.host:
@@ -254,7 +256,7 @@ def _first_call(host: Host, node: Node, functions: _Table, key: Any, *args: Item
     else:
         first = [node] * overload.takes_node + [host.method] * overload.takes_methods
         function = functools.partial(overload.function, *first) if first else overload.function
-        function = SHORTCUTS.get((node.kind, *map(type, args)), function)
+        function = SHORTCUTS.get((node.kind, *(tuple if isinstance(x, tuple) else type(x) for x in args)), function)
         if not any(value.use_count for value in node.outputs):
             function = STATEMENTS.get((node.kind, *map(type, args[:-1])), function)
     functions[key] = function

@@ -7,11 +7,13 @@ several times slower.
 from __future__ import annotations
 
 import itertools
+import math
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from fuseline.ir.objects import Item
+from fuseline.ops.script.define import find
 from fuseline.ops.script.numbers import wrapped
 from fuseline.ops.script.string_methods import byte_at, joined, length, sliced
 
@@ -26,6 +28,26 @@ def _add(kind: str, function: Callable[..., Item], signatures: Iterable[tuple[ty
     SHORTCUTS.update({(kind if "::" in kind else f"aten::{kind}", *types): function for types in signatures})
 
 
+def _add_where_defined(name: str, function: Callable[..., Item], signatures: Iterable[tuple[type, ...]]) -> None:
+    """Where Python raises, the operator's own definition gives an infinity or NaN."""
+
+    def compute(*args: Item) -> Item:
+        try:
+            return function(*args)
+        except (ArithmeticError, ValueError):
+            overload = find(f"aten::{name}", args)
+            assert overload is not None
+            return overload.function(*args)
+
+    _add(name, compute, signatures)
+
+
+_add_where_defined("div", operator.truediv, _MIXED)
+_add_where_defined("div", lambda a, b: float(a) / b, [(int, int)])
+_add_where_defined("pow", math.pow, [*_MIXED, (int, int)])
+for _name in ("sqrt", "exp", "log", "log1p", "tanh"):
+    _add_where_defined(_name, getattr(math, _name), [(int,), (float,)])
+_add("prim::abs", abs, [(float,)])
 _add("add", lambda a, b: c if -(2**63) <= (c := a + b) < 2**63 else wrapped(c), [(int, int)])
 _add("sub", lambda a, b: c if -(2**63) <= (c := a - b) < 2**63 else wrapped(c), [(int, int)])
 _add("mul", lambda a, b: c if -(2**63) <= (c := a * b) < 2**63 else wrapped(c), [(int, int)])

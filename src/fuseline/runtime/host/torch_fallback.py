@@ -30,8 +30,8 @@ _AUTOGRAD = (
 )
 _OUTSIDE = "a model may not touch files, other processes or Python"
 _MKLDNN = (
-    "torch.jit.save leaves out the weights of a module from torch.jit.optimize_for_inference, so PyTorch cannot load it "
-    "either. Save the module before it is optimised, or pass the optimised one to fuseline.compile"
+    "torch.jit.save leaves out the weights of a module from torch.jit.optimize_for_inference, so PyTorch cannot load "
+    "it either. Save the module before it is optimised, or pass the optimised one to fuseline.compile"
 )
 _FORBIDDEN = {
     "prim::ConstantMKLDNNTensor": _MKLDNN,
