@@ -1,19 +1,19 @@
-"""Generating the kernel of each fused group. Groups of one structure share a kernel."""
+"""Generating the kernel of each fused group. Groups of one structure share a kernel, in any model."""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Hashable
 from typing import Any
 
-import numpy as np
-
 from fuseline.codegen.builder import Module
 from fuseline.codegen.frame import Frame, Kernel
+from fuseline.cpu.structure import Structure, with_any_steps
+from fuseline.ir.dims import Symbol
 from fuseline.ir.graph import Graph, Node
 from fuseline.passes.backend import KernelSet, KernelSpec
 from fuseline.passes.groups import anchor_of
 from fuseline.prims.sources import constant_of
+from fuseline.target import Target
 
 
 class KernelFrame(Frame):
@@ -24,22 +24,31 @@ class KernelFrame(Frame):
         self.cache, self.variant, self.threads = cache, variant, threads
 
 
+def variant_of(group: Node, kernels: KernelSet, target: Target) -> tuple[Node, Hashable]:
+    """The node that picks a group's kernel, and all that the kernel's code takes from the values of weights."""
+    body = group.subgraph
+    assert body is not None
+    node = group if kernels.accepts(group) else anchor_of(body, kernels)
+    arrays = zip(body.inputs, map(constant_of, group.inputs), strict=True)
+    spec = kernels.find(node)
+    assert spec is not None, node.kind
+    return node, spec.variant(node, {value: array for value, array in arrays if array is not None}, target)
+
+
 class KernelCache:
     def __init__(self, module: Module, kernels: KernelSet, threads: int) -> None:
         self.module, self._kernels, self._threads = module, kernels, threads
-        self._known: dict[Hashable, Kernel] = {}
-        self._names = (f"kernel{number}" for number in itertools.count())
+        self._known: dict[str, tuple[Kernel, list[Symbol]]] = {}
 
     def __len__(self) -> int:
-        return len(self._known)
+        return len({kernel.name for kernel, _ in self._known.values()})
 
     def of(self, group: Node) -> Kernel:
-        body = group.subgraph
-        assert body is not None
-        node = group if self._kernels.accepts(group) else anchor_of(body, self._kernels)
-        arrays = zip(body.inputs, map(constant_of, group.inputs), strict=True)
-        constants = {value: array for value, array in arrays if array is not None}
-        return self._generate(body, node, self._spec(node).variant(node, constants, self.module.target), self._threads)
+        assert group.subgraph is not None
+        node, variant = variant_of(group, self._kernels, self.module.target)
+        body, steps = (group.subgraph, {}) if node is group else with_any_steps(group.subgraph)
+        node = anchor_of(body, self._kernels) if steps else node
+        return self._generate(body, node, variant, self._threads).substitute(steps)
 
     def nested(self, body: Graph, variant: Hashable) -> Kernel:
         """A kernel for another kernel to call, on its own thread."""
@@ -51,18 +60,12 @@ class KernelCache:
         return spec
 
     def _generate(self, body: Graph, node: Node, variant: Hashable, threads: int) -> Kernel:
-        key = variant, threads, _structure(body)
-        if key not in self._known:
-            name, frame = next(self._names), KernelFrame(self, body, variant, threads)
-            self._known[key] = frame.finish(name, *self._spec(node).emit(frame, node))
-        return self._known[key]
-
-
-def _structure(graph: Graph) -> Hashable:
-    numbers = {value: number for number, value in enumerate(graph.inputs)}
-    parts: list[Hashable] = [value.type for value in graph.inputs]
-    for node in graph.nodes:
-        attrs = tuple(v.tobytes() if isinstance(v, np.ndarray) else repr(v) for v in node.attrs.values())
-        parts.append((node.kind, attrs, tuple(numbers[value] for value in node.inputs), node.output.type))
-        numbers[node.output] = len(numbers)
-    return tuple(parts)
+        structure = Structure(body, variant, threads)
+        description, symbols = structure.text, list(structure.symbols)
+        known = self._known.get(description) or self.module.recall(description)
+        if known is None:
+            frame = KernelFrame(self, body, variant, threads)
+            known = frame.finish(*self._spec(node).emit(frame, node)), symbols
+            self.module.keep(description, known[0].name, known)
+        kernel, its_symbols = self._known[description] = known
+        return kernel if its_symbols == symbols else kernel.substitute(dict(zip(its_symbols, symbols, strict=True)))

@@ -11,6 +11,7 @@ from fuseline.errors import RunError, UnsupportedError
 from fuseline.ir.objects import Item
 from fuseline.ops.script.define import concrete, script
 from fuseline.ops.script.string_methods import character
+from fuseline.rehearsal import IS_REHEARSING
 from fuseline.trace.views import TorchTensor
 
 _SPECIFIER = re.compile("%(.?)", re.DOTALL)
@@ -73,7 +74,8 @@ def raise_exception(message: str = "Exception", cls: str | None = None) -> None:
 
 @script("prim::Print _print", host_only=True)
 def print_values(*args: Item) -> None:
-    print(*map(text_of, args))
+    if not IS_REHEARSING.get():
+        print(*map(text_of, args))
 
 
 @script("warn")
