@@ -82,7 +82,7 @@ def test_a_causal_models_cache_goes_out_and_comes_back(name, settings):
         ours = model(input_ids=token, past_key_values=cache)
         theirs = module(input_ids=token, past_key_values=theirs.past_key_values)
         assert cache.get_seq_length() == ours.past_key_values.get_seq_length() == length
-    assert model.stats.compilations <= 5
+    assert model.stats.compilations <= 6  # A window has a few more: before, as and after it fills.
 
     loaded = pickle.loads(pickle.dumps(model))
     _, saved_cache = loaded(input_ids=tokens).values()

@@ -22,7 +22,7 @@ from fuseline.formats.source import Port, Source
 from fuseline.integrations import caches
 from fuseline.integrations.saving import LiveCapture, as_source, guard_of, input_ports, operations_of, quiet_tracing
 from fuseline.integrations.scripting import as_torchscript
-from fuseline.integrations.single_sizes import neighbouring_shapes
+from fuseline.integrations.single_sizes import neighbouring_calls
 from fuseline.integrations.tracing import trace
 from fuseline.ir.graph import Graph
 from fuseline.ir.types import TensorType
@@ -124,25 +124,23 @@ class CaptureRunner(Runner):
         rehearse(self.session, chosen.method, *arrays)
 
     def prepare_unprompted(self, ports: Sequence[Port]) -> None:
+        self._capture_neighbours()
         for made in [made for captures in self._captures.values() for made in captures]:
             prepare_capture(made.method, made.leaves, self.session)
 
     def source(self) -> Source:
-        with _EXPORTING:
-            self._capture_neighbours()
+        self._capture_neighbours()
         return self._module.with_profiles(as_source(self._root, self._function, self._made, self), self._root)
 
     def _capture_neighbours(self) -> None:
         """Capture the same calls with a size of 1 for a dynamic one, and the other way round."""
-        while self._unvaried:
-            made, form, leaves, may_vary = self._unvaried.pop(0)
-            arrays = [x for x in leaves if isinstance(x, np.ndarray)]
-            for shapes in neighbouring_shapes(made.traced, [x.shape for x in arrays], may_vary):
-                pending = iter(shapes)
-                resized = [np.empty_like(x, shape=next(pending)) if isinstance(x, np.ndarray) else x for x in leaves]
+        with _EXPORTING, quiet_tracing():
+            while self._unvaried:
+                made, form, leaves, may_vary = self._unvaried.pop(0)
                 autocast = torch.autocast("cpu", getattr(torch, made.autocast or "bfloat16"), bool(made.autocast))
-                with contextlib.suppress(FuselineError), autocast, quiet_tracing():  # The function may refuse them.
-                    self._choose(form, resized, made.structure, is_a_call=False)
+                for resized in neighbouring_calls(made.traced, leaves, may_vary):
+                    with contextlib.suppress(FuselineError), autocast:  # The function may refuse these sizes.
+                        self._choose(form, resized, made.structure, is_a_call=False)
 
     def profiled(
         self, inputs: tuple[Any, ...], named_inputs: dict[str, Any], rewritten: bool

@@ -10,17 +10,20 @@ import itertools
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 _MOST_COMBINED = 3  # Each combination costs a capture. Of more sizes, each changes alone and then all together.
 
 
-def neighbouring_shapes(
-    traced: Sequence[Any], shapes: Sequence[Sequence[int]], may_vary: Sequence[Collection[int]]
-) -> Iterator[list[list[int]]]:
-    """The inputs' `shapes` with some dynamic sizes made 1, and some sizes of 1 that `may_vary` made 2.
+def neighbouring_calls(
+    traced: Sequence[Any], leaves: Sequence[Any], may_vary: Sequence[Collection[int]]
+) -> Iterator[list[Any]]:
+    """A call's `leaves` with some dynamic sizes made 1, and some sizes of 1 on axes that `may_vary` made 2.
 
     `traced` are the inputs as the capture saw them. Sizes change together if they are one symbol, or are equal and on
     the same axis.
     """
+    shapes = [x.shape for x in leaves if isinstance(x, np.ndarray)]
     groups: dict[Hashable, set[tuple[int, int]]] = {}
     for place, (x, shape, axes) in enumerate(zip(traced, shapes, may_vary, strict=True)):
         for axis in axes:
@@ -35,7 +38,7 @@ def neighbouring_shapes(
         changed = [list(shape) for shape in shapes]
         for place, axis in itertools.chain(*chosen):
             changed[place][axis] = 2 if shapes[place][axis] == 1 else 1
-        yield changed
+        yield [np.empty_like(x, shape=changed.pop(0)) if isinstance(x, np.ndarray) else x for x in leaves]
 
 
 def _merged(groups: Collection[set[tuple[int, int]]]) -> list[set[tuple[int, int]]]:
