@@ -20,7 +20,7 @@ from fuseline.formats.fx.live import Converter
 from fuseline.formats.program import ModuleSource
 from fuseline.formats.source import Port, Source
 from fuseline.integrations import caches
-from fuseline.integrations.saving import LiveCapture, as_source, guard_of, input_ports, operations_of, quiet_tracing
+from fuseline.integrations.saving import LiveCapture, as_source, guard_of, input_ports, operations_of
 from fuseline.integrations.scripting import as_torchscript
 from fuseline.integrations.single_sizes import neighbouring_calls
 from fuseline.integrations.tracing import trace
@@ -134,7 +134,7 @@ class CaptureRunner(Runner):
 
     def _capture_neighbours(self) -> None:
         """Capture the same calls with a size of 1 for a dynamic one, and the other way round."""
-        with _EXPORTING, quiet_tracing():
+        with _EXPORTING:
             while self._unvaried:
                 made, form, leaves, may_vary = self._unvaried.pop(0)
                 autocast = torch.autocast("cpu", getattr(torch, made.autocast or "bfloat16"), bool(made.autocast))

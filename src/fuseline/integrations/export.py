@@ -16,7 +16,7 @@ from fuseline.export.examples import Dynamic, make_examples
 from fuseline.export.modules import trace_method
 from fuseline.formats.source import Port
 from fuseline.integrations.export_checks import add_checks
-from fuseline.integrations.saving import LiveCapture, positional_parameters, quiet_tracing
+from fuseline.integrations.saving import LiveCapture, positional_parameters
 from fuseline.ir import dims
 from fuseline.ir.graph import Graph
 from fuseline.ir.objects import ScriptObject
@@ -37,7 +37,6 @@ def _general_capture() -> Iterator[None]:
     from torch.fx.experimental import _config
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(quiet_tracing())
         stack.enter_context(_config.patch(backed_size_oblivious=True))
         for name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
             operator = getattr(torch.ops.aten, name).input

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
-import logging
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -46,18 +44,6 @@ class LiveCapture:
     operations: Sequence[str]  # Two captures with the same ones compute the same, whatever their guards are.
     cache_structure: Any  # The pytree of the caches among its arguments, whose new leaves follow its result's.
     has_caches: bool  # Among its arguments or in its result.
-
-
-@contextlib.contextmanager
-def quiet_tracing() -> Iterator[None]:
-    """Around captures at sizes that the model may refuse, each of which PyTorch would log."""
-    logger = logging.getLogger("torch._subclasses.fake_tensor")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
 
 
 def guard_of(traced: Sequence[Any], examples: Sequence[torch.Tensor]) -> tuple[str, Admits]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import io
+import logging
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -17,6 +19,19 @@ def _has_transforms(graph_module: Any) -> bool:
     graphs = (module.graph for module in graph_module.modules() if isinstance(module, torch.fx.GraphModule))
     targets = (node.target for graph in graphs for node in graph.nodes if node.op == "call_function")
     return any((getattr(target, "__module__", None) or "").startswith(_RECORDED) for target in targets)
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """When a trace fails, PyTorch logs a traceback and prints the partial graph. The error says enough."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        with contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logger.setLevel(level)
 
 
 def first_line(error: Exception) -> str:
@@ -56,7 +71,7 @@ def trace(flat: Any, examples: list[torch.Tensor], dynamic: list[Any]) -> tuple[
     """The graph module, the weight for each placeholder that is one, and whether autocast's casts are in the graph."""
     torch.clear_autocast_cache()  # Otherwise a cast weight passes from eager code into the trace, or the other way.
     try:
-        with torch.no_grad(), contextlib.redirect_stderr(io.StringIO()):  # It prints the partial graph when it fails.
+        with torch.no_grad(), _quietly():
             return _trace(flat, examples, dynamic)
     except FuselineError:
         raise

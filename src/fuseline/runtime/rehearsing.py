@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from fuseline.lower.state import State
     from fuseline.runtime.session import Session
 
-_MOST_CALLS = 4  # A counter among the attributes becomes an input of the code at its third value.
+_MOST_CALLS = 8  # A growing list goes to the host at its third length, and a counter then becomes an input.
 
 
 def rehearse(session: Session, call: Callable[..., object], *arguments: Any) -> None:
