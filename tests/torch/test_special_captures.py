@@ -123,6 +123,16 @@ def test_a_saved_capture_whose_batch_has_varied_takes_one_row():
     assert_same(pickle.loads(pickle.dumps(model))(random(1, 3)), layer(random(1, 3)))
 
 
+def test_a_saved_capture_takes_a_strided_input_unless_it_writes_to_it():
+    reads, writes = (
+        pickle.loads(pickle.dumps(fuseline.compile(f, random(3, 2)))) for f in (lambda x: x + 1, lambda x: x.add_(1))
+    )
+    x = random(3, 4)[:, :2]
+    assert_same(reads(x), x + 1)
+    with pytest.raises(fuseline.FuselineError, match="writes to an input"):
+        writes(x)
+
+
 @pytest.mark.parametrize(
     ("release", "records"),
     [

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -26,6 +25,7 @@ from fuseline.runtime.host import reshapes
 from fuseline.runtime.host.forms import ROWS, Arguments, Rebuilder, count_numbers, has_data, outline
 from fuseline.runtime.host.repeats import Repeat
 from fuseline.runtime.host.results import Epilogue, EpilogueBuilder, Run
+from fuseline.runtime.host.variants import Family, Variant
 from fuseline.runtime.session import BOUNDED_AXES, Session
 from fuseline.runtime.tensors import can_write_in_place
 from fuseline.runtime.tracer import Tracer
@@ -36,7 +36,6 @@ _MOST_VALUES = 2  # A number that takes more values than this becomes an input. 
 _MOST_FORMS = 12
 _MOST_DATA_FORMS = 2  # Of forms with strings, dictionaries, objects or lists of numbers, which seldom come again.
 _MOST_NUMBERS = 64
-_MOST_REFUSALS = 64
 _NOTHING = np.empty(0)
 JOINS = frozenset(("aten::stack", "aten::cat", "aten::concat", "aten::concatenate"))
 
@@ -51,55 +50,6 @@ class Context:
     history: History
     is_functional: bool
     runs_once: bool  # If so, a partition that computes nothing is never worth compiling.
-
-
-class _Variant:
-    """The versions for one form and one choice of constant numbers."""
-
-    def __init__(self, function: Function) -> None:
-        self._function = function
-        self._refusals: dict[Hashable, Replan] = {}  # So that a fallback does not cost a lowering on each call.
-
-    def call(self, arrays: Sequence[Array]) -> tuple[Version, Any]:
-        if found := self._function.run(arrays):
-            return found
-        types = tuple([(x.dtype, x.shape or x.tobytes()) for x in arrays])
-        if refusal := self._refusals.get(types):
-            raise refusal.with_traceback(None)
-        try:
-            return self._function.call(arrays)
-        except (CannotLower, NodeByNode) as signal:
-            if len(self._refusals) >= _MOST_REFUSALS:
-                self._refusals = {}
-            self._refusals[types] = signal
-            raise
-
-
-class _Family:
-    """The variants for one form. Each is keyed by the numbers that it has compiled in, with None for those passed."""
-
-    def __init__(self, count: int, most_values: int) -> None:
-        self._most_values = most_values
-        self.variants: dict[Hashable, _Variant] = {}
-        self._seen: list[set[Hashable]] = [set() for _ in range(count)]
-        self._generations: list[tuple[int, ...]] = [()]  # The places that were passed, as more were seen to vary.
-
-    @staticmethod
-    def key(numbers: Sequence[float], passed: Sequence[int]) -> tuple[Hashable, ...]:
-        # Text tells -0.0 from 0.0, and lets NaN equal itself.
-        return tuple([None if place in passed else n if type(n) is int else repr(n) for place, n in enumerate(numbers)])
-
-    def find(self, numbers: Sequence[float]) -> tuple[_Variant | None, tuple[int, ...]]:
-        """The variant for these numbers if there is one, and the places of those that it takes as inputs."""
-        for passed in self._generations:
-            if variant := self.variants.get(self.key(numbers, passed)):
-                return variant, passed
-        for seen, number in zip(self._seen, self.key(numbers, passed), strict=True):
-            seen.add(number)
-        varying = tuple(place for place, seen in enumerate(self._seen) if len(seen) > self._most_values)
-        if varying != passed:
-            self._generations.append(varying)
-        return None, varying
 
 
 class Partition:
@@ -125,7 +75,7 @@ class Partition:
         self._slots: tuple[Slot, ...] = ()
         self._repeat: Repeat | None = None
         self._sees_layout = self._has_met_strides = False
-        self._families: dict[tuple[tuple[Hashable, ...], frozenset[int]], _Family] = {}
+        self._families: dict[tuple[tuple[Hashable, ...], frozenset[int]], Family] = {}
         self._written: dict[Hashable, frozenset[int]] = {}  # By form, where any of those arguments is only patched.
 
     def forget(self) -> None:
@@ -218,7 +168,7 @@ class Partition:
 
     def _variant(
         self, given: Arguments, ports: dict[int, Port], slots: Sequence[Slot], writable: frozenset[int]
-    ) -> tuple[_Variant, tuple[int, ...]]:
+    ) -> tuple[Variant, tuple[int, ...]]:
         """The variant for a call, and the places of the numbers that it takes as inputs."""
         form = (*given.form, *given.declared)
         family = self._families.get((form, writable))
@@ -227,7 +177,7 @@ class Partition:
                 self.forget()
                 raise TooManyForms
             self.latest_form = given.form
-            family = self._families[form, writable] = _Family(
+            family = self._families[form, writable] = Family(
                 len(given.numbers), 1 if self.is_host_led else _MOST_VALUES
             )
         variant, varying = family.find(given.numbers)
@@ -236,7 +186,7 @@ class Partition:
             function = functools.partial(self._lower, form, constants, slots, writable)
             every = [ports.get(place) or Port(f"value{place}") for place in range(len(given.arrays) + len(varying))]
             session = self._context.session
-            fresh = _Variant(Function(session, Tracer(function, every, session.bounds)))
+            fresh = Variant(Function(session, Tracer(function, every, session.bounds)))
             variant = family.variants.setdefault(family.key(given.numbers, varying), fresh)
         return variant, varying
 

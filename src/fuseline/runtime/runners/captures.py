@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
@@ -68,12 +69,12 @@ class SavedCaptureRunner(Runner):
     def _choose(self, inputs: tuple[Any, ...], named_inputs: dict[str, Any]) -> tuple[Capture, list[Array], bool]:
         """The capture for a call, its arrays, and whether the caller gave any of PyTorch's tensors."""
         arguments, autocast = by_name(self._parameters, inputs, named_inputs), surrounding_autocast()
-        for capture in self._captures:
+        for take, capture in itertools.product((np.asarray, _row_major), self._captures):
             tensors: list[Any] = []
             if capture.autocast != autocast or not _matches(capture.arguments, arguments, tensors):
                 continue
             converted = {id(x): from_torch(x) for x in tensors if is_torch_tensor(x)}
-            arrays = [converted.get(id(x), x) for x in tensors]
+            arrays = [take(converted.get(id(x), x)) for x in tensors]
             if self._admits(capture, arrays):
                 return capture, arrays, bool(converted)
         given = ", ".join(f"{name}={map_leaves(value, _describe)}" for name, value in arguments.items())
@@ -101,6 +102,15 @@ class SavedCaptureRunner(Runner):
 
     def source(self) -> Source:
         return self._module.with_profiles(self._module.source)
+
+
+def _row_major(x: Array) -> Array:
+    """For a layout that no capture has. The copy is read-only, so that a write to it is an error and is not lost."""
+    if x.flags.c_contiguous:
+        return x
+    copy = x.copy()
+    copy.flags.writeable = False
+    return copy
 
 
 def _strides(x: Array) -> list[int]:
