@@ -51,6 +51,11 @@ class Target:
 
 
 LEVELS = ("baseline", "avx2", "avx512")
+PLATFORMS = {
+    "x86_64-linux": "x86_64-unknown-linux-gnu",
+    "aarch64-linux": "aarch64-unknown-linux-gnu",
+}  # Of C libraries.
+TARGETS = (*LEVELS, *PLATFORMS)
 VNNI = {"avx2": "avxvnni", "avx512": "avx512vnni"}  # The feature that gives each level its product of bytes.
 _NEEDS = {
     "baseline": ("sse4.2", "ssse3", "popcnt", "cx16"),

@@ -1,10 +1,14 @@
-"""Compile a model, and save it as a .fsl file that starts at once.
+"""Compile a model into a .fsl file that starts at once, or into a C library.
 
 The file holds the code for one call, whose inputs are made up unless they are given. That code serves every size that
 the model declares dynamic, or that --max-batch or --max-seq bounds.
 
+An output called NAME.o is an object file with the weights inside, and NAME.h is written beside it. It needs only the C
+library. There a name in --shape is a dynamic size too, and an input that is not a tensor is compiled in.
+
 example:
   fuseline compile model.onnx -o model.fsl --max-batch 32 --max-seq 512
+  fuseline compile net.pt -o net.o --shape x=batchx3x224x224 --target aarch64-linux
 """
 
 from __future__ import annotations
@@ -19,20 +23,56 @@ import numpy as np
 import fuseline
 from fuseline import files
 from fuseline.cli.support import options, trial
+from fuseline.cli.support.inputs import read_inputs
 from fuseline.cli.support.progress import progress
+from fuseline.cli.support.samples import make_inputs
 from fuseline.errors import FuselineError
 from fuseline.formats.program import ModuleSource
-from fuseline.runtime.model import inputs_of, session_of, source_of, write
+from fuseline.runtime.model import inputs_of, ports_of, session_of, source_of, write
+from fuseline.target import TARGETS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_call(parser)
     options.add_shape(parser)
     options.add_bounds(parser)
-    parser.add_argument("-o", "--output", metavar="OUT.fsl", type=Path, required=True, help="the file to write")
+    parser.add_argument("-o", "--output", metavar="OUT", type=Path, required=True, help="NAME.fsl, or NAME.o for C")
+    parser.add_argument(
+        "--target", choices=TARGETS, help="for C: one level, or a platform (default: every level of this machine's)"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.output.suffix == ".o":
+        _write_library(args)
+    elif args.target:
+        raise FuselineError("--target is for a C library, whose file is called NAME.o. A .fsl file runs on any CPU")
+    else:
+        _write_saved_model(args)
+
+
+def _write_library(args: argparse.Namespace) -> None:
+    from fuseline.embed import library_name, write_library
+
+    library_name(args.output)  # Before the model is read, which may take a while.
+    bounds = options.bounds_of(args)
+    with progress("reading") as stage:
+        model = fuseline.load(
+            args.model, args.threads, bounds or None, precision=args.precision, operators=args.operators
+        )
+        stage("compiling")
+        ports = ports_of(model)
+        given = read_inputs(args.inputs, inputs_of(model))
+        specs, dynamic = options.named_shapes(args.shape, ports, given, bounds)
+        # One that is no tensor of numbers need not be made up: it is among the reasons for refusing the model.
+        ports = [x for x in ports if x.name in given or x.containers in ((), ("optional",))]
+        inputs = make_inputs(ports, specs, given) if specs or given else trial.samples_within(ports, bounds)
+        levels = write_library(model, args.output, inputs, dynamic, args.target)
+    written = f"{args.output} and {args.output.with_suffix('.h')}"
+    print(f"wrote {written}: {args.output.stat().st_size / 1e6:.1f} MB, with code for {', '.join(levels)}")
+
+
+def _write_saved_model(args: argparse.Namespace) -> None:
     settings = args.threads, options.bounds_of(args) or None, args.strict
     with progress("reading") as stage:
         model = fuseline.load(args.model, *settings, precision=args.precision, operators=args.operators)

@@ -18,9 +18,6 @@ from fuseline.cli.support.samples import make_inputs
 from fuseline.export.examples import declared_dynamic
 from fuseline.runtime.model import inputs_of
 
-# Not 1, which broadcasts, and so would hide whether two sizes must be equal.
-_BATCH, _OTHER_SIZE = 2, 128
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
@@ -40,14 +37,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _export(model: fuseline.Model, args: argparse.Namespace) -> None:
     ports = inputs_of(model)
-    given, dynamic, specs = read_inputs(args.inputs, ports), declared_dynamic(ports), []
-    samples: dict[int | str, int] = {}
-    for spec in args.shape:
-        name, sizes, dtype = options.parse_shape(spec, ports, takes_names=True)
-        dynamic[name] = {axis: size for axis, size in enumerate(sizes) if isinstance(size, str)}
-        for axis, size in dynamic[name].items():
-            samples.setdefault(size, _OTHER_SIZE if axis and "batch" not in size else _BATCH)
-        if name not in given:
-            shape = "x".join(str(samples.get(size, size)) for size in sizes)
-            specs.append(f"{name}={shape}" if dtype is None else f"{name}={shape}:{dtype}")
+    given = read_inputs(args.inputs, ports)
+    specs, named = options.named_shapes(args.shape, ports, given, {})
+    dynamic = declared_dynamic(ports) | named
     model.export_onnx(args.output, make_inputs(ports, specs, given), args.opset, dynamic)

@@ -1,8 +1,11 @@
-"""The symbols that an object file needs, which llvmlite does not list: 64-bit little-endian ELF or Mach-O."""
+"""What llvmlite cannot do with an object file, which is 64-bit little-endian ELF or Mach-O."""
 
 from __future__ import annotations
 
 import struct
+from typing import BinaryIO
+
+ELF_HEADER_BYTES = 64
 
 _ELF_SYMBOL_TABLE = 2
 _MACH_O_SYMBOL_TABLE = 2
@@ -12,6 +15,26 @@ _MACH_O_UNDEFINED = 1  # An external symbol in no section.
 def undefined_symbols(image: bytes) -> set[str]:
     starts = _elf_names(image) if image.startswith(b"\x7fELF") else _mach_o_names(image)
     return {image[start : image.index(0, start)].decode() for start in starts}
+
+
+def write_around(file: BinaryIO, image: bytes, section: str) -> None:
+    """Finish `file` as the ELF object `image`, with what it already holds after the header as the bytes of `section`.
+
+    That is how weights get into an object file without passing through LLVM.
+    """
+    size = file.seek(0, 2) - ELF_HEADER_BYTES
+    shift, patched = ELF_HEADER_BYTES + size + -size % 64, bytearray(image)
+    (table,), (count, names) = struct.unpack_from("<Q", image, 0x28), struct.unpack_from("<HH", image, 0x3C)
+    (strings,) = struct.unpack_from("<Q", image, table + 64 * names + 0x18)
+    for header in range(table + 64, table + 64 * count, 64):
+        name, offset, length = struct.unpack_from("<I20xQQ", image, header)
+        is_wanted = image.startswith(f"{section}\0".encode(), strings + name)
+        place = (ELF_HEADER_BYTES, size) if is_wanted else (offset + shift, length)
+        struct.pack_into("<QQ", patched, header + 0x18, *place)
+    struct.pack_into("<Q", patched, 0x28, table + shift)
+    file.write(bytes(-size % 64) + patched)
+    file.seek(0)
+    file.write(patched[:ELF_HEADER_BYTES])
 
 
 def _elf_names(image: bytes) -> list[int]:

@@ -42,6 +42,11 @@ class SizeClasses:
             self._measures = [partial(_measure, {symbols[0]: batch}) for batch in _BATCHES]
             self._is_beyond = [dims.at_most(limit, symbols[0]) for limit in _BATCH_LIMITS]
 
+    @property
+    def guards(self) -> set[Dim]:
+        """Every condition that `choose` may guard. Code that ignores one is slower, but still right."""
+        return {*self._is_beyond, *(1 - is_beyond for is_beyond in self._is_beyond)}
+
     def choose(self, cycles: Callable[[Measure], Mapping[Form, float]]) -> Form:
         """The cheapest form, of those that `cycles` gives for any sizes. It may add guards to the current trace."""
         tables = [cycles(measure) for measure in self._measures]

@@ -26,22 +26,22 @@ from fuseline.trace.views import Number, TorchTensor
 _MOST_ATTEMPTS = 8
 
 
-def _leaves(value: Item, name: str) -> Iterator[tuple[str, Item]]:
+def leaves_of(value: Item, name: str) -> Iterator[tuple[str, Item]]:
     if isinstance(value, (list, tuple, dict)):
         if isinstance(value, list) and rows.has_rows(value):
             value[:] = rows.expanded(value)
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _leaves(item, f"{name}.{key}")
+            yield from leaves_of(item, f"{name}.{key}")
     else:
         yield name, value
 
 
-def _attributes(module: ScriptObject, prefix: str, seen: set[int]) -> Iterator[tuple[Slot, str]]:
+def attributes_of(module: ScriptObject, prefix: str, seen: set[int]) -> Iterator[tuple[Slot, str]]:
     seen.add(id(module))
     for name, value in module.attributes.items():
         yield Slot(module.attributes, name), prefix + name
         if isinstance(value, ScriptObject) and id(value) not in seen:
-            yield from _attributes(value, f"{prefix}{name}.", seen)
+            yield from attributes_of(value, f"{prefix}{name}.", seen)
 
 
 def _tensor(leaf: Item, name: str) -> t.Tensor:
@@ -61,7 +61,7 @@ class _MethodTracer:
 
     def __init__(self, owner: ScriptObject, function: ScriptFunction, args: Sequence[Item]) -> None:
         self.owner, self.function, self.args = owner, function, args
-        self.paths = dict(_attributes(owner, "", set()))
+        self.paths = dict(attributes_of(owner, "", set()))
         self.before: dict[Slot, Item] = {}
         self.after: dict[Slot, Item] = {}
         self.output_names: list[str] = []
@@ -69,7 +69,7 @@ class _MethodTracer:
 
     def trace(self, inputs: Sequence[t.Example], for_export: bool = False) -> Graph:
         state = [
-            leaf for value in self.before.values() for _, leaf in _leaves(value, "") if isinstance(leaf, t.Example)
+            leaf for value in self.before.values() for _, leaf in leaves_of(value, "") if isinstance(leaf, t.Example)
         ]
         for _ in range(_MOST_ATTEMPTS):
             try:
@@ -91,7 +91,7 @@ class _MethodTracer:
         lowering, args = Lowering(state, self._history), map_leaves(list(self.args), take)
         lowering.slots = {slot: map_leaves(value, take) for slot, value in self.before.items()}
         lowering.homes.settle(args, t.current().graph)
-        starts = {slot: [leaf for _, leaf in _leaves(value, "")] for slot, value in lowering.slots.items()}
+        starts = {slot: [leaf for _, leaf in leaves_of(value, "")] for slot, value in lowering.slots.items()}
         results = lowering.enter(self.function.graph, [self.owner, *args], {})
         if lowering.missing or not lowering.assigned.keys() <= self.paths.keys():
             raise UnsupportedError("cannot export the model: it changes an attribute in a way that cannot be followed")
@@ -105,17 +105,17 @@ class _MethodTracer:
                 if len(holders) != 1:
                     raise UnsupportedError("cannot export the model: it writes to a tensor that is not one attribute's")
                 self.after.setdefault(holders[0], x)
-        returned = _leaves(results[0] if len(results) == 1 else results, "output")
+        returned = leaves_of(results[0] if len(results) == 1 else results, "output")
         outputs = {name: _tensor(leaf, name) for name, leaf in returned if leaf is not None}
         for slot in self.before:
-            kept = _leaves(lowering.slots[slot], self.paths[slot])
+            kept = leaves_of(lowering.slots[slot], self.paths[slot])
             outputs |= {f"{name}.next": _tensor(x, name) for name, x in kept if isinstance(x, (TorchTensor, Number))}
         self.output_names = list(outputs)
         self.after = {slot: self._describe(slot, value) for slot, value in self.after.items()}
         return list(outputs.values())
 
     def _describe(self, slot: Slot, value: Item) -> Item:
-        names = (name for name, _ in _leaves(value, self.paths[slot]))
+        names = (name for name, _ in leaves_of(value, self.paths[slot]))
 
         def describe(leaf: Item) -> Item:
             name = next(names)
@@ -135,7 +135,7 @@ class _MethodTracer:
 
 
 def _examples_in(state: Mapping[Slot, Item]) -> dict[str, t.Example]:
-    return {x.name: x for value in state.values() for _, x in _leaves(value, "") if isinstance(x, t.Example)}
+    return {x.name: x for value in state.values() for _, x in leaves_of(value, "") if isinstance(x, t.Example)}
 
 
 def _with_growing_axes(example: Item, later: Mapping[str, t.Example]) -> Item:
@@ -153,7 +153,7 @@ def trace_method(
     owner: ScriptObject, function: ScriptFunction, names: Sequence[str], args: list[Item], dynamic: Dynamic
 ) -> tuple[Graph, list[str]]:
     """The graph to write, and its outputs' names. The module is left as it was."""
-    leaves = [leaf for name, value in zip(names, args, strict=True) for leaf in _leaves(value, name)]
+    leaves = [leaf for name, value in zip(names, args, strict=True) for leaf in leaves_of(value, name)]
     arrays: dict[str, Any] = {name: leaf for name, leaf in leaves if isinstance(leaf, np.ndarray)}
     inputs = make_examples([Port(name) for name in arrays], list(arrays.values()), dynamic, names)
     tracer = _MethodTracer(owner, function, args)

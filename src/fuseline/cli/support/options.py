@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import re
 import runpy
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from fuseline.cli.support.inputs import listed
@@ -13,9 +13,10 @@ from fuseline.errors import InputError
 from fuseline.formats import Port
 from fuseline.ir.dims import LARGEST_SIZE
 from fuseline.ir.types import NATIVE_DTYPES, DType
-from fuseline.runtime.session import PRECISIONS
+from fuseline.runtime.session import BOUNDED_AXES, PRECISIONS
 
 _DTYPES = {dtype.name: dtype for dtype in NATIVE_DTYPES}
+_BATCH, _OTHER_SIZE = 2, 128  # Not 1, which broadcasts, and so would hide whether two sizes must be equal.
 _CALL_SHAPE = "an input's shape, with a dtype if need be (ids=1x128:int64), or the value of a named size (batch=8)"
 
 
@@ -84,6 +85,27 @@ def parse_shape(spec: str, ports: Sequence[Port], takes_names: bool) -> tuple[st
         form = "an input and its sizes or names" if takes_names else "a name and sizes"
         raise InputError(f"--shape takes {form}, such as x={'batch' if takes_names else 1}x3x224x224, not '{spec}'")
     return name, tuple(int(word) if word.isdecimal() else word for word in words), _DTYPES.get(dtype)
+
+
+def named_shapes(
+    specs: Sequence[str], ports: Sequence[Port], given: Collection[str], bounds: Mapping[str, int]
+) -> tuple[list[str], dict[str, dict[int, str]]]:
+    """`specs` with a sample for each name, as in `x=batchx3`, and the axes that each input thus has dynamic.
+
+    An input that is `given` needs no sample.
+    """
+    plain, dynamic, samples = [], {}, dict[int | str, int]()
+    for spec in specs:
+        name, sizes, dtype = parse_shape(spec, ports, takes_names=True)
+        dynamic[name] = {axis: size for axis, size in enumerate(sizes) if isinstance(size, str)}
+        for axis, size in dynamic[name].items():
+            sample = _OTHER_SIZE if axis and "batch" not in size else _BATCH
+            bound = size if size in BOUNDED_AXES else dict(enumerate(BOUNDED_AXES)).get(axis, size)
+            samples.setdefault(size, min(sample, bounds.get(bound, sample)))
+        if name not in given:
+            shape = "x".join(str(samples.get(size, size)) for size in sizes)
+            plain.append(f"{name}={shape}" if dtype is None else f"{name}={shape}:{dtype}")
+    return plain, dynamic
 
 
 def size_names(ports: Iterable[Port]) -> list[str]:

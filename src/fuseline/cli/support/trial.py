@@ -29,10 +29,15 @@ def trial_inputs(model: Model, args: argparse.Namespace) -> dict[str, Any] | Non
     if not args.shape and not args.inputs and any(port.shape is None for port in required):
         return None
     given = read_inputs(args.inputs, inputs_of(model))
-    inputs = make_inputs(ports, args.shape, given)
     if args.shape or given:
-        return inputs
-    return make_inputs([_within(port, inputs, session_of(model).bounds) for port in required], (), {})
+        return make_inputs(ports, args.shape, given)
+    return samples_within(ports, session_of(model).bounds)
+
+
+def samples_within(ports: Sequence[Port], bounds: Mapping[str, int]) -> dict[str, Any]:
+    """Made-up inputs for the ports that are required, with no size past its bound."""
+    samples = make_inputs(ports, (), {})
+    return make_inputs([_within(port, samples, bounds) for port in ports if port.name in samples], (), {})
 
 
 def _within(port: Port, samples: Mapping[str, Any], bounds: Mapping[str, int]) -> Port:

@@ -4,8 +4,8 @@
 
 It returns a status. `details` gets the numbers in a failure's message. Inputs are row-major, with null strides.
 
-The entry knows nothing of Python. It gets what it needs of its surroundings from these functions, which `builtin.py`
-defines, and to which it hands `caller` unread:
+The entry knows nothing of Python. It gets what it needs of its surroundings from these functions, to which it hands
+`caller` unread. `builtin.py` defines them over CPython, and `embed/native/services.py` over the C library.
 
     bool new_output(void *caller, int64_t number, DLTensor *output);  sets `data`; the shape lasts only for this call
     bool draw_key(void *caller, void *stream, uint64_t *key);
@@ -29,7 +29,7 @@ from fuseline.cpu.launch.links import KeyStream, Service
 from fuseline.cpu.launch.schedule import Schedule
 from fuseline.ir import dims
 from fuseline.ir.dims import Symbol
-from fuseline.ir.graph import Graph, Value
+from fuseline.ir.graph import Graph, Node, Value
 from fuseline.ir.types import BOOL, INT64, UINT8
 from fuseline.passes.buffers import Buffer
 from fuseline.prims.control import BIND, WRITE_BACK
@@ -61,6 +61,13 @@ class Entry:
         code.define("entry", optimize=False)
         workspace.define_release(code.module, self.schedule.slots)
 
+    def _test_size(self, number: int, axis: int, actual: Register, is_wrong: Register) -> None:
+        """This and `_test_guard` leave the enclosing loop. An entry that must say why overrides them."""
+        self.code.leave_if(is_wrong)
+
+    def _test_guard(self, guard: Node, has_failed: Register) -> None:
+        self.code.leave_if(has_failed)
+
     def _test_inputs(self) -> dict[Value, Register]:
         """Leaves the enclosing loop unless every input has its type. Gives their data."""
         code, sizes = self.code, self.sizes
@@ -75,20 +82,20 @@ class Entry:
                 actual = memory.read_word(shape, axis)
                 if isinstance(size, Symbol) and not sizes.is_bound(size):
                     sizes.bind(size, actual)
-                    code.leave_if(actual > size.interval[1])
+                    self._test_size(number, axis, actual, actual > size.interval[1])
                 else:
-                    derived.append((size, actual))
+                    derived.append((number, axis, size, actual))
             start = memory.read_word(tensor, descriptors.DATA, POINTER)
             data[value] = memory.offset(start, memory.read_word(tensor, descriptors.BYTE_OFFSET))
-        for size, actual in derived:
-            code.leave_if(actual.ne(sizes(size)))
+        for number, axis, size, actual in derived:
+            self._test_size(number, axis, actual, actual.ne(sizes(size)))
         return data
 
     def _test_guards(self, inputs: dict[Value, Register]) -> None:
         code = self.code
         for node in filter(is_prologue, self.graph.nodes):
             if node.kind == "fsl::guard":
-                code.leave_if(~self.sizes.condition(node.attrs["condition"]))
+                self._test_guard(node, ~self.sizes.condition(node.attrs["condition"]))
                 continue
             (value,) = node.inputs
             if node.kind == BIND:
@@ -97,7 +104,7 @@ class Entry:
                     self.sizes.bind(symbol, code.convert(element, INT64))
             elif expected := np.frombuffer(node.attrs["value"].tobytes(), UINT8).tolist():
                 actual = memory.load(inputs[value], UINT8, len(expected))
-                code.leave_if(code.any(actual.ne(code.vector(expected, UINT8))))
+                self._test_guard(node, code.any(actual.ne(code.vector(expected, UINT8))))
 
     def _test_room(self) -> None:
         write_backs = (node for node in self.graph.nodes if node.kind == WRITE_BACK)

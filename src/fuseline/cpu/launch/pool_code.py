@@ -164,7 +164,7 @@ def _sleep(record: Register) -> None:
     memory.atomic_update("xchg", asleep, 1)
     # Whoever clears the flag decides: if a caller did, it releases the lock, and that must be consumed.
     must_wait = code.variable(1)
-    with code.when(memory.atomic_load(_word(record, at.STATE)).eq(at.OFFERED)):
+    with code.when(memory.atomic_load(_word(record, at.STATE)).ne(at.IDLE)):
         must_wait.set(1 - memory.atomic_update("xchg", asleep, 0))
     with code.when(must_wait.get().ne(0)):
         lock = memory.read_word(record, at.WAKE_LOCK, POINTER)
@@ -177,7 +177,8 @@ def _define_worker(module: Module) -> None:
     pool, number = memory.read_word(record, at.POOL, POINTER), memory.read_word(record, at.NUMBER)
     state, spins = _word(record, at.STATE), code.variable(_SPINS)
     with code.forever():
-        is_offered = memory.atomic_load(state).eq(at.OFFERED)
+        code.leave_if((seen := memory.atomic_load(state)).eq(at.DISMISSED))
+        is_offered = seen.eq(at.OFFERED)
         with code.when(is_offered), code.when(memory.compare_and_swap(state, at.OFFERED, at.WORKING)):
             pointers = [memory.read_word(record, field, POINTER) for field in range(at.KERNEL, at.TEAM_SIZE)]
             size, place, least = (memory.read_word(record, x) for x in (at.TEAM_SIZE, at.PLACE, at.LEAST_CLAIM))
@@ -193,6 +194,12 @@ def _define_worker(module: Module) -> None:
             _sleep(record)
             spins.set(0)
     code.define("worker")
+
+
+def dismiss(record: Register) -> None:
+    """Make a worker that has no job return."""
+    memory.atomic_update("xchg", _word(record, at.STATE), at.DISMISSED)
+    _wake(record)
 
 
 def pool_module(target: Target) -> Module:

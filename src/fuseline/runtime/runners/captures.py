@@ -62,7 +62,7 @@ class SavedCaptureRunner(Runner):
         arguments, autocast = by_name(self._parameters, inputs, named_inputs), surrounding_autocast()
         for capture in self._captures:
             tensors: list[Any] = []
-            if capture.autocast != autocast or not _matches(capture.arguments, arguments, tensors):
+            if capture.autocast != autocast or not matches(capture.arguments, arguments, tensors):
                 continue
             converted = {id(x): from_torch(x) for x in tensors if is_torch_tensor(x)}
             arrays = [converted.get(id(x), x) for x in tensors]
@@ -100,7 +100,7 @@ def by_name(parameters: tuple[str, ...], args: tuple[Any, ...], kwargs: Mapping[
     return {**named, **kwargs}
 
 
-def _matches(wanted: Item, given: Any, tensors: list[Any]) -> bool:
+def matches(wanted: Item, given: Any, tensors: list[Any]) -> bool:
     """Adds the tensors that `given` holds to `tensors`."""
     if isinstance(wanted, TensorType):
         array = from_torch(given) if is_torch_tensor(given) else given
@@ -108,10 +108,10 @@ def _matches(wanted: Item, given: Any, tensors: list[Any]) -> bool:
         return isinstance(array, np.ndarray) and (array.dtype, array.ndim) == (wanted.dtype, len(wanted.shape or ()))
     if isinstance(wanted, dict):
         is_alike = isinstance(given, Mapping) and given.keys() == wanted.keys()
-        return is_alike and all(_matches(wanted[key], given[key], tensors) for key in wanted)
+        return is_alike and all(matches(wanted[key], given[key], tensors) for key in wanted)
     if isinstance(wanted, (list, tuple)):
         is_alike = isinstance(given, list if isinstance(wanted, list) else tuple) and len(given) == len(wanted)
-        return is_alike and all(_matches(a, b, tensors) for a, b in zip(wanted, given, strict=True))
+        return is_alike and all(matches(a, b, tensors) for a, b in zip(wanted, given, strict=True))
     return type(given) is type(wanted) and repr(given) == repr(wanted)  # Text tells -0.0 from 0.0, and matches NaN.
 
 

@@ -1,0 +1,225 @@
+"""Finding the versions that a library needs. Python compiles again when a guard fails, and a library cannot.
+
+Each guard of each version is tried from its other side. If the model takes such a call, that is another version.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+
+from fuseline import log
+from fuseline import trace as t
+from fuseline.cpu.backend import CpuBackend
+from fuseline.embed.messages import Tensor
+from fuseline.embed.probes import Need, Probe, Symbols
+from fuseline.embed.reasons import refusal
+from fuseline.embed.state import Form, StateChanged
+from fuseline.embed.whole_calls import Traced, WholeCall
+from fuseline.errors import FuselineError, InputError, OperandError, RunError, UnsupportedError
+from fuseline.ir import dims
+from fuseline.ir.dims import Dim
+from fuseline.ir.graph import Graph
+from fuseline.ir.objects import Item
+from fuseline.passes.pipeline import run_passes
+from fuseline.prims.define import Array
+from fuseline.runtime.signature import Signature
+from fuseline.target import Target
+
+_MOST_VERSIONS = {Need.REQUIRED: 24, Need.EMPTY: 24, Need.UNUSUAL: 8}  # Past these, it looks for no more such calls.
+_MOST_TRIES = 3  # For the other side of one guard.
+_LONGEST_SIZE = 40  # In characters. The header has a question mark for a longer one.
+
+
+@dataclass
+class Version:
+    """`graph` is as traced, and `signature` as the passes leave it. `before` and `after` number the state's forms.
+
+    `guards` has the origin of each condition. Another version takes calls that fail one of those that are `covered`.
+    """
+
+    graph: Graph
+    examples: Sequence[t.Example]
+    symbols: Symbols
+    signature: Signature
+    guards: dict[Dim, str]
+    before: int
+    after: int
+    may_multiply_bytes: bool
+    covered: set[Dim] = field(default_factory=set)
+
+
+@dataclass
+class Coverage:
+    """A new handle has the first form, and `first_state` as its tensors. No form has more than `most_state`."""
+
+    versions: list[Version]
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    constants: dict[str, Item]
+    first_state: list[Array]
+    most_state: int
+    has_state: bool
+
+
+class _TooManyVersions(Exception):
+    """Its argument says what keeps asking for more."""
+
+
+def cover(call: WholeCall, target: Target, precision: str | None) -> Coverage:
+    is_general = False
+    while True:
+        search = _Search(call, CpuBackend(target, 1, precision), is_general)
+        try:
+            return search.run()
+        except StateChanged:
+            continue
+        except _TooManyVersions as error:
+            if is_general:
+                raise refusal(error.args) from None
+            is_general, culprit = True, error.args
+        except FuselineError:
+            if is_general:
+                raise refusal(culprit) from None
+            raise
+
+
+class _Search:
+    """If it `is_general`, nothing is assumed of any size: the code is slower, but has no guards."""
+
+    def __init__(self, call: WholeCall, backend: CpuBackend, is_general: bool) -> None:
+        self._call, self._backend, self._is_general = call, backend, is_general
+        self._versions: list[Version] = []
+        self._forms: dict[Hashable, Form] = {}
+        self._outputs: list[str] = []
+        self._required: set[Dim] = set()  # The conditions whose failure is an error of the model's own.
+        self._refused: set[Hashable] = set()
+        self._probes: dict[int, list[Probe]] = {}
+
+    def run(self) -> Coverage:
+        call, first = self._call, self._call.state.first()
+        self._add([*call.inputs, *first.examples], self._number(first), Need.REQUIRED)
+        for need in () if self._is_general else Need:
+            for version in self._versions:  # The list grows on the way.
+                for condition in version.guards:
+                    self._try_other_side(version, condition, need)
+        count, forms = len(call.inputs), self._forms.values()
+        return Coverage(
+            self._versions,
+            [self._input(place) for place in range(count)],
+            [self._output(place) for place in range(len(self._outputs))],
+            call.constants,
+            [example.array for example in first.examples],
+            max(len(form.examples) for form in forms),
+            any(form.slots for form in forms),
+        )
+
+    def _number(self, form: Form) -> int:
+        self._forms.setdefault(form.key, form)
+        return list(self._forms).index(form.key)
+
+    def _has_code(self, examples: Sequence[t.Example], form: int) -> bool:
+        arrays = [example.array for example in examples]
+        return any(x.before == form and x.signature.failed_guard(arrays) is None for x in self._versions)
+
+    def _add(self, examples: Sequence[t.Example], form: int, need: Need) -> None:
+        """Adds the version for a call, and then any that the same call needs in the state that this one leaves."""
+        traced = self._call.trace(examples, list(self._forms.values())[form], hinted=not self._is_general)
+        if self._versions and traced.outputs != self._outputs:
+            raise refusal(["which results it gives depends on its inputs or its state"])
+        self._outputs = traced.outputs
+        self._versions.append(version := self._version(traced, examples, form))
+        log.write("guards", f"version {len(self._versions)}, of form {form}: {'; '.join(version.signature.in_words())}")
+        following = [*examples[: len(self._call.inputs)], *traced.after.examples]
+        if not self._has_code(following, version.after):
+            self._try(following, version.after, need, "its state keeps changing in structure")
+
+    def _version(self, traced: Traced, examples: Sequence[t.Example], form: int) -> Version:
+        graph, inputs = traced.graph.copy(), len(self._call.inputs)
+        # The passes that follow these add no guard but for speed.
+        run_passes(graph, self._backend, [*itertools.takewhile(lambda x: x.name != "winograd", self._backend.passes)])
+        signature, guards = Signature.of(graph), {}
+        for guard in (*Signature.of(traced.graph).guards, *signature.guards):
+            if guard.kind == "value" and guard.place >= inputs:
+                raise refusal(
+                    [f"{guard.origin} needs the value of attribute '{examples[guard.place].name}' to be fixed"]
+                )
+            if guard.kind == "guard":
+                guards[guard.sizes[0]] = guard.origin
+        has_bytes = any(node.kind.startswith("fsl::byte_") or node.attrs.get("in_bytes") for node in graph.walk())
+        graph.clear()
+        symbols, after = Symbols(traced.graph, inputs), self._number(traced.after)
+        return Version(traced.graph, examples, symbols, signature, guards, form, after, has_bytes)
+
+    def _try_other_side(self, version: Version, condition: Dim, need: Need) -> None:
+        if id(version) not in self._probes:
+            self._probes[id(version)] = version.symbols.probes(list(version.guards))
+        probes = (x for x in self._probes[id(version)] if x.need <= need and condition in x.failed)
+        tries, origin = 0, version.guards[condition] or "the model"
+        for probe in probes:
+            if tries == _MOST_TRIES:
+                return
+            if not probe.failed.isdisjoint(self._required):
+                continue
+            examples = version.symbols.examples(version.examples, probe.values)
+            if self._has_code(examples, version.before):
+                version.covered.add(condition)
+                continue
+            names = ", ".join(sorted(f"'{symbol}'" for symbol in dims.symbols_of(condition)))
+            culprit = f"{origin} needs other code for each value of {names}. Compile it for fewer, or for a fixed one"
+            if self._try(examples, version.before, need, culprit):
+                version.covered.add(condition)
+            else:
+                tries += 1
+
+    def _try(self, examples: Sequence[t.Example], form: int, need: Need, culprit: str) -> bool:
+        """Tells whether there is now a version for the call."""
+        key = form, *((x.array.shape, x.array.dtype.kind in "iub" and x.array.flat[:8].tobytes()) for x in examples)
+        if key in self._refused:
+            return False
+        if len(self._versions) >= _MOST_VERSIONS[need]:
+            if need == Need.REQUIRED:
+                raise _TooManyVersions(culprit)
+            return False
+        try:
+            self._add(examples, form, need)
+            return True
+        except OperandError as error:
+            if isinstance(error.condition, dims.Expr):
+                self._required.add(error.condition)
+        except (InputError, RunError):
+            pass
+        except UnsupportedError as error:
+            if need == Need.REQUIRED:
+                shapes = ", ".join(f"'{x.name}' {x.array.shape}" for x in examples[:8])
+                if "\nThat is" not in str(error):
+                    error.args = (f"{error}\nThat is for a call with {shapes}",)
+                raise
+        self._refused.add(key)
+        return False
+
+    def _input(self, place: int) -> Tensor:
+        """A size that was to be dynamic is given as a number if the model takes no other."""
+        value = self._versions[0].graph.inputs[place]
+        sizes = zip(*(version.signature.inputs[place][2] for version in self._versions), strict=True)
+        shape = [
+            x[0] if isinstance(x[0], int) and len(set(x)) == 1 else y for x, y in zip(sizes, value.shape, strict=True)
+        ]
+        return Tensor(value.name, value.dtype, shape)
+
+    def _output(self, place: int) -> Tensor:
+        """As the version that is most general has it."""
+        values = [version.graph.outputs[place] for version in self._versions]
+        if len({value.dtype for value in values}) > 1:
+            raise refusal([f"the dtype of output '{self._outputs[place]}' depends on its inputs or its state"])
+        value = max(values, key=lambda x: (len(x.shape), sum(not isinstance(size, int) for size in x.shape)))
+        inputs = self._versions[0].graph.inputs[: len(self._call.inputs)]
+        known = {symbol for x in inputs for size in x.shape for symbol in dims.symbols_of(size)}
+        shape: list[Dim | None] = []
+        for axis, size in enumerate(value.shape):
+            others = (x.shape[axis] for x in values if len(x.shape) == len(value.shape))
+            differs = isinstance(size, int) and any(isinstance(other, int) and other != size for other in others)
+            is_plain = dims.symbols_of(size) <= known and len(str(size)) <= _LONGEST_SIZE and not differs
+            shape.append(size if is_plain else None)
+        return Tensor(self._outputs[place], value.dtype, shape)
