@@ -1,8 +1,8 @@
 """Run a compiled model from a shared library, in a Python that has nothing but NumPy.
 
-    fuseline compile net.onnx -o model.o
-    cc -shared model.o -lpthread -o model.so
-    python numpy_only.py model.so input.npy
+fuseline compile net.onnx -o model.o
+cc -shared model.o -lpthread -o model.so
+python numpy_only.py model.so input.npy
 """
 
 import ctypes

@@ -5,9 +5,11 @@ Each guard of each version is tried from its other side. If the model takes such
 
 from __future__ import annotations
 
+import collections
 import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from fuseline import log
 from fuseline import trace as t
@@ -26,9 +28,10 @@ from fuseline.passes.pipeline import run_passes
 from fuseline.prims.define import Array
 from fuseline.runtime.signature import Signature
 from fuseline.target import Target
+from fuseline.trace.folding import SMALL
 
 _MOST_VERSIONS = {Need.REQUIRED: 24, Need.EMPTY: 24, Need.UNUSUAL: 8}  # Past these, it looks for no more such calls.
-_MOST_TRIES = 3  # For the other side of one guard.
+_MOST_TRIES = 3  # For the other side of one guard, by changing the same sizes.
 _LONGEST_SIZE = 40  # In characters. The header has a question mark for a longer one.
 
 
@@ -48,6 +51,10 @@ class Version:
     after: int
     may_multiply_bytes: bool
     covered: set[Dim] = field(default_factory=set)
+
+    @cached_property
+    def probes(self) -> list[Probe]:
+        return self.symbols.probes(list(self.guards))
 
 
 @dataclass
@@ -85,6 +92,15 @@ def cover(call: WholeCall, target: Target, precision: str | None) -> Coverage:
             raise
 
 
+def _key(examples: Sequence[t.Example], form: int) -> Hashable:
+    """All that lowering can see of a call."""
+    return form, *((x.array.shape, x.array.size <= SMALL and x.array.tobytes()) for x in examples)
+
+
+def _shapes(examples: Sequence[t.Example]) -> str:
+    return ", ".join(f"'{example.name}' {example.array.shape}" for example in examples[:8])
+
+
 class _Search:
     """If it `is_general`, nothing is assumed of any size: the code is slower, but has no guards."""
 
@@ -93,9 +109,7 @@ class _Search:
         self._versions: list[Version] = []
         self._forms: dict[Hashable, Form] = {}
         self._outputs: list[str] = []
-        self._required: set[Dim] = set()  # The conditions whose failure is an error of the model's own.
-        self._refused: set[Hashable] = set()
-        self._probes: dict[int, list[Probe]] = {}
+        self._refused: dict[Hashable, object] = {}  # Calls that are errors, each with the condition that it fails.
 
     def run(self) -> Coverage:
         call, first = self._call, self._call.state.first()
@@ -153,30 +167,25 @@ class _Search:
         return Version(traced.graph, examples, symbols, signature, guards, form, after, has_bytes)
 
     def _try_other_side(self, version: Version, condition: Dim, need: Need) -> None:
-        if id(version) not in self._probes:
-            self._probes[id(version)] = version.symbols.probes(list(version.guards))
-        probes = (x for x in self._probes[id(version)] if x.need <= need and condition in x.failed)
-        tries, origin = 0, version.guards[condition] or "the model"
-        for probe in probes:
-            if tries == _MOST_TRIES:
-                return
-            if not probe.failed.isdisjoint(self._required):
+        failures = collections.Counter[Hashable]()
+        names = ", ".join(sorted(f"'{symbol}'" for symbol in dims.symbols_of(condition)))
+        origin = version.guards[condition] or "the model"
+        culprit = f"{origin} needs other code for each value of {names}. Bound that tightly, or leave it fixed"
+        for probe in version.probes:
+            if probe.need > need or condition not in probe.failed or failures[probe.moved] == _MOST_TRIES:
                 continue
             examples = version.symbols.examples(version.examples, probe.values)
-            if self._has_code(examples, version.before):
-                version.covered.add(condition)
-                continue
-            names = ", ".join(sorted(f"'{symbol}'" for symbol in dims.symbols_of(condition)))
-            culprit = f"{origin} needs other code for each value of {names}. Compile it for fewer, or for a fixed one"
-            if self._try(examples, version.before, need, culprit):
+            if self._has_code(examples, version.before) or self._try(examples, version.before, need, culprit):
                 version.covered.add(condition)
             else:
-                tries += 1
+                is_demanded = self._refused.get(_key(examples, version.before)) in probe.failed
+                failures[probe.moved] = (
+                    _MOST_TRIES if is_demanded and len(probe.failed) == 1 else failures[probe.moved] + 1
+                )
 
     def _try(self, examples: Sequence[t.Example], form: int, need: Need, culprit: str) -> bool:
         """Tells whether there is now a version for the call."""
-        key = form, *((x.array.shape, x.array.dtype.kind in "iub" and x.array.flat[:8].tobytes()) for x in examples)
-        if key in self._refused:
+        if (key := _key(examples, form)) in self._refused:
             return False
         if len(self._versions) >= _MOST_VERSIONS[need]:
             if need == Need.REQUIRED:
@@ -185,18 +194,15 @@ class _Search:
         try:
             self._add(examples, form, need)
             return True
-        except OperandError as error:
-            if isinstance(error.condition, dims.Expr):
-                self._required.add(error.condition)
-        except (InputError, RunError):
-            pass
+        except (InputError, OperandError, RunError) as error:
+            log.write("guards", f"a call with {_shapes(examples)} is an error: {error}")
+            self._refused[key] = getattr(error, "condition", None)
         except UnsupportedError as error:
             if need == Need.REQUIRED:
-                shapes = ", ".join(f"'{x.name}' {x.array.shape}" for x in examples[:8])
                 if "\nThat is" not in str(error):
-                    error.args = (f"{error}\nThat is for a call with {shapes}",)
+                    error.args = (f"{error}\nThat is for a call with {_shapes(examples)}",)
                 raise
-        self._refused.add(key)
+            self._refused[key] = None
         return False
 
     def _input(self, place: int) -> Tensor:

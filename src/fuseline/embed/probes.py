@@ -32,6 +32,7 @@ class Need(IntEnum):
 
 
 class Probe(NamedTuple):
+    moved: frozenset[Symbol]
     values: dict[Symbol, int]
     failed: frozenset[Dim]
     need: Need
@@ -63,11 +64,11 @@ class Symbols:
         for moved, need in self._moves({symbol for x in conditions for symbol in dims.symbols_of(x)}):
             touched = [x for x in conditions if dims.symbols_of(x) & moved]
             low, high = max(x.interval[0] for x in moved), min(x.interval[1] for x in moved)
-            for value in _candidates(self.hints[next(iter(moved))], high, touched):
+            for value in _candidates(max(map(self.hints.__getitem__, moved)), high, touched):
                 values = self.hints | dict.fromkeys(moved, value)
                 if low <= value <= high and (failed := frozenset(x for x in touched if not dims.evaluate(x, values))):
                     is_empty = value == 0 and not moved.isdisjoint(self.axes)
-                    found.append(Probe(values, failed, max(need, Need.EMPTY) if is_empty else need))
+                    found.append(Probe(moved, values, failed, max(need, Need.EMPTY) if is_empty else need))
         return sorted(found, key=lambda probe: (probe.need, len(probe.failed)))
 
     def _moves(self, involved: set[Symbol]) -> Iterator[tuple[frozenset[Symbol], Need]]:
@@ -80,6 +81,9 @@ class Symbols:
                 alike = [x for x in equal if (self.owner(x) >= self._inputs) == is_state]
                 aligned = [x for x in alike if self.axes[x][0][1] == self.axes[symbol][0][1]]
                 moves |= dict.fromkeys(map(frozenset, (aligned, alike, equal)), Need.REQUIRED)
+                # A size of 1 broadcasts, which hides what it must otherwise be equal to.
+                for other in sorted(set(self.hints.values())) if self.hints[symbol] == 1 else ():
+                    moves[frozenset(x for x in self.axes if self.hints[x] in (1, other))] = Need.REQUIRED
             is_required = is_state and symbol in self.elements
             moves.setdefault(frozenset((symbol,)), Need.REQUIRED if is_required else Need.UNUSUAL)
         return iter(moves.items())

@@ -102,7 +102,7 @@ class _ExplainingEntry(Entry):
         symbols, names = sorted(dims.symbols_of(condition), key=str), self._owners(condition)
         subject = f"input {quoted(names)} does" if len(names) == 1 else f"inputs {quoted(names)} do"
         given = ", ".join(f"{symbol}={{}}" for symbol in symbols)
-        message = f"{literal(subject)} not fit the model: with {given}, {origin} cannot have {condition}"
+        message = f"{literal(subject)} not fit the model: with {given}, {origin} needs {condition}"
         is_telling = condition not in self._version.covered
         self._refuse_if(has_failed, message, *map(self.sizes, symbols), is_telling=is_telling)
 
@@ -145,6 +145,9 @@ class Programs:
             names = self.joined.add(module, {x: name for x, name in self.services.items() if x not in module.functions})
             self._link(level, links.places, plan, names)
             graph.clear()
+            for constant in plan.constants:  # Nothing collects cycles now, and these hold folded weights.
+                assert constant.node is not None
+                constant.node.attrs = {}
         return level
 
     def _link(self, level: Level, links: Collection[Link], plan: MemoryPlan, names: Mapping[str, str]) -> None:

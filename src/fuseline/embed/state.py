@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,7 +12,7 @@ from fuseline import trace as t
 from fuseline.embed.reasons import refusal
 from fuseline.export.modules import attributes_of, leaves_of
 from fuseline.ir import dims
-from fuseline.ir.dims import Dim, Expr
+from fuseline.ir.dims import Application, Dim, Expr, Symbol
 from fuseline.ir.objects import Item, ScriptObject, map_leaves, memory_owner
 from fuseline.lower.lowering import Lowering
 from fuseline.lower.state import Slot
@@ -75,7 +75,7 @@ class ModuleState:
 
     def first(self) -> Form:
         """Its examples are the state that a new handle has."""
-        return self._form({slot: slot.get() for slot in self._changing})[0]
+        return self._form({slot: slot.get() for slot in self._changing}, {})[0]
 
     def after(self, lowering: Lowering, before: Sequence[tuple[str, Item]]) -> tuple[Form, list[t.Tensor]]:
         """The state that a lowered call leaves. `before` is what `leaves` gave for the state that it was given."""
@@ -92,7 +92,7 @@ class ModuleState:
         if self._shared and self._written:
             sharer, written = self._shared[0], self._written[0]
             raise refusal([f"attribute '{sharer}' shares memory with another, and '{written}' is written in place"])
-        return self._form(values)
+        return self._form(values, _equal_symbols(t.current().guards))
 
     def leaves(self, values: Mapping[Slot, Item]) -> list[tuple[str, Item]]:
         return [leaf for slot, value in values.items() for leaf in leaves_of(value, self._names.get(slot, slot.name))]
@@ -115,19 +115,19 @@ class ModuleState:
             self._varying.add(key)
         return key in self._varying
 
-    def _form(self, values: Mapping[Slot, Item]) -> tuple[Form, list[t.Tensor]]:
+    def _form(self, values: Mapping[Slot, Item], equal: Mapping[Dim, Dim]) -> tuple[Form, list[t.Tensor]]:
         form, tensors, known = Form(), list[Item](), len(self._varying)
         leaves, held, sizes = self.leaves(values), dict[str, Held](), dict[Dim, Held]()
         for name, x in leaves:
             if isinstance(x, (np.ndarray, TorchTensor)):
                 held[name] = Held(len(tensors))
-                form.examples.append(self._tensor_example(name, x, form.examples, sizes))
+                form.examples.append(self._tensor_example(name, x, form.examples, sizes, equal))
                 tensors.append(t.Tensor(x.content.value) if isinstance(x, TorchTensor) else x)
             elif isinstance(x, ScriptObject) and not any(slot.holder is x.attributes for slot in self._names):
                 raise refusal([f"attribute '{name}' is assigned a new object"])
         for name, x in leaves:
-            if isinstance(x, Expr) and x in sizes:
-                held[name] = sizes[x]
+            if isinstance(x, Expr) and (size := sizes.get(dims.substitute(x, equal))):
+                held[name] = size
             elif isinstance(x, (Expr, Number)) or (
                 type(x) in (int, float) and self._varies(name, repr(x), _MOST_VALUES)
             ):
@@ -141,7 +141,9 @@ class ModuleState:
         form.slots = {slot: map_leaves(x, lambda leaf: held.get(next(names), leaf)) for slot, x in values.items()}
         return form, tensors
 
-    def _tensor_example(self, name: str, x: Item, earlier: Sequence[t.Example], sizes: dict[Dim, Held]) -> t.Example:
+    def _tensor_example(
+        self, name: str, x: Item, earlier: Sequence[t.Example], sizes: dict[Dim, Held], equal: Mapping[Dim, Dim]
+    ) -> t.Example:
         """Equal sizes share a symbol, which `sizes` keeps track of."""
         if x.dtype.kind == "c":
             raise refusal([f"attribute '{name}' is complex, and only real tensors are kept between calls"])
@@ -149,7 +151,7 @@ class ModuleState:
         for axis, size in enumerate(x.shape):
             varies = self._varies((name, len(x.shape), axis), isinstance(size, Expr) or str(size), 1)
             if isinstance(size, Expr):
-                first = sizes.setdefault(size, Held(len(earlier), axis=axis))
+                first = sizes.setdefault(dims.substitute(size, equal), Held(len(earlier), axis=axis))
                 symbols.append(f"{name if first.place == len(earlier) else earlier[first.place].name}_{first.axis}")
             else:
                 symbols.append(f"{name}_{axis}" if varies else None)
@@ -157,3 +159,14 @@ class ModuleState:
         if array is None:
             array = np.broadcast_to(np.zeros((), x.dtype), [dims.traced_value(size) for size in x.shape])
         return t.Example(name, array, tuple(symbols))
+
+
+def _equal_symbols(guards: Iterable[Dim]) -> dict[Dim, Dim]:
+    """One name for the symbols that guards equate, so that a state has one form however its sizes were spelled."""
+    equal: dict[Dim, Dim] = {}
+    for guard in guards:
+        if isinstance(guard, Application) and guard.function == "==":
+            old, new = (equal.get(side, side) for side in (guard.left, guard.right))
+            if isinstance(old, Symbol) and isinstance(new, Symbol):
+                equal = {symbol: new if name == old else name for symbol, name in equal.items()} | {old: new}
+    return equal
