@@ -48,6 +48,7 @@ ifeq ($(WORKLOADS),)
 	$(ALL)/python benchmarks/speech.py
 	$(ALL)/python benchmarks/custom_operators.py
 	$(ALL)/python benchmarks/precision.py
+	$(ALL)/python benchmarks/embedded.py
 endif
 
 clean:

@@ -9,8 +9,10 @@ import sys
 import wave
 from pathlib import Path
 
+import numpy as np
 import pytest
-from support import published
+from support import libraries, published
+from support.small_models import Dense
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 # The packages that each needs, and what it must print.
@@ -18,9 +20,11 @@ EXPECTED = {
     "chat.py": (("onnxruntime_genai", "tokenizers"), r"\AThe capital of France is Paris\.\n.*Rome"),
     "custom_rewrite.py": ((), r"(?s)%y : Float\(4, 8\) = aten::silu\(%h\).*Rewrites: 1\."),
     "detect_voice.py": (("silero_vad",), r"\ASpeech from 0\.[5-7]\d s to 1\.[3-7]\d s\n\Z"),
+    "embed.py": (("torch",), r"(?s)It matches eager PyTorch.*The output has shape \(1, 10\)"),
     "embed_sentences.py": (("huggingface_hub", "tokenizers"), r"rise\?': Let the dough.*\n.*two shapes: 1"),
     "first_model.py": ((), "matches ONNX's reference evaluator"),
     "hand_to_a_back_end.py": (("torch", "onnxruntime"), r"\ABuilding \w+ for \[\(16, 48\)\]\nIt matches .*calls=3"),
+    "numpy_only.py": ((), r"\AThe output has shape \(5, 16\), and its largest element is at \d+\n\Z"),
     "own_convolution.py": (("torch", "transformers"), r"Replaced 5 convolutions .*\nIt matches .*calls=5"),
     "score_with_ray.py": (("ray",), "Scored 10000 rows"),
     "torchscript_to_onnx.py": (("torch", "onnxruntime"), "matches PyTorch on 40 steps"),
@@ -34,6 +38,10 @@ QUESTIONS = "What is the capital of France?\nAnd of Italy?\n"
 def arguments_of(name, folder):
     if name == "chat.py":
         return [published.smollm2("fp32", folder), "--temperature=0"]
+    if name == "numpy_only.py":
+        for place, array in enumerate(Dense().inputs()):
+            np.save(folder / f"{place}.npy", array)
+        return [libraries.shared_library(Dense().data, folder), "0.npy", "1.npy"]
     return [published.speech(folder / "speech.wav")] if name == "transcribe.py" else []
 
 
@@ -47,7 +55,7 @@ def test_an_example(name, tmp_path):
     packages, pattern = EXPECTED[name]
     if missing := [package for package in packages if importlib.util.find_spec(package) is None]:
         pytest.skip(f"needs {', '.join(missing)}")
-    if (EXAMPLES / name).with_suffix(".c").exists() and not shutil.which("cc"):
+    if ((EXAMPLES / name).with_suffix(".c").exists() or name == "numpy_only.py") and not shutil.which("cc"):
         pytest.skip("needs a C compiler")
     command = [sys.executable, EXAMPLES / name, *arguments_of(name, tmp_path)]
     done = subprocess.run(command, cwd=tmp_path, input=QUESTIONS, capture_output=True, text=True, timeout=600)

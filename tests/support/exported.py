@@ -13,5 +13,6 @@ NAMES += ["bilstm", "dlrm", "custom_lstm", "policy_mlp", "box_iou"]
 def workload(name):
     """The path, less its suffix, of a workload's `.onnx`, `.pt` and `.npz` files."""
     if not (FOLDER / f"{name}.npz").exists():
-        subprocess.run([sys.executable, BENCHMARKS / "export.py", name, FOLDER], check=True)
+        script = "quantized.py" if name.endswith("_int8") else "export.py"
+        subprocess.run([sys.executable, BENCHMARKS / script, name, FOLDER], check=True)
     return FOLDER / name

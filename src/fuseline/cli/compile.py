@@ -52,13 +52,15 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _write_library(args: argparse.Namespace) -> None:
-    from fuseline.embed import library_name, write_library
+    from fuseline.embed import write_library
+    from fuseline.embed.header import library_name
+    from fuseline.embed.operators import load_for_library
 
     library_name(args.output)  # Before the model is read, which may take a while.
     bounds = options.bounds_of(args)
     with progress("reading") as stage:
-        model = fuseline.load(
-            args.model, args.threads, bounds or None, precision=args.precision, operators=args.operators
+        model = load_for_library(
+            args.model, args.operators, threads=args.threads, bounds=bounds or None, precision=args.precision
         )
         stage("compiling")
         ports = ports_of(model)
@@ -67,7 +69,8 @@ def _write_library(args: argparse.Namespace) -> None:
         # One that is no tensor of numbers need not be made up: it is among the reasons for refusing the model.
         ports = [x for x in ports if x.name in given or x.containers in ((), ("optional",))]
         inputs = make_inputs(ports, specs, given) if specs or given else trial.samples_within(ports, bounds)
-        levels = write_library(model, args.output, inputs, dynamic, args.target)
+        with trial.blaming_samples(args.inputs):
+            levels = write_library(model, args.output, inputs, dynamic, args.target)
     written = f"{args.output} and {args.output.with_suffix('.h')}"
     print(f"wrote {written}: {args.output.stat().st_size / 1e6:.1f} MB, with code for {', '.join(levels)}")
 

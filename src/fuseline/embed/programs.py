@@ -25,6 +25,7 @@ from fuseline.embed.messages import Messages, Tensor, literal, quoted
 from fuseline.embed.native.threads import POOL
 from fuseline.embed.operators import symbol_of
 from fuseline.embed.platforms import Platform, with_byte_products
+from fuseline.embed.probes import Symbols
 from fuseline.embed.weights import PlacedWeights, StoredWeights
 from fuseline.ir import dims
 from fuseline.ir.graph import Graph, Node
@@ -64,6 +65,7 @@ class _ExplainingEntry(Entry):
 
     def explain(self, messages: Messages, inputs: Sequence[Tensor], version: Version) -> Entry:
         self._messages, self._inputs, self._version, self._tests = messages, inputs, version, 0
+        self._symbols = Symbols(self.graph, len(inputs))
         return self
 
     def _refuse_if(self, condition: Register, message: str, *details: Operand, is_telling: bool = True) -> None:
@@ -74,22 +76,20 @@ class _ExplainingEntry(Entry):
             self.code.finish(-self._messages.status(message))
 
     def _test_size(self, number: int, axis: int, actual: Register, is_wrong: Register) -> None:
-        value = self.graph.inputs[number]
-        if number >= len(self._inputs):
-            subject, taken = f"the state '{value.name}'", f"these inputs need {value.shape[axis]}"
-        else:
-            tensor = self._inputs[number]
-            subject, taken = f"input '{tensor.name}'", f"the model takes {tensor}"
-            size = value.shape[axis]
-            if (others := [name for name in self._owners(size) if name != tensor.name]) and size not in value.shape[
-                :axis
-            ]:
-                taken += f", in which that size must agree with {quoted(others[:1])}"
-        self._refuse_if(is_wrong, f"{literal(subject)} has size {{}} on axis {axis}, but {literal(taken)}", actual)
+        value, declared = self.graph.inputs[number], self._inputs[number] if number < len(self._inputs) else None
+        size, subject = value.shape[axis], f"{'input' if declared else 'the state'} '{value.name}'"
+        others = [name for name in self._owners(size) if name != value.name]
+        rules = [f"takes {declared}"] if declared else []
+        if others:
+            rules.append(f"needs that size to agree with {quoted(others)}")
+        is_special = not declared or declared.shape[axis] != size  # This version is for only some of the sizes.
+        rule = "needs {} there, given the other sizes" if is_special and not others else literal(" and ".join(rules))
+        message = f"{literal(subject)} has size {{}} on axis {axis}, but the model {rule}"
+        self._refuse_if(is_wrong, message, actual, self.sizes(size), is_telling=bool(others) or not is_special)
 
     def _owners(self, size: dims.Dim) -> list[str]:
         """The inputs whose sizes or elements `size` depends on."""
-        places = sorted(set(map(self._version.symbols.owner, dims.symbols_of(size))))
+        places = sorted(set(map(self._symbols.owner, dims.symbols_of(size))))
         return [self.graph.inputs[place].name for place in places]
 
     def _test_guard(self, guard: Node, has_failed: Register) -> None:

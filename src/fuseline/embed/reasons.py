@@ -23,15 +23,24 @@ class _Unknown:
 UNKNOWN = _Unknown()
 
 
-def refusal(reasons: Iterable[str]) -> UnsupportedError:
+class Refusal(UnsupportedError):
+    """A model cannot be a library."""
+
+
+def refusal(reasons: Iterable[str]) -> Refusal:
     listed = "".join(f"\n  - {reason}" for reason in dict.fromkeys(reasons))
-    return UnsupportedError(f"the model cannot be a C library, which has no interpreter and no fallback:{listed}")
+    return Refusal(f"the model cannot be a C library, which has no interpreter and no fallback:{listed}")
+
+
+def _is_unknown(item: Item) -> bool:
+    return item is UNKNOWN or (isinstance(item, tuple) and any(map(_is_unknown, item)))
 
 
 class ThoroughLowering(Lowering):
     """What depends on a node that failed is judged by its kind alone. The graph is of no use if there are `reasons`."""
 
     reasons: list[str]
+    goes_on: bool  # Not at first, since a failure may only be the cue for another way of lowering a loop.
 
     def call_custom(self, node: Node, args: list[Item], env: Env) -> Sequence[Item]:
         symbol_of(self.operators.of(node))
@@ -39,10 +48,10 @@ class ThoroughLowering(Lowering):
 
     def run_node(self, node: Node, env: Env) -> None:
         trace = t.current()
-        if trace.cursor.block is not trace.graph:  # The branch or loop around the node may yet find another way.
+        if not self.goes_on or trace.cursor.block is not trace.graph:
             return super().run_node(node, env)
         used = (env.get(value) for value in (*node.inputs, *node.captures())) if self.reasons else ()
-        if node.kind in CALLS or not any(item is UNKNOWN for item in used):
+        if node.kind in (*CALLS, "prim::TupleConstruct") or not any(map(_is_unknown, used)):
             try:
                 return super().run_node(node, env)
             except UnsupportedError as error:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import hashlib
 import math
-from collections.abc import Hashable
 from typing import BinaryIO
 
 import numpy as np
@@ -105,7 +104,7 @@ def _zeros_in_lines(shape: tuple[int, ...], dtype: DType) -> Array:
     return np.zeros(_in_lines(size), UINT8)[:size].view(dtype).reshape(shape)
 
 
-def _as_panels(array: Array, packing: Hashable) -> tuple[Array, Placement] | None:
+def _as_panels(array: Array, packing: Packing) -> tuple[Array, Placement] | None:
     """What to store, which is the same for every level, and how it becomes nearly all that `packing` gives."""
     match packing:
         case ColumnPanels(width, dtype):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from _ctypes import CFuncPtr
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,9 +12,9 @@ import numpy as np
 
 from fuseline import trace as t
 from fuseline.embed import modules
-from fuseline.embed.reasons import UNKNOWN, ThoroughLowering, refusal
+from fuseline.embed.reasons import UNKNOWN, Refusal, ThoroughLowering, refusal
 from fuseline.embed.state import Form, ModuleState
-from fuseline.errors import InputError
+from fuseline.errors import InputError, UnsupportedError
 from fuseline.export.modules import leaves_of
 from fuseline.formats.graphs import read_graph
 from fuseline.formats.program import ModuleSource
@@ -68,19 +69,26 @@ class WholeCall:
 
     def trace(self, examples: Sequence[t.Example], before: Form, hinted: bool = True) -> Traced:
         """`examples` are for the inputs and then the state."""
-        history, notes = History(), list[Any]()
+        history, notes, goes_on = History(), list[Any](), bool(self.reasons)
         for _ in range(_MOST_ATTEMPTS):
             try:
-                return Traced(t.trace_function(partial(self._lower, before, history, notes), examples, hinted), *notes)
+                graph = t.trace_function(partial(self._lower, before, history, notes, goes_on), examples, hinted)
+                return Traced(graph, *notes)
             except Replan:
                 continue
+            except UnsupportedError as error:
+                if goes_on or isinstance(error, Refusal):
+                    raise
+                goes_on = True
         raise refusal(["what its tensors share memory with depends on data"])
 
-    def _lower(self, before: Form, history: History, notes: list[Any], tensors: list[t.Tensor]) -> list[t.Tensor]:
+    def _lower(
+        self, before: Form, history: History, notes: list[Any], goes_on: bool, tensors: list[t.Tensor]
+    ) -> list[t.Tensor]:
         state, given = State(), iter(tensors if self.root is None else map(views.wrap, tensors))
         state.adopt(self.root)
         lowering = ThoroughLowering(state, history, self.root is None, operators=self.operators)
-        lowering.reasons = list(self.reasons)
+        lowering.reasons, lowering.goes_on = list(self.reasons), goes_on
         arguments = map_leaves(self.arguments, lambda x: next(given) if isinstance(x, np.ndarray) else x)
         lowering.slots = before.values(tensors[len(self.inputs) :])
         lowering.homes.settle([*arguments.values(), *lowering.slots.values()], t.current().graph)
@@ -104,7 +112,7 @@ def whole_call(model: Model, examples: Mapping[str, Any], dynamic: Dynamic) -> W
     source = source_of(model)
     root = source.root if isinstance(source, ModuleSource) else None
     operators = session.operators
-    if operators.functions and all(hasattr(function, "restype") for function in operators.functions.values()):
+    if operators.functions and all(isinstance(function, CFuncPtr) for function in operators.functions.values()):
         with modules.restoring(root):  # A call is the only way to learn the types of results that the file leaves out.
             model(**examples)
     if root is None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import argparse
 import gc
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -56,8 +57,14 @@ def bind_call(model: Model, inputs: Mapping[str, Any]) -> Callable[[], Any]:
 
 
 def try_call(model: Model, inputs: Mapping[str, Any], given: Sequence[str]) -> Any:
-    try:
+    with blaming_samples(given):
         return bind_call(model, inputs)()
+
+
+@contextmanager
+def blaming_samples(given: Sequence[str]) -> Iterator[None]:
+    try:
+        yield
     except (InputError, OperandError, RunError) as error:
         if not given:
             error.args = (f"{error}\nThe inputs were made up. Set their sizes with --shape, or give NAME=FILE.npy.",)

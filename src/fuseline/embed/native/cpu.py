@@ -27,7 +27,7 @@ _CPUID = bytes.fromhex(
 _EAX, _EBX, _ECX = range(3)
 _EXTENDED = 0x80000000
 # What each level adds to the one below, by the x86-64 psABI, and each optional feature: leaf, subleaf, register, bits.
-_NEEDS = {
+_NEEDS: dict[str, list[tuple[int, int, int, tuple[int, ...]]]] = {
     "baseline": [(1, 0, _ECX, (0, 9, 13, 19, 20, 23)), (_EXTENDED + 1, 0, _ECX, (0,))],
     "avx2": [(1, 0, _ECX, (12, 22, 26, 27, 28, 29)), (7, 0, _EBX, (3, 5, 8)), (_EXTENDED + 1, 0, _ECX, (5,))],
     "avx512": [(7, 0, _EBX, (16, 17, 28, 30, 31))],
