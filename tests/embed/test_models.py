@@ -108,6 +108,25 @@ def test_a_value_that_was_compiled_in_is_named(tmp_path):
         library(floats(2, 3), np.int64([0]))
 
 
+def test_a_size_that_cannot_stay_dynamic_is_fixed_with_a_warning(tmp_path, capsys):
+    inputs = [declare("x", np.float32, ["batch", "length", 1])]
+    model = make_model([node("DFT", ["x"], ["y"], axis=1)], inputs, ["y"])
+    library = check_onnx(model, tmp_path, [[floats(1, 12, 1)], [floats(12, 12, 1)]], "--shape", "x=12x12x1")
+    assert "length is fixed at 12, since onnx::DFT" in capsys.readouterr().err
+    with pytest.raises(
+        ValueError, match=r"input 'x' has size 5 on axis 1, but the model takes float32\[batch, 12, 1\]"
+    ):
+        library(floats(2, 5, 1))
+
+
+def test_an_optional_input_is_there_if_the_example_has_it(tmp_path):
+    port = helper.make_value_info("x", helper.make_optional_type_proto(helper.make_tensor_type_proto(1, [2])))
+    model = make_model([node("OptionalHasElement", ["x"], ["y"])], [port], ["y"])
+    for options, arrays in ((), ()), (("x=[1,2]",), (floats(2),)):
+        (folder := tmp_path / str(len(arrays))).mkdir()
+        assert Model(shared_library(model, folder, *options), len(arrays))(*arrays) == [bool(arrays)]
+
+
 def test_an_output_that_is_too_large_is_a_status(tmp_path):
     model = make_model([node("ConstantOfShape", ["shape"], ["y"])], [declare("shape", np.int64, [2])], ["y"])
     library = Model(shared_library(model, tmp_path, "shape=[2,3]"))
@@ -371,7 +390,7 @@ def test_strings_and_sequences(tmp_path, capsys):
     inputs = [declare("x", np.float32, [4]), declare("words", object, [2])]
     model = make_model(nodes, inputs, [helper.make_tensor_sequence_value_info("parts", 1, None), "same"])
     message = refusal(model, tmp_path, capsys)
-    assert "input 'words' is text" in message and "output 'parts' is of kind sequence" in message
+    assert "input 'words' is text" in message and "output 'parts' is a sequence" in message
 
 
 class Aliases(torch.nn.Module):
@@ -386,14 +405,18 @@ class Aliases(torch.nn.Module):
         return result
 
 
-class Unrolls(torch.nn.Module):
+class Deepens(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.kept = [torch.zeros(3)]
+
     def forward(self, x):
-        for _ in range(x.size(0)):
-            x = x.unsqueeze(-1)
-        return x
+        self.kept = self.kept + [x]  # noqa: RUF005  (TorchScript has no starred expressions.)
+        return self.kept[0] + x
 
 
-@pytest.mark.parametrize(("module", "reason"), [(Aliases, "shares memory"), (Unrolls, "cannot be a C library")])
-def test_what_would_be_wrong_is_refused(module, reason, tmp_path, capsys):
-    shape = "3" if module is Aliases else "n"
-    assert reason in refusal(saved(module()), tmp_path, capsys, "--shape", shape)
+@pytest.mark.parametrize(
+    ("module", "reason"), [(Aliases, "shares memory"), (Deepens, "other code for each state that the module can be in")]
+)
+def test_state_that_a_handle_cannot_hold(module, reason, tmp_path, capsys):
+    assert reason in refusal(saved(module()), tmp_path, capsys, "--shape", "3")

@@ -14,6 +14,7 @@ example:
 from __future__ import annotations
 
 import argparse
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -70,7 +71,9 @@ def _write_library(args: argparse.Namespace) -> None:
         ports = [x for x in ports if x.name in given or x.containers in ((), ("optional",))]
         inputs = make_inputs(ports, specs, given) if specs or given else trial.samples_within(ports, bounds)
         with trial.blaming_samples(args.inputs):
-            levels = write_library(model, args.output, inputs, dynamic, args.target)
+            levels, warnings = write_library(model, args.output, inputs, dynamic, args.target)
+    for warning in warnings:
+        print(f"fuseline: {warning}. Choose the value with --shape", file=sys.stderr)
     written = f"{args.output} and {args.output.with_suffix('.h')}"
     print(f"wrote {written}: {args.output.stat().st_size / 1e6:.1f} MB, with code for {', '.join(levels)}")
 

@@ -37,8 +37,8 @@ def write_library(
     examples: Mapping[str, Any],
     dynamic: Mapping[str, Mapping[int, str]],
     target: str | None = None,
-) -> list[str]:
-    """Write the object file at `path` and the header beside it. Gives the names of the levels that it has code for.
+) -> tuple[list[str], list[str]]:
+    """Write the object file at `path` and the header beside it. Gives the levels that it has code for, and warnings.
 
     `examples` are the arguments of one call. `dynamic` names axes that may vary, besides those that are declared so.
     """
@@ -49,7 +49,7 @@ def write_library(
         with files.writing(path.with_suffix(".h")) as header_file, files.writing(path) as file:
             levels, operators = _write_object(file, name, coverage, platform, session)
             header_file.write(header(name, coverage, levels, operators).encode())
-    return levels
+    return levels, coverage.warnings
 
 
 def _write_object(

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -21,7 +22,7 @@ from fuseline.embed.state import Form, StateChanged
 from fuseline.embed.whole_calls import Traced, WholeCall
 from fuseline.errors import FuselineError, InputError, OperandError, RunError, UnsupportedError
 from fuseline.ir import dims
-from fuseline.ir.dims import Dim
+from fuseline.ir.dims import Dim, Symbol
 from fuseline.ir.graph import Graph
 from fuseline.ir.objects import Item
 from fuseline.passes.pipeline import run_passes
@@ -68,28 +69,37 @@ class Coverage:
     first_state: list[Array]
     most_state: int
     has_state: bool
+    warnings: list[str]
 
 
 class _TooManyVersions(Exception):
-    """Its argument says what keeps asking for more."""
+    """`origin` keeps asking for more, as these `symbols` of the inputs change. With none, the state is at fault."""
+
+    def __init__(self, origin: str, symbols: Collection[Symbol]) -> None:
+        self.origin, self.symbols = origin, symbols
 
 
 def cover(call: WholeCall, target: Target, precision: str | None) -> Coverage:
-    is_general = False
+    """Where sizes keep asking for versions, it tries code that assumes nothing, and failing that fixes those sizes."""
+    backend, fixed = CpuBackend(target, 1, precision), dict[Symbol, str]()
     while True:
-        search = _Search(call, CpuBackend(target, 1, precision), is_general)
         try:
-            return search.run()
-        except StateChanged:
-            continue
+            return _search(call, backend, fixed, is_general=False)
         except _TooManyVersions as error:
-            if is_general:
-                raise refusal(error.args) from None
-            is_general, culprit = True, error.args
-        except FuselineError:
-            if is_general:
-                raise refusal(culprit) from None
-            raise
+            with suppress(FuselineError, _TooManyVersions):
+                return _search(call, backend, {}, is_general=True)
+            if not error.symbols:
+                raise refusal([f"{error.origin} needs other code for each state that the module can be in"]) from None
+            for symbol in error.symbols:
+                fixed[symbol] = (
+                    f"{symbol} is fixed at {symbol.hint}, since {error.origin} needs other code for each value"
+                )
+
+
+def _search(call: WholeCall, backend: CpuBackend, fixed: Mapping[Symbol, str], is_general: bool) -> Coverage:
+    while True:
+        with suppress(StateChanged):
+            return _Search(call, backend, fixed, is_general).run()
 
 
 def _key(examples: Sequence[t.Example], form: int) -> Hashable:
@@ -104,8 +114,10 @@ def _shapes(examples: Sequence[t.Example]) -> str:
 class _Search:
     """If it `is_general`, nothing is assumed of any size: the code is slower, but has no guards."""
 
-    def __init__(self, call: WholeCall, backend: CpuBackend, is_general: bool) -> None:
-        self._call, self._backend, self._is_general = call, backend, is_general
+    def __init__(self, call: WholeCall, backend: CpuBackend, fixed: Mapping[Symbol, str], is_general: bool) -> None:
+        self._call, self._backend, self._fixed, self._is_general = call, backend, fixed, is_general
+        # By a guard's origin, the symbols that had changed for each version that it asked for.
+        self._asked: dict[str, list[frozenset[Symbol]]] = collections.defaultdict(list)
         self._versions: list[Version] = []
         self._forms: dict[Hashable, Form] = {}
         self._outputs: list[str] = []
@@ -127,6 +139,7 @@ class _Search:
             [example.array for example in first.examples],
             max(len(form.examples) for form in forms),
             any(form.slots for form in forms),
+            list(self._fixed.values()),
         )
 
     def _number(self, form: Form) -> int:
@@ -147,7 +160,7 @@ class _Search:
         log.write("guards", f"version {len(self._versions)}, of form {form}: {'; '.join(version.signature.in_words())}")
         following = [*examples[: len(self._call.inputs)], *traced.after.examples]
         if not self._has_code(following, version.after):
-            self._try(following, version.after, need, "its state keeps changing in structure")
+            self._try(following, version.after, need)
 
     def _version(self, traced: Traced, examples: Sequence[t.Example], form: int) -> Version:
         graph, inputs = traced.graph.copy(), len(self._call.inputs)
@@ -163,33 +176,36 @@ class _Search:
                 guards[guard.sizes[0]] = guard.origin
         has_bytes = any(node.kind.startswith("fsl::byte_") or node.attrs.get("in_bytes") for node in graph.walk())
         graph.clear()
-        symbols, after = Symbols(traced.graph, inputs), self._number(traced.after)
+        symbols, after = Symbols(traced.graph, inputs, self._fixed), self._number(traced.after)
         return Version(traced.graph, examples, symbols, signature, guards, form, after, has_bytes)
 
     def _try_other_side(self, version: Version, condition: Dim, need: Need) -> None:
         failures = collections.Counter[Hashable]()
-        names = ", ".join(sorted(f"'{symbol}'" for symbol in dims.symbols_of(condition)))
-        origin = version.guards[condition] or "the model"
-        culprit = f"{origin} needs other code for each value of {names}. Bound that tightly, or leave it fixed"
         for probe in version.probes:
-            if probe.need > need or condition not in probe.failed or failures[probe.moved] == _MOST_TRIES:
+            if probe.need > need or condition not in probe.failed or failures[probe.moved] >= _MOST_TRIES:
                 continue
             examples = version.symbols.examples(version.examples, probe.values)
-            if self._has_code(examples, version.before) or self._try(examples, version.before, need, culprit):
-                version.covered.add(condition)
-            else:
-                is_demanded = self._refused.get(_key(examples, version.before)) in probe.failed
-                failures[probe.moved] = (
-                    _MOST_TRIES if is_demanded and len(probe.failed) == 1 else failures[probe.moved] + 1
-                )
+            if not self._has_code(examples, version.before):
+                if not self._try(examples, version.before, need):
+                    is_demanded = probe.failed == {self._refused.get(_key(examples, version.before))}
+                    failures[probe.moved] += _MOST_TRIES if is_demanded else 1
+                    continue
+                self._asked[version.guards[condition]].append(probe.moved & dims.symbols_of(condition))
+            version.covered.add(condition)
 
-    def _try(self, examples: Sequence[t.Example], form: int, need: Need, culprit: str) -> bool:
+    def _too_many(self) -> _TooManyVersions:
+        origin = max(self._asked, key=lambda name: len(self._asked[name]), default="")
+        first, count = self._versions[0].symbols, len(self._call.inputs)
+        moved = frozenset[Symbol]().union(*self._asked[origin])
+        return _TooManyVersions(origin or "the model", [x for x in first.axes if x in moved and first.owner(x) < count])
+
+    def _try(self, examples: Sequence[t.Example], form: int, need: Need) -> bool:
         """Tells whether there is now a version for the call."""
         if (key := _key(examples, form)) in self._refused:
             return False
         if len(self._versions) >= _MOST_VERSIONS[need]:
             if need == Need.REQUIRED:
-                raise _TooManyVersions(culprit)
+                raise self._too_many()
             return False
         try:
             self._add(examples, form, need)

@@ -117,6 +117,7 @@ def library_name(path: Path) -> str:
 
 def header(name: str, coverage: Coverage, levels: Sequence[str], operators: Mapping[str, str]) -> str:
     lines = [*_listed("Inputs", coverage.inputs), *_listed("Outputs", coverage.outputs)]
+    lines += coverage.warnings
     if coverage.constants:
         lines += ["Compiled in:", *(f"  {key!r} = {value!r}" for key, value in coverage.constants.items())]
     if operators:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from enum import IntEnum
 from typing import NamedTuple
@@ -39,10 +39,13 @@ class Probe(NamedTuple):
 
 
 class Symbols:
-    """Where a traced graph's symbols come from. Its first `inputs` are the caller's, and the rest are state."""
+    """Where a traced graph's symbols come from. Its first `inputs` are the caller's, and the rest are state.
 
-    def __init__(self, graph: Graph, inputs: int) -> None:
-        self._inputs = inputs
+    No probe changes those that are `fixed`.
+    """
+
+    def __init__(self, graph: Graph, inputs: int, fixed: Collection[Symbol] = ()) -> None:
+        self._inputs, self._fixed = inputs, frozenset(fixed)
         self.axes: dict[Symbol, list[tuple[int, int]]] = {}
         self.elements: dict[Symbol, tuple[int, int]] = {}
         for place, value in enumerate(graph.inputs):
@@ -86,7 +89,7 @@ class Symbols:
                     moves[frozenset(x for x in self.axes if self.hints[x] in (1, other))] = Need.REQUIRED
             is_required = is_state and symbol in self.elements
             moves.setdefault(frozenset((symbol,)), Need.REQUIRED if is_required else Need.UNUSUAL)
-        return iter(moves.items())
+        return ((moved - self._fixed, need) for moved, need in moves.items() if moved - self._fixed)
 
     def examples(self, traced: Sequence[t.Example], values: Mapping[Symbol, int]) -> list[t.Example]:
         """`traced` at other sizes. Only a small array's elements are ever looked at."""

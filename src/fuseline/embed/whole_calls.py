@@ -135,27 +135,34 @@ def _of_graph(source: Source, examples: Mapping[str, Any], dynamic: Dynamic, ses
     source = source.overriding({port.name for port in source.defaults if port.name in examples})
     arguments, reasons = dict[str, Item](), []
     for port in source.inputs:
-        if port.containers or (port.dtype is not None and port.dtype not in NATIVE_DTYPES):
+        if port.containers[:1] == ("optional",) and examples.get(port.name) is None:
+            arguments[port.name] = None
+        elif kind := _odd_kind(port):
             arguments[port.name] = UNKNOWN
-            reasons.append(f"input '{port.name}' is {_kind_of(port)}, not a tensor of real numbers")
-    for port in source.outputs:
-        if port.containers or (port.dtype is not None and port.dtype not in NATIVE_DTYPES):
-            reasons.append(f"output '{port.name}' is {_kind_of(port)}, not a tensor of real numbers")
+            reasons.append(f"input '{port.name}' is {kind}, not a tensor of real numbers")
+    reasons += [
+        f"output '{x.name}' is {kind}, not a tensor of real numbers" for x in source.outputs if (kind := _odd_kind(x))
+    ]
     ports = [port for port in source.inputs if port.name not in arguments]
     given = match_arguments(ports, (), {name: x for name, x in examples.items() if name not in arguments})
     arguments |= {port.name: as_array(x, port) for port, x in zip(ports, given, strict=True)}
 
     def run(lowering: Lowering, given: dict[str, Item]) -> list[tuple[str, Item]]:
         results = lowering.enter(source.graph, list(given.values()), {})
-        return [(port.name, x) for port, x in zip(source.outputs, results, strict=True) if not port.containers]
+        return [(port.name, x) for port, x in zip(source.outputs, results, strict=True) if not _odd_kind(port)]
 
     inputs = _examples(ports, [arguments[port.name] for port in ports], dynamic, session.bounds)
     ordered = {port.name: arguments[port.name] for port in source.inputs}
     return WholeCall(run, ordered, inputs, session.operators, reasons=reasons)
 
 
-def _kind_of(port: Port) -> str:
-    return f"of kind {port.containers[0]}" if port.containers else "text" if port.dtype == object else str(port.dtype)
+def _odd_kind(port: Port) -> str:
+    """What a port is, if C has nothing for that."""
+    if containers := [name for name in port.containers if name != "optional"]:
+        return f"a {containers[0]}"
+    return (
+        "" if port.dtype is None or port.dtype in NATIVE_DTYPES else "text" if port.dtype == object else str(port.dtype)
+    )
 
 
 def _flat(arguments: Mapping[str, Item]) -> list[tuple[str, Item]]:
