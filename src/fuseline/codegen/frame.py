@@ -7,10 +7,10 @@ any threads may share out in any order. `arguments` is an array of words, and `s
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Literal, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 from fuseline.codegen import memory
 from fuseline.codegen.builder import Code, Module
@@ -40,7 +40,7 @@ class Input:
 
 
 # "iteration" is that of the innermost loop around the launch, and 0 outside any.
-Argument: TypeAlias = Input | Symbol | Literal["output", "fault", "iteration", "shared"]
+Argument: TypeAlias = Input | Symbol | int | Literal["output", "fault", "iteration", "shared"]
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,15 @@ class Kernel:
     has_thread_word: bool  # The first word of each thread's scratch must be zero when a launch starts.
     shared: Dim  # Bytes of memory that all the threads of a launch have in common.
     counters: Dim  # So many words at its start must be zero when a launch starts.
+
+    def substitute(self, symbols: Mapping[Symbol, Symbol | int]) -> Kernel:
+        """The same code, for a group that has other symbols or numbers in the place of these."""
+        if not symbols:
+            return self
+        names = "units", "work", "scratch", "shared", "counters"
+        sizes: dict[str, Any] = {name: dims.substitute(getattr(self, name), symbols) for name in names}
+        arguments = tuple(symbols.get(x, x) if isinstance(x, Symbol) else x for x in self.arguments)
+        return replace(self, arguments=arguments, **sizes)
 
 
 @dataclass(frozen=True)
@@ -82,6 +91,7 @@ class Frame:
     def __init__(self, module: Module, graph: Graph) -> None:
         self.graph, self.target = graph, module.target
         self.code = Code(module, [POINTER, INT64, INT64, POINTER])
+        self.code.reduces_strength = False
         self._words, self.begin, self.end, self._scratch = self.code.parameters
         self.sizes = SizeRegisters(self.code, fetch=lambda symbol: self.argument(symbol, INT64))
         self.irregular_accesses = 0
@@ -93,9 +103,9 @@ class Frame:
         self._numbers = itertools.count()
         self._names: dict[tuple[Dim, Dim | None, str], Symbol] = {}
 
-    def finish(self, name: str, units: Dim, work: Dim) -> Kernel:
+    def finish(self, units: Dim, work: Dim) -> Kernel:
         needs = self._scratch_bytes, self._has_thread_word, self._shared_bytes, self._counters
-        return Kernel(self.code.define(name), tuple(self._arguments), units, work, *needs)
+        return Kernel(self.code.define(), tuple(self._arguments), units, work, *needs)
 
     def argument(self, argument: Argument, dtype: DType = POINTER) -> Register:
         field = self._arguments.setdefault(argument, len(self._arguments))
@@ -249,8 +259,7 @@ class Frame:
         if isinstance(stride, int) and 1 < stride <= _MOST_SKIPPING and dtype.itemsize >= 4:
             return memory.load_strided(sizes.address(pointer, first, dtype), dtype, site.lanes, stride, mask, constant)
         if stride is not None and mask is None:
-            addresses = [sizes.address(pointer, first + stride * lane, dtype) for lane in range(site.lanes)]
-            return code.assemble([memory.load(address, dtype, constant=constant) for address in addresses])
+            return self.read_lanes(pointer, first, stride, dtype, site.lanes, constant)
         offsets = sizes.compact(offset)
         if mask is not None:  # Idle lanes read the first element, since a masked gather is a branch for each lane.
             pointer, offsets = code.select(code.any(mask), pointer, memory.zeros(code)), code.select(mask, offsets, 0)
@@ -265,7 +274,23 @@ class Frame:
             return
         self.irregular_accesses += 1
         if stride is not None and site.mask is None:
-            for lane in range(site.lanes):
-                memory.store(sizes.address(pointer, first + stride * lane, dtype), code.extract(x, lane), dtype)
+            self.write_lanes(pointer, first, stride, x, dtype)
         else:
             memory.store(memory.offset(pointer, sizes.compact(offset), dtype), x, dtype, site.mask)
+
+    def read_lanes(
+        self, pointer: Register, first: Dim, stride: Dim, dtype: DType, lanes: int, constant: bool
+    ) -> Register:
+        addresses = self._lane_addresses(pointer, first, stride, dtype, lanes)
+        return self.code.assemble([memory.load(address, dtype, constant=constant) for address in addresses])
+
+    def write_lanes(self, pointer: Register, first: Dim, stride: Dim, x: Register, dtype: DType) -> None:
+        for lane, address in enumerate(self._lane_addresses(pointer, first, stride, dtype, x.lanes)):
+            memory.store(address, self.code.extract(x, lane), dtype)
+
+    def _lane_addresses(self, pointer: Register, first: Dim, stride: Dim, dtype: DType, lanes: int) -> list[Register]:
+        if not isinstance(stride, int):
+            return [self.sizes.address(pointer, first + stride * lane, dtype) for lane in range(lanes)]
+        constant = dims.terms_of(first).get((), 0)
+        base = self.sizes.address(pointer, first - constant, dtype)
+        return [memory.offset(base, constant + stride * lane, dtype) for lane in range(lanes)]

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from fuseline.cpu.launch.links import Program, Service, Weight
+from fuseline.collection import without_collection
+from fuseline.cpu.launch.links import Link, Service, Weight
 from fuseline.cpu.launch.pool import shared_pool
 from fuseline.errors import reporting_memory
 from fuseline.formats.fsl.container import checksum
@@ -41,24 +41,17 @@ def linking() -> Iterator[None]:
 @contextmanager
 def compiling() -> Iterator[None]:
     """Around whatever reads a source, traces, compiles or links: the work that imports the rest of Fuseline."""
-    with COMPILING, whole_imports(), reporting_memory():
-        # Most of what a compilation makes lives until its end, so collecting on the way would only take time.
-        was_collecting = gc.isenabled()
-        try:
-            gc.disable()
-            yield
-        finally:
-            if was_collecting:
-                gc.enable()
+    with COMPILING, whole_imports(), reporting_memory(), without_collection():
+        yield
 
 
-def place_weights(program: Program, plan: MemoryPlan, session: Session) -> dict[Weight, Array]:
+def place_weights(links: Sequence[Link], plan: MemoryPlan, session: Session) -> dict[Weight, Array]:
     """Takes the arrays out of the plan's constants, so that a folded weight is freed as soon as it is packed."""
     from fuseline.cpu.launch.guard_pages import guarded_copy
 
-    weights, links = {}, [link for link in program.links if isinstance(link, Weight)]
-    last_links = {link.number: link for link in links}
-    for link in links:
+    weights, wanted = {}, [link for link in links if isinstance(link, Weight)]
+    last_links = {link.number: link for link in wanted}
+    for link in wanted:
         constant = plan.constants[link.number].node
         assert constant is not None
         weights[link] = session.weights.place(constant.attrs["value"], link.packing)
@@ -69,14 +62,29 @@ def place_weights(program: Program, plan: MemoryPlan, session: Session) -> dict[
     return weights
 
 
+def borrowed_checksums(weights: dict[Weight, Array], session: Session) -> dict[Weight, int]:
+    return {link: checksum(x) for link, x in weights.items() if session.weights.is_borrowed(x)}
+
+
 def compile_graph(
-    graph: Graph, session: Session, digest: str | None = None, symbols: Symbols = (), route: str = ""
+    graph: Graph,
+    session: Session,
+    digest: str | None = None,
+    symbols: Symbols = (),
+    route: str = "",
+    is_optimized: bool = False,
 ) -> VersionData:
-    """Uses up `graph`. The last three arguments are for the version's key."""
-    compilation = session.backend.compile(graph)
+    """Uses up `graph`. `digest`, `symbols` and `route` are for the version's key."""
+    weights: dict[Weight, Array] = {}
+
+    def prepare_links(links: Sequence[Link], plan: MemoryPlan) -> None:
+        weights.update(place_weights(links, plan, session))
+        if Service.POOL in links:
+            shared_pool(session.threads)
+
+    compilation = session.backend.compile(graph, meanwhile=prepare_links, is_optimized=is_optimized)
     program, plan = compilation.program, compilation.plan
-    weights = place_weights(program, plan, session)
-    checksums = {link: checksum(x) for link, x in weights.items() if digest and session.weights.is_borrowed(x)}
+    checksums = borrowed_checksums(weights, session) if digest else {}
     key = VersionKey(Signature.of(graph), digest, symbols, route)
     graph.clear()  # Nodes form cycles, which would keep folded weights alive until the next collection.
     pool = shared_pool(session.threads).image if Service.POOL in program.links else b""

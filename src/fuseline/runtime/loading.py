@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 from fuseline import formats
+from fuseline.collection import without_collection
 from fuseline.errors import UnsupportedError, reporting_memory
 from fuseline.formats.source import Source
 from fuseline.interrupts import whole_imports
@@ -40,14 +41,15 @@ def load(
 ) -> Model:
     """Read a model, whose format is told by its content, or take an `ir.Graph` as one.
 
-    `threads` defaults to the cores that the process may use. `bounds` maps a dimension's name, or "batch" or "seq", to
-    its largest size. `strict` refuses a model that would run any tensor arithmetic outside generated code.
+    `threads` defaults to the physical cores that the process may use. `bounds` maps a dimension's name, or "batch" or
+    "seq", to its largest size.
+    `strict` refuses a model that would run any tensor arithmetic outside generated code.
     `precision="int8"` runs large products and convolutions in bytes, which is faster and less accurate.
     Each of `passes` edits a call's profiled graph before it is compiled. `operators` maps a kind, such as "my::conv",
     to the Python callable or ctypes function pointer that runs it.
     A saved model keeps its `bounds`, its `precision` and a `threads` of 1, unless others are given.
     """
-    with whole_imports(), reporting_memory():
+    with whole_imports(), reporting_memory(), without_collection():
         started, saved = time.time_ns(), None if isinstance(path_or_bytes, Graph) else open_saved(path_or_bytes)
         if saved:
             threads = saved.threads if threads is None else threads
@@ -69,8 +71,10 @@ def _start(path_or_bytes: formats.ModelFile | Graph, saved: SavedFile | None, se
     if saved and saved.offer_code(session):
         return _stored_model(saved, session, None)
     entry = CacheEntry.of(path_or_bytes, session)
-    if entry and (cached := entry.find()) and cached.offer_code(session) and cached.has_source:
-        return _stored_model(cached, session, entry)
+    if entry and (cached := entry.find()) and cached.offer_code(session):
+        session.is_from_cache = True
+        if cached.has_source:
+            return _stored_model(cached, session, entry)
     source = saved.source() if saved else formats.read(path_or_bytes)
     if entry and entry.watch(source, started):
         entry.follow(session)
@@ -86,7 +90,7 @@ def _stored_model(saved: SavedFile, session: Session, entry: CacheEntry | None) 
 
     # A graph that every call needs is read at once, so that `load` refuses what it would refuse of the original.
     can_wait = session.code.whole_calls or session.code.routed()
-    return Model(session, saved.inputs, saved.outputs, read) if can_wait else model_of(read())
+    return Model(session, saved.inputs, saved.outputs, read, saved.graph_metadata) if can_wait else model_of(read())
 
 
 def read_source(model: formats.ModelFile) -> Source:

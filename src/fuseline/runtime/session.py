@@ -10,6 +10,7 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from fuseline import system
+from fuseline.codegen.code_store import RECENT_CODE
 from fuseline.cpu.backend import CpuBackend
 from fuseline.cpu.launch.pool_layout import MOST_THREADS
 from fuseline.errors import FuselineError
@@ -22,6 +23,7 @@ from fuseline.target import host_target
 if TYPE_CHECKING:
     from fuseline.formats import Port, Source
     from fuseline.ir.graph import Graph
+    from fuseline.lower.state import State
 
 UserPass: TypeAlias = "Callable[[Graph], object]"
 PRECISIONS = ("int8",)
@@ -75,9 +77,13 @@ class Session:
         self.stats = Stats()
         self.operators = Operators(operators, self.stats.custom_ops)
         self.code = CodeCache()
+        self.kernel_store = RECENT_CODE
         self.streams = RandomStreams()
+        self.state: State | None = None  # A module's.
         self.source_to_cache: Callable[[], Source | None] = lambda: None  # None while the cache must not keep it.
+        self.is_from_cache = False  # An entry of the disk cache has offered its code.
         self.caches_partitions = False  # Each on its own, for a model that comes from no file and holds no weights.
+        self.caches_programs = False  # Likewise, but without their weights, for such a model that holds some.
         self.on_new_code: Callable[[Session], None] = lambda session: None
         self.on_version: Callable[..., None] = lambda tracer, arrays, version: None  # How a report watches a call.
 
@@ -88,7 +94,7 @@ class Session:
 
     @property
     def backend(self) -> CpuBackend:
-        return CpuBackend(self.target, self.threads, self.precision)
+        return CpuBackend(self.target, self.threads, self.precision, self.kernel_store)
 
     def warn_of_unused_bounds(self, inputs: Iterable[Port]) -> None:
         """Called by a public function, whose caller the warning points at."""

@@ -19,6 +19,7 @@ from fuseline.runtime.compiler import COMPILING
 from fuseline.runtime.store import file, native
 from fuseline.runtime.store.content import Content
 from fuseline.runtime.store.folder import Store
+from fuseline.runtime.store.kernels import kernels_in
 
 if TYPE_CHECKING:
     from fuseline.formats import ModelFile, Source
@@ -101,7 +102,7 @@ class CacheEntry:
                 self._externals = externals
                 if self._content.path and not self._is_public:  # The model has become private, or a copy of it is.
                     self._store.open(self._key, is_public=False).close()
-                return file.SavedFile(reader, self._original)
+                return file.SavedFile(reader, self._original, is_entry=True)
         return None
 
     @property
@@ -130,6 +131,7 @@ class CacheEntry:
         self._bytes = None
         if self._content.path:
             session.on_new_code = self._schedule
+            session.kernel_store = kernels_in(self._store, session.target)
 
     def _schedule(self, session: Session) -> None:
         """Runs under `COMPILING`, so no fork comes in the middle of what it imports and builds for the writer."""
@@ -161,6 +163,7 @@ class CacheEntry:
                     is_time = self._due is None
                 if is_time:
                     self._write(session)
+                    session.kernel_store.save()
                 else:
                     self.hurry.wait(_QUIET_SECONDS / 5)
         finally:
@@ -176,7 +179,7 @@ class CacheEntry:
 
     def _save(self, session: Session, source: Source | None, versions: list[VersionData]) -> bool:
         weights = {array.ctypes.data: array.nbytes for version in versions for array in version.weights.values()}
-        size = sum(weights.values()) + (sum(content.size for content in self._contents) if source else 0)
+        size = max(sum(weights.values()), sum(content.size for content in self._contents) if source else 0)
         whole_calls = session.code.whole_calls if source else ()
         try:
             native.require_one_build()
