@@ -71,6 +71,13 @@ def scale(name="x", output="y", factor=2.0):
     return make_model([node("Mul", [name, "w"], [output], name=name)], *ports, w=np.float32(factor))
 
 
+def test_the_program_in_the_docs(tmp_path):
+    text = (libraries.ROOT / "docs" / "deployment.md").read_text(encoding="utf-8")
+    (source := tmp_path / "main.c").write_text(re.search(r"```c\n(.*?)```", text, re.DOTALL)[1])
+    model = make_model([node("Exp", ["x"], ["y"])], [declare("x", np.float32, ["batch", 3, 224, 224])], ["y"])
+    assert run(libraries.program(model, tmp_path, source=source)) == b"1.000000\n"
+
+
 TWO_MODELS = """
 #include "first.h"
 #include "second.h"

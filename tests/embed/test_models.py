@@ -108,15 +108,24 @@ def test_a_value_that_was_compiled_in_is_named(tmp_path):
         library(floats(2, 3), np.int64([0]))
 
 
+@pytest.mark.slow
+def test_a_size_with_too_many_cases_gets_code_that_assumes_nothing(tmp_path):
+    model = make_model([node("DFT", ["x"], ["y"], axis=1)], [declare("x", np.float32, [2, "length", 1])], ["y"])
+    library = Model(shared_library(model, tmp_path))
+    for x in (floats(2, length, 1) for length in (1, 12, 128, 777)):
+        spectrum = np.fft.fft(x.astype(np.float64), axis=1)
+        assert_same(library(x), [spectrum.view(np.float64).astype(np.float32)])
+
+
 def test_a_size_that_cannot_stay_dynamic_is_fixed_with_a_warning(tmp_path, capsys):
-    inputs = [declare("x", np.float32, ["batch", "length", 1])]
-    model = make_model([node("DFT", ["x"], ["y"], axis=1)], inputs, ["y"])
-    library = check_onnx(model, tmp_path, [[floats(1, 12, 1)], [floats(12, 12, 1)]], "--shape", "x=12x12x1")
-    assert "length is fixed at 12, since onnx::DFT" in capsys.readouterr().err
-    with pytest.raises(
-        ValueError, match=r"input 'x' has size 5 on axis 1, but the model takes float32\[batch, 12, 1\]"
-    ):
-        library(floats(2, 5, 1))
+    inputs = [declare("x", np.float32, ["batch", "depth", 4]), declare("w", np.float32, [2, "depth", 3])]
+    calls = [(floats(batch, 5, 4), floats(2, 5, 3)) for batch in (1, 5)]
+    library = check_onnx(
+        make_model([node("Conv", ["x", "w"], ["y"])], inputs, ["y"]), tmp_path, calls, "--shape", "x=5x5x4"
+    )
+    assert "depth is fixed at 5, since onnx::Conv" in capsys.readouterr().err
+    with pytest.raises(ValueError, match=r"input 'x' has size 6 on axis 1, but the model takes float32\[batch, 5, 4\]"):
+        library(floats(2, 6, 4), floats(2, 6, 3))
 
 
 def test_an_optional_input_is_there_if_the_example_has_it(tmp_path):
@@ -224,7 +233,7 @@ def test_formats_of_pytorch(kind, tmp_path):
         "passes": lambda: through_fsl(fuseline.load(traced, passes=[negate_results]), tmp_path, x),
         "captures": lambda: through_fsl(fuseline.compile(module, (x,)), tmp_path, x, x[:1], torch.cat([x, x])),
     }[kind]()
-    options = () if kind == "pt2" else ("--shape", "2x3x8x8", "--max-batch", 4)
+    options = {"pt2": (), "traced": ("--max-batch", 4)}.get(kind, ("--shape", "2x3x8x8", "--max-batch", 4))
     library, batches = Model(shared_library(file, tmp_path, *options)), [2] if kind == "passes" else [1, 2, 4]
     oracle = (lambda x: -module(x)) if kind == "passes" else module
     check_module(oracle, library, *([floats(batch, 3, 8, 8)] for batch in batches))

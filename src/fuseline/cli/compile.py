@@ -14,7 +14,9 @@ example:
 from __future__ import annotations
 
 import argparse
+import os
 import sys
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -28,6 +30,7 @@ from fuseline.cli.support.inputs import read_inputs
 from fuseline.cli.support.progress import progress
 from fuseline.cli.support.samples import make_inputs
 from fuseline.errors import FuselineError
+from fuseline.formats import Port
 from fuseline.formats.program import ModuleSource
 from fuseline.runtime.model import inputs_of, ports_of, session_of, source_of, write
 from fuseline.target import TARGETS
@@ -67,6 +70,7 @@ def _write_library(args: argparse.Namespace) -> None:
         ports = ports_of(model)
         given = read_inputs(args.inputs, inputs_of(model))
         specs, dynamic = options.named_shapes(args.shape, ports, given, bounds)
+        specs += _traced_shapes(args.model, ports, {*given, *dynamic})
         # One that is no tensor of numbers need not be made up: it is among the reasons for refusing the model.
         ports = [x for x in ports if x.name in given or x.containers in ((), ("optional",))]
         inputs = make_inputs(ports, specs, given) if specs or given else trial.samples_within(ports, bounds)
@@ -76,6 +80,17 @@ def _write_library(args: argparse.Namespace) -> None:
         print(f"fuseline: {warning}. Choose the value with --shape", file=sys.stderr)
     written = f"{args.output} and {args.output.with_suffix('.h')}"
     print(f"wrote {written}: {args.output.stat().st_size / 1e6:.1f} MB, with code for {', '.join(levels)}")
+
+
+def _traced_shapes(path: str, ports: Sequence[Port], known: Collection[str]) -> list[str]:
+    """A `--shape` for each input that is not `known`, from the call that a TorchScript file was traced with."""
+    from fuseline.formats.torchscript.reader import traced_input_types
+
+    if all(port.shape is not None or port.name in known for port in ports):
+        return []
+    with open(os.path.expanduser(path), "rb") as file:
+        pairs = zip(ports, traced_input_types(file), strict=False)
+    return [f"{port.name}={'x'.join(map(str, x.shape or ()))}:{x.dtype}" for port, x in pairs if port.name not in known]
 
 
 def _write_saved_model(args: argparse.Namespace) -> None:

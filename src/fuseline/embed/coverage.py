@@ -112,7 +112,7 @@ def _shapes(examples: Sequence[t.Example]) -> str:
 
 
 class _Search:
-    """If it `is_general`, nothing is assumed of any size: the code is slower, but has no guards."""
+    """If it `is_general`, each version but the example's own assumes nothing: it is slower, but has no guards."""
 
     def __init__(self, call: WholeCall, backend: CpuBackend, fixed: Mapping[Symbol, str], is_general: bool) -> None:
         self._call, self._backend, self._fixed, self._is_general = call, backend, fixed, is_general
@@ -125,7 +125,10 @@ class _Search:
 
     def run(self) -> Coverage:
         call, first = self._call, self._call.state.first()
-        self._add([*call.inputs, *first.examples], self._number(first), Need.REQUIRED)
+        examples, form = [*call.inputs, *first.examples], self._number(first)
+        self._add(examples, form, Need.REQUIRED, hinted=True)
+        if self._is_general:
+            self._add(examples, form, Need.REQUIRED, hinted=False)
         for need in () if self._is_general else Need:
             for version in self._versions:  # The list grows on the way.
                 for condition in version.guards:
@@ -150,9 +153,9 @@ class _Search:
         arrays = [example.array for example in examples]
         return any(x.before == form and x.signature.failed_guard(arrays) is None for x in self._versions)
 
-    def _add(self, examples: Sequence[t.Example], form: int, need: Need) -> None:
+    def _add(self, examples: Sequence[t.Example], form: int, need: Need, hinted: bool) -> None:
         """Adds the version for a call, and then any that the same call needs in the state that this one leaves."""
-        traced = self._call.trace(examples, list(self._forms.values())[form], hinted=not self._is_general)
+        traced = self._call.trace(examples, list(self._forms.values())[form], hinted)
         if self._versions and traced.outputs != self._outputs:
             raise refusal(["which results it gives depends on its inputs or its state"])
         self._outputs = traced.outputs
@@ -208,7 +211,7 @@ class _Search:
                 raise self._too_many()
             return False
         try:
-            self._add(examples, form, need)
+            self._add(examples, form, need, hinted=not self._is_general)
             return True
         except (InputError, OperandError, RunError) as error:
             log.write("guards", f"a call with {_shapes(examples)} is an error: {error}")

@@ -32,7 +32,7 @@ class Joined:
             head, _, body = module.functions[name].partition("\n")
             result, _, parameters = head.removeprefix("define ").partition(f" @{name}")
             rest = f"{parameters[:-1]}{attributes} {{\n{_SYMBOL.sub(lambda found: '@' + rename(found[1]), body)}"
-            names[name] = name if name in exports else _unique(name.rstrip("0123456789"), result + rest)
+            names[name] = name if name in exports else _unique(name.partition(".")[0], result + rest)
             linkage = "" if name in exports else "internal "
             self.module.functions[names[name]] = f"define {linkage}{result} @{names[name]}{rest}"
             return names[name]

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import BinaryIO
 
-from fuseline.errors import FormatError, UnsupportedError
+from fuseline.errors import FormatError, FuselineError, UnsupportedError
 from fuseline.formats.archive import Archive
 from fuseline.formats.program import ModuleSource
 from fuseline.formats.torchscript.code import CodeTable
-from fuseline.formats.torchscript.unpickler import Unpickler, names_in
+from fuseline.formats.torchscript.unpickler import TRACED_INPUTS, Unpickler, names_in
 from fuseline.ir.objects import ScriptObject
+from fuseline.ir.types import TensorType
 
 _NEWEST_VERSION = 10
 _INSTEAD = "Build the module in Python and pass it to fuseline.compile, or save it with torch.export.save"
@@ -34,6 +36,17 @@ def read_zip(file: BinaryIO) -> ModuleSource:
     if all(entry.filename.endswith(".npy") for entry in records.values()) and records:
         raise FormatError("it is an .npz file of arrays, not a model")
     raise FormatError("it is a zip archive that holds no model that Fuseline can read")
+
+
+def traced_input_types(file: BinaryIO) -> list[TensorType]:
+    """Of the tensors that `forward` was traced with. None, for any other file or any other kind of argument."""
+    with suppress(FuselineError):
+        archive = Archive(file)
+        traced = Unpickler(archive, CodeTable(archive, _NEWEST_VERSION)).load(TRACED_INPUTS)
+        inputs = traced.get("forward") if isinstance(traced, dict) else None
+        if isinstance(inputs, list) and all(isinstance(x, TensorType) for x in inputs):
+            return inputs
+    return []
 
 
 def _describe_checkpoint(pickle: bytes) -> str:

@@ -18,6 +18,7 @@ from fuseline.ir.objects import CPU, Item, ScriptClass, ScriptObject, named_tupl
 from fuseline.ir.types import DType, TupleType
 from fuseline.prims.define import Array
 
+TRACED_INPUTS = "traced_inputs"
 _STORAGES: dict[str, DType] = {
     "BoolStorage": types.BOOL,
     "ByteStorage": types.UINT8,
@@ -53,7 +54,7 @@ _FRESH: dict[str, Callable[[], Item]] = {
 @dataclass(frozen=True)
 class _Storage:
     dtype: DType
-    data: Array
+    data: Array | None  # The inputs that a module was traced with are saved without theirs.
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,9 @@ class _PackedClass:
     build: Callable[[Item], Item]
 
 
-def _tensor(storage: _Storage, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], *rest: Item) -> Array:
+def _tensor(storage: _Storage, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], *rest: Item) -> Item:
+    if storage.data is None:
+        return types.TensorType(storage.dtype, tuple(map(int, shape)))
     array = tensor_over(storage.data, storage.dtype, offset, shape, strides)
     pending = rest[2] if len(rest) > 2 else {}  # A lazy conjugation or negation, after requires_grad and the hooks.
     array = np.asarray(array.conj()) if pending.get("conj") else array
@@ -143,7 +146,8 @@ class Unpickler:
                     stack.append(self._find(str(argument).replace(" ", ".")))
                 case "BINPERSID":
                     _, dtype, key, *_ = stack.pop()
-                    stack.append(_Storage(dtype, self._archive.storage(f"{folder}/{key}")))
+                    data = None if folder == TRACED_INPUTS else self._archive.storage(f"{folder}/{key}")
+                    stack.append(_Storage(dtype, data))
                 case "REDUCE" | "NEWOBJ":
                     stack.append(_construct(*take(-2)))
                 case "BUILD" if isinstance(stack[-2], _PackedClass):
