@@ -329,6 +329,26 @@ def test_a_buffer_that_is_written_at_a_moving_place(tmp_path):
     check_module(Ring(), script(Ring(), tmp_path, "--shape", "3"), *([normal(3)] for _ in range(9)))
 
 
+class Reshapes(torch.nn.Module):
+    """The write reaches `kept` only if its strides make the reshape a view."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.kept, self.kind = torch.ones(3, 4).t(), kind
+
+    def forward(self, x):
+        self.kept.reshape(-1).add_(1)
+        result, y = self.kept + 0, x * 2
+        self.kept = [y.t(), y[:, :2], y[:, ::2]][self.kind]
+        return result
+
+
+@pytest.mark.parametrize("kind", range(3), ids=["transposed", "with gaps", "evenly spaced"])
+def test_state_keeps_its_strides(kind, tmp_path):
+    library = script(Reshapes(kind), tmp_path, "--shape", "batchx4")
+    check_module(Reshapes(kind), library, *([normal(batch, 4)] for batch in (3, 3, 1, 1, 2, 2)))
+
+
 # Operators of the user's own
 
 TWICE = """

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 import numpy as np
 
@@ -12,15 +13,20 @@ from fuseline import trace as t
 from fuseline.embed.reasons import refusal
 from fuseline.export.modules import attributes_of, leaves_of
 from fuseline.ir import dims
-from fuseline.ir.dims import Application, Dim, Expr, Symbol
+from fuseline.ir.dims import Application, Dim, Expr, Shape, Symbol
 from fuseline.ir.objects import Item, ScriptObject, map_leaves, memory_owner
 from fuseline.lower.lowering import Lowering
 from fuseline.lower.state import Slot
-from fuseline.trace import numbers, views
+from fuseline.trace import numbers, strides, views
 from fuseline.trace.context import is_tracing
 from fuseline.trace.views import Number, TorchTensor
 
 _MOST_VALUES = 2  # A number that takes more values than this is held as a tensor, and not compiled in.
+
+
+# A tensor's strides in PyTorch, which decide whether a later reshape is a view. It has each axis from the fastest, and
+# its stride over the span of those before it: 0 if it is broadcast, 1, or 2 for any gap. It is empty for row-major.
+Layout: TypeAlias = tuple[tuple[int, int], ...]
 
 
 class StateChanged(Exception):
@@ -34,6 +40,7 @@ class Held:
     place: int
     is_number: bool = False
     axis: int | None = None
+    layout: Layout = ()
 
 
 @dataclass
@@ -57,7 +64,8 @@ class Form:
                 return leaf
             if leaf.axis is not None:
                 return tensors[leaf.place].shape[leaf.axis]
-            return (numbers.from_tensor if leaf.is_number else views.wrap)(tensors[leaf.place])
+            x = tensors[leaf.place]
+            return numbers.from_tensor(x) if leaf.is_number else views.wrap(x, _strides_of(x.shape, leaf.layout))
 
         return {slot: map_leaves(value, take) for slot, value in self.slots.items()}
 
@@ -120,7 +128,7 @@ class ModuleState:
         leaves, held, sizes = self.leaves(values), dict[str, Held](), dict[Dim, Held]()
         for name, x in leaves:
             if isinstance(x, (np.ndarray, TorchTensor)):
-                held[name] = Held(len(tensors))
+                held[name] = Held(len(tensors), layout=_layout_of(x))
                 form.examples.append(self._tensor_example(name, x, form.examples, sizes, equal))
                 tensors.append(t.Tensor(x.content.value) if isinstance(x, TorchTensor) else x)
             elif isinstance(x, ScriptObject) and not any(slot.holder is x.attributes for slot in self._names):
@@ -159,6 +167,30 @@ class ModuleState:
         if array is None:
             array = np.broadcast_to(np.zeros((), x.dtype), [dims.traced_value(size) for size in x.shape])
         return t.Example(name, array, tuple(symbols))
+
+
+def _layout_of(x: Item) -> Layout:
+    steps = views.observed_strides(x) if isinstance(x, TorchTensor) else tuple(views.array_strides(x))
+    layout, span, order = [], dims.product(()), strides.memory_order(steps)
+    for axis in reversed(order):
+        size, step = x.shape[axis], steps[axis]
+        spacing = 1 if size in (0, 1) else 0 if step == 0 else 1 if t.holds(dims.equal(step, span)) else 2
+        # A size of 1 may have any stride. For the slowest axis that need not be asked, which saves a version.
+        if size in (0, 1) or (spacing == 2 and axis != order[0] and t.holds(dims.equal(size, 1))):
+            spacing = 1
+        elif spacing:
+            span = step * size
+        layout.append((axis, spacing))
+    agreement = strides.agreement(x.shape, _strides_of(x.shape, tuple(layout)), strides.contiguous(x.shape))
+    return () if all(condition == 1 for condition in agreement) else tuple(layout)
+
+
+def _strides_of(shape: Shape, layout: Layout) -> Shape:
+    steps, span = list(strides.contiguous(shape)), dims.product(())
+    for axis, spacing in layout:
+        steps[axis] = span * spacing
+        span = steps[axis] * shape[axis] if spacing else span
+    return tuple(steps)
 
 
 def _equal_symbols(guards: Iterable[Dim]) -> dict[Dim, Dim]:
