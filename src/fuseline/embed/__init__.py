@@ -17,7 +17,7 @@ from fuseline.embed.messages import Messages
 from fuseline.embed.native import cpu, layout, placing, threads
 from fuseline.embed.native.calls import Calls
 from fuseline.embed.native.handles import Handles
-from fuseline.embed.native.services import services_module
+from fuseline.embed.native.services import IMPORTS, services_module
 from fuseline.embed.platforms import Platform, describe
 from fuseline.embed.programs import Programs
 from fuseline.embed.weights import StoredWeights
@@ -28,7 +28,6 @@ from fuseline.runtime.model import Model, session_of
 from fuseline.runtime.session import Session
 
 _FUNCTIONS = ("open", "run", "release", "error", "close")
-_FROM_THE_LINKER = ("_GLOBAL_OFFSET_TABLE_", "__tls_get_addr")
 
 
 def write_library(
@@ -70,14 +69,14 @@ def _write_object(
     Handles(module, joined, coverage, levels, stored).define(name)
     Calls(module, joined, coverage, messages).define(name)
     exports = [f"{name}_{function}" for function in _FUNCTIONS]
-    if taken := [symbol for symbol in programs.operators.values() if symbol in (*exports, *module.declarations)]:
+    if taken := [symbol for symbol in programs.operators.values() if symbol in (*exports, *IMPORTS)]:
         raise UnsupportedError(f"an operator's function cannot be called {taken[0]}, which the library itself uses")
     joined.add(module, services, exports)
 
     section = ".lrodata.weights" if platform.any_cpu.is_x86 else ".rodata.weights"  # x86's linkers put the first last.
     joined.define(layout.WEIGHTS, f'internal constant [1 x i8] c"\\01", section "{section}", align 64')
     image = linker.assemble(joined.module)
-    if strangers := object_files.undefined_symbols(image) - {*joined.module.declarations, *_FROM_THE_LINKER}:
+    if strangers := object_files.undefined_symbols(image) - {*IMPORTS, *programs.operators.values()}:
         raise UnsupportedError(f"generated code would call a runtime library: {', '.join(sorted(strangers))}")
     object_files.write_around(file, image, section)
     return [describe(level.target) for level in levels], programs.operators

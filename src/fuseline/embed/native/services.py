@@ -12,6 +12,16 @@ from fuseline.cpu.launch import descriptors, workspace
 from fuseline.ir.types import BOOL, FLOAT64, INT32, INT64
 from fuseline.target import Target
 
+# All that a library may call, besides the user's operators. The last two come from the linker.
+IMPORTS = frozenset(
+    """
+    malloc calloc free mmap munmap madvise memmove memset strcasecmp snprintf fopen fscanf fclose
+    getenv getauxval getentropy __errno_location usleep sched_getaffinity sched_yield sem_init sem_post sem_wait
+    pthread_atfork pthread_create pthread_join pthread_mutex_lock pthread_mutex_unlock
+    __tls_get_addr _GLOBAL_OFFSET_TABLE_
+    """.split()  # noqa: SIM905
+)
+
 _KEY_STEP = 0x2545F4914F6CDD1D  # Odd, and unrelated to the step by which a call's operators advance its key.
 
 
@@ -97,9 +107,10 @@ def _define_calls(module: Module) -> None:
     for name in "begin_run", "end_run":
         Code(module, [POINTER]).define(name)
 
-    code = Code(module, [POINTER], BOOL)
-    code.finish(0)
-    code.define("is_interrupted")
+    for name in "is_interrupted", "is_cancelled":
+        code = Code(module, [POINTER], BOOL)
+        code.finish(0)
+        code.define(name)
 
     code = Code(module, [POINTER, POINTER, POINTER], BOOL)  # A stream is a word in the handle, set when that is opened.
     _, stream, key = code.parameters
