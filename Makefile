@@ -52,6 +52,7 @@ ifeq ($(WORKLOADS),)
 	$(ALL)/python benchmarks/custom_operators.py
 	$(ALL)/python benchmarks/scripts.py
 	$(ALL)/python benchmarks/precision.py
+	$(ALL)/python benchmarks/embedded.py
 endif
 
 clean:
