@@ -22,8 +22,8 @@ from fuseline.trace.sizes import require_sizes
 
 
 def is_plain_primitive(node: Node) -> bool:
-    """Whether `node` is a primitive that binds no symbol and has no body."""
-    if not node.kind.startswith("fsl::") or node.kind == "fsl::guard_value":
+    """Whether `node` is a primitive that binds no symbol, has no body, and has no tables that its kernel trusts."""
+    if not node.kind.startswith("fsl::") or node.kind in ("fsl::guard_value", "fsl::trees"):
         return False
     operator = registry.operator_of(node)
     return operator is not None and operator.evaluate is not None and operator.lower is None

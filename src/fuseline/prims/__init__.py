@@ -1,3 +1,3 @@
 """The primitives: pure, fully typed operations, a file per family. Importing the package registers them."""
 
-from fuseline.prims import contractions, control, elementwise, indexing, movement, reductions, sources
+from fuseline.prims import contractions, control, elementwise, indexing, movement, reductions, sources, trees
