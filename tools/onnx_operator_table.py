@@ -11,7 +11,7 @@ HEADER = """\
 # ONNX operators
 
 Generated from the operator registry by `python tools/onnx_operator_table.py > docs/operators.md`.
-[ONNX](onnx.md) gives the limits on types and attributes.
+[ONNX](onnx.md) gives the limits on types and attributes. All of `ai.onnx.ml` [runs too](tabular.md).
 """
 
 
@@ -20,6 +20,8 @@ def group_of(name: str) -> str:
     operator = registry.find(f"onnx::{name}")
     if operator is None:
         return "Not supported"
+    if getattr(operator.lower, "__module__", "").startswith("fuseline.ops.strings"):
+        return "Run on the host"
     expanded = getattr(operator.lower, "func", operator.lower).__module__ == define_from_body.__module__
     return "Expanded from ONNX's function body" if expanded else "Defined over primitives"
 

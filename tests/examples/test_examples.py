@@ -16,6 +16,10 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 # The packages that each needs, and what it must print.
 EXPECTED = {
     "chat.py": (("onnxruntime_genai", "tokenizers"), r"\AThe capital of France is Paris\.\n.*Rome"),
+    "classify_table.py": (
+        ("pandas", "skl2onnx"),
+        r"Labels agree with scikit-learn on 500 of 500 rows\nOne customer: \w+",
+    ),
     "custom_rewrite.py": ((), r"(?s)%y : Float\(4, 8\) = aten::silu\(%h\).*Rewrites: 1\."),
     "detect_voice.py": (("silero_vad",), r"\ASpeech from 0\.[5-7]\d s to 1\.[3-7]\d s\n\Z"),
     "embed_sentences.py": (("huggingface_hub", "tokenizers"), r"rise\?': Let the dough.*\n.*two shapes: 1"),

@@ -108,36 +108,44 @@ def test_axes_computed_from_data():
     check_against_onnxruntime(model, *[[floats(2, 3), np.eye(200, dtype=np.float32)[axis]] for axis in (0, 1)])
 
 
-def with_scaler(nodes, inputs, outputs):
-    model = make_model(nodes, inputs, outputs)
-    model.opset_import.append(helper.make_opsetid("ai.onnx.ml", 3))
+TRAINING = "ai.onnx.preview.training"
+SETTINGS = {"alpha": 0.9, "beta": 1.0, "mode": "standard", "norm_coefficient": 0.0}
+MOMENTUM = node("Momentum", ["rate", "step", "a", "a", "a"], ["b", "velocity"], domain=TRAINING, **SETTINGS)
+SHRINK = node("Mul", ["a", "factor"], ["b"])  # The same, for onnxruntime: a - rate * (alpha * a + a).
+
+
+def with_momentum(nodes, inputs, outputs):
+    model = make_model(nodes, inputs, outputs, rate=np.float32(0.1), step=np.int64(1), factor=np.float32(0.81))
+    model.opset_import.append(helper.make_opsetid(TRAINING, 1))
     return model
 
 
-SCALER = node("Scaler", ["a"], ["b"], domain="ai.onnx.ml", offset=[1.0, 2.0, 3.0], scale=[0.5, 2.0, 1.0])
-
-
 def test_unknown_operator_falls_back_with_one_warning():
-    model = with_scaler([node("Abs", ["x"], ["a"]), SCALER, node("Tanh", ["b"], ["y"])], [X], ["y"])
+    first, last = node("Abs", ["x"], ["a"]), node("Tanh", ["b"], ["y"])
+    model, oracle = (with_momentum([first, middle, last], [X], ["y"]) for middle in (MOMENTUM, SHRINK))
     loaded = fuseline.load(model.SerializeToString())
-    with pytest.warns(UserWarning, match="Scaler runs in ONNX's reference evaluator") as caught:
+    with pytest.warns(UserWarning, match="Momentum runs in ONNX's reference evaluator") as caught:
         for x in (floats(2, 3), floats(5, 3)):
-            assert_same(loaded(x), run_oracle(session(model), [x]))
-    assert (len(caught), loaded.stats.fallback_ops) == (1, ["ai.onnx.ml::Scaler"])
-    with pytest.raises(UnsupportedError, match=r"ai\.onnx\.ml::Scaler. Without strict"):
+            assert_same(loaded(x), run_oracle(session(oracle), [x]))
+    assert (len(caught), loaded.stats.fallback_ops) == (1, [f"{TRAINING}::Momentum"])
+    with pytest.raises(UnsupportedError, match=r"training::Momentum. Without strict"):
         fuseline.load(model.SerializeToString(), strict=True)
 
 
-@pytest.mark.filterwarnings("ignore:.*reference evaluator")
-def test_scan_around_an_unknown_operator():
-    steps = [node("Add", ["state", "row"], ["a"]), SCALER, node("Neg", ["b"], ["c"])]
+def scan_around(middle):
+    steps = [node("Add", ["state", "row"], ["a"]), middle, node("Neg", ["b"], ["c"])]
     ports = [declare(name, "float32", [1, 3]) for name in ("state", "row", "b", "c")]
     order = {"scan_input_axes": [1], "scan_input_directions": [1], "scan_output_axes": [-1]}
     body = make_graph(steps, ports[:2], ports[2:])
     scan = node("Scan", ["first", "x"], ["last", "y"], body=body, num_scan_inputs=1, **order)
     inputs = [declare("first", "float32", [1, 3]), declare("x", "float32", [1, "n", 3])]
-    model, arrays = with_scaler([scan], inputs, ["last", "y"]), [floats(1, 3), floats(1, 4, 3)]
-    assert_same(fuseline.load(model.SerializeToString())(*arrays), run_oracle(session(model), arrays))
+    return with_momentum([scan], inputs, ["last", "y"])
+
+
+@pytest.mark.filterwarnings("ignore:.*reference evaluator")
+def test_scan_around_an_unknown_operator():
+    model, arrays = fuseline.load(scan_around(MOMENTUM).SerializeToString()), [floats(1, 3), floats(1, 4, 3)]
+    assert_same(model(*arrays), run_oracle(session(scan_around(SHRINK)), arrays))
 
 
 def test_results_never_share_memory_with_inputs():
@@ -149,7 +157,7 @@ def test_results_never_share_memory_with_inputs():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stem", ["string_concat", "equal_string", "tfidfvectorizer", "ai_onnx_ml", "adagrad"])
+@pytest.mark.parametrize("stem", ["adagrad", "momentum"])
 def test_suite_cases_that_fall_back(stem):
     cases = [case for name, case in load_cases().items() if name.startswith(f"test_{stem}")]
     assert cases

@@ -19,7 +19,7 @@ class Port:
 
     A size is fixed (an int) or dynamic (its name, or None). `containers` are the "sequence", "optional" or "map"
     around the tensor, outermost first. A type that no primitive holds, such as float8 or int4, is passed as uint8,
-    a byte for each element, and `encoding` names it.
+    a byte for each element, and `encoding` names it. `key` is the dtype of a map's keys.
     """
 
     name: str
@@ -27,6 +27,7 @@ class Port:
     shape: tuple[int | str | None, ...] | None = None
     containers: tuple[str, ...] = ()
     encoding: DType | None = None
+    key: DType | None = None
 
     @property
     def type(self) -> Type:

@@ -9,6 +9,7 @@ from fuseline import trace as t
 from fuseline.cpu.backend import CpuBackend
 from fuseline.errors import FuselineError
 from fuseline.formats.source import Port, Source
+from fuseline.ir.custom import Operators
 from fuseline.ir.dims import Dim, Symbol
 from fuseline.ir.graph import Graph, Node, Value
 from fuseline.ir.largest import STOP_LIST
@@ -16,6 +17,7 @@ from fuseline.ir.printer import value_names
 from fuseline.ir.types import BOOLEAN, FLOAT, INT, NATIVE_DTYPES, DType, TensorType
 from fuseline.passes import bounds_deduction as deduction
 from fuseline.passes.bounds import Bound, Inference, Problem, stopped
+from fuseline.runtime.loading import prepare_tabular
 from fuseline.runtime.session import BOUNDED_AXES
 from fuseline.target import host_target
 
@@ -33,6 +35,7 @@ class Report:
 
 def infer_bounds(source: Source, bounds: Mapping[str, int], stop_at: Collection[str] = STOP_LIST) -> Report:
     """`bounds` is as for `load`, and `source.inputs` say which sizes are dynamic."""
+    prepare_tabular(source, Operators())
     graph, stops = source.graph, stopped(source.graph, stop_at)
     ports = {
         value: _as_lookup_operand(value, port, stops) for value, port in zip(graph.inputs, source.inputs, strict=True)

@@ -89,8 +89,9 @@ _MODULES = {
     **dict.fromkeys(("prim", "profiler", "torchvision"), ("fuseline.ops.script",)),  # It imports ops.aten.
     "aten": ("fuseline.ops.script", "fuseline.ops.quantized"),
     "quantized": ("fuseline.ops.quantized",),
-    "onnx": ("fuseline.ops.onnx", "fuseline.ops.microsoft"),
-    "com.microsoft": ("fuseline.ops.microsoft",),
+    "onnx": ("fuseline.ops.onnx", "fuseline.ops.microsoft", "fuseline.ops.ml"),  # The last imports ops.strings.
+    "com.microsoft": ("fuseline.ops.microsoft", "fuseline.ops.strings"),
+    "ai.onnx.ml": ("fuseline.ops.ml",),
     "caffe2": ("fuseline.ops.caffe2",),
 }
 

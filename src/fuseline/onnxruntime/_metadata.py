@@ -27,8 +27,10 @@ class NodeArg:
         """A file that states no dtype, as TorchScript does not, is described as taking float32."""
         type = tensor_type(next(dtype for dtype in (port.encoding, port.dtype, FLOAT32) if dtype is not None))
         for container in reversed(port.containers):
+            if container == "map" and port.key is not None:
+                type = f"{_TYPE_NAMES.get(port.key.name, port.key.name)},{type}"
             type = f"{'seq' if container == 'sequence' else container}({type})"
-        return cls(port.name, type, () if "sequence" in port.containers else port.shape or ())
+        return cls(port.name, type, () if {"sequence", "map"} & {*port.containers} else port.shape or ())
 
     @property
     def shape(self) -> list[int | str | None]:

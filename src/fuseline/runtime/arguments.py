@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fuseline.errors import InputError
+from fuseline.errors import InputError, UnsupportedError
 from fuseline.formats.source import Port
 from fuseline.ir.objects import CPU, Item, map_leaves, named_tuple
 from fuseline.ir.types import (
@@ -172,10 +172,36 @@ class ArgumentReader:
 
 
 def _strings(value: Item, name: str) -> Array:
+    """As on onnxruntime, a missing value among strings is taken as its text: "None" or "nan"."""
     array = np.asarray(value, object)
-    if not all(isinstance(item, (str, bytes)) for item in array.flat):
+    items = array.ravel().tolist()
+    if set(map(type, items)) <= {str}:
+        return array
+    if np.asarray(value).dtype.kind not in "OSUT" or not all(map(_is_text_or_missing, items)):
         raise InputError(f"input '{name}' must be an array of strings")
-    return array
+    try:
+        return np.array([x.decode() if isinstance(x, bytes) else str(x) for x in items], object).reshape(array.shape)
+    except UnicodeDecodeError as error:
+        raise InputError(f"input '{name}' holds bytes that are not UTF-8: {error}") from None
+
+
+def _is_text_or_missing(item: Item) -> bool:
+    return isinstance(item, (str, bytes)) or str(item) in ("None", "nan", "<NA>")
+
+
+def as_map(value: Item, port: Port) -> Item:
+    from fuseline.ops.strings.maps import Map
+
+    if port.containers != ("map",) or port.dtype is None:
+        raise UnsupportedError(f"input '{port.name}' is a {' of '.join(port.containers)}, which no operator takes")
+    keys, values = ((str,) if dtype == np.dtype(object) else (int, np.integer) for dtype in (port.key, port.dtype))
+    allowed = (*values, float, np.floating) if port.dtype in FLOATS else values
+    if not isinstance(value, Mapping) or not all(
+        isinstance(k, keys) and isinstance(x, allowed) for k, x in value.items()
+    ):
+        kinds = ("strings" if dtype == np.dtype(object) else dtype for dtype in (port.key, port.dtype))
+        raise InputError("input '{}' must be one dictionary from {} to {}".format(port.name, *kinds))
+    return Map(value, port.dtype)
 
 
 def _in_range(value: Item, name: str) -> Item:

@@ -17,6 +17,7 @@ from fuseline.errors import UnsupportedError, reporting_memory
 from fuseline.formats.source import Source
 from fuseline.interrupts import whole_imports
 from fuseline.ir.constants import CONSTANT
+from fuseline.ir.custom import Operators
 from fuseline.ir.effects import GUARD, with_contents
 from fuseline.ir.graph import Graph
 from fuseline.ir.registry import ONNX_DOMAINS, TORCH_DOMAINS
@@ -27,6 +28,8 @@ from fuseline.runtime.store import file
 from fuseline.runtime.store.cache import CacheEntry
 from fuseline.runtime.store.file import SavedFile
 from fuseline.runtime.store.snapshots import open_saved
+
+_TABULAR = "ai.onnx.ml::", "onnx::TfIdfVectorizer"
 
 
 def load(
@@ -103,6 +106,7 @@ def runner_for(source: Source, session: Session) -> Runner:
     """Each kind is imported only when it is needed, since an ONNX model starts sooner without PyTorch's operators."""
     session.is_rewritten |= bool(source.profiles)
     if type(source) is Source and _is_functional(source.graph):
+        is_tabular = prepare_tabular(source, session.operators)
         if session.is_rewritten:
             from fuseline.runtime.runners.rewritten import RewrittenGraphRunner
 
@@ -110,6 +114,10 @@ def runner_for(source: Source, session: Session) -> Runner:
         from fuseline.runtime.runners.graph import GraphRunner
 
         session.source_to_cache = lambda: source
+        if is_tabular:
+            from fuseline.runtime.runners.stages import runner_with_stages
+
+            return runner_with_stages(source, session)
         return GraphRunner(source, session, is_whole_call=True)
     from fuseline.formats.program import ModuleSource
     from fuseline.runtime.runners.captures import CAPTURES, SavedCaptureRunner
@@ -118,6 +126,17 @@ def runner_for(source: Source, session: Session) -> Runner:
     if isinstance(source, ModuleSource) and CAPTURES in source.root.script_class.constants:
         return SavedCaptureRunner(source, session)
     return ModuleRunner.of(source, session)
+
+
+def prepare_tabular(source: Source, operators: Operators) -> bool:
+    """Whether the graph has strings or classical machine learning. If so, it is made ready to lower, in place."""
+    has_strings = any(port.dtype == object for port in (*source.inputs, *source.outputs))
+    if not has_strings and not any(node.kind.startswith(_TABULAR) for node in source.graph.walk()):
+        return False
+    from fuseline.ops.ml.loading import prepare
+
+    prepare([node for node in source.graph.walk() if not operators.runs(node)])
+    return True
 
 
 def _is_functional(graph: Graph) -> bool:

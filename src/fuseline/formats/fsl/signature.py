@@ -54,11 +54,12 @@ def decode_dim(encoded: Json) -> Dim:
 
 
 def encode_port(port: Port) -> Json:
-    return [port.name, encode_dtype(port.dtype), port.shape, port.containers, encode_dtype(port.encoding)]
+    key = [] if port.key is None else [encode_dtype(port.key)]
+    return [port.name, encode_dtype(port.dtype), port.shape, port.containers, encode_dtype(port.encoding), *key]
 
 
 def decode_port(encoded: Json) -> Port:
-    name, dtype, shape, containers, encoding = encoded
+    name, dtype, shape, containers, *dtypes = encoded
     if shape is not None:
         shape = tuple(size if size is None or isinstance(size, str) else int(size) for size in shape)
-    return Port(str(name), decode_dtype(dtype), shape, tuple(map(str, containers)), decode_dtype(encoding))
+    return Port(str(name), decode_dtype(dtype), shape, tuple(map(str, containers)), *map(decode_dtype, dtypes))

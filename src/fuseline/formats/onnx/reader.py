@@ -102,9 +102,10 @@ def _opsets(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
 
 
 def _port(info: ValueInfoProto) -> Port:
-    declared, containers = info.type, []
+    declared, containers, key = info.type, [], None
     while (kind := declared.WhichOneof("value")) in ("sequence_type", "optional_type", "map_type"):
         containers.append(kind.removesuffix("_type"))
+        key = dtype_of(declared.map_type.key_type) if kind == "map_type" else key
         declared = declared.map_type.value_type if kind == "map_type" else getattr(declared, kind).elem_type
     tensor = declared.tensor_type
     sizes = tuple(
@@ -115,7 +116,7 @@ def _port(info: ValueInfoProto) -> Port:
     )
     _require_text(info.name, *sizes)
     dtype = dtype_of(tensor.elem_type) if tensor.elem_type else None
-    port = Port(info.name, dtype, sizes if tensor.HasField("shape") else None, tuple(containers))
+    port = Port(info.name, dtype, sizes if tensor.HasField("shape") else None, tuple(containers), key=key)
     return replace(port, dtype=UINT8, encoding=dtype) if is_narrow(dtype) and not containers else port
 
 

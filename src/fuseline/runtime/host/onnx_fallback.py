@@ -15,8 +15,7 @@ from fuseline.ir.graph import Block, Node
 from fuseline.ir.objects import Item
 from fuseline.lower.evaluator import unknown_operators
 from fuseline.lower.state import State
-from fuseline.ops.onnx.dtypes import code_of
-from fuseline.runtime.host import ml_corrections
+from fuseline.ops.strings.define import holds_strings
 from fuseline.runtime.host.fallback import Fallback
 from fuseline.runtime.session import Session
 
@@ -55,10 +54,7 @@ class OnnxFallback(Fallback):
 
 
 def _has_strings(node: Node, args: Sequence[Item]) -> bool:
-    if node.kind == "onnx::Cast" and node.attrs.get("to") == code_of(np.dtype(object)):
-        return True
-    arrays = [x for x in (*args, node.attrs.get("value")) if isinstance(x, np.ndarray)]
-    return any(x.dtype == object for x in arrays) or bool(node.attrs.keys() & {"value_string", "value_strings"})
+    return any(map(holds_strings, (*args, node.attrs.get("value"))))
 
 
 def _schema(node: Node) -> Any:
@@ -70,7 +66,7 @@ def _schema(node: Node) -> Any:
     return defs.get_schema(name, opset, domain) if opset is not None and defs.has(name, opset, domain) else None
 
 
-def _make_evaluator(node: Node) -> ml_corrections.Evaluate | None:
+def _make_evaluator(node: Node) -> Callable[[Sequence[Any]], list[Any]] | None:
     """None unless `node` is a standard operator that the reference evaluator implements."""
     from onnx import helper, numpy_helper
 
@@ -78,28 +74,23 @@ def _make_evaluator(node: Node) -> ml_corrections.Evaluate | None:
         return None
     from onnx.reference import ReferenceEvaluator
 
-    name, is_ml = schema.name, schema.domain == ml_corrections.DOMAIN
     inputs = [f"input{place}" for place in range(len(node.inputs))]
     outputs = [f"output{place}" for place in range(max(len(node.outputs), schema.min_output))]
-    proto = helper.make_node(name, inputs, outputs, domain=schema.domain)
+    proto = helper.make_node(schema.name, inputs, outputs, domain=schema.domain)
+    attrs = node.attrs
     try:
-        if is_ml and (form := ml_corrections.unsupported_form(name, node.attrs)):
-            raise UnsupportedError(f"{node.origin}: Fuseline cannot run {node.kind} with {form}")
-        attrs = ml_corrections.corrected_attributes(name, node.attrs) if is_ml else node.attrs
         for key in attrs.keys() - {registry.VERSION}:
             value = numpy_helper.from_array(attrs[key]) if isinstance(attrs[key], np.ndarray) else attrs[key]
             kind: Any = int(schema.attributes[key].type)
             proto.attribute.append(helper.make_attribute(key, value, attr_type=kind))
         evaluator: Any = ReferenceEvaluator(proto, opsets={schema.domain: node.attrs[registry.VERSION]})
-    except UnsupportedError:
-        raise
     except (RuntimeError, TypeError, ValueError, LookupError):
         return None
 
     def evaluate(args: Sequence[Any]) -> list[Any]:
         return list(evaluator.run(None, dict(zip(inputs, args, strict=True))))
 
-    return functools.partial(ml_corrections.run_corrected, name, node.attrs, evaluate) if is_ml else evaluate
+    return evaluate
 
 
 def _typed(node: Node, args: Sequence[Any], place: int, result: np.ndarray) -> np.ndarray:

@@ -17,7 +17,7 @@ from fuseline.lower.evaluator import unknown_operators
 from fuseline.lower.lowering import lower
 from fuseline.lower.replan import History
 from fuseline.ops.microsoft.define import refuse_unhandled
-from fuseline.runtime.arguments import ArgumentReader, as_array, check_against, match_arguments, split_examples
+from fuseline.runtime.arguments import ArgumentReader, as_array, as_map, check_against, match_arguments, split_examples
 from fuseline.runtime.compiler import compiling
 from fuseline.runtime.function import Function
 from fuseline.runtime.runner import Runner
@@ -98,24 +98,17 @@ class GraphRunner(Runner):
 
     def _make_host(self) -> Host:
         with compiling():
-            from fuseline.runtime.host.interpreter import Host
-            from fuseline.runtime.host.onnx_fallback import OnnxFallback
+            from fuseline.runtime.host.onnx_host import OnnxHost
 
             pairs = zip(self._source.graph.inputs, self.inputs, strict=True)
             ports = {value: port for value, port in pairs if not port.containers}
-            host = Host(self.session, ports, OnnxFallback, history=self._history, is_functional=True)
+            host = OnnxHost(self.session, ports, self._history)
             host.fallback.check(self._source.graph)
             return host
 
     def _call_on_host(self, host: Host, arguments: Sequence[Any]) -> Any:
         taken, has_torch = take_arguments(self.inputs, arguments, {})
-
-        def hand_out(x: Any) -> Any:
-            """The host's results may share memory with each other, with the inputs and with the model's constants."""
-            x = None if x is None else np.array(x, order="C")
-            return to_torch(x) if has_torch and x is not None and x.dtype != object else x
-
-        outputs = map_leaves(host.call(self._source.graph, taken)[0], hand_out)
+        outputs = hand_out(host.call(self._source.graph, taken)[0], has_torch)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def lower(self, inputs: list[Tensor]) -> list[Tensor]:
@@ -152,12 +145,23 @@ class GraphRunner(Runner):
         return graph, [port.name for port in self.outputs]
 
 
+def hand_out(x: Any, has_torch: bool) -> Any:
+    """The host's results may share memory with each other, with the inputs and with the model's constants."""
+    if isinstance(x, list):
+        return [hand_out(item, has_torch) for item in x]
+    if x is None or isinstance(x, dict):
+        return None if x is None else dict(x)
+    array = np.array(x, order="C")
+    return to_torch(array) if has_torch and array.dtype != object else array
+
+
 def take_arguments(ports: Sequence[Port], inputs: Sequence[Any], named: Mapping[str, Any]) -> tuple[list[Any], bool]:
     """A call's arguments as the host takes them, and whether any was one of PyTorch's tensors."""
     reader, taken = ArgumentReader(), []
     for value, port in zip(match_arguments(ports, inputs, named), ports, strict=True):
         if "map" in port.containers:
-            raise UnsupportedError(f"input '{port.name}' is a map, which is not supported")
+            taken.append(as_map(value, port))
+            continue
         taken.append(item := reader.take(value, port.type, port.name))
         if isinstance(item, np.ndarray):  # A sequence's declared shape is often that of only its first tensor.
             check_against(port, item)
@@ -166,12 +170,10 @@ def take_arguments(ports: Sequence[Port], inputs: Sequence[Any], named: Mapping[
 
 def subject_of(source: Source, session: Session) -> Subject:
     """A functional graph, as the profiler takes it."""
-    from fuseline.runtime.host.interpreter import Host
-    from fuseline.runtime.host.onnx_fallback import OnnxFallback
+    from fuseline.runtime.host.onnx_host import OnnxHost
     from fuseline.runtime.profiling.profiler import Subject
 
-    host = Host(session, {}, OnnxFallback, is_functional=True)
-    return Subject(lambda folds: source.graph.copy(), source.inputs, host, session)
+    return Subject(lambda folds: source.graph.copy(), source.inputs, OnnxHost(session, {}), session)
 
 
 def _lower_whole(source: Source, history: History, operators: Operators, inputs: list[Tensor]) -> list[Tensor]:

@@ -59,11 +59,9 @@ class RewrittenGraphRunner(Runner):
             return overriding.call(inputs, named_inputs)
         args, has_torch = take_arguments(self.inputs, inputs, named_inputs)
         results = self._profiled.call(args)
-        return (
-            map_leaves(results, lambda x: x if x is None or x.dtype == object else to_torch(x))
-            if has_torch
-            else results
-        )
+        if not has_torch:
+            return results
+        return map_leaves(results, lambda x: to_torch(x) if isinstance(x, np.ndarray) and x.dtype != object else x)
 
     def _runner_overriding(self, named_inputs: dict[str, Any]) -> RewrittenGraphRunner | None:
         """For a call that gives inputs which have defaults, and so are constants in this runner's graph."""
