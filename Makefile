@@ -39,6 +39,8 @@ bench: .venv-all/ready
 ifeq ($(WORKLOADS),)
 	$(ALL)/python benchmarks/race.py --held-out --engines onnxruntime openvino fuseline --rounds 3
 	$(ALL)/python benchmarks/race.py --quantized
+	$(ALL)/python benchmarks/race.py --trees
+	$(ALL)/python benchmarks/classifier.py
 	$(ALL)/python benchmarks/start.py
 	$(ALL)/python benchmarks/sharing.py
 	$(ALL)/python benchmarks/serving.py

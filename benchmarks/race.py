@@ -44,6 +44,7 @@ QUANTIZED = [
     *("resnet50_int8", "resnet50_qlinear", "mobilenet_v2_int8"),
     *("minilm_int8", "minilm_int8_batch", "minilm_int4"),
 ]
+TREES = ["forest", "boosted", "boosted_row"]
 FROM_TORCHSCRIPT = {"dlrm", "custom_lstm"}  # Their ONNX exports lose their structure.
 TOLERANCE = 1e-4
 RMS_ALLOWANCE = 1.25
@@ -118,6 +119,8 @@ def right_engines(name: str, results: dict[str, dict[str, float]]) -> set[str]:
 def engines_for(name: str, chosen: list[str] | None) -> list[str]:
     if name in QUANTIZED:  # These are ONNX files only.
         return list(dict.fromkeys(["onnxruntime", *(chosen or ["openvino", "fuseline"])]))
+    if name in TREES:
+        return chosen or ["onnxruntime", "fuseline"]
     return chosen or [*PEERS, "fuseline_pt" if name in FROM_TORCHSCRIPT else "fuseline"]
 
 
@@ -136,7 +139,7 @@ def report(name: str, results: dict[str, dict[str, float]]) -> None:
 def exported(name: str, folder: Path) -> Path:
     """The path, less its suffix, of a workload's files."""
     if not (folder / f"{name}.npz").exists():
-        script = HERE / ("quantized.py" if name in QUANTIZED else "export.py")
+        script = HERE / ("quantized.py" if name in QUANTIZED else "trees.py" if name in TREES else "export.py")
         export = subprocess.run([sys.executable, script, name, folder], capture_output=True, text=True)
         if export.returncode:  # Otherwise the exporters' many warnings would bury the results.
             sys.exit(f"{export.stderr}\n{name} could not be exported")
@@ -149,10 +152,11 @@ def main() -> int:
         "workloads",
         nargs="*",
         default=WORKLOADS,
-        help="names from workloads.py (default: all), held_out.py or quantized.py",
+        help="names from workloads.py (default: all), held_out.py, quantized.py or trees.py",
     )
     parser.add_argument("--held-out", action="store_true", help="race all of held_out.py's workloads")
     parser.add_argument("--quantized", action="store_true", help="race all of quantized.py's workloads")
+    parser.add_argument("--trees", action="store_true", help="race all of trees.py's workloads")
     parser.add_argument("--engines", nargs="+", choices=ENGINES, help="default: every peer, and Fuseline")
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--rounds", type=int, default=5)
@@ -160,7 +164,7 @@ def main() -> int:
     parser.add_argument("--json", type=Path, help="also write the figures here")
     args = parser.parse_args()
     results, sound = {}, True
-    for name in HELD_OUT * args.held_out + QUANTIZED * args.quantized or args.workloads:
+    for name in HELD_OUT * args.held_out + QUANTIZED * args.quantized + TREES * args.trees or args.workloads:
         engines = engines_for(name, args.engines)
         figures = results[name] = race(exported(name, args.models), engines, args.threads, args.rounds)
         report(name, figures)
