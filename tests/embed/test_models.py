@@ -1,6 +1,9 @@
 """What a library computes, for each kind of model, and what it refuses."""
 
+import ast
 import io
+import itertools
+import re
 
 import numpy as np
 import pytest
@@ -15,6 +18,8 @@ from support.seeded import RNG, normal
 
 import fuseline
 from fuseline import ir
+from fuseline.embed import coverage
+from fuseline.embed.probes import Need
 from fuseline.target import host_levels
 
 pytestmark = needs("cc")
@@ -84,6 +89,59 @@ def test_each_side_of_a_test_of_sizes_has_code(tmp_path):
             library(floats(*shape))
 
 
+def test_sizes_broadcast_on_every_axis_of_either_input(tmp_path, capsys):
+    inputs = [declare("x", np.float32, ["a", "b"]), declare("y", np.float32, ["c", "d"])]
+    shapes = list(itertools.product((1, 3), (1, 5)))
+    calls = [(floats(*x), floats(*y, seed=1)) for x in shapes for y in shapes]
+    check_onnx(make_model([node("Add", ["x", "y"], ["z"])], inputs, ["z"]), tmp_path, calls)
+    assert not capsys.readouterr().err
+
+
+def test_a_search_that_stops_early_names_a_call_without_code(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(coverage, "_FEW_NODES", 0)
+    monkeypatch.setitem(coverage._MOST_VERSIONS, Need.UNUSUAL, 1)
+    inputs = [declare("x", np.float32, ["a", "b"]), declare("y", np.float32, ["c", "d"])]
+    library = check_onnx(make_model([node("Add", ["x", "y"], ["z"])], inputs, ["z"]), tmp_path, [])
+    named = re.search(r"have no code, such as one with 'x' (.*), 'y' (\(.*?\))", capsys.readouterr().err)
+    x, y = (floats(*ast.literal_eval(shape)) for shape in named.groups())
+    np.broadcast(x, y)
+    with pytest.raises(ValueError, match="input"):
+        library(x, y)
+
+
+class Area(torch.nn.Module):
+    def forward(self, x):
+        if x.size(0) == 7:
+            raise ValueError("not 7")
+        return x * 3 if x.numel() == 15 else x
+
+
+class Resizes(torch.nn.Module):
+    """Its guards have numbers so large that an input with them as sizes could not exist."""
+
+    def forward(self, x):
+        pooled = torch.nn.functional.max_pool2d(x, 2, ceil_mode=True)
+        return torch.nn.functional.interpolate(pooled, size=x.shape[2:], mode="bilinear") + x
+
+
+def test_a_test_of_the_product_of_two_sizes(tmp_path):
+    library = script(Area(), tmp_path, "--shape", "nxk")
+    check_module(Area(), library, [floats(3, 5)], [floats(1, 15)], [floats(4, 4)])
+    with pytest.raises(ValueError, match=r"with n=7, .* needs n != 7$"):
+        library(floats(7, 2))
+
+
+def test_resizing_to_the_inputs_own_size(tmp_path):
+    library = script(Resizes(), tmp_path, "--shape", "batchx2xheightxwidth")
+    check_module(Resizes(), library, [floats(1, 2, 1, 1)], [floats(3, 2, 9, 16)])
+
+
+def test_a_bound_below_the_batch_that_was_traced(tmp_path):
+    module = torch.nn.Linear(4, 2)
+    library = script(torch.jit.trace(module, torch.ones(16, 4)), tmp_path, "--max-batch", 8)
+    check_module(module, library, [floats(1, 4)], [floats(8, 4)])
+
+
 def test_a_size_that_is_neither_named_nor_bounded_is_fixed(tmp_path):
     library = script(torch.nn.Linear(6, 2), tmp_path, "--shape", "3x6", "--max-seq", 4)
     with pytest.raises(ValueError, match=r"has size 2 on axis 0, but the model takes float32\[3, 6\]"):
@@ -126,6 +184,18 @@ def test_a_size_that_cannot_stay_dynamic_is_fixed_with_a_warning(tmp_path, capsy
     assert "depth is fixed at 5, since onnx::Conv" in capsys.readouterr().err
     with pytest.raises(ValueError, match=r"input 'x' has size 6 on axis 1, but the model takes float32\[batch, 5, 4\]"):
         library(floats(2, 6, 4), floats(2, 6, 3))
+
+
+class Labels(torch.nn.Module):
+    def forward(self, x):
+        return x * len(str(x.size(1))) + (1 if x.size(0) == 1 else 0)
+
+
+def test_only_the_size_at_fault_is_fixed(tmp_path, capsys):
+    library = script(Labels(), tmp_path, "--shape", "batchxwidth")
+    check_module(Labels(), library, [floats(1, 128)], [floats(5, 128)])
+    assert re.findall(r"\w+ is fixed at \d+", capsys.readouterr().err) == ["width is fixed at 128"]
+    assert "'output'  float32[batch, 128]" in (tmp_path / "model.h").read_text()
 
 
 def test_an_optional_input_is_there_if_the_example_has_it(tmp_path):
@@ -280,6 +350,28 @@ def test_random_numbers(tmp_path):
     assert abs(np.mean(first) - 0.5) < 0.02
 
 
+def trees(kind, outputs, **attributes):
+    """One stump on the second feature."""
+    leaves = "class" if kind == "Classifier" else "target"
+    attributes |= {f"{leaves}_{key}": x for key, x in (("treeids", [0, 0]), ("nodeids", [1, 2]), ("ids", [0, 1]))}
+    attributes |= {f"{leaves}_weights": [0.25, 0.75], "nodes_modes": ["BRANCH_LEQ", "LEAF", "LEAF"]}
+    stump = {"treeids": [0] * 3, "nodeids": [0, 1, 2], "featureids": [1, 0, 0], "values": [0.0] * 3}
+    stump |= {"truenodeids": [1, 0, 0], "falsenodeids": [2, 0, 0]}
+    attributes |= {f"nodes_{key}": x for key, x in stump.items()}
+    return node(f"TreeEnsemble{kind}", ["x"], outputs, domain="ai.onnx.ml", **attributes)
+
+
+def classical(nodes, outputs):
+    model = make_model(nodes, [declare("x", np.float32, ["n", 3])], outputs)
+    model.opset_import.append(helper.make_opsetid("ai.onnx.ml", 3))
+    return model
+
+
+def test_a_tree_regressor(tmp_path):
+    model = classical([trees("Regressor", ["y"], n_targets=2)], ["y"])
+    check_onnx(model, tmp_path, [[floats(rows, 3)] for rows in (1, 7, 300)])
+
+
 # State
 
 
@@ -420,6 +512,13 @@ def test_strings_and_sequences(tmp_path, capsys):
     model = make_model(nodes, inputs, [helper.make_tensor_sequence_value_info("parts", 1, None), "same"])
     message = refusal(model, tmp_path, capsys)
     assert "input 'words' is text" in message and "output 'parts' is a sequence" in message
+
+
+def test_a_classifier_with_zipmap_is_told_how_to_do_without(tmp_path, capsys):
+    classifier = trees("Classifier", ["label", "scores"], classlabels_int64s=[0, 1])
+    zipped = node("ZipMap", ["scores"], ["maps"], domain="ai.onnx.ml", classlabels_int64s=[0, 1])
+    message = refusal(classical([classifier, zipped], ["label", "maps"]), tmp_path, capsys)
+    assert "ai.onnx.ml::ZipMap" in message and "{'zipmap': False}" in message
 
 
 class Aliases(torch.nn.Module):

@@ -16,7 +16,7 @@ from __future__ import annotations
 import argparse
 import os
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -70,19 +70,19 @@ def _write_library(args: argparse.Namespace) -> None:
         ports = ports_of(model)
         given = read_inputs(args.inputs, inputs_of(model))
         specs, dynamic = options.named_shapes(args.shape, ports, given, bounds)
-        specs += _traced_shapes(args.model, ports, {*given, *dynamic})
+        specs += _traced_shapes(args.model, ports, {*given, *dynamic}, bounds)
         # One that is no tensor of numbers need not be made up: it is among the reasons for refusing the model.
         ports = [x for x in ports if x.name in given or x.containers in ((), ("optional",))]
         inputs = make_inputs(ports, specs, given) if specs or given else trial.samples_within(ports, bounds)
         with trial.blaming_samples(args.inputs):
             levels, warnings = write_library(model, args.output, inputs, dynamic, args.target)
     for warning in warnings:
-        print(f"fuseline: {warning}. Choose the value with --shape", file=sys.stderr)
+        print(f"fuseline: {warning}. To get code for another call, give its --shape", file=sys.stderr)
     written = f"{args.output} and {args.output.with_suffix('.h')}"
     print(f"wrote {written}: {args.output.stat().st_size / 1e6:.1f} MB, with code for {', '.join(levels)}")
 
 
-def _traced_shapes(path: str, ports: Sequence[Port], known: Collection[str]) -> list[str]:
+def _traced_shapes(path: str, ports: Sequence[Port], known: Collection[str], bounds: Mapping[str, int]) -> list[str]:
     """A `--shape` for each input that is not `known`, from the call that a TorchScript file was traced with."""
     from fuseline.formats.torchscript.reader import traced_input_types
 
@@ -90,7 +90,14 @@ def _traced_shapes(path: str, ports: Sequence[Port], known: Collection[str]) -> 
         return []
     with open(os.path.expanduser(path), "rb") as file:
         pairs = zip(ports, traced_input_types(file), strict=False)
-    return [f"{port.name}={'x'.join(map(str, x.shape or ()))}:{x.dtype}" for port, x in pairs if port.name not in known]
+    specs = []
+    for port, traced in pairs:
+        sizes = list(traced.shape or ())
+        if sizes and isinstance(batch := sizes[0], int):
+            sizes[0] = min(batch, bounds.get("batch", batch))
+        if port.name not in known:
+            specs.append(f"{port.name}={'x'.join(map(str, sizes))}:{traced.dtype}")
+    return specs
 
 
 def _write_saved_model(args: argparse.Namespace) -> None:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -31,7 +31,9 @@ from fuseline.runtime.signature import Signature
 from fuseline.target import Target
 from fuseline.trace.folding import SMALL
 
-_MOST_VERSIONS = {Need.REQUIRED: 24, Need.EMPTY: 24, Need.UNUSUAL: 8}  # Past these, it looks for no more such calls.
+# For each kind of call. A version of a graph with few nodes costs little, so that gets the first limit for every kind.
+_MOST_VERSIONS = {Need.REQUIRED: 24, Need.UNUSUAL: 6, Need.EMPTY: 12}
+_FEW_NODES = 100
 _MOST_TRIES = 3  # For the other side of one guard, by changing the same sizes.
 _LONGEST_SIZE = 40  # In characters. The header has a question mark for a longer one.
 
@@ -73,27 +75,25 @@ class Coverage:
 
 
 class _TooManyVersions(Exception):
-    """`origin` keeps asking for more, as these `symbols` of the inputs change. With none, the state is at fault."""
+    """`origin` keeps asking for more, most often as this `symbol` of the inputs changes. With none, it is the state."""
 
-    def __init__(self, origin: str, symbols: Collection[Symbol]) -> None:
-        self.origin, self.symbols = origin, symbols
+    def __init__(self, origin: str, symbol: Symbol | None) -> None:
+        self.origin, self.symbol = origin, symbol
 
 
 def cover(call: WholeCall, target: Target, precision: str | None) -> Coverage:
-    """Where sizes keep asking for versions, it tries code that assumes nothing, and failing that fixes those sizes."""
+    """Where sizes keep asking for versions, it tries code that assumes nothing, and then fixes one at a time."""
     backend, fixed = CpuBackend(target, 1, precision), dict[Symbol, str]()
     while True:
         try:
             return _search(call, backend, fixed, is_general=False)
         except _TooManyVersions as error:
-            with suppress(FuselineError, _TooManyVersions):
-                return _search(call, backend, {}, is_general=True)
-            if not error.symbols:
+            if not fixed:
+                with suppress(FuselineError, _TooManyVersions):
+                    return _search(call, backend, {}, is_general=True)
+            if (symbol := error.symbol) is None:
                 raise refusal([f"{error.origin} needs other code for each state that the module can be in"]) from None
-            for symbol in error.symbols:
-                fixed[symbol] = (
-                    f"{symbol} is fixed at {symbol.hint}, since {error.origin} needs other code for each value"
-                )
+            fixed[symbol] = f"{symbol} is fixed at {symbol.hint}, since {error.origin} needs other code for each value"
 
 
 def _search(call: WholeCall, backend: CpuBackend, fixed: Mapping[Symbol, str], is_general: bool) -> Coverage:
@@ -119,9 +119,11 @@ class _Search:
         # By a guard's origin, the symbols that had changed for each version that it asked for.
         self._asked: dict[str, list[frozenset[Symbol]]] = collections.defaultdict(list)
         self._versions: list[Version] = []
+        self._counts = collections.Counter[Need]()
         self._forms: dict[Hashable, Form] = {}
         self._outputs: list[str] = []
         self._refused: dict[Hashable, object] = {}  # Calls that are errors, each with the condition that it fails.
+        self._skipped: dict[Hashable, tuple[Sequence[t.Example], int]] = {}  # Calls with no version, and their forms.
 
     def run(self) -> Coverage:
         call, first = self._call, self._call.state.first()
@@ -133,16 +135,16 @@ class _Search:
             for version in self._versions:  # The list grows on the way.
                 for condition in version.guards:
                     self._try_other_side(version, condition, need)
-        count, forms = len(call.inputs), self._forms.values()
+        inputs, forms = [self._input(place) for place in range(len(call.inputs))], self._forms.values()
         return Coverage(
             self._versions,
-            [self._input(place) for place in range(count)],
-            [self._output(place) for place in range(len(self._outputs))],
+            inputs,
+            [self._output(place, inputs) for place in range(len(self._outputs))],
             call.constants,
             [example.array for example in first.examples],
             max(len(form.examples) for form in forms),
             any(form.slots for form in forms),
-            list(self._fixed.values()),
+            [*self._fixed.values(), *self._warn_of_skipped()],
         )
 
     def _number(self, form: Form) -> int:
@@ -160,6 +162,7 @@ class _Search:
             raise refusal(["which results it gives depends on its inputs or its state"])
         self._outputs = traced.outputs
         self._versions.append(version := self._version(traced, examples, form))
+        self._counts[need] += 1
         log.write("guards", f"version {len(self._versions)}, of form {form}: {'; '.join(version.signature.in_words())}")
         following = [*examples[: len(self._call.inputs)], *traced.after.examples]
         if not self._has_code(following, version.after):
@@ -199,30 +202,46 @@ class _Search:
     def _too_many(self) -> _TooManyVersions:
         origin = max(self._asked, key=lambda name: len(self._asked[name]), default="")
         first, count = self._versions[0].symbols, len(self._call.inputs)
-        moved = frozenset[Symbol]().union(*self._asked[origin])
-        return _TooManyVersions(origin or "the model", [x for x in first.axes if x in moved and first.owner(x) < count])
+        moves = collections.Counter(itertools.chain(*self._asked[origin]))
+        # Backwards, so that a tie leaves the batch dynamic.
+        sizes = [x for x in reversed(first.axes) if moves[x] and first.owner(x) < count]
+        return _TooManyVersions(origin or "the model", max(sizes, key=moves.__getitem__, default=None))
 
     def _try(self, examples: Sequence[t.Example], form: int, need: Need) -> bool:
         """Tells whether there is now a version for the call."""
-        if (key := _key(examples, form)) in self._refused:
+        if (key := _key(examples, form)) in self._refused or key in self._skipped:
             return False
-        if len(self._versions) >= _MOST_VERSIONS[need]:
+        is_small = len([*self._versions[0].graph.walk()]) < _FEW_NODES
+        if self._counts[need] >= _MOST_VERSIONS[Need.REQUIRED if is_small else need]:
             if need == Need.REQUIRED:
                 raise self._too_many()
+            self._skipped[key] = examples, form
             return False
+        call = f"a call with {_shapes(examples)}"
         try:
             self._add(examples, form, need, hinted=not self._is_general)
             return True
         except (InputError, OperandError, RunError) as error:
-            log.write("guards", f"a call with {_shapes(examples)} is an error: {error}")
+            log.write("guards", f"{call} is an error: {error}")
             self._refused[key] = getattr(error, "condition", None)
         except UnsupportedError as error:
             if need == Need.REQUIRED:
                 if "\nThat is" not in str(error):
-                    error.args = (f"{error}\nThat is for a call with {_shapes(examples)}",)
+                    advice = "Leave such calls out with a fixed size in --shape, or with --max-batch or --max-seq"
+                    error.args = (f"{error}\nThat is for {call}. {advice}",)
                 raise
-            self._refused[key] = None
+            self._skipped[key] = examples, form
         return False
+
+    def _warn_of_skipped(self) -> list[str]:
+        """Names the first that is no error, and that no later version takes."""
+        for examples, form in self._skipped.values():
+            with suppress(InputError, OperandError, RunError):
+                if not self._has_code(examples, form):
+                    with suppress(UnsupportedError, StateChanged):
+                        self._call.trace(examples, list(self._forms.values())[form])
+                    return [f"some kinds of call have no code, such as one with {_shapes(examples)}"]
+        return []
 
     def _input(self, place: int) -> Tensor:
         """A size that was to be dynamic is given as a number if the model takes no other."""
@@ -233,18 +252,22 @@ class _Search:
         ]
         return Tensor(value.name, value.dtype, shape)
 
-    def _output(self, place: int) -> Tensor:
+    def _output(self, place: int, inputs: Sequence[Tensor]) -> Tensor:
         """As the version that is most general has it."""
         values = [version.graph.outputs[place] for version in self._versions]
         if len({value.dtype for value in values}) > 1:
             raise refusal([f"the dtype of output '{self._outputs[place]}' depends on its inputs or its state"])
         value = max(values, key=lambda x: (len(x.shape), sum(not isinstance(size, int) for size in x.shape)))
-        inputs = self._versions[0].graph.inputs[: len(self._call.inputs)]
-        known = {symbol for x in inputs for size in x.shape for symbol in dims.symbols_of(size)}
+        known = {  # Each of the inputs' sizes, as the header gives it.
+            size: listed
+            for traced, x in zip(self._versions[0].graph.inputs, inputs, strict=False)
+            for size, listed in zip(traced.shape, x.shape, strict=True)
+            if isinstance(size, Symbol) and listed is not None
+        }
         shape: list[Dim | None] = []
         for axis, size in enumerate(value.shape):
             others = (x.shape[axis] for x in values if len(x.shape) == len(value.shape))
             differs = isinstance(size, int) and any(isinstance(other, int) and other != size for other in others)
-            is_plain = dims.symbols_of(size) <= known and len(str(size)) <= _LONGEST_SIZE and not differs
-            shape.append(size if is_plain else None)
+            is_plain = dims.symbols_of(size) <= known.keys() and len(str(size)) <= _LONGEST_SIZE and not differs
+            shape.append(dims.substitute(size, known) if is_plain else None)
         return Tensor(self._outputs[place], value.dtype, shape)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from fuseline.cpu.launch.descriptors import MOST_DETAILS
-from fuseline.ir.dims import LARGEST_SIZE, Dim, Symbol
+from fuseline.ir.dims import LARGEST_SIZE, Application, Dim, Symbol
 from fuseline.ir.types import DType
 
 NO_HANDLE, NO_TENSORS, LOST_STATE = range(3, 6)  # After the entry's own statuses.
@@ -49,6 +49,14 @@ class Messages:
 
 def literal(text: object) -> str:
     return str(text).replace("{", "{{").replace("}", "}}")
+
+
+def as_comparison(condition: Dim) -> str:
+    """`n != 1`, where the algebra of sizes has `-(n == 1) + 1`."""
+    for test, signs in (condition, {"==": "==", "<": "<"}), (1 - condition, {"==": "!=", "<": ">="}):
+        if isinstance(test, Application) and test.function in signs:
+            return f"{test.left} {signs[test.function]} {test.right}"
+    return str(condition)
 
 
 def quoted(names: Iterable[str]) -> str:

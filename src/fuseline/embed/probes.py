@@ -21,14 +21,15 @@ from fuseline.trace.folding import SMALL
 
 _SMALL_SIZES = range(1, 34)
 _LARGEST_PROBE = 2**20
+_MOST_ELEMENTS = 2**40  # No machine holds a larger input, so none needs code.
 
 
 class Need(IntEnum):
     """How much a library needs code for a kind of call."""
 
     REQUIRED = 0
-    EMPTY = 1  # An input has no elements.
-    UNUSUAL = 2  # An input's elements change, or one of several equal sizes does, as where it is broadcast.
+    UNUSUAL = 1  # An input's elements change, or one of several equal sizes does, as where it is broadcast.
+    EMPTY = 2  # An input has no elements.
 
 
 class Probe(NamedTuple):
@@ -46,6 +47,7 @@ class Symbols:
 
     def __init__(self, graph: Graph, inputs: int, fixed: Collection[Symbol] = ()) -> None:
         self._inputs, self._fixed = inputs, frozenset(fixed)
+        self._shapes = [value.shape for value in graph.inputs]
         self.axes: dict[Symbol, list[tuple[int, int]]] = {}
         self.elements: dict[Symbol, tuple[int, int]] = {}
         for place, value in enumerate(graph.inputs):
@@ -63,16 +65,26 @@ class Symbols:
 
     def probes(self, conditions: Sequence[Dim]) -> list[Probe]:
         """Those that fail the fewest conditions come first."""
-        found = []
+        found = [*self._around(self.hints, conditions)]
+        # A test such as `a * b == 15` may fail for no `a` at the example's `b`. It does where `b` is 1.
+        for condition in [x for x in conditions if not any(x in probe.failed for probe in found)]:
+            ones = dict.fromkeys(dims.symbols_of(condition) & self.axes.keys() - self._fixed, 1)
+            found += self._around(self.hints | ones, [condition]) if len(ones) > 1 else ()
+        return sorted(found, key=lambda probe: (probe.need, len(probe.failed)))
+
+    def _around(self, start: dict[Symbol, int], conditions: Sequence[Dim]) -> Iterator[Probe]:
         for moved, need in self._moves({symbol for x in conditions for symbol in dims.symbols_of(x)}):
             touched = [x for x in conditions if dims.symbols_of(x) & moved]
             low, high = max(x.interval[0] for x in moved), min(x.interval[1] for x in moved)
             for value in _candidates(max(map(self.hints.__getitem__, moved)), high, touched):
-                values = self.hints | dict.fromkeys(moved, value)
-                if low <= value <= high and (failed := frozenset(x for x in touched if not dims.evaluate(x, values))):
-                    is_empty = value == 0 and not moved.isdisjoint(self.axes)
-                    found.append(Probe(moved, values, failed, max(need, Need.EMPTY) if is_empty else need))
-        return sorted(found, key=lambda probe: (probe.need, len(probe.failed)))
+                values = start | dict.fromkeys(moved, value)
+                failed = frozenset(x for x in touched if not dims.evaluate(x, values)) if low <= value <= high else None
+                if failed and self._fits_in_memory(values):
+                    is_empty = any(values[x] == 0 for x in moved if x in self.axes)
+                    yield Probe(moved, values, failed, max(need, Need.EMPTY) if is_empty else need)
+
+    def _fits_in_memory(self, values: Mapping[Symbol, int]) -> bool:
+        return all(math.prod(dims.evaluate(x, values) or 1 for x in shape) <= _MOST_ELEMENTS for shape in self._shapes)
 
     def _moves(self, involved: set[Symbol]) -> Iterator[tuple[frozenset[Symbol], Need]]:
         """Sizes that are equal in the example may well have to be, all of them or those that are alike."""

@@ -21,7 +21,7 @@ from fuseline.cpu.launch.schedule import Schedule
 from fuseline.cpu.size_classes import SizeClasses
 from fuseline.embed.coverage import Version
 from fuseline.embed.linking import Joined, Word
-from fuseline.embed.messages import Messages, Tensor, literal, quoted
+from fuseline.embed.messages import Messages, Tensor, as_comparison, literal, quoted
 from fuseline.embed.native.threads import POOL
 from fuseline.embed.operators import symbol_of
 from fuseline.embed.platforms import Platform, with_byte_products
@@ -102,7 +102,7 @@ class _ExplainingEntry(Entry):
         symbols, names = sorted(dims.symbols_of(condition), key=str), self._owners(condition)
         subject = f"input {quoted(names)} does" if len(names) == 1 else f"inputs {quoted(names)} do"
         given = ", ".join(f"{symbol}={{}}" for symbol in symbols)
-        message = f"{literal(subject)} not fit the model: with {given}, {origin} needs {condition}"
+        message = f"{literal(subject)} not fit the model: with {given}, {origin} needs {as_comparison(condition)}"
         is_telling = condition not in self._version.covered
         self._refuse_if(has_failed, message, *map(self.sizes, symbols), is_telling=is_telling)
 

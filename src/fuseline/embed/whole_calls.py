@@ -143,6 +143,10 @@ def _of_graph(source: Source, examples: Mapping[str, Any], dynamic: Dynamic, ses
     reasons += [
         f"output '{x.name}' is {kind}, not a tensor of real numbers" for x in source.outputs if (kind := _odd_kind(x))
     ]
+    if any(node.kind == "ai.onnx.ml::ZipMap" for node in source.graph.nodes):
+        reasons.append(
+            "ZipMap makes the probabilities a list of maps. Convert the model with options={'zipmap': False}"
+        )
     ports = [port for port in source.inputs if port.name not in arguments]
     given = match_arguments(ports, (), {name: x for name, x in examples.items() if name not in arguments})
     arguments |= {port.name: as_array(x, port) for port, x in zip(ports, given, strict=True)}
