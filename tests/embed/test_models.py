@@ -421,6 +421,30 @@ def test_a_buffer_that_is_written_at_a_moving_place(tmp_path):
     check_module(Ring(), script(Ring(), tmp_path, "--shape", "3"), *([normal(3)] for _ in range(9)))
 
 
+class Totals(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.ones(3))
+        self.register_buffer("gain", torch.full((3,), 2.0))
+
+    def forward(self, x):
+        self.total.add_(x.sum(0))
+        return self.total * self.gain + x
+
+
+@pytest.mark.parametrize("kind", ["traced", *(pytest.param(x, marks=pytest.mark.slow) for x in ("pt2", "captures"))])
+def test_a_buffer_is_state_in_every_format(kind, tmp_path):
+    x = torch.zeros(2, 3)
+    file = {
+        "traced": lambda: saved(torch.jit.trace(Totals(), x)),
+        "pt2": lambda: exported(Totals(), x),
+        "captures": lambda: through_fsl(fuseline.compile(Totals(), (x,)), tmp_path, x, x[:1], torch.zeros(4, 3)),
+    }[kind]()
+    path = shared_library(file, tmp_path, "--shape", "2x3", "--max-batch", 4)
+    for library in Model(path), Model(path):
+        check_module(Totals(), library, *([normal(batch, 3)] for batch in (2, 4, 1, 2)))
+
+
 class Reshapes(torch.nn.Module):
     """The write reaches `kept` only if its strides make the reshape a view."""
 

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from fuseline import trace as t
+from fuseline.embed.state import slots_of
 from fuseline.errors import InputError
-from fuseline.export.modules import attributes_of, leaves_of
+from fuseline.export.modules import leaves_of
 from fuseline.formats.source import Port, Source
 from fuseline.ir.objects import Item, ScriptObject, map_leaves
 from fuseline.lower.lowering import Lowering
@@ -87,7 +88,7 @@ def _capture_for(root: ScriptObject, lowering: Lowering, arguments: dict[str, It
 @contextmanager
 def restoring(root: ScriptObject | None) -> Iterator[None]:
     """Undoes what a call does to a module's attributes."""
-    slots = [slot for slot, _ in attributes_of(root, "", set())] if root else []
+    slots = list(slots_of(root)) if root else []
     values = [map_leaves(slot.get(), lambda leaf: leaf) for slot in slots]
     arrays = [(x, x.copy()) for _, x in leaves_of(values, "") if isinstance(x, np.ndarray) and x.flags.writeable]
     yield

@@ -13,10 +13,12 @@ from fuseline import trace as t
 from fuseline.embed.reasons import refusal
 from fuseline.export.modules import attributes_of, leaves_of
 from fuseline.ir import dims
+from fuseline.ir.constants import CONSTANT
 from fuseline.ir.dims import Application, Dim, Expr, Shape, Symbol
 from fuseline.ir.objects import Item, ScriptObject, map_leaves, memory_owner
 from fuseline.lower.lowering import Lowering
 from fuseline.lower.state import Slot
+from fuseline.runtime.runners.captures import CAPTURES
 from fuseline.trace import numbers, strides, views
 from fuseline.trace.context import is_tracing
 from fuseline.trace.views import Number, TorchTensor
@@ -70,11 +72,31 @@ class Form:
         return {slot: map_leaves(value, take) for slot, value in self.slots.items()}
 
 
+def buffers_of(root: ScriptObject) -> list[list[Slot]]:
+    """The constant nodes that hold each tensor. An exported program keeps its buffers there, and not in attributes.
+
+    Each capture of a saved model has its own node for a buffer that they all share.
+    """
+    methods, holders = root.script_class.methods, defaultdict[int, list[Slot]](list)
+    for name in (name for name in methods if name == "forward" or CAPTURES in root.script_class.constants):
+        for node in methods[name].graph.walk():
+            if node.kind == CONSTANT and isinstance(array := node.attrs.get("value"), np.ndarray):
+                holders[id(array)].append(Slot(node.attrs, "value"))
+    return list(holders.values())
+
+
+def slots_of(root: ScriptObject) -> dict[Slot, str]:
+    """Whatever a call may change, with its name."""
+    buffers = {slots[0]: f"buffer_{number}" for number, slots in enumerate(buffers_of(root))}
+    return dict(attributes_of(root, "", set())) | buffers
+
+
 class ModuleState:
     """Everything starts as a constant. Lowering shows which attributes change, and which of their sizes and numbers."""
 
     def __init__(self, root: ScriptObject) -> None:
-        self._names = dict(attributes_of(root, "", set()))
+        self._names = slots_of(root)
+        self._twins = {slots[0]: slots for slots in buffers_of(root)}
         self._changing: list[Slot] = []
         self._seen: dict[Hashable, set[Hashable]] = defaultdict(set)
         self._varying: set[Hashable] = set()
@@ -84,6 +106,10 @@ class ModuleState:
     def first(self) -> Form:
         """Its examples are the state that a new handle has."""
         return self._form({slot: slot.get() for slot in self._changing}, {})[0]
+
+    def with_twins(self, values: Mapping[Slot, Item]) -> dict[Slot, Item]:
+        """`values`, under every node that holds the same buffer."""
+        return {twin: value for slot, value in values.items() for twin in self._twins.get(slot, [slot])}
 
     def after(self, lowering: Lowering, before: Sequence[tuple[str, Item]]) -> tuple[Form, list[t.Tensor]]:
         """The state that a lowered call leaves. `before` is what `leaves` gave for the state that it was given."""

@@ -90,9 +90,9 @@ class WholeCall:
         lowering = ThoroughLowering(state, history, self.root is None, operators=self.operators)
         lowering.reasons, lowering.goes_on = list(self.reasons), goes_on
         arguments = map_leaves(self.arguments, lambda x: next(given) if isinstance(x, np.ndarray) else x)
-        lowering.slots = before.values(tensors[len(self.inputs) :])
-        lowering.homes.settle([*arguments.values(), *lowering.slots.values()], t.current().graph)
-        kept = self.state.leaves(lowering.slots)
+        values = before.values(tensors[len(self.inputs) :])
+        lowering.slots, kept = self.state.with_twins(values), self.state.leaves(values)
+        lowering.homes.settle([*arguments.values(), *values.values()], t.current().graph)
         results = {name: x for name, x in self.run(lowering, arguments) if x is not UNKNOWN}
         lowering.reasons += [f"output '{name}' is {fault}" for name, x in results.items() if (fault := _fault_of(x))]
         if lowering.reasons:
