@@ -36,6 +36,10 @@ class RunError(FuselineError):
     """A check failed while the model ran: an index out of range, say."""
 
 
+class CancelledError(FuselineError):
+    """Another thread stopped the call."""
+
+
 class OutOfMemoryError(RunError, MemoryError):
     """Memory could not be had, to load a model, to compile it or to run it."""
 

@@ -12,7 +12,7 @@ import numpy as np
 from fuseline.errors import FuselineError
 from fuseline.ir.types import DType
 from fuseline.onnxruntime._bound_call import call_in_place
-from fuseline.onnxruntime._errors import Refused
+from fuseline.onnxruntime._errors import Refused, translate
 from fuseline.onnxruntime._metadata import tensor_type
 from fuseline.ops.onnx.dtypes import code_of, dtype_of
 from fuseline.prims.define import Array
@@ -179,7 +179,7 @@ class IOBinding:
                 return
             results = run(list(self._outputs), self._inputs)
         except FuselineError as error:
-            raise Refused(*error.args) from None
+            raise Refused(*translate(error).args) from None
         for place, (name, target) in enumerate(self._outputs.items()):
             if target is None:
                 continue

@@ -5,6 +5,8 @@ from __future__ import annotations
 from fuseline import errors
 from fuseline.onnxruntime.capi import onnxruntime_pybind11_state as state
 
+TERMINATED = "Exiting due to terminate flag being set to true."
+
 _CLASSES: dict[type[errors.FuselineError], type[errors.FuselineError]] = {
     errors.FormatError: state.InvalidProtobuf,
     errors.GraphError: state.InvalidGraph,
@@ -26,6 +28,8 @@ class WrongType(errors.FuselineError, TypeError):
 
 
 def translate(error: errors.FuselineError) -> errors.FuselineError:
+    if isinstance(error, errors.CancelledError):
+        return state.Fail(TERMINATED)
     if isinstance(error, (errors.RunError, errors.OperandError)) and "out of range" in str(error):
         return state.InvalidArgument(*error.args)
     return next((theirs for ours, theirs in _CLASSES.items() if isinstance(error, ours)), state.Fail)(*error.args)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from fuseline.cancellation import Cancellation
 from fuseline.onnxruntime._errors import Refused
 from fuseline.onnxruntime.capi import onnxruntime_pybind11_state as state
 from fuseline.prims.define import Array
@@ -112,14 +113,22 @@ def settings_of(options: SessionOptions) -> tuple[dict[str, str], Edits]:
 
 @dataclass(slots=True, eq=False)
 class RunOptions:
-    terminate: bool = False
-
     log_severity_level: int = -1
     log_verbosity_level: int = 0
     logid: str = ""
     only_execute_path_to_fetches: bool = False
 
     _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
+    _cancellation: Cancellation = field(default_factory=Cancellation, init=False, repr=False)
+
+    @property
+    def terminate(self) -> bool:
+        """Stops the runs that have these options, and fails those that start while it is set."""
+        return self._cancellation.is_set
+
+    @terminate.setter
+    def terminate(self, is_set: bool) -> None:
+        self._cancellation.set(bool(is_set))
 
     def add_run_config_entry(self, key: str, value: str) -> None:
         self._entries[key] = value

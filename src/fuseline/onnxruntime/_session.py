@@ -14,7 +14,7 @@ from fuseline.errors import FuselineError, InputError
 from fuseline.formats.source import Port
 from fuseline.onnxruntime._binding import IOBinding, OrtValue
 from fuseline.onnxruntime._environment import CPU_PROVIDER, Providers, warn_of_missing
-from fuseline.onnxruntime._errors import MissingInput, WrongType, translate
+from fuseline.onnxruntime._errors import TERMINATED, MissingInput, Refused, WrongType, translate
 from fuseline.onnxruntime._loading import open_model
 from fuseline.onnxruntime._metadata import ModelMetadata, NodeArg
 from fuseline.onnxruntime._options import RunOptions, SessionOptions
@@ -60,7 +60,10 @@ class InferenceSession:
     def run(self, output_names: Names, input_feed: Feed, run_options: RunOptions | None = None) -> list[Any]:
         """The outputs that are named, or all of them. Each is a new array."""
         if run_options is not None:
-            _refuse_if_terminated(run_options)
+            with run_options._cancellation:
+                if run_options.terminate:
+                    raise state.Fail(TERMINATED)
+                return InferenceSession.run(self, output_names, input_feed)
         places = self.__find(output_names) if output_names else None
         try:
             arguments = self.__in_order(input_feed) if len(input_feed) == self.__count else None
@@ -128,8 +131,12 @@ class InferenceSession:
         return IOBinding(self)
 
     def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
-        _refuse_if_terminated(run_options)
-        iobinding.run(self._sess, lambda names, feed: InferenceSession.run(self, names, feed))
+        if run_options is None:
+            return iobinding.run(self._sess, lambda names, feed: InferenceSession.run(self, names, feed))
+        with run_options._cancellation:
+            if run_options.terminate:
+                raise Refused(TERMINATED)
+            return InferenceSession.run_with_iobinding(self, iobinding)
 
     def get_inputs(self) -> list[NodeArg]:
         return self._inputs_meta
@@ -166,11 +173,6 @@ class InferenceSession:
     def end_profiling(self) -> str:
         """No profile is written, so there is no file to name."""
         return ""
-
-
-def _refuse_if_terminated(run_options: RunOptions | None) -> None:
-    if run_options is not None and run_options.terminate:
-        raise state.Fail("Exiting due to terminate flag being set to true.")
 
 
 def _as_declared(value: Any, port: Port | None) -> Any:

@@ -41,6 +41,7 @@ class Builtin:
         seldom_called = {
             "draw_key": self._define_draw_key,
             "is_interrupted": self._define_is_interrupted,
+            "is_cancelled": self._define_is_cancelled,
             "call_python": self._define_call_python,
         }
         for name, define in seldom_called.items():
@@ -156,6 +157,18 @@ class Builtin:
         code.call("begin_run", None, *code.parameters)
         code.finish(has_raised)
         code.define("is_interrupted", optimize=False)
+
+    def _define_is_cancelled(self) -> None:
+        code = Code(self._module, [POINTER], BOOL)
+        table = memory.read_word(code.parameters[0], _TABLE, POINTER)
+        with code.when(memory.atomic_load(self._links.read(table, Service.CANCELLATIONS)).eq(0)):
+            code.finish(0)
+        code.call("end_run", None, *code.parameters)
+        result = code.call("PyObject_CallNoArgs", POINTER, self._links.read(table, Service.CHECK_CANCELLATION))
+        code.call("Py_DecRef", None, result)
+        code.call("begin_run", None, *code.parameters)
+        code.finish(result.eq(0))
+        code.define("is_cancelled", optimize=False)
 
     def _define_call_python(self) -> None:
         code = Code(self._module, [POINTER, POINTER, POINTER, INT64], BOOL)

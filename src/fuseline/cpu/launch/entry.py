@@ -9,8 +9,8 @@ defines, and to which it hands `caller` unread:
 
     bool new_output(void *caller, int64_t number, DLTensor *output);  sets `data`; the shape lasts only for this call
     bool draw_key(void *caller, void *stream, uint64_t *key);
-    void begin_run(void *caller), end_run(void *caller);              in between, it calls only the next two
-    bool is_interrupted(void *caller);
+    void begin_run(void *caller), end_run(void *caller);              in between, it calls only the next three
+    bool is_interrupted(void *caller), is_cancelled(void *caller);    the second is cheap
     bool call_python(void *caller, void *function, void *descriptors, int64_t bytes);
 """
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
 
-from fuseline import system
+from fuseline import cancellation, system
 from fuseline.codegen.linker import Library
 from fuseline.cpu.launch.descriptors import OUT_OF_MEMORY, type_word
 from fuseline.cpu.launch.links import (
@@ -95,6 +95,8 @@ def load_program(
         Service.THREADS: lambda: threads,
         Service.MADVISE: system.madvise_address,
         Service.TIMINGS: lambda: 0 if timings is None else timings.ctypes.data,
+        Service.CANCELLATIONS: lambda: ctypes.addressof(cancellation.PENDING),
+        Service.CHECK_CANCELLATION: lambda: hold(cancellation.check),
     }
 
     def resolve(link: Link) -> int:

@@ -24,6 +24,8 @@ class Service(Enum):
     THREADS = auto()
     MADVISE = auto()  # Zero on a system that has none.
     TIMINGS = auto()
+    CANCELLATIONS = auto()  # The word that counts cancelled calls.
+    CHECK_CANCELLATION = auto()  # A Python function that raises if this call is one of them.
 
 
 @dataclass(frozen=True)

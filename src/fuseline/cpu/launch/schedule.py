@@ -29,6 +29,7 @@ from fuseline.trace.context import is_prologue
 
 _PARALLEL_FROM_CYCLES = 8_000  # Less work than this is done before a second core has fetched the data.
 _POLL_AFTER_CYCLES = 150_000_000  # About 50 ms.
+_CANCEL_AFTER_CYCLES = 10_000_000  # At nominal sizes. A smaller model has no test for cancellation at all.
 _LOOP_CYCLES = 200
 _GOLDEN_GAMMA = 0x9E3779B97F4A7C15 - 2**64
 
@@ -54,6 +55,7 @@ class Schedule:
         self._argument_words = 0
         self._arena: list[Register] = []
         self._iterations: list[Register] = []  # Of the loops that are open.
+        self._uncancellable_cycles = 0
 
     def field(self, key: Hashable) -> int:
         """The word of the workspace in which the entry passes a symbol or a buffer, or gets an output's size."""
@@ -223,6 +225,10 @@ class Schedule:
         if 0 in node.output.shape:
             return
         kernel = self.kernels.of(node)
+        if self._uncancellable_cycles > _CANCEL_AFTER_CYCLES:
+            self._stop_if("is_cancelled")
+            self._uncancellable_cycles = 0
+        self._uncancellable_cycles += dims.likely(kernel.work)
         for field, argument in enumerate(kernel.arguments):
             word = self._shared_memory(kernel) if argument == "shared" else self._argument(node, argument, output)
             memory.write_word(self._arguments, field, word)
@@ -381,5 +387,9 @@ class Schedule:
         code = self.code
         with code.when(self._count_work(_LOOP_CYCLES) > _POLL_AFTER_CYCLES):
             memory.write_word(self.workspace, workspace.WORK_SINCE_POLL, 0)
-            caller = memory.read_word(self.workspace, workspace.CALLER, POINTER)
-            self._fail_if(code.call("is_interrupted", BOOL, caller), INTERRUPTED)
+            self._stop_if("is_interrupted")
+            self._stop_if("is_cancelled")
+
+    def _stop_if(self, question: str) -> None:
+        caller = memory.read_word(self.workspace, workspace.CALLER, POINTER)
+        self._fail_if(self.code.call(question, BOOL, caller), INTERRUPTED)

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from fuseline import log
+from fuseline import cancellation, log
 from fuseline.errors import FuselineError, RunError, UnsupportedError
 from fuseline.formats.source import Port
 from fuseline.ir import registry
@@ -190,6 +190,7 @@ class Host(Evaluator):
         for iteration in range(limit):
             if not proceed:
                 break
+            cancellation.check()
             proceed, carried, rows = body(iteration, carried)
             for place, row in enumerate(rows):
                 stacks.setdefault(place, []).append(row)
