@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,27 +11,48 @@ from google.protobuf.message import Error as ProtobufError  # type: ignore[impor
 from google.protobuf.message import Message
 from onnx import GraphProto, ModelProto, TensorProto, numpy_helper
 
-from fuseline.errors import FuselineError
+from fuseline import files
 from fuseline.formats.external import data_folders
+from fuseline.formats.onnx.functions import define_operators
+from fuseline.formats.onnx.reader import read_onnx
 from fuseline.formats.onnx.tensors import TensorReader
-from fuseline.onnxruntime._errors import translate
+from fuseline.formats.source import Source
 from fuseline.onnxruntime._options import Edits
 from fuseline.onnxruntime.capi import onnxruntime_pybind11_state as state
 from fuseline.ops.onnx.dtypes import dtype_of
+from fuseline.prims.define import Array
 
 
-def edit(model: str | bytes, edits: Edits, data_folder: str | None) -> bytes:
-    """An ONNX model with its sizes fixed, its weights replaced, and its external data brought in."""
-    own_folders = data_folders(Path(model)) if isinstance(model, str) else ()
-    reader = TensorReader(folders=[Path(os.path.realpath(data_folder))] if data_folder else own_folders)
-    try:
-        proto = ModelProto.FromString(Path(model).read_bytes() if isinstance(model, str) else model)
-        _fix_sizes(proto.graph, edits)
-        _replace_weights(proto.graph, edits)
-        _bring_in_external_data(proto, reader)
-        return bytes(proto.SerializeToString())
-    except (ProtobufError, OSError, ValueError) as error:
-        raise state.Fail(f"these session options need an ONNX model under 2 GB: {error}") from None
+class EditedModel:
+    """An ONNX model with its sizes fixed and its weights replaced. Those stay out of it, as it may hold only 2 GB."""
+
+    def __init__(self, model: str | bytes, edits: Edits, data_folder: str | None) -> None:
+        own_folders = data_folders(Path(model)) if isinstance(model, str) else ()
+        self._folders = [Path(os.path.realpath(data_folder))] if data_folder else own_folders
+        try:
+            self._proto = ModelProto.FromString(Path(model).read_bytes() if isinstance(model, str) else model)
+        except (ProtobufError, OSError) as error:
+            raise state.InvalidProtobuf(f"these session options need an ONNX model: {error}") from None
+        _fix_sizes(self._proto.graph, edits)
+        self._in_memory = edits.external_files | _replace_weights(self._proto.graph, edits)
+
+    def source(self) -> Source:
+        source = read_onnx(io.BytesIO(self._proto.SerializeToString()), self._folders, self._in_memory)
+        define_operators(source.graph)
+        return source
+
+    def save(self, path: str) -> None:
+        """As one file, with the external data brought in."""
+        reader = TensorReader(None, self._folders, self._in_memory)
+        for tensor in _tensors_in(self._proto):
+            if tensor.data_location == TensorProto.EXTERNAL:
+                tensor.CopyFrom(numpy_helper.from_array(reader.read(tensor), tensor.name))
+        try:
+            data = self._proto.SerializeToString()
+        except (ProtobufError, ValueError) as error:
+            raise state.Fail(f"optimized_model_filepath needs a model under 2 GB: {error}") from None
+        with files.writing(path) as file:
+            file.write(data)
 
 
 def _fix_sizes(graph: GraphProto, edits: Edits) -> None:
@@ -50,7 +72,9 @@ def _fix_sizes(graph: GraphProto, edits: Edits) -> None:
                     )
 
 
-def _replace_weights(graph: GraphProto, edits: Edits) -> None:
+def _replace_weights(graph: GraphProto, edits: Edits) -> dict[str, bytes]:
+    """Gives the new weights' bytes, by their locations."""
+    in_memory: dict[str, bytes] = {}
     weights = {tensor.name: tensor for tensor in graph.initializer}
     for node in graph.node:  # onnxruntime takes a constant for an initializer.
         if node.op_type == "Constant" and node.output:
@@ -64,18 +88,20 @@ def _replace_weights(graph: GraphProto, edits: Edits) -> None:
         if name in weights:
             if array.dtype != (dtype := dtype_of(weights[name].data_type)):
                 raise state.Fail(f"cannot replace initializer '{name}': it holds {dtype}, not {array.dtype}")
-            weights[name].CopyFrom(numpy_helper.from_array(array, name))
+            _store_outside(weights[name], array, name, in_memory)
         elif any(sparse.values.name == name for sparse in graph.sparse_initializer):
             raise state.Fail(f"cannot replace initializer '{name}': it is sparse")
+    return in_memory
 
 
-def _bring_in_external_data(model: ModelProto, reader: TensorReader) -> None:
-    for tensor in _tensors_in(model):
-        if tensor.data_location == TensorProto.EXTERNAL:
-            try:
-                tensor.CopyFrom(numpy_helper.from_array(reader.read(tensor), tensor.name))
-            except FuselineError as error:
-                raise translate(error) from None
+def _store_outside(tensor: TensorProto, array: Array, name: str, in_memory: dict[str, bytes]) -> None:
+    tensor.CopyFrom(numpy_helper.from_array(array, name))
+    if data := tensor.raw_data:
+        location = f"initializer {len(in_memory)}"
+        in_memory[location] = data
+        tensor.ClearField("raw_data")
+        tensor.data_location = TensorProto.EXTERNAL
+        tensor.external_data.add(key="location", value=location)
 
 
 def _tensors_in(message: Message) -> Iterator[TensorProto]:

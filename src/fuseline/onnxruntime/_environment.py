@@ -1,4 +1,4 @@
-"""Execution providers, of which there is one, and the settings of the process, which have no effect."""
+"""Execution providers, of which there is one, and the settings of the process, few of which have an effect."""
 
 from __future__ import annotations
 
@@ -6,10 +6,15 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
+from fuseline.onnxruntime.capi import onnxruntime_pybind11_state as state
+from fuseline.target import host_target
+
 API_VERSION = "1.32.0"  # The release of onnxruntime whose behaviour is followed. Clients test it for features.
 CPU_PROVIDER = "CPUExecutionProvider"
 
 Providers: TypeAlias = Sequence[str | tuple[str, Mapping[Any, Any]]] | None
+
+_global_threads = 0
 
 
 def get_available_providers() -> list[str]:
@@ -26,6 +31,40 @@ def get_device() -> str:
 
 def get_version_string() -> str:
     return API_VERSION
+
+
+def get_build_info() -> str:
+    return f"ORT Build Info: Fuseline, following onnxruntime {API_VERSION}, cpu={host_target().level}"
+
+
+def print_debug_info() -> None:
+    print(get_build_info(), f"available providers: {get_available_providers()}", sep="\n")
+
+
+def has_collective_ops() -> bool:
+    return False
+
+
+def set_global_thread_pool_sizes(intra_op_num_threads: int = 0, inter_op_num_threads: int = 0) -> None:
+    global _global_threads
+    _global_threads = intra_op_num_threads
+
+
+def global_threads() -> int:
+    """For a session without `use_per_session_threads`."""
+    return _global_threads
+
+
+def register_execution_provider_library(name: str, path: str) -> None:
+    raise state.Fail(f"cannot load '{path}': Fuseline has no provider but the CPU's")
+
+
+def unregister_execution_provider_library(name: str) -> None:
+    raise state.Fail(f"no library is registered as '{name}'")
+
+
+def set_default_logger_callback(callback: object, severity: int = 2) -> None:
+    """Ignored: `FUSELINE_LOG` turns logs on."""
 
 
 def set_default_logger_severity(severity: int) -> None:

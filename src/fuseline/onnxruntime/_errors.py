@@ -28,6 +28,8 @@ class WrongType(errors.FuselineError, TypeError):
 
 
 def translate(error: errors.FuselineError) -> errors.FuselineError:
+    if type(error).__module__ == state.__name__:
+        return error
     if isinstance(error, errors.CancelledError):
         return state.Fail(TERMINATED)
     if isinstance(error, (errors.RunError, errors.OperandError)) and "out of range" in str(error):

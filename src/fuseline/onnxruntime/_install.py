@@ -8,6 +8,8 @@ import sys
 import warnings
 from pathlib import Path
 
+from fuseline.onnxruntime._tools import keep_tools_importable
+
 _SUBMODULES = (
     "",
     ".capi",
@@ -26,6 +28,7 @@ def install() -> None:
             "Call fuseline.onnxruntime.install() before importing them",
             stacklevel=2,
         )
+    keep_tools_importable()
     sys.modules.update(modules)
     # multiprocessing hands `sys.path` to its workers, and any other child reads PYTHONPATH.
     folder = str(Path(__file__).with_name("_alias"))

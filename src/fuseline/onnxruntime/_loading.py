@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import os
 
-from fuseline import files
-from fuseline.errors import FuselineError
+from fuseline.errors import FuselineError, reporting_memory
+from fuseline.interrupts import whole_imports
+from fuseline.onnxruntime._environment import global_threads
 from fuseline.onnxruntime._errors import translate
 from fuseline.onnxruntime._options import SessionOptions, settings_of
 from fuseline.onnxruntime.capi import onnxruntime_pybind11_state as state
-from fuseline.runtime.loading import load
-from fuseline.runtime.model import Model
+from fuseline.runtime.loading import load, runner_for
+from fuseline.runtime.model import Model, model_of
+from fuseline.runtime.session import Session
 
 
 def open_model(model: str | bytes, options: SessionOptions) -> Model:
@@ -19,19 +21,24 @@ def open_model(model: str | bytes, options: SessionOptions) -> Model:
     entries, edits = settings_of(options)
     if entries.get("session.disable_cpu_ep_fallback") == "1":
         raise state.Fail("session.disable_cpu_ep_fallback forbids running on the CPU, which is the only provider")
+    copy = os.fspath(options.optimized_model_filepath)
+    if copy and entries.get("session.save_model_format", "ORT" if copy.endswith(".ort") else "ONNX") == "ORT":
+        raise state.Fail(f"cannot write '{copy}': Fuseline does not have onnxruntime's .ort format")
     data_folder = entries.get("session.model_external_initializers_file_folder_path")
-    if edits or options.optimized_model_filepath or data_folder:
-        from fuseline.onnxruntime._editing import edit
-
-        model = edit(model, edits, data_folder)
+    threads = max(options.intra_op_num_threads if options.use_per_session_threads else global_threads(), 0) or None
     try:
-        loaded = load(model, threads=options.intra_op_num_threads if options.intra_op_num_threads > 0 else None)
+        if not (edits or copy or data_folder):
+            loaded = load(model, threads=threads)
+        else:
+            with whole_imports(), reporting_memory():
+                from fuseline.onnxruntime._editing import EditedModel
+
+                edited = EditedModel(model, edits, data_folder)
+                loaded = model_of(runner_for(edited.source(), Session(threads)))
+                if copy:  # Callers load this file next time, so it must exist. Fuseline has no use for a rewritten one.
+                    edited.save(copy)
     except FuselineError as error:
         raise translate(error) from None
-    if options.optimized_model_filepath and isinstance(model, bytes):
-        try:  # Callers load this file next time, so it must exist. Fuseline has no use for a rewritten one.
-            with files.writing(options.optimized_model_filepath) as file:
-                file.write(model)
-        except FuselineError as error:
-            raise state.Fail(*error.args) from None
+    if options._is_load_cancelled:
+        raise state.ModelLoadCanceled("loading was cancelled by set_load_cancellation_flag")
     return loaded

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from fuseline.cancellation import Cancellation
+from fuseline.onnxruntime._devices import OrtEpDevice, OrtExecutionProviderDevicePolicy
+from fuseline.onnxruntime._environment import warn_of_missing
 from fuseline.onnxruntime._errors import Refused
 from fuseline.onnxruntime.capi import onnxruntime_pybind11_state as state
 from fuseline.prims.define import Array
@@ -42,6 +44,7 @@ class Edits:
     sizes_by_denotation: dict[str, int] = field(default_factory=dict)
     shared_weights: dict[str, Array] = field(default_factory=dict)  # A name that the model lacks is ignored.
     external_weights: dict[str, Array] = field(default_factory=dict)
+    external_files: dict[str, bytes] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
         return any(vars(self).values())
@@ -75,6 +78,8 @@ class SessionOptions:
 
     _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
     _edits: Edits = field(default_factory=Edits, init=False, repr=False)
+    _has_providers: bool = field(default=False, init=False, repr=False)
+    _is_load_cancelled: bool = field(default=False, init=False, repr=False)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         self._entries[key] = value
@@ -99,8 +104,40 @@ class SessionOptions:
         for name, value in zip(names, values, strict=True):
             _add_weight(self._edits.external_weights, name, value)
 
+    def add_external_initializers_from_files_in_memory(
+        self, names: Sequence[str], buffers: Sequence[Any], lengths: Sequence[int]
+    ) -> None:
+        if not len(names) == len(buffers) == len(lengths):
+            raise Refused(f"there are {len(names)} names, {len(buffers)} buffers and {len(lengths)} lengths")
+        for name, buffer, length in zip(names, buffers, lengths, strict=True):
+            data = buffer if isinstance(buffer, bytes) else memoryview(buffer).tobytes()
+            if name in self._edits.external_files:
+                raise Refused(f"the file '{name}' has already been added")
+            if not 0 <= length <= len(data):
+                raise Refused(f"the file '{name}' is given a length of {length}, but its buffer has {len(data)} bytes")
+            self._edits.external_files[name] = data[:length]
+
+    def add_provider(self, name: str, options: Mapping[str, str]) -> None:
+        warn_of_missing([name])
+        self._has_providers = True
+
+    def add_provider_for_devices(self, devices: Sequence[OrtEpDevice], options: Mapping[str, str]) -> None:
+        for device in devices:
+            self.add_provider(device.ep_name, options)
+
+    def set_provider_selection_policy(self, policy: OrtExecutionProviderDevicePolicy) -> None:
+        """Every policy ends at the CPU."""
+        self._has_providers = True
+
+    def set_provider_selection_policy_delegate(self, delegate: object) -> None:
+        """It is never called, since there is nothing to choose."""
+        self._has_providers = True
+
     def has_providers(self) -> bool:
-        return False
+        return self._has_providers
+
+    def set_load_cancellation_flag(self, is_set: bool) -> None:
+        self._is_load_cancelled = is_set
 
     def register_custom_ops_library(self, path: str) -> None:
         raise state.Fail(f"cannot load '{path}': Fuseline does not run libraries of custom operators")

@@ -12,12 +12,14 @@ import numpy as np
 
 from fuseline.errors import FuselineError, InputError
 from fuseline.formats.source import Port
-from fuseline.onnxruntime._binding import IOBinding, OrtValue
+from fuseline.onnxruntime._binding import IOBinding
+from fuseline.onnxruntime._devices import CPU_MEMORY, OrtEpDevice, OrtMemoryInfo, get_ep_devices
 from fuseline.onnxruntime._environment import CPU_PROVIDER, Providers, warn_of_missing
 from fuseline.onnxruntime._errors import TERMINATED, MissingInput, Refused, WrongType, translate
 from fuseline.onnxruntime._loading import open_model
 from fuseline.onnxruntime._metadata import ModelMetadata, NodeArg
 from fuseline.onnxruntime._options import RunOptions, SessionOptions
+from fuseline.onnxruntime._values import OrtValue
 from fuseline.onnxruntime.capi import onnxruntime_pybind11_state as state
 from fuseline.runtime.model import inputs_of, output_ports, source_of
 
@@ -96,10 +98,25 @@ class InferenceSession:
         ports = {port.name: port for port in inputs_of(self._sess)}
         if missing := [name for name, port in ports.items() if name not in feed and "optional" not in port.containers]:
             raise MissingInput(f"Required inputs ({missing}) are missing from input feed ({list(feed)}).")
+        if any(value is None for value in feed.values()):
+            feed = self.__without_nones(feed)
         try:
             return self._sess(**{str(name): _as_declared(value, ports.get(name)) for name, value in feed.items()})
         except FuselineError as error:
             raise translate(error) from None
+
+    def __without_nones(self, feed: Feed) -> Feed:
+        """None stands for an input that is not given. Only one that the model reads is then missed."""
+        given, source = {name: x for name, x in feed.items() if x is not None}, source_of(self._sess)
+        unused = {value.name for value in source.graph.inputs if not value.uses and value not in source.graph.outputs}
+        for port in inputs_of(self._sess):
+            if port.name in given or "optional" in port.containers:
+                continue
+            if port.name not in unused:
+                raise state.Fail(f"Missing Input: {port.name}. It is None, but is not optional")
+            shape = [size if isinstance(size, int) else 1 for size in port.shape or ()]
+            given[port.name] = [] if port.containers else np.zeros(shape, port.dtype)
+        return given
 
     def run_with_ort_values(
         self, output_names: Names, input_dict_ort_values: Mapping[str, OrtValue], run_options: RunOptions | None = None
@@ -144,6 +161,20 @@ class InferenceSession:
     def get_outputs(self) -> list[NodeArg]:
         return self._outputs_meta
 
+    def get_input_memory_infos(self) -> list[OrtMemoryInfo]:
+        return [CPU_MEMORY] * len(self._inputs_meta)
+
+    def get_output_memory_infos(self) -> list[OrtMemoryInfo]:
+        return [CPU_MEMORY] * len(self._outputs_meta)
+
+    def get_input_epdevices(self) -> list[OrtEpDevice]:
+        return get_ep_devices() * len(self._inputs_meta)
+
+    def create_ortvalue_from_shape_and_type(
+        self, shape: Sequence[int], element_type: Any, device_type: str, device_id: int = 0, vendor_id: int = -1
+    ) -> OrtValue:
+        return OrtValue.ortvalue_from_shape_and_type(shape, element_type, device_type)
+
     def get_overridable_initializers(self) -> list[NodeArg]:
         return [NodeArg.of(port) for port in source_of(self._sess).defaults]
 
@@ -169,6 +200,21 @@ class InferenceSession:
 
     def enable_fallback(self) -> None:
         """There is no other provider to fall back to."""
+
+    def set_ep_dynamic_options(self, options: Mapping[str, str]) -> None:
+        """The CPU's provider has none."""
+
+    def get_tuning_results(self) -> list[Any]:
+        return []
+
+    def set_tuning_results(self, results: Sequence[Any], *, error_on_invalid: bool = False) -> None:
+        """Only providers for GPUs are tuned."""
+
+    def release_captured_graph(self, graph_annotation_id: int = 0) -> None:
+        """Only providers for GPUs capture graphs."""
+
+    def get_profiling_start_time_ns(self) -> int:
+        return 0
 
     def end_profiling(self) -> str:
         """No profile is written, so there is no file to name."""

@@ -44,7 +44,7 @@ class Namespace:
     depth: int = 0
 
 
-def read_onnx(file: BinaryIO, folders: Sequence[Path]) -> Source:
+def read_onnx(file: BinaryIO, folders: Sequence[Path], in_memory: Mapping[str, bytes] | None = None) -> Source:
     model = parse_model(file)
     if not model.HasField("graph"):
         raise FormatError("it has no graph: it is truncated, or not an ONNX model")
@@ -54,7 +54,7 @@ def read_onnx(file: BinaryIO, folders: Sequence[Path]) -> Source:
     weights = {tensor.name for tensor in proto.initializer} | {s.values.name for s in proto.sparse_initializer}
     inputs = tuple(_port(info) for info in proto.input if info.name not in weights)
     defaults = [info for info in proto.input if info.name in weights and model.ir_version >= _FIRST_IR_WITH_DEFAULTS]
-    reader = GraphReader(TensorReader(file, folders), model.functions)
+    reader = GraphReader(TensorReader(file, folders, in_memory), model.functions)
     # onnxruntime's optimiser does not always import its own domain.
     reader.read_graph(proto, inputs, Namespace(graph, {"com.microsoft": 1} | _opsets(model.opset_import)))
     _declare_foreign_types(proto, graph)

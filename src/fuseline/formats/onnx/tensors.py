@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import io
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -21,10 +22,13 @@ _LARGEST_SPARSE = 1 << 32  # Bytes, once made dense.
 
 
 class TensorReader:
-    """`file` is the model's own file, and `folders` are where its external data may be."""
+    """`file` is the model's own file, and `folders` are where its external data may be, unless `in_memory` has it."""
 
-    def __init__(self, file: BinaryIO | None = None, folders: Sequence[Path] = ()) -> None:
+    def __init__(
+        self, file: BinaryIO | None = None, folders: Sequence[Path] = (), in_memory: Mapping[str, bytes] | None = None
+    ) -> None:
         self.file, self.folders = file, folders
+        self.in_memory = {os.path.normpath(location): data for location, data in (in_memory or {}).items()}
         self.external_files: dict[str, Path] = {}
 
     def read(self, tensor: TensorProto) -> Array:
@@ -64,13 +68,16 @@ class TensorReader:
     def _read_external(self, tensor: TensorProto, entries: dict[str, str]) -> Array:
         location = entries.get("location", "")
         what = f"external data file '{location}'"
+        span = int(entries.get("offset", 0)), int(entries.get("length", 0)) or _byte_count(tensor)
+        if (data := self.in_memory.get(os.path.normpath(location))) is not None:
+            return _read_span(tensor, io.BytesIO(data), *span, what)
         if not self.folders:
-            raise FormatError(f"tensor '{tensor.name}' is in {what}, so load the model by its path, not from bytes")
+            remedy = "which was not given" if self.in_memory else "so load the model by its path, not from bytes"
+            raise FormatError(f"tensor '{tensor.name}' is in {what}, {remedy}")
         if location not in self.external_files:
             self.external_files[location] = locate(location, self.folders)
         with self.external_files[location].open("rb") as file:
-            length = int(entries.get("length", 0)) or _byte_count(tensor)
-            return _read_span(tensor, file, int(entries.get("offset", 0)), length, what)
+            return _read_span(tensor, file, *span, what)
 
 
 def _byte_count(tensor: TensorProto) -> int:

@@ -27,6 +27,10 @@ class NotImplemented(FuselineError):
     """The model uses something that Fuseline cannot compile."""
 
 
+class ModelLoadCanceled(FuselineError):
+    """The session's options have their load cancellation flag set."""
+
+
 # Never raised here, but clients name them in `except` clauses.
 class NoModel(FuselineError): ...
 
@@ -43,7 +47,7 @@ class ModelLoaded(FuselineError): ...
 class EPFail(FuselineError): ...
 
 
-class ModelLoadCanceled(FuselineError): ...
+class DeviceReset(FuselineError): ...
 
 
 class ModelRequiresCompilation(FuselineError): ...

@@ -19,8 +19,8 @@ _NAMES = (
     *("float8_e5m2fnuz", "uint4", "int4", "float4_e2m1fn", "float8_e8m0fnu", "uint2", "int2", "float6_e2m3fn"),
     "float6_e3m2fn",
 )
-_DTYPES: dict[int, DType] = {code: np.dtype(getattr(ml_dtypes, name, name)) for code, name in enumerate(_NAMES, 1)}
-_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+DTYPES: dict[int, DType] = {code: np.dtype(getattr(ml_dtypes, name, name)) for code, name in enumerate(_NAMES, 1)}
+_CODES = {dtype: code for code, dtype in DTYPES.items()}
 NARROW_FLOATS = frozenset(dtype for dtype in _CODES if dtype.itemsize == 1 and dtype.name.startswith("float"))
 NARROW_INTEGERS = frozenset(dtype for dtype in _CODES if dtype.name in ("int2", "uint2", "int4", "uint4"))
 _PACKED_WIDTHS = {
@@ -35,9 +35,9 @@ _PACKED_WIDTHS = {
 
 
 def dtype_of(code: int) -> DType:
-    if code not in _DTYPES:
+    if code not in DTYPES:
         raise UnsupportedError(f"ONNX has no element type number {code}")
-    return _DTYPES[code]
+    return DTYPES[code]
 
 
 def code_of(dtype: DType) -> int:
