@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from onnx import parser
+from support.onnx_models import from_text
 from support.seeded import normal
 
 import fuseline
@@ -15,7 +15,6 @@ from fuseline import cancellation
 from fuseline.errors import CancelledError
 from fuseline.onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
-HEADER = '<ir_version: 9, opset_import: ["" : 18]> g '
 BODY = "body = b (int64 i, bool c, float[2] a) => (bool d, float[2] b) { d = Identity(c)  b = Cos(a) }"
 NATIVE_LOOP = f"(int64 n, float[2] x) => (float[2] y) {{ y = Loop<{BODY}>(n, , x) }}"
 # The carried value is a ragged sequence, so the host runs this loop.
@@ -25,10 +24,6 @@ HOST_LOOP = """(int64 n, float[2] x) => (seq(float[?]) y) {
         d = Identity(c)  b = Identity(a) }>(n, , start) }"""
 X = np.float32([1, 2])
 ENDLESS, SHORT = ({"n": np.array(n), "x": X} for n in (2**62, 100))
-
-
-def model_of(text):
-    return parser.parse_model(HEADER + text).SerializeToString()
 
 
 def run_bound(session, feed, options):
@@ -41,7 +36,7 @@ def run_bound(session, feed, options):
 
 @pytest.mark.parametrize(("text", "is_bound"), [(NATIVE_LOOP, False), (NATIVE_LOOP, True), (HOST_LOOP, False)])
 def test_an_endless_loop_stops_and_the_session_goes_on(text, is_bound):
-    session, options = ort.InferenceSession(model_of(text)), ort.RunOptions()
+    session, options = ort.InferenceSession(from_text(text)), ort.RunOptions()
     expected = session.run(None, SHORT, options)
     threading.Timer(0.1, setattr, (options, "terminate", True)).start()
     with pytest.raises(RuntimeError if is_bound else Fail, match="terminate flag"):
@@ -52,7 +47,7 @@ def test_an_endless_loop_stops_and_the_session_goes_on(text, is_bound):
 
 
 def test_only_the_runs_with_those_options_stop():
-    session, first, second = ort.InferenceSession(model_of(NATIVE_LOOP)), ort.RunOptions(), ort.RunOptions()
+    session, first, second = ort.InferenceSession(from_text(NATIVE_LOOP)), ort.RunOptions(), ort.RunOptions()
     session.run(None, SHORT)
     with ThreadPoolExecutor(3) as pool:
         *stopped, spared = (pool.submit(session.run, None, ENDLESS, options) for options in (first, first, second))
@@ -66,7 +61,7 @@ def test_only_the_runs_with_those_options_stop():
 
 def test_a_model_without_a_loop_stops_between_its_kernels():
     text = "(float[1024,1024] x) => (float[1024,1024] y) { a = MatMul(x, x)  b = MatMul(a, x)  y = MatMul(b, x) }"
-    model, x, flag = fuseline.load(model_of(text)), normal(1024, 1024), ort.RunOptions()
+    model, x, flag = fuseline.load(from_text(text)), normal(1024, 1024), ort.RunOptions()
     expected = model(x)
     with flag._cancellation, pytest.raises(CancelledError):
         flag.terminate = True

@@ -2,7 +2,7 @@
 
 import numpy as np
 import onnxruntime
-from onnx import ValueInfoProto, helper, numpy_helper
+from onnx import ValueInfoProto, helper, numpy_helper, parser
 
 import fuseline
 
@@ -53,3 +53,9 @@ def check_against_onnxruntime(model, *calls, tolerance=1e-4):
     for arrays in calls:
         assert_same(loaded(*arrays), run_oracle(oracle, arrays), tolerance)
     return loaded
+
+
+def from_text(text, opset=18):
+    """A model from its graph in ONNX's text form, without the name."""
+    imports = f'"" : {opset}, "com.microsoft" : 1, "ai.onnx.preview" : 1'
+    return parser.parse_model(f"<ir_version: 9, opset_import: [{imports}]> g {text}").SerializeToString()

@@ -89,6 +89,7 @@ _MODULES = {
     **dict.fromkeys(("prim", "profiler", "torchvision"), ("fuseline.ops.script",)),  # It imports ops.aten.
     "aten": ("fuseline.ops.script", "fuseline.ops.quantized"),
     "quantized": ("fuseline.ops.quantized",),
+    **dict.fromkeys(("ai.onnx.preview", "ai.onnx.preview.training"), ("fuseline.ops.onnx.preview",)),
     "onnx": ("fuseline.ops.onnx", "fuseline.ops.microsoft"),
     "com.microsoft": ("fuseline.ops.microsoft",),
     "caffe2": ("fuseline.ops.caffe2",),

@@ -3,8 +3,11 @@
 from fuseline.ops.microsoft import (
     attention,
     block_quantization,
+    diffusion,
+    fused_layers,
     grouped_attention,
     layers,
+    legacy,
     normalization,
     quantized,
     recurrent,
@@ -14,8 +17,11 @@ from fuseline.ops.microsoft import (
 __all__ = [
     "attention",
     "block_quantization",
+    "diffusion",
+    "fused_layers",
     "grouped_attention",
     "layers",
+    "legacy",
     "normalization",
     "quantized",
     "recurrent",

@@ -1,4 +1,4 @@
-"""Products and embeddings whose weights are quantised in blocks, as onnxruntime's MatMulNBitsQuantizer writes them."""
+"""Products and embeddings whose weights are quantised in blocks, as onnxruntime's quantisers write them."""
 
 from __future__ import annotations
 
@@ -16,6 +16,14 @@ from fuseline.trace import Tensor
 
 _FLOATS = (FLOAT32, FLOAT16, BFLOAT16)
 _BYTE_ACCURACY = 4
+# What bitsandbytes' codes stand for, as fractions of a block's largest magnitude: FP4's, and then NF4's.
+_BNB4_VALUES = (
+    [sign * twelfths / 12 for sign in (1, -1) for twelfths in (0, 0.0625, 8, 12, 4, 6, 2, 3)],
+    [
+        *(-1.0, -0.6961928, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.091050036, 0.0),
+        *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
+    ],
+)
 
 
 def _check_bits(bits: int) -> None:
@@ -87,6 +95,29 @@ def matmul_n_bits(
         _check_shape("bias", bias, (N,))
         y += t.cast(unrounded(bias), FLOAT32)
     return rounded(t.reshape(y, shape), a.dtype)
+
+
+@microsoft("MatMulBnb4", quant_type=(0, 1))
+def matmul_bnb4(
+    a: Tensor,
+    b: Tensor,
+    absmax: Tensor,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    training_mode: int = 0,
+    transB: int = 1,
+) -> Tensor:
+    """Blocks run through the flattened weight, and a byte's high half comes first."""
+    _check_block_size(block_size)
+    _check_dtype("B", b, UINT8)
+    codes = t.reshape(t.flip(unpack(t.reshape(b, [dims.ceil_divide(N * K, 2), 1]), 4), 1), [2 * b.size])
+    values = t.gather(t.constant(_BNB4_VALUES[quant_type], FLOAT32), [t.cast(codes[: N * K], INT32)])
+    scales = per_element(t.reshape(absmax, [dims.ceil_divide(N * K, block_size)]), 0, block_size, N * K)
+    weight = t.cast(t.reshape(values * scales, [N, K]), a.dtype)
+    return a @ (t.swap_axes(weight, 0, 1) if transB else weight)
 
 
 def _rows(table: Tensor | Narrow, ids: Tensor, axis: int, bits: int = 8) -> Tensor:

@@ -18,6 +18,7 @@ from fuseline.ops.onnx.define import Definition, onnx
 from fuseline.trace import Tensor
 
 DOMAIN = "com.microsoft::"
+_MACHINE_LAYOUTS = ("com.microsoft.nchwc::", "com.ms.internal.nhwc::", DOMAIN + "NhwcFusedConv")
 
 # For each operator: given its inputs and attributes, what it objects to.
 _OBJECTIONS: dict[str, Callable[[Sequence[Any], Mapping[str, Any]], list[str]]] = {}
@@ -31,8 +32,9 @@ def microsoft(name: str, **only: Sequence[Any]) -> Callable[[Definition], Defini
 
     def declare(definition: Definition) -> Definition:
         parameters = inspect.signature(definition).parameters
-        names = [key for key, parameter in parameters.items() if parameter.kind is not parameter.KEYWORD_ONLY]
+        names = [key for key, parameter in parameters.items() if parameter.kind < parameter.KEYWORD_ONLY]
         is_variadic = any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters.values())
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         most = sys.maxsize if is_variadic else len(names)
 
         def objections(inputs: Sequence[Any], attributes: Mapping[str, Any]) -> list[str]:
@@ -42,7 +44,8 @@ def microsoft(name: str, **only: Sequence[Any]) -> Callable[[Definition], Defini
             return found + [
                 f"attribute '{key}' = {value!r}"
                 for key, value in attributes.items()
-                if key not in parameters or (key in only and not any(map(functools.partial(_equal, value), only[key])))
+                if not (key in parameters or takes_any)
+                or (key in only and not any(map(functools.partial(_equal, value), only[key])))
             ]
 
         @functools.wraps(definition)
@@ -66,6 +69,11 @@ def refuse_unhandled(graph: Block) -> None:
     """Name every input and attribute in `graph` that its operator does not handle. This needs no call."""
     found: dict[str, None] = {}
     for node in graph.walk():
+        if node.kind.startswith(_MACHINE_LAYOUTS):
+            raise UnsupportedError(
+                f"the model uses {node.kind}: onnxruntime saved it in a layout for the processor that optimised it. "
+                "Load the original model, or save it again at GraphOptimizationLevel.ORT_ENABLE_EXTENDED"
+            )
         if objections := _OBJECTIONS.get(node.kind):
             inputs = [None if value.type == NONE else value for value in node.inputs]
             attributes = {key: value for key, value in node.attrs.items() if key != registry.VERSION}
@@ -76,6 +84,11 @@ def refuse_unhandled(graph: Block) -> None:
 
 def plus(x: Tensor, bias: Tensor | None) -> Tensor:
     return x if bias is None else x + bias
+
+
+def in_channels_last(layer: Callable[[Tensor], Tensor], x: Tensor, is_last: int = 1) -> Tensor:
+    """Apply a channels-first `layer` to an image whose channels may be last."""
+    return t.move_axis(layer(t.move_axis(x, -1, 1)), 1, -1) if is_last else layer(x)
 
 
 def rows_of(table: Tensor, ids: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from fuseline.trace import Tensor
 microsoft("Gelu")(lambda x: gelu(x, approximate=False))
 microsoft("BiasGelu")(lambda x, bias: gelu(x + bias, approximate=False))
 microsoft("FastGelu")(lambda x, bias=None: gelu(plus(x, bias), approximate=True))
+microsoft("GemmFastGelu")(lambda x, weight, bias=None: gelu(plus(x @ weight, bias), approximate=True))
 
 
 @microsoft("QuickGelu")

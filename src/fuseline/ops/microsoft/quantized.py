@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from fuseline import trace as t
@@ -11,7 +12,7 @@ from fuseline.errors import OperandError
 from fuseline.ops.composites import arithmetic, pooling
 from fuseline.ops.composites.normalization import softmax
 from fuseline.ops.composites.quantization import centred, dequantize, quantize
-from fuseline.ops.microsoft.define import microsoft
+from fuseline.ops.microsoft.define import in_channels_last, microsoft
 from fuseline.ops.microsoft.normalization import EPSILON, embed_layer_norm
 from fuseline.ops.onnx import quantization, windows
 from fuseline.ops.onnx.define import Ints
@@ -105,15 +106,12 @@ def quantized_concat(scale: Tensor, zero: Tensor, *inputs: Tensor, axis: int) ->
     return concat(*(_stored(part, scale, zero, inputs[0]) for part in parts), axis=axis)
 
 
-def _pooled(pool: Callable[[Tensor], Tensor], x: Tensor, channels_last: int) -> Tensor:
-    return t.move_axis(pool(t.move_axis(x, -1, 1)), 1, -1) if channels_last else pool(x)
-
-
 @microsoft("QLinearGlobalAveragePool")
 def global_average_pool(
     x: Tensor, x_scale: Tensor, x_zero: Tensor, scale: Tensor, zero: Tensor, *, channels_last: int = 0
 ) -> Tensor:
-    return _stored(_pooled(windows.global_average_pool, _real(x, x_scale, x_zero), channels_last), scale, zero, x)
+    y = in_channels_last(windows.global_average_pool, _real(x, x_scale, x_zero), channels_last)
+    return _stored(y, scale, zero, x)
 
 
 @microsoft("QLinearAveragePool")
@@ -142,10 +140,10 @@ def average_pool(
             ceil_mode=ceil_mode,
         )
         if count_include_pad:  # Unlike AveragePool, this counts the overhang of ceil mode too.
-            return pooling.sum_pool(image, window) / math.prod(kernel_shape)
-        return pooling.average_pool(image, window, count_padding=False)
+            return windows.pooled(pooling.sum_pool, image, window) / math.prod(kernel_shape)
+        return windows.pooled(partial(pooling.average_pool, count_padding=False), image, window)
 
-    return _stored(_pooled(pool, _real(x, x_scale, x_zero), channels_last), scale, zero, x)
+    return _stored(in_channels_last(pool, _real(x, x_scale, x_zero), channels_last), scale, zero, x)
 
 
 @microsoft("QGemm")

@@ -42,7 +42,7 @@ def _scaled_size(size: Dim, scale: float) -> Dim:
 
 
 def _ratio(length: Dim, size: Dim, dtype: DType) -> Tensor:
-    whole = length // size
+    whole = 1 if length == size or size == 0 else length // size
     return t.as_tensor(whole, dtype) if whole * size == length else t.as_tensor(length, dtype) / size
 
 
@@ -141,6 +141,9 @@ def _plan(
         lengths[:2] = [
             old if t.holds(dims.equal(old, new)) else new for old, new in zip(before, lengths[:2], strict=False)
         ]
+        for length, size in zip(lengths, before, strict=True):
+            if size == 0:  # A symbol that turns out to be 0 fails where the elements are gathered.
+                t.require(dims.equal(length, 0), "cannot resize an empty axis to {} elements", length)
         ratios = [_ratio(length, size, precision) for length, size in zip(lengths, before, strict=True)]
         policies = {"stretch": None, "not_larger": t.minimum, "not_smaller": t.maximum}
         if extreme := pick("keep_aspect_ratio_policy", policy, policies):

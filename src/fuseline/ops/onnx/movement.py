@@ -79,7 +79,31 @@ def tile(x: Tensor, repeats: Tensor) -> Tensor:
 @onnx("Concat")
 def concat(*parts: Tensor, axis: int) -> Tensor:
     # onnxruntime skips an empty operand whatever its other sizes, and exported models rely on that.
-    return t.concat([part for part in parts if part.size != 0] or parts, axis)
+    kept = [part for part in parts if part.size != 0] or parts
+    # An empty operand that fits needs no guard: a cache that starts empty is compiled once.
+    fits = dims.product([_fits(part, kept[0], axis) for part in kept])
+    if dims.hint(fits) == 0 and not t.holds(fits):
+        kept = [part for part in kept if not t.holds(dims.equal(part.size, 0))] or kept[:1]
+    if dims.hint(fits) != 1 and (like := next((part for part in kept if dims.hint(part.size)), None)) is not None:
+        kept = [_emptied_unless_fitting(part, like, axis) for part in kept]
+    return t.concat(kept, axis)
+
+
+def _fits(part: Tensor, like: Tensor, axis: int) -> Dim:
+    """Whether the two agree on every axis but `axis`."""
+    if part.rank != like.rank:
+        return 0
+    pairs = enumerate(zip(part.shape, like.shape, strict=True))
+    return dims.product([dims.equal(*sizes) for place, sizes in pairs if place != like.axis(axis)])
+
+
+def _emptied_unless_fitting(part: Tensor, like: Tensor, axis: int) -> Tensor:
+    """For a `part` whose length comes from computed data, so that only the run can tell whether it is empty."""
+    fits = _fits(part, like, axis)
+    if part.rank != like.rank or dims.hint(fits) == 1 or dims.hint(length := part.shape[part.axis(axis)]) is not None:
+        return part
+    t.require(dims.maximum(fits, dims.equal(part.size, 0)), "cannot join shapes {} and {}", like.shape, part.shape)
+    return t.reshape(part, replace_axes(like.shape, {like.axis(axis): length * fits}))
 
 
 def split_by(x: Tensor, sizes: Sequence[Dim], axis: int) -> list[Tensor]:

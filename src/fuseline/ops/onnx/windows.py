@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from fuseline import trace as t
@@ -96,31 +97,59 @@ def conv_transpose(
     return with_bias(y, bias)
 
 
+def pooled(pool: Callable[[Tensor, Window], Tensor], x: Tensor, window: Window) -> Tensor:
+    """`pool`, also of an input that is smaller than the window.
+
+    onnxruntime rounds the number of strides towards zero. So an axis that is short by less than a stride gets one
+    window, which overhangs, and one that is short by less than two gets none.
+    """
+    sizes = x.shape[2:]
+    counts = window.counts(sizes)
+    is_short = [t.holds(dims.less(0, count)) is False for count in counts]
+    if not any(is_short):
+        return pool(x, window)
+    overhanging = replace(window, ceil_mode=True)
+    for axis, count in enumerate(overhanging.counts(sizes)):
+        if is_short[axis]:
+            is_near = dims.less(0, sizes[axis]) * dims.at_most(0, count)
+            t.require(is_near, "a window of {} does not fit in shape {}", tuple(window.kernel), x.shape)
+            counts[axis] = t.specialize(count)
+    # Whole windows of padding keep the pool valid where none of its results is wanted.
+    extra = [span * (count == 0) for span, count in zip(window.spans, counts, strict=True)]
+    y = pool(t.pad(x, [0] * x.rank, [0, 0, *extra], 0), overhanging)
+    return t.strided_slice(y, {axis: (0, 1, count) for axis, count in enumerate(counts, 2)})
+
+
 @onnx("MaxPool")
 def max_pool(x: Tensor, *, outputs: int, storage_order: int = 0, **spacing: Any) -> tuple[Tensor, ...]:
+    window = window_of(x.shape[2:], **spacing)
+    y = pooled(pooling.max_pool, x, window)
+    return (y,) if outputs == 1 else (y, pooled(partial(_max_indices, storage_order=storage_order), x, window))
+
+
+def _max_indices(x: Tensor, window: Window, storage_order: int) -> Tensor:
     sizes = x.shape[2:]
-    window = window_of(sizes, **spacing)
-    if outputs == 1:
-        return (pooling.max_pool(x, window),)
     flat = t.reshape(t.iota(x.shape[0] * x.shape[1]), [*x.shape[:2], *[1] * len(sizes)])
     axes = list(zip(sizes, pooling.max_pool_coordinates(x, window), strict=True))
     for size, coordinate in reversed(axes) if storage_order else axes:
         flat = flat * size + coordinate
-    return pooling.max_pool(x, window), flat
+    return flat
 
 
 @onnx("AveragePool")
-def average_pool(x: Tensor, *, count_include_pad: int = 0, **spacing: Any) -> Tensor:
+def average_pool(x: Tensor, *, opset: int = 0, count_include_pad: int = 0, **spacing: Any) -> Tensor:
     window = window_of(x.shape[2:], **spacing)
     overhangs = window.counts(x.shape[2:]) != replace(window, ceil_mode=False).counts(x.shape[2:])
     if count_include_pad and overhangs and set(window.dilations) != {1}:
         raise UnsupportedError("ONNX and onnxruntime disagree on count_include_pad with both ceil_mode and dilations")
-    return pooling.average_pool(x, window, bool(count_include_pad))
+    if count_include_pad and not window.ceil_mode and opset < 19:  # Even a short input's overhang is counted.
+        return t.cast(pooled(pooling.sum_pool, t.widen(x), window) / dims.product(window.kernel), x.dtype)
+    return pooled(partial(pooling.average_pool, count_padding=bool(count_include_pad)), x, window)
 
 
 @onnx("LpPool")
 def lp_pool(x: Tensor, *, p: int = 2, **spacing: Any) -> Tensor:
-    total = pooling.sum_pool(t.power(abs(t.widen(x)), p), window_of(x.shape[2:], **spacing))
+    total = pooled(pooling.sum_pool, t.power(abs(t.widen(x)), p), window_of(x.shape[2:], **spacing))
     return t.cast(t.power(total, 1 / p), x.dtype)
 
 
