@@ -31,7 +31,7 @@ test: lint
 	$(DEV)/pytest $(PYTEST_ARGS)
 
 # Adds the slow suites, and the tests that download a model.
-test-all: lint .venv-all/ready
+test-all: lint .venv-all/ready .venv-optimum/ready
 	$(ALL)/pytest -m "" $(PYTEST_ARGS)
 
 bench: .venv-all/ready
@@ -51,11 +51,13 @@ ifeq ($(WORKLOADS),)
 endif
 
 clean:
-	rm -rf .venv .venv-dev .venv-all build dist
+	rm -rf .venv .venv-dev .venv-all .venv-optimum build dist
 
 .venv-dev/ready: EXTRAS := [dev]
 .venv-all/ready: EXTRAS := [dev,bench,ray]
-.venv/ready .venv-dev/ready .venv-all/ready: pyproject.toml
+.venv-optimum/ready: REQUIREMENTS := --requirement tests/onnxruntime/hugging_face/requirements.txt
+.venv-optimum/ready: tests/onnxruntime/hugging_face/requirements.txt
+.venv/ready .venv-dev/ready .venv-all/ready .venv-optimum/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable ".$(EXTRAS)"
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable ".$(EXTRAS)" $(REQUIREMENTS)
 	touch $@

@@ -6,7 +6,9 @@ import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
-from support.onnx_models import declare, make_model, node
+from support.onnx_models import declare, make_model, node, session
+
+import fuseline.onnxruntime
 
 W, X = np.float32([1, 2]), np.float32([[10, 20]])
 
@@ -67,9 +69,9 @@ def test_an_override_that_matches_nothing_is_ignored(ort, path):
     for name in "", "other":
         options.add_free_dimension_override_by_name(name, 5)
         options.add_free_dimension_override_by_denotation(name, 5)
-    session = ort.InferenceSession(path, options)
-    assert session.get_inputs()[0].shape == ["n", 2]
-    np.testing.assert_array_equal(session.run(None, {"x": X})[0], X + W)
+    loaded = ort.InferenceSession(path, options)
+    assert loaded.get_inputs()[0].shape == ["n", 2]
+    np.testing.assert_array_equal(loaded.run(None, {"x": X})[0], X + W)
 
 
 @pytest.mark.parametrize("denotation", ["batch", "feature"])
@@ -79,3 +81,35 @@ def test_overrides_may_not_conflict(ort, errors, path, denotation):
     options.add_free_dimension_override_by_denotation(denotation, 3)
     with pytest.raises(errors.InvalidArgument, match="free dimension override"):
         ort.InferenceSession(path, options)
+
+
+@pytest.mark.parametrize("kind", [bytes, bytearray, lambda data: np.frombuffer(data, np.uint8)])
+def test_external_data_from_memory(ort, errors, path, kind):
+    model, data = path.read_bytes(), kind(path.with_name("w.bin").read_bytes())
+
+    def load(name, length):
+        options = ort.SessionOptions()
+        options.add_external_initializers_from_files_in_memory([name], [data], [length])
+        return ort.InferenceSession(model, options)
+
+    np.testing.assert_array_equal(load("./w.bin", len(data)).run(None, {"x": X})[0], X + W)
+    for name, length in ("other.bin", len(data)), ("w.bin", 4):
+        with pytest.raises((errors.Fail, errors.InvalidProtobuf), match=r"w\.bin|out of bounds"):
+            load(name, length)
+
+
+def test_external_data_from_a_folder(ort, path):
+    options = ort.SessionOptions()
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
+    np.testing.assert_array_equal(ort.InferenceSession(path.read_bytes(), options).run(None, {"x": X})[0], X + W)
+
+
+def test_the_saved_model_has_the_edits_and_needs_no_other_file(path):
+    options, copy = fuseline.onnxruntime.SessionOptions(), path.with_name("copy.onnx")
+    options.add_initializer("k", -W)
+    options.optimized_model_filepath = str(copy)
+    fuseline.onnxruntime.InferenceSession(path, options)
+    np.testing.assert_array_equal(session(copy.read_bytes()).run(None, {"x": X})[0], (X + W) * -W)
+    options.optimized_model_filepath = str(copy.with_suffix(".ort"))
+    with pytest.raises(fuseline.FuselineError, match=r"\.ort format"):
+        fuseline.onnxruntime.InferenceSession(path, options)

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
+from typing import Any
 
 TOOLS = ("backend", "datasets", "quantization", "tools", "transformers")
 
@@ -30,6 +31,15 @@ class ToolFinder:
         package, _, tool = name.partition(".")
         folder = _installed_folder() if package == "onnxruntime" and tool in TOOLS else None
         return PathFinder.find_spec(name, [folder]) if folder else None
+
+    @staticmethod
+    def find_distributions(context: Any) -> list[Any]:
+        """optimum takes a package without metadata for one that is missing. A list of every package gets nothing."""
+        if context.name != "onnxruntime" or _installed_folder():
+            return []
+        from fuseline.onnxruntime._distribution import StandIn
+
+        return [StandIn()]
 
 
 def keep_tools_importable() -> None:
