@@ -86,10 +86,10 @@ _OPERATORS: dict[str, list[Operator]] = {}
 # The modules that register each domain's operators. They lie above this package, and are imported when first needed.
 _MODULES = {
     "fsl": ("fuseline.prims", "fuseline.ops.composites"),
+    **dict.fromkeys(("ai.onnx.preview", "ai.onnx.preview.training"), ("fuseline.ops.onnx.preview",)),
     **dict.fromkeys(("prim", "profiler", "torchvision"), ("fuseline.ops.script",)),  # It imports ops.aten.
     "aten": ("fuseline.ops.script", "fuseline.ops.quantized"),
     "quantized": ("fuseline.ops.quantized",),
-    **dict.fromkeys(("ai.onnx.preview", "ai.onnx.preview.training"), ("fuseline.ops.onnx.preview",)),
     "onnx": ("fuseline.ops.onnx", "fuseline.ops.microsoft"),
     "com.microsoft": ("fuseline.ops.microsoft",),
     "caffe2": ("fuseline.ops.caffe2",),
