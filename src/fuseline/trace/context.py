@@ -42,6 +42,7 @@ class Trace:
         self.origin = NOWHERE
         self.sees_strides = False  # Whether a result may depend on how the inputs lie in memory.
         self.for_export = False  # There a guard is a limit on the file, so none may be added only for speed.
+        self.guesses_sizes = False  # An empty input may be a wrong guess, which only an error will correct.
         self.known_elements: dict[Value, Array] = {}
         self.true_positions: dict[Value, Value] = {}
         self.guards: dict[Dim, None] = {}  # The conditions assumed so far, in order.

@@ -82,7 +82,7 @@ def concat(*parts: Tensor, axis: int) -> Tensor:
     kept = [part for part in parts if part.size != 0] or parts
     # An empty operand that fits needs no guard: a cache that starts empty is compiled once.
     fits = dims.product([_fits(part, kept[0], axis) for part in kept])
-    if dims.hint(fits) == 0 and not t.holds(fits):
+    if dims.hint(fits) == 0 and not t.current().guesses_sizes and not t.holds(fits):
         kept = [part for part in kept if not t.holds(dims.equal(part.size, 0))] or kept[:1]
     if dims.hint(fits) != 1 and (like := next((part for part in kept if dims.hint(part.size)), None)) is not None:
         kept = [_emptied_unless_fitting(part, like, axis) for part in kept]

@@ -94,6 +94,7 @@ def _trace(lower: Lower, pairs: Sequence[Pair], tensors: list[Tensor]) -> tuple[
     from fuseline import trace as t
     from fuseline.lower.caches import corner, grow_in_place, is_unchanged, patch_in_place
 
+    t.current().guesses_sizes = True
     count = len(pairs)
     buffers, extents = tensors[-2 * count : -count], tensors[-count:]
     pasts = [corner(buffer, extent.shape[:-1]) for buffer, extent in zip(buffers, extents, strict=True)]
