@@ -6,14 +6,19 @@ address or a constant wherever they need it, and LLVM's middle end, most of its 
 
 from __future__ import annotations
 
+import hashlib
 import itertools
+import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
-from fuseline.codegen.registers import POINTER, Operand, Register, literal_text, type_suffix, type_text
-from fuseline.ir.types import BOOL, FLOATS, INT32, INT64, DType
+from fuseline.codegen.registers import POINTER, Operand, Register, literal_text, picks_text, type_suffix, type_text
+from fuseline.ir.types import BOOL, FLOATS, INT64, DType
 from fuseline.target import Target
+
+_HIDE = os.environ.get("HIDE", "all")
 
 
 class Module:
@@ -28,13 +33,18 @@ class Module:
         declared = [text for name, text in self.declarations.items() if name not in self.functions]
         return "\n".join([*declared, *self.functions.values()])
 
+    def recall(self, description: str) -> Any:
+        """The note that was kept with a function of this description, which can then be called. Otherwise None."""
+
+    def keep(self, description: str, name: str, note: Any) -> None:
+        """Say that a function and all that it calls are finished. `description` must determine their code."""
+
 
 @dataclass
 class _Scope:
     is_loop: bool
     frequency: float
     lines: list[str] = field(default_factory=list)
-    known: dict[Hashable, Register] = field(default_factory=dict)
     exit: str = ""
 
 
@@ -43,7 +53,7 @@ class Variable:
 
     def __init__(self, code: Code, initial: Register) -> None:
         self._code, self._dtype, self._lanes = code, initial.dtype, initial.lanes
-        self._slot = code.stack_slot(initial.type)
+        self._slot = str(code.stack_slot(initial.type))
         self.set(initial)
 
     def get(self) -> Register:
@@ -62,15 +72,19 @@ class Code:
         self.cost = 0.0  # Instructions that one call is likely to execute.
         self._numbers = itertools.count()
         self._slots: list[str] = []
+        self.reduces_strength = True
         self._scopes = [_Scope(is_loop=False, frequency=1)]
+        self._known: dict[Hashable, tuple[Register, _Scope]] = {}
 
-    def define(self, name: str, optimize: bool = True) -> str:
-        """Add the finished function to the module."""
+    def define(self, name: str | None = None, optimize: bool = True) -> str:
+        """Add the finished function to the module. Without a name it is called after its content."""
         result = "void" if self.result is None else type_text(self.result)
         attributes = "nounwind noinline" + ("" if optimize else " optnone")
-        head = f"define {result} @{name}({', '.join(map(str, self.parameters))}) {attributes} {{"
+        head = f"({_listed(self.parameters)}) {attributes} {{"
         last = "ret void" if self.result is None else "unreachable"
-        self.module.functions[name] = "\n".join([head, *self._slots, *self._scopes[0].lines, last, "}"])
+        text = "\n".join([head, *self._slots, *self._scopes[0].lines, last, "}"])
+        name = name or f"kernel.{hashlib.sha256((result + text).encode()).hexdigest()[:24]}"
+        self.module.functions[name] = f"define {result} @{name}{text}"
         return name
 
     # Placing instructions
@@ -80,8 +94,9 @@ class Code:
         return len(self._scopes) - 1
 
     def statement(self, text: str, weight: float = 1) -> None:
-        self._scopes[-1].lines.append(text)
-        self.count(weight)
+        scope = self._scopes[-1]
+        scope.lines.append(text)
+        self.cost += weight * scope.frequency
 
     def count(self, instructions: float) -> None:
         self.cost += instructions * self._scopes[-1].frequency
@@ -96,24 +111,28 @@ class Code:
         """An instruction that depends only on `operands`. It leaves loops, but never a branch."""
         if (known := self.recall(text)) is not None:  # LLVM's types have no sign, so the dtypes may differ.
             return known if known.dtype == dtype else Register(self, known.text, dtype, lanes, known.depth)
-        depth, needed = self.depth, max((operand.depth for operand in operands), default=0)
-        while depth > needed and self._scopes[depth].is_loop:
+        scopes, needed = self._scopes, 0
+        for operand in operands:
+            if operand.depth > needed:
+                needed = operand.depth
+        depth = len(scopes) - 1
+        while depth > needed and scopes[depth].is_loop:
             depth -= 1
-        scope, name = self._scopes[depth], f"%v{next(self._numbers)}"
+        scope, name = scopes[depth], f"%v{next(self._numbers)}"
         scope.lines.append(f"{name} = {text}")
         self.cost += weight * scope.frequency
-        scope.known[text] = Register(self, name, dtype, lanes, depth)
-        return scope.known[text]
+        self._known[text] = (result := Register(self, name, dtype, lanes, depth)), scope
+        return result
 
     def recall(self, key: Hashable) -> Register | None:
-        for scope in self._scopes:
-            if key in scope.known:
-                return scope.known[key]
-        return None
+        if (known := self._known.get(key)) is None:
+            return None
+        value, scope = known
+        return value if value.depth < len(self._scopes) and self._scopes[value.depth] is scope else None
 
     def remember(self, key: Hashable, value: Register) -> Register:
         """Let `recall` find `value` for as long as it is in scope."""
-        self._scopes[value.depth].known[key] = value
+        self._known[key] = value, self._scopes[value.depth]
         return value
 
     @contextmanager
@@ -180,12 +199,24 @@ class Code:
         entered = begin < end
         self._scopes.append(_Scope(True, self._scopes[-1].frequency * trips, exit=after))
         position = counter.get()
+        top_line = len(self._scopes[-1].lines) - 1
+        self._has_loops = False
         yield position
+        if not self.reduces_strength and (self._has_loops or _HIDE == "all") and _HIDE != "none":
+            self._hide(position, top_line)
+        self._has_loops = True
         following = self.effect(f"add nsw {position}, {step.text}", INT64)
         counter.set(following)
         self.statement(f"br {following < end}, label %{top}, label %{after}")
         body = self._scopes.pop().lines
         self._scopes[-1].lines += [f"br {entered}, label %{top}, label %{after}", f"{top}:", *body, f"{after}:"]
+
+    def _hide(self, counter: Register, line: int) -> None:
+        """Keep LLVM from seeing that a loop counts. Its strength reduction would take half of the compile time."""
+        lines, plain = self._scopes[-1].lines, f"{counter.text}.plain"
+        self.declare("llvm.expect.i64", "i64", [counter, counter])  # It gives its first operand, and is no instruction.
+        hidden = f"{counter.text} = call i64 @llvm.expect.i64(i64 {plain}, i64 0)"
+        lines[line] = f"{lines[line].replace(counter.text, plain, 1)}\n{hidden}"
 
     @contextmanager
     def each_lane(self, mask: Register) -> Iterator[Register]:
@@ -249,11 +280,17 @@ class Code:
     def alike(self, *operands: Operand) -> list[Register]:
         """The operands with one number of lanes."""
         registers = [x for x in operands if isinstance(x, Register)]
-        lanes = max(x.lanes for x in registers)
+        lanes = max([x.lanes for x in registers])
         return [self.spread(x, registers[0].dtype, lanes) for x in operands]
 
+    def _pair(self, left: Operand, right: Operand) -> Sequence[Register]:
+        """`alike`, with a short cut for nearly every instruction."""
+        if isinstance(left, Register) and (not isinstance(right, Register) or right.lanes <= left.lanes):
+            return left, self.spread(right, left.dtype, left.lanes)
+        return self.alike(left, right)
+
     def binary(self, name: str, left: Operand, right: Operand) -> Register:
-        a, b = self.alike(left, right)
+        a, b = self._pair(left, right)
         if a.dtype in FLOATS:
             name = f"f{name}"
         elif (b.literal == 0 and name in ("add", "sub")) or (b.literal == 1 and name == "mul"):
@@ -262,7 +299,7 @@ class Code:
             return self.divide(a, b, name)
         elif name == "shr":
             name = "ashr" if a.dtype.kind == "i" else "lshr"
-        return self.pure(f"{name} {a}, {b.text}", a.dtype, a.lanes, a, b)
+        return self.pure(f"{name} {a.type} {a.text}, {b.text}", a.dtype, a.lanes, a, b)
 
     def divide(self, left: Operand, right: Operand, part: str = "div") -> Register:
         """An integer quotient or, for "rem", remainder. It may leave loops, so the divisor must never be zero."""
@@ -273,7 +310,7 @@ class Code:
         )
 
     def compare(self, name: str, left: Operand, right: Operand) -> Register:
-        a, b = self.alike(left, right)
+        a, b = self._pair(left, right)
         if a.dtype in FLOATS:
             test = "fcmp une" if name == "ne" else f"fcmp o{name}"
         else:
@@ -300,8 +337,10 @@ class Code:
 
     def fma(self, a: Operand, b: Operand, c: Operand) -> Register:
         """`a * b + c`, rounded once where the CPU can do that and twice where it cannot."""
-        left, right, addend = self.alike(a, b, c)
-        return self.intrinsic("fmuladd", a, b, c) if left.dtype in FLOATS else left * right + addend
+        left, right, addend = values = self.alike(a, b, c)
+        if left.dtype not in FLOATS:
+            return left * right + addend
+        return self.pure_call(f"llvm.fmuladd.{type_suffix(left.dtype, left.lanes)}", left, *values)
 
     def bitcast(self, x: Register, dtype: DType) -> Register:
         """The same bits as another dtype. The lanes change in number if the sizes differ."""
@@ -314,7 +353,7 @@ class Code:
     def convert(self, x: Register, dtype: DType) -> Register:
         """As a C cast. A float that is out of an integer's range gives some value, the same at each use."""
         source = x.dtype
-        if source == dtype:
+        if source is dtype or source == dtype:
             return x
         if dtype == BOOL:
             return x.ne(0)
@@ -337,7 +376,7 @@ class Code:
         """Lanes picked from `a` followed by `b`."""
         if len(picks) == 1:
             return self.extract(a if picks[0] < a.lanes else b, picks[0] % a.lanes)
-        return self.pure(f"shufflevector {a}, {b}, {self.vector(picks, INT32)}", a.dtype, len(picks), a, b)
+        return self.pure(f"shufflevector {a}, {b}, {picks_text(tuple(picks))}", a.dtype, len(picks), a, b)
 
     def extract(self, x: Register, lane: int) -> Register:
         return x if x.lanes == 1 else self.pure(f"extractelement {x}, i32 {lane}", x.dtype, 1, x)
@@ -358,4 +397,4 @@ class Code:
 
 
 def _listed(values: Sequence[Register]) -> str:
-    return ", ".join(map(str, values))
+    return ", ".join([f"{x.type} {x.text}" for x in values])
