@@ -58,7 +58,8 @@ class InferenceSession:
         self.__count = len(inputs_of(model))
         self.__in_order = operator.itemgetter(*(port.name for port in inputs_of(model))) if inputs_of(model) else tuple
         self.__places = {output.name: place for place, output in enumerate(self._outputs_meta)}
-        compile_ahead(model)
+        if not self._sess_options.optimized_model_filepath:  # Tools make such a session only for its file.
+            compile_ahead(model)
 
     def run(self, output_names: Names, input_feed: Feed, run_options: RunOptions | None = None) -> list[Any]:
         """The outputs that are named, or all of them. Each is a new array."""
