@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from fuseline.collection import without_collection
 from fuseline.errors import FuselineError, reporting_memory
 from fuseline.interrupts import whole_imports
 from fuseline.onnxruntime._environment import global_threads
@@ -30,7 +31,7 @@ def open_model(model: str | bytes, options: SessionOptions) -> Model:
         if not (edits or copy or data_folder):
             loaded = load(model, threads=threads)
         else:
-            with whole_imports(), reporting_memory():
+            with whole_imports(), reporting_memory(), without_collection():
                 from fuseline.onnxruntime._editing import EditedModel
 
                 edited = EditedModel(model, edits, data_folder)
