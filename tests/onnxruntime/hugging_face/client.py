@@ -12,9 +12,9 @@ TEXTS = ["A short one.", "Tensor graphs compile to native code. " * 4, "Trois pe
 MINILM, GPT2, WHISPER = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2", "openai/whisper-tiny"
 
 
-def exported(model_class, name, folder, use_merged=None, **options):
+def exported(model_class, name, folder, exporting=(), **options):
     if not (folder / "config.json").exists():
-        model_class.from_pretrained(name, export=True, use_merged=use_merged).save_pretrained(folder)
+        model_class.from_pretrained(name, export=True, **dict(exporting)).save_pretrained(folder)
     return model_class.from_pretrained(folder, **options)
 
 
@@ -60,7 +60,9 @@ def speech(folder):
     audio = AutoProcessor.from_pretrained(WHISPER)(voice, sampling_rate=16000, return_tensors="pt").input_features
     answers = []
     for bound, merged in (False, False), (True, False), (False, True):
-        model = exported(ORTModelForSpeechSeq2Seq, WHISPER, folder / f"merged_{merged}", merged, use_io_binding=bound)
+        model = exported(
+            ORTModelForSpeechSeq2Seq, WHISPER, folder / f"merged_{merged}", {"use_merged": merged}, use_io_binding=bound
+        )
         tokens = model.generate(audio, min_new_tokens=8, max_new_tokens=8, language="en")
         answers += [tokens, model(audio, decoder_input_ids=tokens).logits]
     return answers
