@@ -50,6 +50,8 @@ ifeq ($(WORKLOADS),)
 	$(ALL)/python benchmarks/speech.py
 	$(ALL)/python benchmarks/custom_operators.py
 	$(ALL)/python benchmarks/precision.py
+	$(ALL)/python benchmarks/opinfo_speed.py
+	$(ALL)/python benchmarks/operators.py
 endif
 
 clean:
