@@ -37,7 +37,7 @@ test-all: lint .venv-all/ready
 bench: .venv-all/ready
 	$(ALL)/python benchmarks/race.py $(WORKLOADS) $(BENCH_ARGS)
 ifeq ($(WORKLOADS),)
-	$(ALL)/python benchmarks/race.py --held-out --engines onnxruntime openvino fuseline --rounds 3
+	$(ALL)/python benchmarks/race.py --more --engines onnxruntime openvino fuseline --rounds 3
 	$(ALL)/python benchmarks/race.py --quantized
 	$(ALL)/python benchmarks/start.py
 	$(ALL)/python benchmarks/sharing.py

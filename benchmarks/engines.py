@@ -36,7 +36,7 @@ def tensors(inputs: Arrays, threads: int) -> list[Any]:
 
 
 def module(stem: Path) -> Any:
-    import held_out  # noqa: F401
+    import more_workloads  # noqa: F401
     import workloads
 
     return workloads.build(stem.name)[0]

@@ -8,7 +8,7 @@ from __future__ import annotations
 import sys
 from pathlib import Path
 
-import held_out  # noqa: F401
+import more_workloads  # noqa: F401
 import numpy as np
 import torch
 import workloads

@@ -35,7 +35,7 @@ WORKLOADS = [
     *("resnet50", "mobilenet_v2", "minilm", "minilm_query", "gpt2"),
     *("bilstm", "dlrm", "custom_lstm", "policy_mlp", "box_iou"),
 ]
-HELD_OUT = [
+MORE_WORKLOADS = [
     *("resnet50_x4", "mobilenet_v2_x8", "minilm_x8", "bilstm_x16", "policy_mlp_x256"),
     *("resnet18", "efficientnet_b0", "regnet", "convnext", "densenet", "unet", "segformer"),
     *("vit_small", "distilbert", "llama", "whisper_encoder", "wav2vec2", "gru"),
@@ -149,9 +149,9 @@ def main() -> int:
         "workloads",
         nargs="*",
         default=WORKLOADS,
-        help="names from workloads.py (default: all), held_out.py or quantized.py",
+        help="names from workloads.py (default: all), more_workloads.py or quantized.py",
     )
-    parser.add_argument("--held-out", action="store_true", help="race all of held_out.py's workloads")
+    parser.add_argument("--more", action="store_true", help="race all of more_workloads.py")
     parser.add_argument("--quantized", action="store_true", help="race all of quantized.py's workloads")
     parser.add_argument("--engines", nargs="+", choices=ENGINES, help="default: every peer, and Fuseline")
     parser.add_argument("--threads", type=int, default=usable_cores())
@@ -160,7 +160,7 @@ def main() -> int:
     parser.add_argument("--json", type=Path, help="also write the figures here")
     args = parser.parse_args()
     results, sound = {}, True
-    for name in HELD_OUT * args.held_out + QUANTIZED * args.quantized or args.workloads:
+    for name in MORE_WORKLOADS * args.more + QUANTIZED * args.quantized or args.workloads:
         engines = engines_for(name, args.engines)
         figures = results[name] = race(exported(name, args.models), engines, args.threads, args.rounds)
         report(name, figures)

@@ -1,4 +1,4 @@
-"""Workloads that check whether a gain is general: other architectures, and other batch sizes.
+"""More architectures, and other batch sizes. The compiler was tuned on these too, so they are no independent test.
 
 Weights are seeded, so nothing is downloaded. Needs torch and transformers.
 """
