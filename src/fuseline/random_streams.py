@@ -69,10 +69,12 @@ class RandomStreams:
     """One model's streams, which all its compiled versions share."""
 
     def __init__(self) -> None:
+        self.is_used = False  # Some version that was linked draws from one.
         self._streams = {TORCH: _draw_from_torch}
         self._streams[""] = _draw_from_system if _model_seed is None else _generator(_model_seed)
 
     def get(self, name: str) -> Callable[[], int]:
+        self.is_used = True
         if name not in self._streams:
             self._streams[name] = _generator(seed_of(name) or 0.0)
         draw = self._streams[name]

@@ -7,7 +7,9 @@ import onnx
 import pytest
 
 from fuseline.cli.support.outputs import difference
+from fuseline.cli.support.peers import Peer
 from fuseline.cli.support.samples import make_inputs
+from fuseline.cli.support.timing import format_ratio
 from fuseline.errors import InputError
 from fuseline.formats import Port
 from fuseline.ir.types import FLOAT32, INT64
@@ -56,9 +58,30 @@ def test_a_peer_is_timed_and_compared(engine, command):
         assert re.search(rf"^{engine} .*x +0.0e\+00$", command(f"{BENCH} --against {engine}").out, re.MULTILINE)
 
 
-def test_outputs_that_differ_fail_the_command(command, write_model):
-    write_model("noise (float[64] x) => (float[64] y) { y = RandomUniformLike (x) }")
+def test_outputs_that_differ_fail_the_command(command, monkeypatch):
+    first_result = Peer.first_result
+    monkeypatch.setattr(Peer, "first_result", lambda peer: ([x + 1 for x in first_result(peer)[0]], 1.0))
     assert "differ from onnxruntime's" in command(f"{BENCH} --against onnxruntime", status=1).err
+
+
+def test_a_model_that_draws_random_numbers_is_not_compared(command, write_model):
+    write_model("noise (float[64] x) => (int64[1, n] y) { u = RandomUniformLike (x) b = Round (u) y = NonZero (b) }")
+    for options in "--against onnxruntime", "--against onnxruntime", "--precision int8":  # The second finds its code.
+        printed = command(f"{BENCH} {options}").out
+        assert "draws random numbers" in printed and re.search(r"x +random\n", printed) and "inf" not in printed
+
+
+def test_noise_that_is_scaled_to_nothing_is_compared(command, write_model):
+    write_model("quiet (float[64] x) => (float[64] y) { u = RandomUniformLike (x) z = Floor (u) y = Add (x, z) }")
+    printed = command(f"{BENCH} --against onnxruntime").out
+    assert "random" not in printed and "0.0e+00" in printed
+
+
+@pytest.mark.parametrize(
+    ("ratio", "text"), [(12.345, "12.35x"), (0.5, "0.50x"), (0.042, "0.042x"), (3e-5, "0.000030x")]
+)
+def test_a_speed_keeps_two_digits(ratio, text):
+    assert format_ratio(ratio) == text
 
 
 def test_made_up_inputs_are_likely_ones():

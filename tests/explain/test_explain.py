@@ -80,10 +80,10 @@ def test_the_summary_of_a_model_in_any_state(explain, tmp_path):
             "model",
             "inputs",
             "outputs",
-            "kernels",
-            "fallbacks",
-            "guards",
             "arena",
+            "fallbacks",
+            "kernels",
+            "guards",
         ]
         assert "x: float32[n, 16], here [4, 16]" in summary and "1 in 1 native call" in summary
 

@@ -25,7 +25,7 @@ from fuseline.cli.support import kernel_times, options, outputs, peers, trial
 from fuseline.cli.support.inputs import read_inputs
 from fuseline.cli.support.progress import progress
 from fuseline.cli.support.samples import make_inputs
-from fuseline.cli.support.timing import format_duration, time_calls
+from fuseline.cli.support.timing import format_duration, format_ratio, time_calls
 from fuseline.errors import FuselineError
 from fuseline.ir.types import BFLOAT16, FLOAT16
 from fuseline.prims.define import Array
@@ -58,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="also time this engine, in its own process, and compare the outputs",
     )
     parser.add_argument("--seconds", metavar="S", type=_seconds, default=2.0, help="to time each engine (default: 2)")
-    parser.add_argument("--profile", action="store_true", help="also print the time and speed of each kernel")
+    parser.add_argument("--profile", action="store_true", help="also print the time, speed and layer of each kernel")
 
 
 def _seconds(text: str) -> float:
@@ -115,20 +115,23 @@ def run(args: argparse.Namespace) -> None:
             except FuselineError as error:
                 failures.append(str(error))
         _race(engines, args.seconds)
-    _report(engines)
+    tolerance = _HALF_TOLERANCE if any(x.dtype in (FLOAT16, BFLOAT16) for x in ours) else _TOLERANCE
+    differing = [x for x in engines if x.difference is not None and x.difference > tolerance]
+    # A model whose noise is scaled to nothing still agrees, and is compared like any other.
+    by_chance = differing if session_of(model).streams.is_used else []
+    _report(engines, by_chance)
+    if by_chance:
+        print("\nthe model draws random numbers, and each engine draws its own, so the outputs cannot be compared")
     if is_stored:
         print(f"\nfuseline's first result came from {stored_in}, and no code was compiled for it")
     if precision:
         gain = statistics.median(engines[1].durations) / statistics.median(engines[0].durations)
-        print(f"\n{precision} runs at {gain:.2f}x the speed of float, with an rms error of {rms_error:.2%}")
+        error_text = "" if engines[1] in by_chance else f", with an rms error of {rms_error:.2%}"
+        print(f"\n{precision} runs at {format_ratio(gain)} the speed of float{error_text}")
     if args.profile:
-        kernel_times.report(args, inputs, precision)
-    tolerance = _HALF_TOLERANCE if any(x.dtype in (FLOAT16, BFLOAT16) for x in ours) else _TOLERANCE
-    failures += [
-        f"the outputs differ from {x.name}'s by more than {tolerance:g} of the largest"
-        for x in engines
-        if x.difference is not None and x.difference > tolerance and not precision
-    ]
+        kernel_times.report(args, inputs, session_of(model))
+    if not precision and not by_chance:
+        failures += [f"the outputs differ from {x.name}'s by more than {tolerance:g} of the largest" for x in differing]
     if failures:
         raise FuselineError("; ".join(failures))
 
@@ -158,7 +161,7 @@ def _race(engines: Sequence[_Engine], seconds: float) -> None:
             engine.durations += durations if turn else []
 
 
-def _report(engines: Sequence[_Engine]) -> None:
+def _report(engines: Sequence[_Engine], by_chance: Sequence[_Engine]) -> None:
     rows = [["engine", "median", "fastest", "first result", "calls"]]
     rows[0] += ["fuseline's speed", "difference"] if len(engines) > 1 else []
     for engine in engines:
@@ -166,7 +169,8 @@ def _report(engines: Sequence[_Engine]) -> None:
         times = map(format_duration, (median, min(engine.durations), engine.first_result_seconds))
         rows.append([engine.name, *times, str(len(engine.durations))])
         if engine.difference is not None:
-            rows[-1] += [f"{median / statistics.median(engines[0].durations):.2f}x", f"{engine.difference:.1e}"]
+            speed = format_ratio(median / statistics.median(engines[0].durations))
+            rows[-1] += [speed, "random" if engine in by_chance else f"{engine.difference:.1e}"]
     widths = [max(len(title), 9) + 2 for title in rows[0][1:]]
     for name, *cells in rows:
         print(name.ljust(11) + "".join(map(str.rjust, cells, widths)))

@@ -1,4 +1,4 @@
-"""Show what a model compiles to: its kernels, fallbacks, guards and memory.
+"""Show what a model compiles to: its kernels with their layers, its memory, fallbacks and guards.
 
 The model is called once, with inputs that are made up unless they are given. The page adds a picture of the fused
 graph, the time of each kernel, the arena's use over time, and the IR after each pass.
@@ -12,6 +12,7 @@ from __future__ import annotations
 import argparse
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,15 +24,13 @@ from fuseline.cli.report.findings import Findings, describe_port
 from fuseline.cli.support import options, outputs, trial
 from fuseline.cli.support.progress import progress
 from fuseline.cli.support.timing import format_duration
-from fuseline.inspect.inspection import Inspection, inspect
+from fuseline.inspect.inspection import Inspection
+from fuseline.inspect.watching import WatchedSession
 from fuseline.lower.evaluator import unknown_operators
-from fuseline.prims.define import Array
-from fuseline.runtime.function import Version
-from fuseline.runtime.loading import runner_for
-from fuseline.runtime.model import Model, inputs_of, model_of, outputs_of, session_of
-from fuseline.runtime.session import Session
+from fuseline.runtime.model import inputs_of, outputs_of
 from fuseline.runtime.store.file import SavedFile
-from fuseline.runtime.tracer import Tracer
+
+_TIMING_SECONDS = 0.5  # For each native call.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,13 +45,19 @@ def run(args: argparse.Namespace) -> None:
         saved = SavedFile.open(args.model)
         source = saved.source() if saved else formats.read(args.model)
         precision = args.precision or (saved.precision if saved else None)
-        session = Session(args.threads, options.bounds_of(args), args.strict, precision, operators=args.operators)
+        session = WatchedSession(
+            args.threads, options.bounds_of(args), args.strict, precision, operators=args.operators
+        )
+        session.timing_seconds, session.keeps_passes = (_TIMING_SECONDS, True) if args.output else (None, False)
         if saved:
             saved.require_operators(session)
-        model = model_of(runner_for(source, session))  # Not through the disk cache: the call must compile.
+        model = session.model(source, args.model)
         stage("compiling and timing" if args.output else "compiling")
         inputs = trial.trial_inputs(model, args)
-        parts, results = ([], {}) if inputs is None else _watch(model, inputs, args)
+        parts, results = list[Inspection](), {}
+        if inputs is not None:
+            parts, result = session.watch(partial(trial.try_call, model, inputs, args.inputs))
+            results = outputs.name_outputs(result, outputs_of(model))
     reasons = [str(warning.message) for warning in warned or ()]
     fallbacks = [next((text for text in reasons if kind in text), kind) for kind in model.stats.fallback_ops]
     if inputs is None:
@@ -72,16 +77,6 @@ def run(args: argparse.Namespace) -> None:
     if args.output:
         with outputs.output_file(args.output) as file:
             file.write(page.render(findings))
-
-
-def _watch(model: Model, inputs: dict[str, Any], args: argparse.Namespace) -> tuple[list[Inspection], dict[str, Array]]:
-    """The native calls that a call compiles, and its outputs."""
-
-    def look(tracer: Tracer, arrays: Sequence[Array], version: Version) -> Inspection:
-        return inspect(tracer, session_of(model), arrays, version.key.signature.in_words(), bool(args.output))
-
-    parts, result = trial.watch_call(model, inputs, args.inputs, look)
-    return parts, outputs.name_outputs(result, outputs_of(model))
 
 
 def _describe(ports: Sequence[formats.Port], values: dict[str, Any]) -> list[str]:

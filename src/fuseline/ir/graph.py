@@ -23,6 +23,7 @@ class Origin:
     operator: str = ""
     scope: str = ""
     location: str = ""
+    layer: str = ""  # The path of the PyTorch module that it belongs to, if that is known. Only reports show it.
 
     def __str__(self) -> str:
         parts = (self.operator, self.scope and f"'{self.scope}'", self.location and f"at {self.location}")

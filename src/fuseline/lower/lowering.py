@@ -20,6 +20,7 @@ from fuseline.lower import calling, loops
 from fuseline.lower.control import ControlFlow
 from fuseline.lower.evaluator import Body, Branch, Env, Evaluator, Stacks
 from fuseline.lower.homes import Homes
+from fuseline.lower.layers import in_layer
 from fuseline.lower.primitives import is_plain_primitive, lower_primitive, resolve_sizes
 from fuseline.lower.replan import History
 from fuseline.lower.state import Slot, State
@@ -107,7 +108,10 @@ class Lowering(Evaluator):
         return [self.value(value, env) for value in block.outputs]
 
     def run_node(self, node: Node, env: Env) -> None:
-        with self._trace.at(origin=None if self._keep_origin else calling.origin_of(node)):
+        origin = None if self._keep_origin else calling.origin_of(node)
+        if origin and self.state.layers:
+            origin = in_layer(origin, node, env, self.state.layers, self._trace.origin)
+        with self._trace.at(origin=origin):
             super().run_node(node, env)
 
     def call_custom(self, node: Node, args: list[Item], env: Env) -> Sequence[Item]:

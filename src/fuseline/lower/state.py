@@ -46,6 +46,7 @@ class State:
         self.watchers: list[Callable[[], None]] = []  # Told when a constant is about to be written.
         self.fixed: dict[int, Item] = {}
         self.known: dict[int, Item] = {}
+        self.layers: dict[int, str] = {}  # The path of each submodule, by identity. Only a report fills it in.
         self._sharing: dict[int, list[Item]] = {}  # The fixed arrays in each block of memory.
         self._assigned: set[Slot] = set()
         self._folded: set[Slot] = set()

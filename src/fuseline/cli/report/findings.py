@@ -6,10 +6,12 @@ import collections
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from fuseline.cli.support.timing import format_duration
 from fuseline.formats import Port
-from fuseline.inspect.inspection import Inspection
+from fuseline.inspect.inspection import Inspection, Step
+from fuseline.inspect.layers import abbreviate
 
-_MOST_LINES = 12
+_MOST_LINES, _SLOWEST = 12, 5
 
 
 @dataclass(frozen=True)
@@ -25,20 +27,46 @@ class Findings:
     remark: str = ""
     custom: Sequence[str] = ()
 
-    def facts(self) -> dict[str, list[str]]:
+    @property
+    def kernels(self) -> list[Step]:
+        return [kernel for part in self.parts for kernel in part.kernels]
+
+    def totals(self) -> dict[str, list[str]]:
+        """The facts that take a few lines, whatever the model."""
         facts = {"inputs": self.inputs or ["none"], "outputs": self.outputs or ["none"]}
         if self.remark:
             return facts | {"kernels": [self.remark], "fallbacks": self.fallbacks or ["none found without a call"]}
-        counts = collections.Counter(kernel.name for part in self.parts for kernel in part.kernels)
         calls = f"{len(self.parts)} native call{'s' * (len(self.parts) != 1)}"
-        kinds = [f"{count:4} x {name}" for name, count in counts.most_common()]
         return facts | {
-            "kernels": [f"{counts.total()} in {calls}, for {self.machine}", *_shortened(kinds)],
-            **({"custom": list(self.custom)} if self.custom else {}),
-            "fallbacks": self.fallbacks or ["none"],
-            "guards": _shortened([guard for part in self.parts for guard in part.guards]) or ["none"],
             "arena": [format_bytes(max((part.arena_bytes for part in self.parts), default=0))],
+            "fallbacks": self.fallbacks or ["none"],
+            **({"custom": list(self.custom)} if self.custom else {}),
+            "kernels": [f"{len(self.kernels)} in {calls}, for {self.machine}"],
         }
+
+    def facts(self) -> dict[str, list[str]]:
+        facts = self.totals()
+        if not self.remark:
+            facts["kernels"] += _shortened(self._kinds())
+            facts["slowest"] = self._slowest()
+            facts["guards"] = _shortened([guard for part in self.parts for guard in part.guards]) or ["none"]
+        return facts
+
+    def _kinds(self) -> list[str]:
+        layers = collections.defaultdict(list)
+        for kernel in self.kernels:
+            layers[kernel.name].append(kernel.layer)
+        kinds = sorted(layers, key=lambda name: -len(layers[name]))
+        width = max(map(len, kinds[:_MOST_LINES]), default=0)
+        return [f"{len(layers[name]):4} x {name:{width}}  {abbreviate(layers[name])}" for name in kinds]
+
+    def _slowest(self) -> list[str]:
+        """A layer that runs as several kernels has their sum."""
+        times: dict[str, float] = collections.defaultdict(float)
+        for kernel in self.kernels:
+            times[kernel.layer] += kernel.seconds or 0
+        total, layers = sum(times.values()), sorted(times, key=lambda layer: -times[layer])[:_SLOWEST]
+        return [f"{format_duration(times[x]):>8} {times[x] / total:6.1%}  {x}" for x in layers if times[x]]
 
     def summary(self) -> Iterator[str]:
         for title, lines in {"model": [self.name], **self.facts()}.items():

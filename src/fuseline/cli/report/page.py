@@ -24,7 +24,7 @@ def render(findings: Findings) -> bytes:
     )
     facts = [
         tag("div", tag("dt", title), *(tag("dd", printable(line)) for line in lines))
-        for title, lines in findings.facts().items()
+        for title, lines in findings.totals().items()
     ]
     body = tag("body", tag("h1", printable(findings.name)), tag("dl", *facts))
     for number, part in enumerate(findings.parts, 1):
@@ -36,12 +36,16 @@ def render(findings: Findings) -> bytes:
 
 
 def _sections(part: Inspection) -> Iterator[Element]:
+    yield _times(part)
     graph = _section("Fused graph", "In the order that it runs.", tag("div", draw_graph(part), class_="tall"))
     arena = _section("Arena over time", "Each block is a tensor, for as long as it is needed.", draw_arena(part))
-    yield tag("div", graph, tag("div", _times(part), arena), class_="columns")
+    assumed = tag("pre", "\n".join(map(printable, part.guards)) or "none", class_="guards")
+    guards = _section("Guards", "A call that breaks one is compiled again.", assumed)
+    yield tag("div", graph, tag("div", arena, guards), class_="columns")
     snapshots = []
     for snapshot in part.snapshots:
-        remark = tag("span", f"{snapshot.nodes:,} nodes, {format_duration(snapshot.seconds)}", class_="quiet")
+        took = "" if snapshot.seconds is None else f", {format_duration(snapshot.seconds)}"
+        remark = tag("span", f"{snapshot.nodes:,} nodes{took}", class_="quiet")
         snapshots.append(tag("details", tag("summary", f"{snapshot.name} ", remark), tag("pre", snapshot.text)))
     yield _section("IR after each pass", "", *snapshots)
 
@@ -51,18 +55,20 @@ def _section(title: str, remark: str, *content: Element) -> Element:
 
 
 def _times(part: Inspection) -> Element:
-    timed = sorted(((x.time, x) for x in part.kernels if x.time), key=lambda pair: -pair[0].seconds)
-    total = sum(time.seconds for time, _ in timed)
-    rows = [tag("tr", *(tag("th", title) for title in ("kernel", "from", "time", "share", "GFLOP/s")))]
-    for time, kernel in timed:
-        sources = ", ".join(source.rpartition("::")[2] for source in kernel.sources)
-        cells = (
-            format_duration(time.seconds),
-            f"{time.seconds / total:.1%}" if total else "",
-            f"{time.flops / time.seconds / 1e9:.1f}" if time.flops and time.seconds else "",
+    total = sum(kernel.seconds or 0 for kernel in part.kernels)
+    rows = [tag("tr", *(tag("th", title) for title in ("layer", "operators", "result", "time", "share", "GFLOP/s")))]
+    for kernel in sorted(part.kernels, key=lambda kernel: -(kernel.seconds or 0)):
+        seconds, sources = kernel.seconds or 0, ", ".join(source.rpartition("::")[2] for source in kernel.sources)
+        figures = (
+            format_duration(seconds),
+            f"{seconds / total:.1%}" if total else "",
+            f"{kernel.flops / seconds / 1e9:.1f}" if kernel.flops and seconds else "",
         )
-        name = tag("td", printable(kernel.name.removeprefix("fused_")), title=kernel.result)
-        origin = tag("td", printable(sources), title=printable(kernel.scope))
-        rows.append(tag("tr", name, origin, *(tag("td", cell) for cell in cells)))
+        words = (
+            tag("td", printable(kernel.layer), title=printable(kernel.scope)),
+            tag("td", printable(sources), title=printable(kernel.name)),
+            tag("td", kernel.result, class_="quiet"),
+        )
+        rows.append(tag("tr", *words, *(tag("td", figure) for figure in figures)))
     table = tag("div", tag("table", *rows), class_="short")
     return _section("Time per kernel", f"{format_duration(total)} in all.", table)

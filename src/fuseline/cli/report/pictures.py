@@ -10,14 +10,14 @@ from fuseline.cli.report.markup import tag
 from fuseline.cli.support.timing import format_duration
 from fuseline.inspect.inspection import Inspection, Step
 
-_ROW, _BOX_HEIGHT, _BOX_WIDTH, _MARGIN, _INDENT, _BAR = 40, 26, 400, 70, 14, 60
-_NAME_LETTERS, _RESULT_LETTERS = 28, 30
+_ROW, _BOX_HEIGHT, _BOX_WIDTH, _MARGIN, _INDENT, _BAR = 40, 26, 440, 70, 14, 60
+_NAME_LETTERS, _KIND_LETTERS = 38, 26
 _PLOT_WIDTH, _PLOT_HEIGHT, _AXIS = 520, 150, 62
 
 
 def draw_graph(part: Inspection) -> Element:
     """One row for each step, in the order that they run. An edge that skips rows bows out to the left."""
-    steps, slowest = part.steps, max((step.time.seconds for step in part.steps if step.time), default=0.0)
+    steps, slowest = part.steps, max((step.seconds or 0 for step in part.steps), default=0.0)
     head = tag("path", d="M0 0L6 3L0 6z")
     arrow = tag("marker", head, id="arrow", markerWidth=6, markerHeight=6, refX=6, refY=3, orient="auto")
     edges = [_edge(producer, place, steps) for place, step in enumerate(steps) for producer in step.producers]
@@ -41,26 +41,35 @@ def _edge(start: int, end: int, steps: list[Step]) -> Element:
 
 
 def _cut(text: str, letters: int) -> str:
+    """The end is kept, since the paths of a model's layers start alike."""
     text = printable(text)
-    return text if len(text) <= letters else text[: letters - 1] + "…"
+    return text if len(text) <= letters else "…" + text[1 - letters :]
 
 
 def _box(step: Step, place: int, slowest: float) -> Element:
     left, right = _left(step), _MARGIN + _BOX_WIDTH
-    details = filter(None, (f"{place}: {step.name}", step.result, ", ".join(step.sources), step.scope))
+    details = filter(None, (f"{place}: {step.name}", step.layer, step.result, ", ".join(step.sources), step.scope))
+    kind = step.name.removeprefix("fused_").replace("_", " ") if step.layer else step.result
     box = tag(
         "g",
         tag("title", "\n".join(textwrap.fill(printable(line), 100) for line in details)),
         tag("rect", x=left, y=1, width=right - left, height=_BOX_HEIGHT, rx=6),
-        tag("text", _cut(step.name.removeprefix("fused_"), _NAME_LETTERS), x=left + 9, y=18),
-        tag("text", _cut(step.result, _RESULT_LETTERS), x=right - 9, y=18, text_anchor="end", class_="quiet"),
+        tag("text", _cut(step.layer or step.name, _NAME_LETTERS), x=left + 9, y=18),
+        tag(
+            "text",
+            textwrap.shorten(kind, _KIND_LETTERS, placeholder="…"),
+            x=right - 9,
+            y=18,
+            text_anchor="end",
+            class_="quiet",
+        ),
         class_=step.role,
         transform=f"translate(0 {place * _ROW})",
     )
-    if step.time and slowest:
-        length = _BAR * step.time.seconds / slowest
+    if step.seconds is not None and slowest:
+        length = _BAR * step.seconds / slowest
         box.append(tag("rect", x=right + 8, y=9, width=length, height=10, class_="bar"))
-        box.append(tag("text", format_duration(step.time.seconds), x=right + 13 + length, y=18, class_="quiet"))
+        box.append(tag("text", format_duration(step.seconds), x=right + 13 + length, y=18, class_="quiet"))
     return box
 
 

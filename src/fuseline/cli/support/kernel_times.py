@@ -5,39 +5,54 @@ from __future__ import annotations
 import argparse
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
+from fuseline.cli.report.findings import printable
 from fuseline.cli.support import trial
 from fuseline.cli.support.progress import progress
 from fuseline.cli.support.timing import format_duration
-from fuseline.runtime.loading import read_source, runner_for
-from fuseline.runtime.model import model_of
+from fuseline.runtime.loading import read_source
 from fuseline.runtime.session import Session
 
+_WIDEST = 72  # A longer cell pushes the rest of its own row along.
 
-def report(args: argparse.Namespace, inputs: Mapping[str, Any], precision: str | None) -> None:
+
+def report(args: argparse.Namespace, inputs: Mapping[str, Any], timed: Session) -> None:
+    """With the options of the model that was `timed`, some of which a saved file may have set."""
     from fuseline.cpu.probes import CpuProbes
-    from fuseline.inspect.profile import profile
+    from fuseline.inspect.layers import abbreviate
+    from fuseline.inspect.watching import WatchedSession
 
     with progress("profiling"):
-        session = Session(args.threads, strict=args.strict, precision=precision, operators=args.operators)
-        # Not through the disk cache, since only a call that compiles can be watched.
-        model = model_of(runner_for(read_source(args.model), session))
-        parts, _ = trial.watch_call(
-            model, inputs, args.inputs, lambda tracer, arrays, _: profile(tracer, session, arrays, args.seconds / 2)
-        )
+        session = WatchedSession(timed.threads, timed.bounds, timed.strict, timed.precision, operators=args.operators)
+        session.timing_seconds = args.seconds / 2
+        model = session.model(read_source(args.model), args.model)
+        parts, _ = session.watch(partial(trial.try_call, model, inputs, args.inputs))
         peak = CpuProbes(session.target).peak_flops(session.threads)
     alike = defaultdict(list)
-    for kernel in (kernel for part in parts for kernel in part):
-        alike[kernel.sources, kernel.shape, kernel.flops, kernel.in_bytes].append(kernel.seconds)
-    total = sum(map(sum, alike.values()))
-    print(f"\npeak    {peak / 1e9:.0f} GFLOP/s")
-    print(f"{'time':>10} {'share':>6} {'count':>6} {'GFLOP/s':>8} {'of peak':>8}  {'result':22} source operators")
-    for (sources, shape, flops, in_bytes), times in sorted(alike.items(), key=lambda row: -sum(row[1])):
-        seconds = sum(times)
-        speed = f"{flops * len(times) / seconds / 1e9:8.1f}" if flops else ""
-        speed += f" {flops * len(times) / seconds / peak:8.0%}" if flops and not in_bytes else ""
-        share, result = seconds / total if total else 0, "x".join(map(str, shape)) or "scalar"
-        print(
-            f"{format_duration(seconds):>10} {share:6.1%} {len(times):6} {speed:17}  {result:22} {', '.join(sources)}"
+    for kernel in (kernel for part in parts for kernel in part.kernels):
+        alike[kernel.sources, kernel.shape, kernel.flops, kernel.work.in_bytes].append(kernel)
+    times = {key: sum(kernel.seconds or 0 for kernel in kernels) for key, kernels in alike.items()}
+    total = sum(times.values())
+    rows = [["time", "share", "count", "GFLOP/s", "of peak", "result", "layers", "source operators"]]
+    for key in sorted(alike, key=lambda key: -times[key]):
+        (sources, shape, flops, in_bytes), seconds, count = key, times[key], len(alike[key])
+        speed = flops * count / seconds if seconds else 0
+        rows.append(
+            [
+                format_duration(seconds),
+                f"{seconds / (total or 1):.1%}",
+                str(count),
+                f"{speed / 1e9:.1f}" if speed else "",
+                f"{speed / peak:.0%}" if speed and not in_bytes else "",
+                "x".join(map(str, shape)) or "scalar",
+                printable(abbreviate(kernel.layer for kernel in alike[key])),
+                printable(", ".join(sources)),
+            ]
         )
+    print(f"\npeak    {peak / 1e9:.0f} GFLOP/s")
+    widths = [min(max(map(len, column)), _WIDEST) for column in zip(*rows, strict=True)]
+    for row in rows:
+        figures, words = map(str.rjust, row[:5], widths), map(str.ljust, row[5:], widths[5:])
+        print("  ".join((*figures, *words)).rstrip())

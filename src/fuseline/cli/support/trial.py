@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import argparse
-import gc
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from fuseline.cli.support.inputs import read_inputs
 from fuseline.cli.support.samples import make_inputs
@@ -16,8 +14,6 @@ from fuseline.errors import InputError, OperandError, RunError
 from fuseline.formats import Port
 from fuseline.runtime.model import Model, inputs_of, ports_of, session_of
 from fuseline.runtime.session import BOUNDED_AXES
-
-Finding = TypeVar("Finding")
 
 NO_SHAPES = "the model states no shapes for its inputs. Give them, as in --shape x=1x3x224x224, or give an .npz file"
 
@@ -57,16 +53,3 @@ def try_call(model: Model, inputs: Mapping[str, Any], given: Sequence[str]) -> A
         if not given:
             error.args = (f"{error}\nThe inputs were made up. Set their sizes with --shape, or give NAME=FILE.npy.",)
         raise
-
-
-def watch_call(
-    model: Model, inputs: Mapping[str, Any], given: Sequence[str], look: Callable[..., Finding]
-) -> tuple[list[Finding], Any]:
-    """What `look(tracer, arrays, version)` finds for each native call that a call compiles, and the call's result."""
-    seen = []
-    session_of(model).on_version = lambda *compiled: seen.append((weakref.ref(compiled[-1]), look(*compiled)))
-    result = try_call(model, inputs, given)
-    if session_of(model).operators.first_calls:  # The first call only found the types of a custom operator's results.
-        try_call(model, inputs, given)
-    gc.collect()  # Frees the versions that the host dropped, such as one that folded an attribute that changes.
-    return [finding for version, finding in seen if version()], result

@@ -137,7 +137,7 @@ class _Encoder:
         return [inputs, nodes, [numbers[value] for value in block.outputs]]
 
     def _node(self, node: Node, numbers: dict[Value, int]) -> Json:
-        origin = node.origin.operator, node.origin.scope, node.origin.location
+        origin = node.origin.operator, node.origin.scope, node.origin.location, *filter(None, [node.origin.layer])
         inputs, blocks = [numbers[value] for value in node.inputs], [self.block(b, numbers) for b in node.blocks]
         outputs = self._define(node.outputs, numbers)
         return [node.kind, inputs, outputs, self._named(node.attrs), origin, blocks, self.value(node.subgraph)]

@@ -50,11 +50,11 @@ class FxBuilder:
         self.graph = Graph()
         self.graph.add_input(NamedType("__torch__.GraphModule"), "self")
         self.block: Block = self.graph
-        self.scope = self.location = ""
+        self.scope = self.location = self.layer = ""
 
     def node(self, kind: str, operands: Sequence[Item], types: Sequence[Type], /, **attrs: Any) -> Node:
         inputs = [self.value(operand) for operand in operands]
-        return self.block.append(Node(kind, inputs, types, attrs, Origin(kind, self.scope, self.location)))
+        return self.block.append(Node(kind, inputs, types, attrs, Origin(kind, self.scope, self.location, self.layer)))
 
     def value(self, operand: Item) -> Value:
         if isinstance(operand, Value):

@@ -198,6 +198,8 @@ class _ProgramReader:
                 else:
                     args.append(operand)
             self._builder.scope = node.get("name") or ""
+            modules = node.get("metadata", {}).get("nn_module_stack", "")  # Each is "key,path,class", outermost first.
+            self._builder.layer = "".join(modules.rpartition(";")[2].split(",")[1:2])
             self._bind(node["outputs"], self._builder.call(node["target"], args, kwargs), values)
         return [self._argument(output, values) for output in graph["outputs"]]
 

@@ -101,6 +101,14 @@ def _opsets(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
     return opsets
 
 
+def _layer(proto: NodeProto) -> str:
+    """PyTorch's exporter lists the modules around a node, and then the node: `['', 'head', 'head.fc', 'linear']`."""
+    for entry in proto.metadata_props:
+        if entry.key == "pkg.torch.onnx.name_scopes" and isinstance(entry.value, str):
+            return "".join(entry.value.rsplit("'", 4)[-4:-3])
+    return ""
+
+
 def _port(info: ValueInfoProto) -> Port:
     declared, containers = info.type, []
     while (kind := declared.WhichOneof("value")) in ("sequence_type", "optional_type", "map_type"):
@@ -200,7 +208,8 @@ class GraphReader:
     def _read_node(self, proto: NodeProto, output_count: int, scope: Namespace) -> Sequence[Value]:
         _require_text(proto.op_type, proto.domain, proto.name, *proto.output, *(a.name for a in proto.attribute))
         domain = _domain(proto.domain)
-        origin = Origin(f"{domain}::{proto.op_type}", scope.prefix + (proto.name or next(iter(proto.output), "")))
+        node_name = scope.prefix + (proto.name or next(iter(proto.output), ""))
+        origin = Origin(f"{domain}::{proto.op_type}", node_name, layer=_layer(proto))
         inputs = [
             self._look_up(name, origin, scope) if name else self._absent(scope)
             for name in _without_trailing_blanks(proto.input)
