@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-WIDTH, HEIGHT = 1360, 1100
+WIDTH, HEIGHT = 1360, 1012
 
 
 def main() -> None:

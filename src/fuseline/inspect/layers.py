@@ -12,7 +12,8 @@ from fuseline.ir.types import TensorType
 
 # What exporters make up: node_Conv_789, onnx::MatMul_1234, val_12, p2o.Add.3.
 _MADE_UP = re.compile(r"^(node_|onnx::|_v_).*|p2o|pd_op")
-_EMPTY_WORDS = {"", "n", "node", "op", "val", "x", "input", "output", "const", "constant", "initializer", "quant"}
+_WORD = re.compile(r"[^\W\d_]{2,}")  # One letter, as in t12, says nothing.
+_EMPTY_WORDS = {"node", "op", "val", "input", "output", "const", "constant", "initializer", "quant"}
 _PARAMETER = re.compile(r"(^|[._/])(weights?|bias|kernel|gamma|beta|running_mean|running_var|[wb])([._:]\w*)?$", re.I)
 _HANDS_ON = {f"onnx::{name}" for name in ("DequantizeLinear", "QuantizeLinear", "Transpose", "Cast", "Identity")}
 _CENTRAL = re.compile("reduce|winograd|softmax|norm|sort|scan")
@@ -64,7 +65,7 @@ def _by_importance(kernel: Node) -> list[Node]:
 
 def _says_more(name: str, operator: str) -> bool:
     rest = _MADE_UP.sub("", name).lower().replace(operator.rpartition("::")[2].lower().strip("_"), "")
-    return bool(set(re.split(r"[\W\d_]+", rest)) - _EMPTY_WORDS)
+    return bool(set(_WORD.findall(rest)) - _EMPTY_WORDS)
 
 
 def _weight_name(node: Node) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import textwrap
 from xml.etree.ElementTree import Element
 
@@ -11,8 +12,8 @@ from fuseline.cli.support.timing import format_duration
 from fuseline.inspect.inspection import Inspection, Step
 
 _ROW, _BOX_HEIGHT, _BOX_WIDTH, _MARGIN, _INDENT, _BAR = 40, 26, 440, 70, 14, 60
-_NAME_LETTERS, _KIND_LETTERS = 38, 26
-_PLOT_WIDTH, _PLOT_HEIGHT, _AXIS = 520, 150, 62
+_NAME_LETTERS, _KIND_LETTERS = 42, 24
+_PLOT_WIDTH, _PLOT_HEIGHT, _AXIS = 520, 240, 62
 
 
 def draw_graph(part: Inspection) -> Element:
@@ -43,7 +44,7 @@ def _edge(start: int, end: int, steps: list[Step]) -> Element:
 def _cut(text: str, letters: int) -> str:
     """The end is kept, since the paths of a model's layers start alike."""
     text = printable(text)
-    return text if len(text) <= letters else "…" + text[1 - letters :]
+    return text if len(text) <= letters else "…" + re.sub(r"^[^./]{0,12}[./]", "", text[-letters:], count=1)
 
 
 def _box(step: Step, place: int, slowest: float) -> Element:

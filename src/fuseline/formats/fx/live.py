@@ -108,7 +108,8 @@ class Converter:
     def _call(self, node: Any, values: Mapping[Any, Item]) -> Item:
         frames = _FRAME.findall(node.meta.get("stack_trace") or "")
         self.builder.scope, self.builder.location = node.name, "{}:{}:0".format(*frames[-1]) if frames else ""
-        self.builder.layer = next((path for path, _ in reversed((node.meta.get("nn_module_stack") or {}).values())), "")
+        paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+        self.builder.layer = "".join(paths[-1:]).partition(".")[2]  # A capture holds the user's module in a wrapper.
         args, kwargs = self._operand(node.args, values), {k: self._operand(x, values) for k, x in node.kwargs.items()}
         type = TENSOR if isinstance(node.meta.get("val"), torch.Tensor) else ANY
         return self.builder.call(_target_name(node.target), args, kwargs, type)
