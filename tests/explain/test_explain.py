@@ -114,7 +114,8 @@ def test_a_kernel_of_several_convolutions_says_so(explain, tmp_path):
         a = Conv(x, wide) b = Clip(a, low, high) y = Conv(b, narrow)
     }"""
     weights = {"wide": random(64, 8, 1, 1), "narrow": random(8, 64, 1, 1), "low": random(), "high": random() + 6}
-    explain(from_text(text, **weights).SerializeToString(), "-o", "report.html")
+    proto = from_text(text, **weights)
+    assert "wide to narrow" in explain(proto.SerializeToString(), "-o", "report.html")
     page = Page((tmp_path / "report.html").read_text("utf-8"))
     assert "onnx::Conv (2), onnx::Clip\na to y" in page.text
 

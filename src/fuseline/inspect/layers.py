@@ -60,7 +60,8 @@ def _by_importance(kernel: Node) -> list[Node]:
     nodes = kernel.subgraph.nodes if kernel.subgraph else [kernel]
     nodes = [node for node in nodes if node.origin.operator and node.kind != "fsl::constant"]
     products = [node for node in nodes if kernel.subgraph and flops_of(node)]
-    return [*products, *(node for node in nodes if _CENTRAL.search(node.kind)), *reversed(nodes)]
+    central = [node for node in nodes if _CENTRAL.search(node.kind)]
+    return list(dict.fromkeys((*products, *central, *reversed(nodes))))
 
 
 def _says_more(name: str, operator: str) -> bool:
