@@ -37,8 +37,10 @@ test-all: lint .venv-all/ready .venv-optimum/ready
 bench: .venv-all/ready
 	$(ALL)/python benchmarks/race.py $(WORKLOADS) $(BENCH_ARGS)
 ifeq ($(WORKLOADS),)
-	$(ALL)/python benchmarks/race.py --held-out --engines onnxruntime openvino fuseline --rounds 3
+	$(ALL)/python benchmarks/race.py --more --engines onnxruntime openvino fuseline --rounds 3
 	$(ALL)/python benchmarks/race.py --quantized
+	$(ALL)/python benchmarks/race.py --trees
+	$(ALL)/python benchmarks/classifier.py
 	$(ALL)/python benchmarks/start.py
 	$(ALL)/python benchmarks/sharing.py
 	$(ALL)/python benchmarks/serving.py
@@ -46,10 +48,15 @@ ifeq ($(WORKLOADS),)
 	$(ALL)/python benchmarks/symbolic.py
 	$(ALL)/python benchmarks/minilm_files.py
 	$(ALL)/python benchmarks/large_graph.py
+	$(ALL)/python benchmarks/compile_time.py
 	$(ALL)/python benchmarks/tokens.py int4 fp32 --prompts 32 512 4096
 	$(ALL)/python benchmarks/speech.py
 	$(ALL)/python benchmarks/custom_operators.py
+	$(ALL)/python benchmarks/scripts.py
 	$(ALL)/python benchmarks/precision.py
+	$(ALL)/python benchmarks/embedded.py
+	$(ALL)/python benchmarks/opinfo_speed.py
+	$(ALL)/python benchmarks/operators.py
 endif
 
 clean:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import gc
-import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from fuseline.cli.support.inputs import read_inputs
 from fuseline.cli.support.samples import make_inputs
@@ -16,8 +15,6 @@ from fuseline.errors import InputError, OperandError, RunError
 from fuseline.formats import Port
 from fuseline.runtime.model import Model, inputs_of, ports_of, session_of
 from fuseline.runtime.session import BOUNDED_AXES
-
-Finding = TypeVar("Finding")
 
 NO_SHAPES = "the model states no shapes for its inputs. Give them, as in --shape x=1x3x224x224, or give an .npz file"
 
@@ -29,10 +26,15 @@ def trial_inputs(model: Model, args: argparse.Namespace) -> dict[str, Any] | Non
     if not args.shape and not args.inputs and any(port.shape is None for port in required):
         return None
     given = read_inputs(args.inputs, inputs_of(model))
-    inputs = make_inputs(ports, args.shape, given)
     if args.shape or given:
-        return inputs
-    return make_inputs([_within(port, inputs, session_of(model).bounds) for port in required], (), {})
+        return make_inputs(ports, args.shape, given)
+    return samples_within(ports, session_of(model).bounds)
+
+
+def samples_within(ports: Sequence[Port], bounds: Mapping[str, int]) -> dict[str, Any]:
+    """Made-up inputs for the ports that are required, with no size past its bound."""
+    samples = make_inputs(ports, (), {})
+    return make_inputs([_within(port, samples, bounds) for port in ports if port.name in samples], (), {})
 
 
 def _within(port: Port, samples: Mapping[str, Any], bounds: Mapping[str, int]) -> Port:
@@ -51,22 +53,15 @@ def bind_call(model: Model, inputs: Mapping[str, Any]) -> Callable[[], Any]:
 
 
 def try_call(model: Model, inputs: Mapping[str, Any], given: Sequence[str]) -> Any:
-    try:
+    with blaming_samples(given):
         return bind_call(model, inputs)()
+
+
+@contextmanager
+def blaming_samples(given: Sequence[str]) -> Iterator[None]:
+    try:
+        yield
     except (InputError, OperandError, RunError) as error:
         if not given:
             error.args = (f"{error}\nThe inputs were made up. Set their sizes with --shape, or give NAME=FILE.npy.",)
         raise
-
-
-def watch_call(
-    model: Model, inputs: Mapping[str, Any], given: Sequence[str], look: Callable[..., Finding]
-) -> tuple[list[Finding], Any]:
-    """What `look(tracer, arrays, version)` finds for each native call that a call compiles, and the call's result."""
-    seen = []
-    session_of(model).on_version = lambda *compiled: seen.append((weakref.ref(compiled[-1]), look(*compiled)))
-    result = try_call(model, inputs, given)
-    if session_of(model).operators.first_calls:  # The first call only found the types of a custom operator's results.
-        try_call(model, inputs, given)
-    gc.collect()  # Frees the versions that the host dropped, such as one that folded an attribute that changes.
-    return [finding for version, finding in seen if version()], result

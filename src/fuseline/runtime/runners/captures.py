@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, cast
@@ -67,12 +69,12 @@ class SavedCaptureRunner(Runner):
     def _choose(self, inputs: tuple[Any, ...], named_inputs: dict[str, Any]) -> tuple[Capture, list[Array], bool]:
         """The capture for a call, its arrays, and whether the caller gave any of PyTorch's tensors."""
         arguments, autocast = by_name(self._parameters, inputs, named_inputs), surrounding_autocast()
-        for capture in self._captures:
+        for take, capture in itertools.product((np.asarray, _row_major), self._captures):
             tensors: list[Any] = []
-            if capture.autocast != autocast or not _matches(capture.arguments, arguments, tensors):
+            if capture.autocast != autocast or not matches(capture.arguments, arguments, tensors):
                 continue
             converted = {id(x): from_torch(x) for x in tensors if is_torch_tensor(x)}
-            arrays = [converted.get(id(x), x) for x in tensors]
+            arrays = [take(converted.get(id(x), x)) for x in tensors]
             if self._admits(capture, arrays):
                 return capture, arrays, bool(converted)
         given = ", ".join(f"{name}={map_leaves(value, _describe)}" for name, value in arguments.items())
@@ -91,12 +93,33 @@ class SavedCaptureRunner(Runner):
             if len(self._admitted) >= _REMEMBERED_CALLS:
                 self._admitted.clear()
             guard = self._module.source.root.script_class.methods[capture.guard]
-            lists = [part for x in arrays for part in (list(x.shape), [step // x.itemsize for step in x.strides])]
-            answer = self._admitted[key] = bool(self._module.host.call(guard.graph, [None, *lists])[0][0])
+            layouts = (
+                [part for x in arrays for part in (list(x.shape), steps(x))] for steps in (_strides, _plain_strides)
+            )
+            answers = (self._module.host.call(guard.graph, [None, *lists])[0][0] for lists in layouts)
+            answer = self._admitted[key] = any(answers)
         return answer
 
     def source(self) -> Source:
         return self._module.with_profiles(self._module.source)
+
+
+def _row_major(x: Array) -> Array:
+    """For a layout that no capture has. The copy is read-only, so that a write to it is an error and is not lost."""
+    if x.flags.c_contiguous:
+        return x
+    copy = x.copy()
+    copy.flags.writeable = False
+    return copy
+
+
+def _strides(x: Array) -> list[int]:
+    return [step // x.itemsize for step in x.strides]
+
+
+def _plain_strides(x: Array) -> list[int]:
+    """An axis of size 1 may have any stride, as `x[None]` and `x[:1, :3]` do, and the array still be row-major."""
+    return [math.prod(x.shape[axis + 1 :]) for axis in range(x.ndim)] if x.flags.c_contiguous else _strides(x)
 
 
 def prepare_capture(method: Method, leaves: Sequence[Any], session: Session) -> None:
@@ -116,7 +139,7 @@ def by_name(parameters: tuple[str, ...], args: tuple[Any, ...], kwargs: Mapping[
     return {**named, **kwargs}
 
 
-def _matches(wanted: Item, given: Any, tensors: list[Any]) -> bool:
+def matches(wanted: Item, given: Any, tensors: list[Any]) -> bool:
     """Adds the tensors that `given` holds to `tensors`."""
     if isinstance(wanted, TensorType):
         array = from_torch(given) if is_torch_tensor(given) else given
@@ -124,10 +147,10 @@ def _matches(wanted: Item, given: Any, tensors: list[Any]) -> bool:
         return isinstance(array, np.ndarray) and (array.dtype, array.ndim) == (wanted.dtype, len(wanted.shape or ()))
     if isinstance(wanted, dict):
         is_alike = isinstance(given, Mapping) and given.keys() == wanted.keys()
-        return is_alike and all(_matches(wanted[key], given[key], tensors) for key in wanted)
+        return is_alike and all(matches(wanted[key], given[key], tensors) for key in wanted)
     if isinstance(wanted, (list, tuple)):
         is_alike = isinstance(given, list if isinstance(wanted, list) else tuple) and len(given) == len(wanted)
-        return is_alike and all(_matches(a, b, tensors) for a, b in zip(wanted, given, strict=True))
+        return is_alike and all(matches(a, b, tensors) for a, b in zip(wanted, given, strict=True))
     return type(given) is type(wanted) and repr(given) == repr(wanted)  # Text tells -0.0 from 0.0, and matches NaN.
 
 
