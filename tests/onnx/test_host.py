@@ -20,6 +20,7 @@ from support.onnx_suite import load_cases, run_case
 
 import fuseline
 from fuseline.errors import InputError, OperandError, UnsupportedError
+from fuseline.ir import registry
 
 X, COUNT = declare("x", "float32", ["n", 3]), declare("count", "int64", [])
 STEP = [declare("i", "int64", []), declare("go", "bool", [])]
@@ -114,13 +115,20 @@ MOMENTUM = node("Momentum", ["rate", "step", "a", "a", "a"], ["b", "velocity"], 
 SHRINK = node("Mul", ["a", "factor"], ["b"])  # The same, for onnxruntime: a - rate * (alpha * a + a).
 
 
+@pytest.fixture
+def without_momentum(monkeypatch):
+    """Few standard operators are left that fall back, so this one is made unknown."""
+    kind = registry.find(f"{TRAINING}::Momentum").kind
+    monkeypatch.setitem(registry._OPERATORS, kind, [])
+
+
 def with_momentum(nodes, inputs, outputs):
     model = make_model(nodes, inputs, outputs, rate=np.float32(0.1), step=np.int64(1), factor=np.float32(0.81))
     model.opset_import.append(helper.make_opsetid(TRAINING, 1))
     return model
 
 
-def test_unknown_operator_falls_back_with_one_warning():
+def test_unknown_operator_falls_back_with_one_warning(without_momentum):
     first, last = node("Abs", ["x"], ["a"]), node("Tanh", ["b"], ["y"])
     model, oracle = (with_momentum([first, middle, last], [X], ["y"]) for middle in (MOMENTUM, SHRINK))
     loaded = fuseline.load(model.SerializeToString())
@@ -143,7 +151,7 @@ def scan_around(middle):
 
 
 @pytest.mark.filterwarnings("ignore:.*reference evaluator")
-def test_scan_around_an_unknown_operator():
+def test_scan_around_an_unknown_operator(without_momentum):
     model, arrays = fuseline.load(scan_around(MOMENTUM).SerializeToString()), [floats(1, 3), floats(1, 4, 3)]
     assert_same(model(*arrays), run_oracle(session(scan_around(SHRINK)), arrays))
 
@@ -157,9 +165,8 @@ def test_results_never_share_memory_with_inputs():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stem", ["adagrad", "momentum"])
-def test_suite_cases_that_fall_back(stem):
-    cases = [case for name, case in load_cases().items() if name.startswith(f"test_{stem}")]
+def test_suite_cases_that_fall_back(without_momentum):
+    cases = [case for name, case in load_cases().items() if name.startswith("test_momentum")]
     assert cases
     for case in cases:
         with warnings.catch_warnings(record=True):
