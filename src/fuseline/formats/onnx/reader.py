@@ -44,7 +44,7 @@ class Namespace:
     depth: int = 0
 
 
-def read_onnx(file: BinaryIO, folders: Sequence[Path]) -> Source:
+def read_onnx(file: BinaryIO, folders: Sequence[Path], in_memory: Mapping[str, bytes] | None = None) -> Source:
     model = parse_model(file)
     if not model.HasField("graph"):
         raise FormatError("it has no graph: it is truncated, or not an ONNX model")
@@ -54,7 +54,7 @@ def read_onnx(file: BinaryIO, folders: Sequence[Path]) -> Source:
     weights = {tensor.name for tensor in proto.initializer} | {s.values.name for s in proto.sparse_initializer}
     inputs = tuple(_port(info) for info in proto.input if info.name not in weights)
     defaults = [info for info in proto.input if info.name in weights and model.ir_version >= _FIRST_IR_WITH_DEFAULTS]
-    reader = GraphReader(TensorReader(file, folders), model.functions)
+    reader = GraphReader(TensorReader(file, folders, in_memory), model.functions)
     # onnxruntime's optimiser does not always import its own domain.
     reader.read_graph(proto, inputs, Namespace(graph, {"com.microsoft": 1} | _opsets(model.opset_import)))
     _declare_foreign_types(proto, graph)
@@ -99,6 +99,14 @@ def _opsets(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
     if opsets.get("onnx", 0) > NEWEST_OPSET:
         raise UnsupportedError(f"it uses opset {opsets['onnx']}, and the newest supported is {NEWEST_OPSET}")
     return opsets
+
+
+def _layer(proto: NodeProto) -> str:
+    """PyTorch's exporter lists the modules around a node, and then the node: `['', 'head', 'head.fc', 'linear']`."""
+    for entry in proto.metadata_props:
+        if entry.key == "pkg.torch.onnx.name_scopes" and isinstance(entry.value, str):
+            return "".join(entry.value.rsplit("'", 4)[-4:-3])
+    return ""
 
 
 def _port(info: ValueInfoProto) -> Port:
@@ -201,7 +209,8 @@ class GraphReader:
     def _read_node(self, proto: NodeProto, output_count: int, scope: Namespace) -> Sequence[Value]:
         _require_text(proto.op_type, proto.domain, proto.name, *proto.output, *(a.name for a in proto.attribute))
         domain = _domain(proto.domain)
-        origin = Origin(f"{domain}::{proto.op_type}", scope.prefix + (proto.name or next(iter(proto.output), "")))
+        node_name = scope.prefix + (proto.name or next(iter(proto.output), ""))
+        origin = Origin(f"{domain}::{proto.op_type}", node_name, layer=_layer(proto))
         inputs = [
             self._look_up(name, origin, scope) if name else self._absent(scope)
             for name in _without_trailing_blanks(proto.input)
