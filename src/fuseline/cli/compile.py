@@ -77,7 +77,7 @@ def _write_library(args: argparse.Namespace) -> None:
         with trial.blaming_samples(args.inputs):
             levels, warnings = write_library(model, args.output, inputs, dynamic, args.target)
     for warning in warnings:
-        print(f"fuseline: {warning}. To get code for another call, give its --shape", file=sys.stderr)
+        print(f"fuseline: {warning}. To get code for another call, give its --shape or its inputs", file=sys.stderr)
     written = f"{args.output} and {args.output.with_suffix('.h')}"
     print(f"wrote {written}: {args.output.stat().st_size / 1e6:.1f} MB, with code for {', '.join(levels)}")
 

@@ -108,7 +108,11 @@ def _key(examples: Sequence[t.Example], form: int) -> Hashable:
 
 
 def _shapes(examples: Sequence[t.Example]) -> str:
-    return ", ".join(f"'{example.name}' {example.array.shape}" for example in examples[:8])
+    """A few integers are shown whole, since they may be sizes themselves."""
+    shown = (
+        x.array.tolist() if x.array.dtype.kind == "i" and 0 < x.array.size <= 4 else x.array.shape for x in examples
+    )
+    return ", ".join(f"'{example.name}' {what}" for example, what in zip(examples[:8], shown, strict=False))
 
 
 class _Search:
