@@ -7,7 +7,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 import torch
-from support.onnx_models import declare, make_model, node, run_oracle, session
+from support.onnx_models import declare, floats, make_model, node, run_oracle, session
 from torch.nn import functional
 
 import fuseline
@@ -81,3 +81,12 @@ def test_pytorch_picks_as_eager_does(mode, dtype, layout):
 
     x = torch.arange(4 * 2 * 26, dtype=dtype).reshape(1, 4, 2, 26).contiguous(memory_format=layout)
     torch.testing.assert_close(fuseline.compile(resized, (x,))(x), resized(x), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("given", [np.float32([1, 1, 2, 3]), np.int64([1, 1, 4, 6])], ids=["scales", "sizes"])
+def test_scales_or_sizes_whose_length_is_declared_dynamic(given):
+    inputs = [declare("x", np.float32, [1, 1, 2, 2]), declare("given", given.dtype, ["n"])]
+    operands = ["x", "", "given"] if given.dtype == np.float32 else ["x", "", "", "given"]
+    model, x = make_model([node("Resize", operands, ["y"])], inputs, ["y"]), floats(1, 1, 2, 2)
+    result = fuseline.load(model.SerializeToString(), strict=True)(x, given)
+    np.testing.assert_array_equal(result, x.repeat(2, 2).repeat(3, 3))

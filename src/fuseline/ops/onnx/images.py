@@ -127,9 +127,9 @@ def _plan(
     before: Sequence[Dim], scales: Tensor | None, sizes: Tensor | None, policy: str, precision: DType
 ) -> list[tuple[Dim, Tensor]]:
     """Each axis's new length and its scale, which is in `precision` unless it came rounded to float32."""
-    by_scales, by_sizes = (given is not None and given.size != 0 for given in (scales, sizes))
+    by_scales, by_sizes = (given is not None and t.specialize(given.size) != 0 for given in (scales, sizes))
     given = scales if by_scales else sizes
-    if given is None or by_scales == by_sizes or given.size != len(before):
+    if given is None or by_scales == by_sizes or t.specialize(given.size) != len(before):
         raise OperandError(f"either scales or sizes must be given, with an element for each of {len(before)} axes")
     if by_scales:
         values = [float(value) for value in t.to_array(given).flat]
