@@ -151,6 +151,44 @@ def test_a_failure_of_llvm_reaches_the_caller_and_leaves_no_thread(monkeypatch):
     assert not [thread for thread in threading.enumerate() if thread.name == "fuseline-llvm"]
 
 
+def test_ctrl_c_while_a_thread_starts_leaves_none_behind():
+    code = """
+        import threading
+        from fuseline.codegen import workers
+        from fuseline.target import host_target
+
+        def interrupted(thread, start=threading.Thread.start):
+            start(thread)
+            raise KeyboardInterrupt
+
+        threading.Thread.start, workers._LEAST_CHARACTERS = interrupted, 1
+        try:
+            with workers.Workers(host_target(), 2) as pool:
+                for key in "abc":
+                    pool.submit(key, "define void @f() { ret void }")
+        except KeyboardInterrupt:
+            print(threading.active_count())
+    """
+    assert run_python(code).strip() == "1"
+
+
+def test_a_module_that_an_exception_left_in_a_cycle_is_freed_once():
+    code = """
+        import gc, weakref
+        from fuseline.codegen.linker import Machine
+        from fuseline.target import host_target
+
+        gc.disable()
+        cycle = [Machine(host_target()).parse("define void @f() { ret void }")]
+        cycle.append(cycle)
+        context = weakref.ref(cycle[0]._context)
+        del cycle
+        gc.collect()
+        print(context())
+    """
+    assert run_python(code, MALLOC_PERTURB_="165").strip() == "None"
+
+
 def test_shared_kernels_give_the_same_bits(tmp_path):
     code = """
         import sys, numpy, fuseline

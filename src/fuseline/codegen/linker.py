@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
@@ -66,7 +67,10 @@ class Machine:
     def parse(self, text: str) -> llvm.ModuleRef:
         """A module that is ready for `emit`. It has a context of its own, and so shares nothing with any other."""
         header = f'target triple = "{self._triple}"\ntarget datalayout = "{self._layout}"\n'
-        parsed = llvm.parse_assembly(header + text, llvm.create_context())
+        parsed = llvm.parse_assembly(header + text, context := llvm.create_context())
+        # A context frees its modules. If both were garbage in one cycle, as after an exception, the collector could
+        # close the context first, and the module would be freed twice. This keeps the context out of any such cycle.
+        weakref.finalize(parsed, lambda _: None, context)
         parsed.verify()  # This raises, where the verifier as a pass would end the process.
         passes = llvm.create_new_module_pass_manager()
         passes.add_sroa_pass()

@@ -55,15 +55,17 @@ class Workers:
 
     def __exit__(self, *exception: object) -> None:
         self._drain(lambda job: None)
+        self._jobs.clear()
 
     def submit(self, key: str, text: str, optimize: bool = True) -> None:
         self._jobs[key] = job = _Job(self._target, text, optimize)
         self._waiting.put(job)
         self._characters += job.size
         if len(self._threads) < min(self._most, self._characters // _LEAST_CHARACTERS) and self._waiting.qsize() > 1:
+            # Listed first: Ctrl-C may come inside `start`, and an unlisted thread would take another's signal to end.
+            self._threads.append(threading.Thread(target=self._work, name="fuseline-llvm", daemon=True))
             with suppress(RuntimeError):  # The interpreter is exiting, or has no thread to spare.
-                (thread := threading.Thread(target=self._work, name="fuseline-llvm", daemon=True)).start()
-                self._threads.append(thread)
+                self._threads[-1].start()
 
     def finish(self) -> dict[str, bytes]:
         """The object file for each key."""
@@ -88,6 +90,6 @@ class Workers:
                 action(job)
         for _ in self._threads:
             self._waiting.put(None)
-        while self._threads:
-            self._threads[-1].join()
-            self._threads.pop()
+        for thread in filter(threading.Thread.is_alive, self._threads):
+            thread.join()
+        self._threads.clear()

@@ -141,7 +141,8 @@ class Model:
         if self._runner is None:
             with compiling():
                 runner = self._runner or self._read()
-                self._set(_function=runner.function, _runner=runner, _read=None)
+                # The runner first: a thread that finds none takes the function for one that never compiles.
+                self._set(_runner=runner, _function=runner.function, _read=None)
         assert self._runner is not None
         return self._runner
 
