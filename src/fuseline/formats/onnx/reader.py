@@ -101,10 +101,19 @@ def _opsets(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
     return opsets
 
 
+def _layer(proto: NodeProto) -> str:
+    """PyTorch's exporter lists the modules around a node, and then the node: `['', 'head', 'head.fc', 'linear']`."""
+    for entry in proto.metadata_props:
+        if entry.key == "pkg.torch.onnx.name_scopes" and isinstance(entry.value, str):
+            return "".join(entry.value.rsplit("'", 4)[-4:-3])
+    return ""
+
+
 def _port(info: ValueInfoProto) -> Port:
-    declared, containers = info.type, []
+    declared, containers, key = info.type, [], None
     while (kind := declared.WhichOneof("value")) in ("sequence_type", "optional_type", "map_type"):
         containers.append(kind.removesuffix("_type"))
+        key = dtype_of(declared.map_type.key_type) if kind == "map_type" else key
         declared = declared.map_type.value_type if kind == "map_type" else getattr(declared, kind).elem_type
     tensor = declared.tensor_type
     sizes = tuple(
@@ -115,7 +124,7 @@ def _port(info: ValueInfoProto) -> Port:
     )
     _require_text(info.name, *sizes)
     dtype = dtype_of(tensor.elem_type) if tensor.elem_type else None
-    port = Port(info.name, dtype, sizes if tensor.HasField("shape") else None, tuple(containers))
+    port = Port(info.name, dtype, sizes if tensor.HasField("shape") else None, tuple(containers), key=key)
     return replace(port, dtype=UINT8, encoding=dtype) if is_narrow(dtype) and not containers else port
 
 
@@ -200,7 +209,8 @@ class GraphReader:
     def _read_node(self, proto: NodeProto, output_count: int, scope: Namespace) -> Sequence[Value]:
         _require_text(proto.op_type, proto.domain, proto.name, *proto.output, *(a.name for a in proto.attribute))
         domain = _domain(proto.domain)
-        origin = Origin(f"{domain}::{proto.op_type}", scope.prefix + (proto.name or next(iter(proto.output), "")))
+        node_name = scope.prefix + (proto.name or next(iter(proto.output), ""))
+        origin = Origin(f"{domain}::{proto.op_type}", node_name, layer=_layer(proto))
         inputs = [
             self._look_up(name, origin, scope) if name else self._absent(scope)
             for name in _without_trailing_blanks(proto.input)
