@@ -1,7 +1,7 @@
-"""Keeps Ctrl-C out of imports. Fuseline imports most of itself, and onnx and LLVM, during the first load.
+"""Keeps Ctrl-C out of imports and out of llvmlite. Fuseline imports most of itself, and onnx, during the first load.
 
 A module that is interrupted is run again by the next import, and neither NumPy, onnx nor a table of operators
-survives that.
+survives that. llvmlite would lose the interrupt in a `__del__`, or keep its lock and so stop every other thread.
 """
 
 from __future__ import annotations
@@ -25,9 +25,13 @@ def _imports_under_way(frame: FrameType | None) -> int:
     return count
 
 
+def _is_in_llvmlite(frame: FrameType | None) -> bool:
+    return frame is not None and str(frame.f_globals.get("__name__")).startswith("llvmlite.")
+
+
 @contextmanager
 def whole_imports() -> Iterator[None]:
-    """Inside, a SIGINT that arrives during an import is handled once the import is over."""
+    """Inside, a SIGINT that arrives during an import or a call of llvmlite is handled once that is over."""
     handler = signal.getsignal(signal.SIGINT) if threading.current_thread() is threading.main_thread() else None
     if not callable(handler):
         yield
@@ -45,7 +49,7 @@ def whole_imports() -> Iterator[None]:
 
     def handle(number: int, frame: FrameType | None) -> None:
         stop_retrying()
-        if _imports_under_way(frame) > outer:
+        if _imports_under_way(frame) > outer or _is_in_llvmlite(frame):
             (retry := threading.Timer(_RETRY_SECONDS, _thread.interrupt_main)).start()
             retries.append(retry)
         else:

@@ -172,6 +172,28 @@ def test_ctrl_c_while_a_thread_starts_leaves_none_behind():
     assert run_python(code).strip() == "1"
 
 
+def test_ctrl_c_inside_llvmlite_is_raised_and_leaves_its_lock_free():
+    code = """
+        import _thread, threading
+        import llvmlite.binding as llvm
+        from fuseline.runtime.compiler import compiling
+
+        hooks = _thread.interrupt_main, int  # The first runs just after the lock has been taken.
+        try:
+            with compiling():
+                llvm.ffi.register_lock_callback(*hooks)
+                try:
+                    llvm.get_process_triple()
+                finally:
+                    llvm.ffi.unregister_lock_callback(*hooks)
+        except KeyboardInterrupt:
+            (other := threading.Thread(target=llvm.get_process_triple, daemon=True)).start()
+            other.join(20)
+            print(other.is_alive())
+    """
+    assert run_python(code).strip() == "False"
+
+
 def test_a_module_that_an_exception_left_in_a_cycle_is_freed_once():
     code = """
         import gc, weakref

@@ -42,6 +42,10 @@ IMPORTS = (
     "Py_IncRef",
 )
 
+# A context frees its modules. If both were garbage in one cycle, as after Ctrl-C, the collector could close the context
+# first, and the module would be freed twice.
+_contexts_in_use: set[llvm.ContextRef] = set()
+
 
 @functools.cache
 def _initialize() -> None:
@@ -67,10 +71,9 @@ class Machine:
     def parse(self, text: str) -> llvm.ModuleRef:
         """A module that is ready for `emit`. It has a context of its own, and so shares nothing with any other."""
         header = f'target triple = "{self._triple}"\ntarget datalayout = "{self._layout}"\n'
-        parsed = llvm.parse_assembly(header + text, context := llvm.create_context())
-        # A context frees its modules. If both were garbage in one cycle, as after an exception, the collector could
-        # close the context first, and the module would be freed twice. This keeps the context out of any such cycle.
-        weakref.finalize(parsed, lambda _: None, context)
+        _contexts_in_use.add(context := llvm.create_context())
+        parsed = llvm.parse_assembly(header + text, context)
+        weakref.finalize(parsed, _contexts_in_use.discard, context)
         parsed.verify()  # This raises, where the verifier as a pass would end the process.
         passes = llvm.create_new_module_pass_manager()
         passes.add_sroa_pass()
