@@ -83,6 +83,25 @@ def test_versions_in_rotation_are_compiled_once():
     assert model.stats.compilations == len(scales)
 
 
+def test_a_stream_links_its_code_and_grows_while_another_model_compiles():
+    text = """g (float[n, 2] x, float[t, 2] h) => (float[?, 2] y, float[?, 2] more) {
+        more = Concat<axis = 0>(h, x)
+        y = Neg(more)
+    }"""
+    model, x, results = fuseline.load(from_text(text).SerializeToString()), random(40, 2), []
+
+    def generate(model):
+        stream = model.stream({"h": "more"})
+        results.append([stream(x) for _ in range(30)][-1])
+
+    generate(model)
+    data = pickle.dumps(model)
+    with compiling():
+        (thread := threading.Thread(target=lambda: generate(pickle.loads(data)))).start()
+        thread.join(60)
+        np.testing.assert_array_equal(results, [-np.tile(x, (30, 1))] * 2)
+
+
 def test_stored_code_is_linked_while_another_model_compiles():
     model, x = fuseline.load(from_text("g (float[3] x) => (float[3] y) { y = Neg(x) }").SerializeToString()), random(3)
     model(x)

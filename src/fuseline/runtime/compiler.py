@@ -29,7 +29,7 @@ _POOL_KEY = "pool"
 COMPILING = threading.RLock()
 _LINKING = threading.RLock()
 if hasattr(os, "register_at_fork"):
-    for _lock in _LINKING, COMPILING:  # A fork takes the last one first, as a compilation that calls a model does.
+    for _lock in _LINKING, COMPILING:  # A fork takes the last one first, as a compilation does.
         os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
@@ -42,7 +42,7 @@ def linking() -> Iterator[None]:
 
 @contextmanager
 def compiling() -> Iterator[None]:
-    """Around whatever reads a source, traces, compiles or links: the work that imports the rest of Fuseline."""
+    """Around whatever reads a source, traces or compiles: the work that imports the rest of Fuseline."""
     with COMPILING, whole_imports(), reporting_memory(), without_collection():
         yield
 

@@ -10,7 +10,7 @@ from fuseline import log
 from fuseline.cpu.launch.pool import shared_pool
 from fuseline.errors import InputError
 from fuseline.runtime.arguments import check_against
-from fuseline.runtime.compiler import compile_graph, compiling
+from fuseline.runtime.compiler import compile_graph, compiling, linking
 from fuseline.runtime.fingerprint import fingerprint
 from fuseline.runtime.signature import Signature
 from fuseline.runtime.store import partitions
@@ -75,8 +75,7 @@ class Function:
         """As `run`, for arrays of any layout, and with a version that is loaded or compiled if need be."""
         if found := self.run(arrays) or self.run(arrays := list(map(row_major, arrays))):
             return found
-        with compiling():
-            version = self.prepare(arrays)
+        version = self.prepare(arrays)
         if found := self.run(arrays):
             return found
         if version is not None and version not in self.versions:  # Other threads' versions have pushed it out.
@@ -97,29 +96,39 @@ class Function:
         self.versions, self.latest, self.generation = (), _no_entry, self.generation + 1
 
     def link_stored(self, most: int = MOST_VERSIONS) -> bool:
-        """Have the first stored whole calls in memory, and tell whether there are any. Runs under `linking`."""
-        code, linked = self._session.code, {version.key for version in self.versions}
-        keys = code.stored_whole_calls()[:most] if self._is_whole_call else []
-        for key in reversed(keys):
-            if key not in linked and (data := code.read(key)):
-                self.add(self._load(data), self.generation)
+        """Have the first stored whole calls in memory, and tell whether there are any."""
+        with linking():
+            code, linked = self._session.code, {version.key for version in self.versions}
+            keys = code.stored_whole_calls()[:most] if self._is_whole_call else []
+            for key in reversed(keys):
+                if key not in linked and (data := code.read(key)):
+                    self.add(self._load(data), self.generation)
         return any(version.key in keys for version in self.versions)
 
     def prepare(self, arrays: Sequence[Array], is_wanted: Callable[[Signature], bool] | None = None) -> Version | None:
-        """Have a version in memory for these row-major arrays, if that is possible. Runs under `compiling`.
+        """Have a version in memory for these row-major arrays, if that is possible.
 
-        `is_wanted` is shown the guards of a new trace, and may decline to have it compiled.
+        Only a new trace waits for other compilations. `is_wanted` is shown its guards, and may decline it.
         """
         tracer = self._tracer
         if tracer:
             for port, array in zip(tracer.ports, arrays, strict=True):
                 check_against(port, array)
-        fitting = (version for version in self.versions if version.key.signature.failed_guard(arrays) is None)
-        version = next(fitting, None) or self._load_whole_call(arrays)
-        if version is None and tracer:
-            version = self._trace(tracer, arrays, is_wanted)
-        if version:
-            self.add(version, self.generation)
+        if (version := self._find(arrays)) or not tracer:
+            return version
+        with compiling():
+            version = self._find(arrays) or self._trace(tracer, arrays, is_wanted)  # Another thread may have made it.
+            if version:
+                self.add(version, self.generation)
+        return version
+
+    def _find(self, arrays: Sequence[Array]) -> Version | None:
+        """A version that is in memory, or that has only to be linked."""
+        with linking():
+            generation = self.generation
+            fitting = (version for version in self.versions if version.key.signature.failed_guard(arrays) is None)
+            if version := next(fitting, None) or self._load_whole_call(arrays):
+                self.add(version, generation)
         return version
 
     def _load_whole_call(self, arrays: Sequence[Array]) -> Version | None:

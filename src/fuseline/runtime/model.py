@@ -17,7 +17,7 @@ from fuseline.errors import FuselineError, out_of_memory, reporting_memory
 from fuseline.formats.source import Port
 from fuseline.interrupts import whole_imports
 from fuseline.ir.types import TupleType
-from fuseline.runtime.compiler import compiling, linking
+from fuseline.runtime.compiler import compiling
 from fuseline.runtime.function import Function
 from fuseline.runtime.store import file
 from fuseline.runtime.tensors import from_torch, is_torch_tensor, row_major, surrounding_autocast, to_tensors
@@ -163,8 +163,7 @@ class Model:
         if (arrays := self._plain_arrays(inputs, named_inputs)) is None:
             return None
         if (found := function.run(arrays) or function.run(arrays := list(map(row_major, arrays)))) is None:
-            with linking():
-                function.prepare(arrays)
+            function.prepare(arrays)
             found = function.run(arrays)
         has_torch = any(map(is_torch_tensor, (*inputs, *named_inputs.values())))
         return found and (to_tensors(found[1]) if has_torch else found[1])
@@ -203,24 +202,21 @@ def model_of(runner: Runner) -> Model:
 
 
 def _prepare(model: Model, /, *inputs: Any, **named_inputs: Any) -> None:
-    function, is_unprompted = model._function, not inputs and not named_inputs
-    if is_unprompted or (arrays := model._plain_arrays(inputs, named_inputs)) is not None:
-        with linking():
-            if function.link_stored() if is_unprompted else function.prepare(list(map(row_major, arrays or ()))):
-                return
+    function = model._function
     with whole_imports(), reporting_memory():
-        if is_unprompted:
-            model._start().prepare_unprompted(ports_of(model))
-        else:
+        if not inputs and not named_inputs:
+            if not function.link_stored():
+                model._start().prepare_unprompted(ports_of(model))
+            return
+        arrays = model._plain_arrays(inputs, named_inputs)
+        if arrays is None or not function.prepare(list(map(row_major, arrays))):
             model._start().prepare(inputs, named_inputs)
 
 
 def compile_ahead(model: Model) -> None:
     """Do now what the first call would do first, if that can be told without one. It never fails."""
     try:
-        with linking():
-            is_linked = model._function.link_stored(most=1)
-        if not is_linked and model._runner:
+        if not model._function.link_stored(most=1) and model._runner:
             with whole_imports():
                 model._runner.compile_ahead()
     except Exception as error:  # A real call that meets the same trouble reports it.

@@ -11,7 +11,6 @@ import numpy as np
 from fuseline import log
 from fuseline.errors import InputError, UnsupportedError
 from fuseline.runtime.arguments import as_array, check_against
-from fuseline.runtime.compiler import compiling
 from fuseline.runtime.model import Model, inputs_of, output_ports, route_of, session_of
 from fuseline.runtime.streams.state import Backup, Held, Pair, find_pairs
 from fuseline.runtime.streams.tracing import growing_axes, patched_states, stream_tracer
@@ -126,8 +125,7 @@ class Stepper:
                 if ran := entry.run(arrays, state):
                     return entry, ran
             every = [*arrays, *(held.buffer for held in state), *(held.extent for held in state)]
-            with compiling():
-                fitting = function.prepare(every)
+            fitting = function.prepare(every)
             assert fitting is not None
             for place, needed in fitting.key.signature.extents(every).items():
                 number = place - len(arrays)
