@@ -38,6 +38,7 @@ bench: .venv-all/ready
 	$(ALL)/python benchmarks/race.py $(WORKLOADS) $(BENCH_ARGS)
 ifeq ($(WORKLOADS),)
 	$(ALL)/python benchmarks/race.py --more --engines onnxruntime openvino fuseline --rounds 3
+	$(ALL)/python benchmarks/race.py piper ocr_read
 	$(ALL)/python benchmarks/race.py --quantized
 	$(ALL)/python benchmarks/race.py --trees
 	$(ALL)/python benchmarks/classifier.py
@@ -56,6 +57,7 @@ ifeq ($(WORKLOADS),)
 	$(ALL)/python benchmarks/precision.py
 	$(ALL)/python benchmarks/embedded.py
 	$(ALL)/python benchmarks/opinfo_speed.py
+	$(ALL)/python benchmarks/cold_start.py
 	$(ALL)/python benchmarks/operators.py
 endif
 

@@ -45,6 +45,8 @@ QUANTIZED = [
     *("minilm_int8", "minilm_int8_batch", "minilm_int4"),
 ]
 TREES = ["forest", "boosted", "boosted_row"]
+PUBLISHED = ["piper", "ocr_read"]
+WRITERS = {"quantized.py": QUANTIZED, "trees.py": TREES, "published.py": PUBLISHED}
 FROM_TORCHSCRIPT = {"dlrm", "custom_lstm"}  # Their ONNX exports lose their structure.
 TOLERANCE = 1e-4
 RMS_ALLOWANCE = 1.25
@@ -119,6 +121,8 @@ def right_engines(name: str, results: dict[str, dict[str, float]]) -> set[str]:
 def engines_for(name: str, chosen: list[str] | None) -> list[str]:
     if name in QUANTIZED:  # These are ONNX files only.
         return list(dict.fromkeys(["onnxruntime", *(chosen or ["openvino", "fuseline"])]))
+    if name in PUBLISHED:
+        return chosen or ["onnxruntime", "openvino", "fuseline"]
     if name in TREES:
         return chosen or ["onnxruntime", "fuseline"]
     return chosen or [*PEERS, "fuseline_pt" if name in FROM_TORCHSCRIPT else "fuseline"]
@@ -139,7 +143,7 @@ def report(name: str, results: dict[str, dict[str, float]]) -> None:
 def exported(name: str, folder: Path) -> Path:
     """The path, less its suffix, of a workload's files."""
     if not (folder / f"{name}.npz").exists():
-        script = HERE / ("quantized.py" if name in QUANTIZED else "trees.py" if name in TREES else "export.py")
+        script = HERE / next((writer for writer, names in WRITERS.items() if name in names), "export.py")
         export = subprocess.run([sys.executable, script, name, folder], capture_output=True, text=True)
         if export.returncode:  # Otherwise the exporters' many warnings would bury the results.
             sys.exit(f"{export.stderr}\n{name} could not be exported")
@@ -152,7 +156,7 @@ def main() -> int:
         "workloads",
         nargs="*",
         default=WORKLOADS,
-        help="names from workloads.py (default: all), more_workloads.py, quantized.py or trees.py",
+        help="names from workloads.py (default: all), more_workloads.py, published.py, quantized.py or trees.py",
     )
     parser.add_argument("--more", action="store_true", help="race all of more_workloads.py")
     parser.add_argument("--quantized", action="store_true", help="race all of quantized.py's workloads")

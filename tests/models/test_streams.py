@@ -399,9 +399,8 @@ def test_state_without_an_output_is_passed_once():
 def test_a_model_that_is_not_one_native_call():
     text = """(float[n] x, float[m] seen) => (string[?] y, float[k] "seen.next") {
         "seen.next" = Concat<axis=0>(seen, x)  whole = Cast<to=7>("seen.next")  y = Cast<to=8>(whole) }"""
-    with pytest.warns(UserWarning):
-        stream = parsed(text, strict=False).stream(max_length=3)
-        assert [stream(x).tolist() for x in ([1, 2], [3])] == [["1", "2"], ["1", "2", "3"]]
+    stream = parsed(text).stream(max_length=3)
+    assert [stream(x).tolist() for x in ([1, 2], [3])] == [["1", "2"], ["1", "2", "3"]]
     with pytest.raises(InputError, match="max_length"):
         stream([4])
     stream.truncate(1)
