@@ -1,12 +1,37 @@
-"""Fit the polynomials of the vector math, and print `src/fuseline/cpu/math/coefficients.py`.
+"""Fit the polynomials of the vector math, and print `src/fuseline/codegen/math/coefficients.py`.
+
+With the argument `special`, print `special_coefficients.py` instead.
 
 Each is the weighted minimax polynomial, by the Remez exchange on a grid.
 """
 
 import itertools
+import sys
 
 import numpy as np
-from mpmath import atan, atanh, cos, erf, erfc, exp, expm1, ln2, lu_solve, mp, mpf, pi, root, sin, sqrt, tanh
+from mpmath import (
+    atan,
+    atanh,
+    cos,
+    digamma,
+    erf,
+    erfc,
+    erfinv,
+    exp,
+    expm1,
+    findroot,
+    ln2,
+    log,
+    loggamma,
+    lu_solve,
+    mp,
+    mpf,
+    pi,
+    root,
+    sin,
+    sqrt,
+    tanh,
+)
 
 mp.dps = 60
 GRID = 500
@@ -141,10 +166,104 @@ TABLES = (
 )
 
 
+def relative(name, meaning, function, limits, degrees):
+    return name, meaning, function, lambda x: 1 / abs(function(x)), limits, degrees, ()
+
+
+def erfcx_excess(q):
+    a = 2 * (1 + q) / (1 - q)
+    return (1 + 2 * a) * erfc(a) * exp(a**2) - 1
+
+
+def erfinv_ratio(w):
+    y = sqrt(-expm1(-w))
+    return erfinv(y) / y
+
+
+def erfinv_tail(w):
+    complement = exp(-w) / (1 + sqrt(-expm1(-w)))
+    return findroot(lambda x: log(erfc(x) / complement), sqrt(w)) / sqrt(w) - 1
+
+
+def of_logarithm(function):
+    return lambda u: function(2 * exp(u))
+
+
+DIGAMMA_ROOT = findroot(digamma, 1.5)
+MIDDLE = (-log(4), log(4))
+SPECIAL_TABLES = (
+    (
+        "ERFCX",
+        "(1 + 2a) erfcx(a) - 1 in q = (a - 2) / (a + 2), a >= 0",
+        erfcx_excess,
+        lambda q: 1,
+        (-1, 1),
+        (12, 26),
+        (),
+    ),
+    relative(
+        "ERFINV", "erfinv(y) / y in w - 2, w = -log(1 - y^2) <= 5", lambda u: erfinv_ratio(u + 2), (-2, 3), (9, 22)
+    ),
+    relative("NDTRI", "sqrt(2) times that", lambda u: sqrt(2) * erfinv_ratio(u + 2), (-2, 3), (9, 22)),
+    (
+        "ERFINV_TAIL",
+        "erfinv(y) / sqrt(w) - 1 in w^(-1/4) - 0.4375, 5 <= w <= 745",
+        lambda u: erfinv_tail((u + 0.4375) ** -4),
+        lambda u: 1,
+        (745**-0.25 - 0.4375, 5**-0.25 - 0.4375),
+        (10, 38),
+        (),
+    ),
+    relative("LGAMMA_SMALL", "lgamma(1 + x) / x, x <= 1/2", lambda x: loggamma(1 + x) / x, (0, 0.5), (7, 16)),
+    relative(
+        "LGAMMA",
+        "lgamma(x) / ((x - 1) (x - 2)) in log(x / 2), 1/2 <= x <= 8",
+        of_logarithm(lambda x: loggamma(x) / ((x - 1) * (x - 2))),
+        MIDDLE,
+        (9, 21),
+    ),
+    (
+        "LGAMMA_LARGE",
+        "x (lgamma(x) - (x - 1/2) log(x) + x - log(2 pi) / 2) in 1 / x^2, x >= 8",
+        of_square(lambda r: (loggamma(1 / r) + (1 / r - 0.5) * log(r) + 1 / r - log(2 * pi) / 2) / r),
+        sqrt,
+        (0, 1 / 64),
+        (1, 5),
+        (),
+    ),
+    ("DIGAMMA_SMALL", "digamma(1 + x), x <= 1/2", lambda x: digamma(1 + x), lambda x: 1, (0, 0.5), (7, 17), ()),
+    relative(
+        "DIGAMMA",
+        "digamma(x) x / (x - root) in log(x / 2), 1/2 <= x <= 8",
+        of_logarithm(lambda x: digamma(x) * x / (x - DIGAMMA_ROOT)),
+        MIDDLE,
+        (9, 22),
+    ),
+    (
+        "DIGAMMA_LARGE",
+        "x^2 (digamma(x) - log(x) + 1 / 2x) in 1 / x^2, x >= 8",
+        of_square(lambda r: (digamma(1 / r) + log(r) + r / 2) / r**2),
+        lambda z: z,
+        (0, 1 / 64),
+        (1, 5),
+        (),
+    ),
+    relative(
+        "SIN_PI",
+        "sin(pi r) / (pi r) in r^2, |r| <= 1/2",
+        of_square(lambda r: sin(pi * r) / (pi * r)),
+        (0, 0.25),
+        (None, 8),
+    ),
+)
+
+
 def main():
     print('"""Weighted minimax polynomials, lowest power first. `tools/fit_polynomials.py` writes this file."""\n')
     print("from fuseline.ir.types import FLOAT32, FLOAT64")
-    for name, meaning, function, weight, (low, high), degrees, fixed in TABLES:
+    for name, meaning, function, weight, (low, high), degrees, fixed in (
+        SPECIAL_TABLES if "special" in sys.argv else TABLES
+    ):
         print(f"\n# {meaning}\n{name} = {{")
         for dtype, degree in zip((np.float32, np.float64), degrees, strict=True):
             if degree is not None:

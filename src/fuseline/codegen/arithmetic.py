@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from fuseline.codegen import halves, math
+from fuseline.codegen.math.division import quotient
 from fuseline.codegen.math.floats import at_least, at_most, from_bits, magnitude, to_bits
 from fuseline.codegen.registers import Register
 from fuseline.ir.types import FLOAT16, FLOAT32, FLOAT64, FLOATS, INT32, INT64, INTEGERS, UINT16, UINT64, DType
@@ -105,16 +106,19 @@ def _harmless(divisor: Register) -> Register:
 
 
 def _divide(a: Register, b: Register) -> Register:
-    if a.dtype in FLOATS or not _may_trap(b):
+    if a.dtype in FLOATS:
         return a / b
+    if not _may_trap(b):
+        return quotient(a, b)
     divisor = _harmless(b)
-    return a.code.select(divisor.eq(b), a / divisor, a * b)  # By 0 and by -1, the quotient is the product.
+    return a.code.select(divisor.eq(b), quotient(a, divisor), -a & b)  # That is 0 for 0, and -a for -1.
 
 
 def _remainder(a: Register, b: Register) -> Register:
     if a.dtype in FLOATS:
         return math.remainder(a, b)
-    return a % (_harmless(b) if _may_trap(b) else b)
+    divisor = _harmless(b) if _may_trap(b) else b
+    return a - quotient(a, divisor) * divisor
 
 
 def _power(base: Register, exponent: Register) -> Register:

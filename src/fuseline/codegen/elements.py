@@ -73,6 +73,10 @@ class Elements:
             return (arithmetic.cast if name == "cast" else arithmetic.bitcast)(operands[0], node.inputs[0].dtype, dtype)
         if name == "quantize":
             return arithmetic.quantize(*operands)
+        if name == "special":
+            from fuseline.codegen.math.special import FUNCTIONS
+
+            return FUNCTIONS[node.attrs["function"]](operands[0])
         return math.gelu(operands[0]) if name == "gelu" else arithmetic.apply(name, operands)
 
     def _constant(self, node: Node, index: Index, site: VectorSite) -> Register:

@@ -12,7 +12,7 @@ from fuseline.codegen.frame import Frame, VectorSite
 from fuseline.codegen.registers import POINTER, Register
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim, Shape, likely
-from fuseline.ir.types import FLOAT32, INT32, INT64
+from fuseline.ir.types import FLOAT32, INT32, INT64, DType
 from fuseline.prims import indices
 from fuseline.prims.define import Axes
 
@@ -67,17 +67,17 @@ def store_columns(
         return code.bitcast(code.spread(column(place), FLOAT32, lanes), FLOAT32)
 
     if isinstance(columns, int) and columns == pitch and columns <= _MOST_INTERLEAVED:
-        _store_interleaved(into, [bits(place) for place in range(columns)], site.mask)
+        store_interleaved(into, [bits(place) for place in range(columns)], site.mask)
         return
     block = frame.scratch(lanes * lanes, FLOAT32)
     with frame.loop(columns, trips=min(likely(pitch), lanes)) as place:
         memory.store(frame.sizes.address(block, place * lanes, FLOAT32), bits(place))
     rows = frame.sizes(lanes if site.live is None else site.live)
-    code.call(_transpose_function(code.module), None, block, into, frame.sizes(pitch), rows, frame.sizes(columns))
+    code.call(transpose_function(code.module), None, block, into, frame.sizes(pitch), rows, frame.sizes(columns))
     code.count(lanes * (lanes.bit_length() + 1))
 
 
-def _store_interleaved(into: Register, columns: list[Register], mask: Register | None) -> None:
+def store_interleaved(into: Register, columns: list[Register], mask: Register | None) -> None:
     code, lanes = into.code, columns[0].lanes
     padded = columns + columns[:1] * (_MOST_INTERLEAVED - len(columns))
     halves = [code.shuffle(padded[first], padded[first + 1], range(2 * lanes)) for first in (0, 2)]
@@ -85,16 +85,17 @@ def _store_interleaved(into: Register, columns: list[Register], mask: Register |
         cells = [divmod(start + lane, len(columns)) for lane in range(lanes)]
         mixed = code.shuffle(halves[0], halves[1], [place * lanes + row for row, place in cells])
         live = None if mask is None else code.shuffle(mask, mask, [row for row, _ in cells])
-        memory.store(memory.offset(into, start, FLOAT32), mixed, mask=live)
+        memory.store(memory.offset(into, start, mixed.dtype), mixed, mask=live)
 
 
-def _transpose_function(module: Module) -> str:
+def transpose_function(module: Module, dtype: DType = FLOAT32) -> str:
     """`transpose(block, into, pitch, rows, columns)` stores that corner of a square block's transpose."""
-    if "transpose" in module.functions:
-        return "transpose"
-    code, lanes = Code(module, [POINTER, POINTER, INT64, INT64, INT64]), module.target.lanes
+    name = f"transpose.{dtype}"
+    if name in module.functions:
+        return name
+    code, lanes = Code(module, [POINTER, POINTER, INT64, INT64, INT64]), module.target.vector_bytes // dtype.itemsize
     block, into, pitch, rows, columns = code.parameters
-    vectors = [memory.load(memory.offset(block, row * lanes, FLOAT32), FLOAT32, lanes) for row in range(lanes)]
+    vectors = [memory.load(memory.offset(block, row * lanes, dtype), dtype, lanes) for row in range(lanes)]
     for gap in (1 << power for power in range(lanes.bit_length() - 1)):  # Swap the off-diagonal squares of this size.
         for row in (row for row in range(lanes) if not row & gap):
             pair = vectors[row], vectors[row + gap]
@@ -104,12 +105,12 @@ def _transpose_function(module: Module) -> str:
             )
     with code.when(rows.eq(lanes) & columns.eq(lanes)):
         for row, vector in enumerate(vectors):
-            memory.store(memory.offset(into, pitch * row, FLOAT32), vector)
+            memory.store(memory.offset(into, pitch * row, dtype), vector)
         code.finish()
     for row, vector in enumerate(vectors):
-        memory.store(memory.offset(block, row * lanes, FLOAT32), vector)
+        memory.store(memory.offset(block, row * lanes, dtype), vector)
     live = code.vector(range(lanes), INT32) < code.convert(columns, INT32)
     with code.loop(0, rows) as number:
-        vector = memory.load(memory.offset(block, number * lanes, FLOAT32), FLOAT32, lanes)
-        memory.store(memory.offset(into, pitch * number, FLOAT32), vector, mask=live)
-    return code.define("transpose")
+        vector = memory.load(memory.offset(block, number * lanes, dtype), dtype, lanes)
+        memory.store(memory.offset(into, pitch * number, dtype), vector, mask=live)
+    return code.define(name)

@@ -8,7 +8,7 @@ from fuseline.passes.backend import Absorbs, KernelSet
 from fuseline.prims.elementwise import ELEMENTWISE
 
 FUSED = "fsl::fused"
-POINTWISE = frozenset(ELEMENTWISE | {"fsl::gelu", "fsl::quantize"})
+POINTWISE = frozenset(ELEMENTWISE | {"fsl::gelu", "fsl::special", "fsl::quantize"})
 CONVOLUTIONS: tuple[str, ...] = ("fsl::conv", "fsl::byte_conv")
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -54,6 +54,14 @@ def polynomial(x: Register, coefficients: Sequence[float]) -> Register:
     for coefficient in reversed(coefficients[:-1]):
         total = x.code.fma(total, x, coefficient)
     return total
+
+
+def patched(usual: Register, is_rare: Register, rare: Callable[[], Register]) -> Register:
+    """`rare()` in the lanes where `is_rare`, and `usual` in the rest. It is computed only if a lane needs it."""
+    code, result = usual.code, usual.code.variable(usual)
+    with code.when(code.any(is_rare), likelihood=0.1):
+        result.set(code.select(is_rare, rare(), usual))
+    return result.get()
 
 
 def nearest_integer(x: Register, scale: float, offset: int = 0) -> tuple[Register, Register]:

@@ -17,10 +17,15 @@ def decompose(x: Register) -> tuple[Register, Register]:
     """The floats n and f of a positive, finite `x`, with sqrt(1/2) <= 1 + f < sqrt(2)."""
     code, width = x.code, fraction_bits(x)
     subnormal = x < float(np.finfo(x.dtype).smallest_normal)
-    bits = to_bits(code.select(subnormal, x * 2.0**width, x))
+    n, f = _decompose_normal(code.select(subnormal, x * 2.0**width, x))
+    return code.select(subnormal, n - width, n), f
+
+
+def _decompose_normal(x: Register) -> tuple[Register, Register]:
+    code, width, bits = x.code, fraction_bits(x), to_bits(x)
     n = (bits - int(np.array(math.sqrt(0.5), x.dtype).view(bits.dtype))) >> width
     exponent = code.convert(code.convert(n, INT32), x.dtype)  # Only AVX-512 converts vectors of int64.
-    return code.select(subnormal, exponent - width, exponent), from_bits(bits - (n << width)) - 1
+    return exponent, from_bits(bits - (n << width)) - 1
 
 
 def with_special_cases(x: Register, logarithm: Register) -> Register:
@@ -32,14 +37,22 @@ def with_special_cases(x: Register, logarithm: Register) -> Register:
 
 def log(x: Register, correction: Register | None = None) -> Register:
     """`correction` is a small term to add before the result is rounded."""
-    code, (high, low) = x.code, LN2_PARTS[x.dtype]
-    n, f = decompose(x)
+    return with_special_cases(x, _log_of_parts(*decompose(x), correction))
+
+
+def log_of_normal(x: Register) -> Register:
+    """Right only for what is positive, finite and not subnormal."""
+    return _log_of_parts(*_decompose_normal(x), None)
+
+
+def _log_of_parts(n: Register, f: Register, correction: Register | None) -> Register:
+    code, (high, low) = f.code, LN2_PARTS[f.dtype]
     s = f / (f + 2)
     square = s * s
     small = n * low if correction is None else code.fma(n, low, correction)
     # 2s = f - s f, which keeps the rounding of s out of the leading term.
-    rest = code.fma(s, code.fma(square, polynomial(square, coefficients.ATANH[x.dtype]), -f), small)
-    return with_special_cases(x, code.fma(n, high, f + rest))
+    rest = code.fma(s, code.fma(square, polynomial(square, coefficients.ATANH[f.dtype]), -f), small)
+    return code.fma(n, high, f + rest)
 
 
 def log1p(x: Register) -> Register:

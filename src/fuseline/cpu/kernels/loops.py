@@ -199,7 +199,7 @@ def _is_exact_gelu(node: Node, target: Target) -> bool:
 _loops = partial(KernelSpec, emit=_emit_loops, absorbs=Absorbs.PRODUCERS)
 KERNELS = [
     _loops(ELEMENTWISE | VIEWS | {"fsl::iota", "fsl::dims", "fsl::gather", "fsl::pad", "fsl::reduce"}, is_inlined=True),
-    _loops(["fsl::quantize"], is_inlined=True),
+    _loops(["fsl::quantize", "fsl::special"], is_inlined=True),
     _loops(["fsl::gelu"], accepts=_is_exact_gelu, is_inlined=True),
     _loops(["fsl::concat", "fsl::scan", "fsl::segment_sum"]),
     _loops(["fsl::update", "fsl::scatter"], in_memory=[0], is_in_place=True),

@@ -71,8 +71,31 @@ def _placed(source: Value, starts: Shape, steps: Shape) -> Nest:
     return Nest(source.shape, body, is_copy=source.node is None)
 
 
+def _paired(root: Node) -> Nest:
+    """Two operands that alternate in the result, as the parts of complex numbers do."""
+
+    def body(elements: Elements, index: Index, site: VectorSite) -> None:
+        frame, dtype = elements.frame, root.output.dtype
+        parts = [frame.code.spread(elements(part, index, site), dtype, site.lanes) for part in root.inputs]
+        offset = indices.linearize(index, root.output.shape)
+        if site.lane is not None and dims.coefficient(site.expand(offset), site.lane) == 2:
+            first = site.expand(offset) - 2 * site.lane
+            if not frame.sizes.is_vector(first):
+                transposing.store_interleaved(
+                    frame.sizes.address(frame.argument("output"), first, dtype), parts, site.mask
+                )
+                return
+        for place, part in enumerate(parts):
+            frame.write(frame.argument("output"), offset + place, part, dtype, site)
+
+    return Nest(root.inputs[0].shape, body)
+
+
 def _concat(root: Node) -> Iterator[Nest]:
     axis, rank = root.attrs["axis"], len(root.output.shape)
+    if root.output.dtype in (FLOAT32, FLOAT64) and [part.shape[axis:] for part in root.inputs] == [(1,), (1,)]:
+        yield _paired(root)
+        return
     start: Dim = 0
     for part in root.inputs:
         yield _placed(part, replace_axes((0,) * rank, {axis: start}), (1,) * rank)

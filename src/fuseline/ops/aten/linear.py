@@ -20,6 +20,9 @@ from fuseline.ops.aten.reductions import axes_of, norm_over
 from fuseline.ops.composites import einsum as summation
 from fuseline.trace import Tensor
 
+_MANY_POINTS = 16
+_MOST_WITHOUT_PRODUCT = 25  # PyTorch's limit.
+
 
 def _require_ranks(*expected: tuple[Tensor, int]) -> None:
     for x, rank in expected:
@@ -169,14 +172,41 @@ def cross(x: Promoted, other: Promoted, dim: int | None = None) -> Tensor:
     return linalg_cross(x, other, dim)
 
 
-@aten("cdist", "_cdist_forward", "_euclidean_dist")
+def _distances(x1: Tensor, x2: Tensor, p: float) -> Tensor:
+    """With the rows of `x2` across the lanes, each lane keeps a sum of its own."""
+    if dims.nominal(x2.shape[-2]) < _MANY_POINTS or dims.nominal(x1.shape[-2]) < _MANY_POINTS // 2:
+        return norm_over(x1[..., :, None, :] - x2[..., None, :, :], p, [-1])
+    return norm_over(x1[..., None] - t.swap_axes(x2, -1, -2)[..., None, :, :], p, [-2])
+
+
+@aten("_euclidean_dist")
+def euclidean_dist(x1: Floating, x2: Floating) -> Tensor:
+    """By a matrix product, which loses half the digits of a distance that is small beside the points' norms."""
+    first, second = (t.reduce(x * x, "add", [-1]) for x in (x1, x2))
+    products = x1 @ t.swap_axes(x2, -1, -2)
+    return t.sqrt(t.maximum(products * -2 + first[..., :, None] + second[..., None, :], 0))
+
+
+@aten("cdist", "_cdist_forward")
 def cdist(x1: Floating, x2: Floating, p: float = 2, compute_mode: int | None = None) -> Tensor:
-    return norm_over(x1[..., :, None, :] - x2[..., None, :, :], p, [-1])
+    """As in PyTorch, mode 1 asks for a product, mode 2 forbids one, and otherwise the number of points decides."""
+    if min(x1.rank, x2.rank) < 2 or p < 0:
+        raise OperandError(
+            f"expected matrices and a p of at least 0, but got shapes {x1.shape} and {x2.shape}, and {p}"
+        )
+    x2 = t.assume_shape(x2, [*x2.shape[:-1], x1.shape[-1]])
+    if p != 2 or compute_mode == 2:
+        return _distances(x1, x2, p)
+    are_many = dims.less(_MOST_WITHOUT_PRODUCT, dims.maximum(x1.shape[-2], x2.shape[-2]))
+    is_undecided = t.current().for_export and not isinstance(are_many, int)
+    is_by_product = compute_mode == 1 or (not is_undecided and t.holds(are_many))
+    return euclidean_dist(x1, x2) if is_by_product else _distances(x1, x2, p)
 
 
 @aten("pdist", "_pdist_forward")
 def pdist(x: Floating, p: float = 2) -> Tensor:
-    first, second = (t.gather(x, [t.constant(rows)]) for rows in np.triu_indices(t.specialize(x.shape[0]), 1))
+    count = t.specialize(x.shape[0])
+    first, second = (t.gather(x, [t.constant(rows)]) for rows in np.triu_indices(count, 1))
     return norm_over(first - second, p, [-1])
 
 

@@ -1,9 +1,9 @@
-"""The gamma, error and Bessel functions, from series that are evaluated in float64."""
+"""The gamma, error and Bessel functions."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from functools import partial
 
 from fuseline import trace as t
 from fuseline.ir.dims import Dim
@@ -11,113 +11,35 @@ from fuseline.ir.types import FLOAT64, DType
 from fuseline.ops.aten.arguments import Floating, Ignored, Strided
 from fuseline.ops.aten.define import aten
 from fuseline.ops.aten.factories import sample_window
-from fuseline.ops.aten.unary import Unary, floating
-from fuseline.ops.composites import arithmetic
+from fuseline.ops.aten.unary import floating
+from fuseline.ops.composites.special import polynomial, special
 from fuseline.trace import Tensor
 
-_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)  # B2, B4, ...
-_SHIFT = 10  # The asymptotic series below reach float64 precision from here on.
-_ERFC_TAIL = 3.0  # Where the continued fraction takes over from 1 - erf.
-
-
-def _in_float64(function: Unary) -> Unary:
-    return lambda x: t.cast(function(t.cast(x, FLOAT64)), x.dtype)
-
-
-def _polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
-    """The constant term comes first."""
-    total = t.constant(coefficients[-1], x.dtype)
-    for coefficient in reversed(coefficients[:-1]):
-        total = total * x + coefficient
-    return total
-
-
-def _lgamma(x: Tensor) -> Tensor:
-    """Stirling's series, after the recurrence and, for a negative argument, the reflection formula."""
-    positive = t.where(x < 0, 1 - x, x)
-    small = t.minimum(positive, _SHIFT)
-    rising = small
-    for step in range(1, _SHIFT):
-        rising = rising * (small + step)
-    z = t.where(positive < _SHIFT, positive + _SHIFT, positive)
-    series = _polynomial(1 / (z * z), [b / (2 * n * (2 * n - 1)) for n, b in enumerate(_BERNOULLI, 1)]) / z
-    y = (z - 0.5) * t.log(z) - z + 0.5 * math.log(2 * math.pi) + series - t.where(positive < _SHIFT, t.log(rising), 0)
-    y = t.where(x < 0, t.log(math.pi / abs(t.sin((x - t.round_even(x)) * math.pi))) - y, y)
-    return t.where(arithmetic.is_inf(x), math.inf, t.where(t.equal(x, 1) | t.equal(x, 2), 0, y))
-
-
-def _digamma(x: Tensor) -> Tensor:
-    positive = t.where(x < 0, 1 - x, x)
-    z = positive + _SHIFT
-    y = t.log(z) - 0.5 / z - _polynomial(1 / (z * z), [0, *(b / (2 * n) for n, b in enumerate(_BERNOULLI, 1))])
-    for step in range(_SHIFT):
-        y = y - 1 / (positive + step if step else positive)
-    fraction = x - t.round_even(x)
-    return t.where(x < 0, t.where(t.equal(fraction, 0), math.nan, y - math.pi / arithmetic.tan(fraction * math.pi)), y)
-
-
-def _scaled_erfc_tail(x: Tensor) -> Tensor:
-    """`exp(x * x) * erfc(x)` by Laplace's continued fraction."""
-    denominator = x
-    for depth in range(32, 0, -1):
-        denominator = x + depth / 2 / denominator
-    return 1 / (denominator * math.sqrt(math.pi))
-
-
-def _erfc(x: Tensor) -> Tensor:
-    return t.where(x > _ERFC_TAIL, t.exp(-x * x) * _scaled_erfc_tail(x), 1 - t.erf(x))
-
-
-def _erfcx(x: Tensor) -> Tensor:
-    return t.where(x > _ERFC_TAIL, _scaled_erfc_tail(x), t.exp(x * x) * (1 - t.erf(x)))
-
-
-def _log_ndtr(x: Tensor) -> Tensor:
-    u = x * math.sqrt(0.5)
-    return t.where(x < -1, t.log(_erfcx(-u) * 0.5) - u * u, t.log1p(_erfc(u) * -0.5))
-
-
-def _inverse_erf(y: Tensor, complement: Tensor) -> Tensor:
-    """The inverse of a `y` that is not negative, given `1 - y` too. Halley's method refines Winitzki's estimate."""
-    logarithm = t.where(y < 0.5, t.log1p(-y * y), t.log(complement * (1 + y)))
-    middle = 2 / (math.pi * 0.147) + logarithm * 0.5
-    x = t.sqrt(t.maximum(t.sqrt(middle * middle - logarithm / 0.147) - middle, 0))
-    for _ in range(3):
-        excess = t.where(y < 0.5, t.erf(x) - y, complement - _erfc(x))
-        step = excess * t.exp(x * x) * (math.sqrt(math.pi) / 2)
-        x = x - step / (1 + x * step)
-    return t.where(t.equal(complement, 0), math.inf, x)
-
-
-def _ndtri(p: Tensor) -> Tensor:
-    return arithmetic.copy_sign(_inverse_erf(abs(2 * p - 1), 2 * t.minimum(p, 1 - p)) * math.sqrt(2), p - 0.5)
-
-
-floating("lgamma special_gammaln", _in_float64(_lgamma))
-floating("digamma special_digamma special_psi", _in_float64(_digamma))
-floating("erfc special_erfc", _in_float64(_erfc))
-floating("special_erfcx", _in_float64(_erfcx))
-floating("special_ndtr", _in_float64(lambda x: _erfc(x * -math.sqrt(0.5)) * 0.5))
-floating("special_log_ndtr", _in_float64(_log_ndtr))
-floating("special_ndtri", _in_float64(_ndtri))
-floating("erfinv special_erfinv", _in_float64(lambda x: arithmetic.copy_sign(_inverse_erf(abs(x), 1 - abs(x)), x)))
+floating("lgamma special_gammaln", partial(special, "lgamma"))
+floating("digamma special_digamma special_psi", partial(special, "digamma"))
+floating("erfc special_erfc", partial(special, "erfc"))
+floating("special_erfcx", partial(special, "erfcx"))
+floating("special_ndtr", partial(special, "ndtr"))
+floating("special_log_ndtr", partial(special, "log_ndtr"))
+floating("special_ndtri", partial(special, "ndtri"))
+floating("erfinv special_erfinv", partial(special, "erfinv"))
 
 
 @aten("mvlgamma", "mvlgamma_", "special_multigammaln")
 def mvlgamma(x: Floating, p: int) -> Tensor:
-    terms = _lgamma(t.cast(x, FLOAT64)[..., None] - t.iota(p, FLOAT64) * 0.5)
-    return t.cast(t.reduce(terms, "add", [-1]) + p * (p - 1) / 4 * math.log(math.pi), x.dtype)
+    terms = special("lgamma", t.unsqueeze(x, 0) - t.reshape(t.iota(p, x.dtype), [p] + [1] * x.rank) * 0.5)
+    return t.reduce(terms, "add", [0]) + p * (p - 1) / 4 * math.log(math.pi)
 
 
 def _bessel_i0(x: Tensor) -> Tensor:
     """The power series, and for large arguments the asymptotic one."""
-    near = _polynomial(x * x * 0.25, [1 / math.factorial(k) ** 2 for k in range(40)])
+    near = polynomial(x * x * 0.25, [1 / math.factorial(k) ** 2 for k in range(40)])
     terms = [math.prod((2 * j + 1) ** 2 / (8 * (j + 1)) for j in range(k)) for k in range(16)]
-    far = t.exp(abs(x)) / t.sqrt(abs(x) * (2 * math.pi)) * _polynomial(1 / abs(x), terms)
+    far = t.exp(abs(x)) / t.sqrt(abs(x) * (2 * math.pi)) * polynomial(1 / abs(x), terms)
     return t.where(abs(x) < 20, near, far)
 
 
-floating("i0 special_i0 special_modified_bessel_i0", _in_float64(_bessel_i0))
+floating("i0 special_i0 special_modified_bessel_i0", lambda x: t.cast(_bessel_i0(t.cast(x, FLOAT64)), x.dtype))
 
 
 @aten("kaiser_window")

@@ -26,8 +26,10 @@ def _split(x: TorchTensor) -> tuple[Tensor, Tensor | None]:
 
 
 def _normalize(x: Tensor, lengths: Sequence[Dim], normalization: int) -> Tensor:
-    count = t.as_tensor(dims.product(lengths), x.dtype)
-    return x if normalization == _UNSCALED else x / (t.sqrt(count) if normalization == _BY_ROOT else count)
+    if normalization == _UNSCALED:
+        return x
+    count = t.as_tensor(dims.product(lengths), FLOAT64)
+    return x * t.cast(1 / (t.sqrt(count) if normalization == _BY_ROOT else count), x.dtype)
 
 
 def _transform(x: TorchTensor, kind: str, axes: Ints, lengths: Sizes, inverse: bool, normalization: int) -> Tensor:
@@ -35,14 +37,14 @@ def _transform(x: TorchTensor, kind: str, axes: Ints, lengths: Sizes, inverse: b
     if len({x.axis(axis) for axis in axes}) != len(lengths) or (kind == "r2c" and x.is_complex):
         raise OperandError(f"cannot transform axes {axes} of {x} to lengths {lengths}")
     real, imaginary = _split(x)
+    # Scaling first costs no pass over memory, since the transform computes its operand as it reads it.
+    real = _normalize(real, lengths, normalization)
+    imaginary = None if imaginary is None else _normalize(imaginary, lengths, normalization)
     steps = list(zip(axes, lengths, strict=True))
     for place, (axis, length) in enumerate(steps[-2::-1] if kind == "c2r" else steps[::-1]):
         real, imaginary = fourier.dft(real, imaginary, axis, length, inverse, onesided=kind == "r2c" and not place)
     imaginary = t.full(real.shape, 0, real.dtype) if imaginary is None else imaginary
-    if kind == "c2r":
-        y = _normalize(fourier.real_dft(real, imaginary, *steps[-1], inverse), lengths, normalization)
-    else:
-        y = views.from_parts(_normalize(real, lengths, normalization), _normalize(imaginary, lengths, normalization))
+    y = fourier.real_dft(real, imaginary, *steps[-1], inverse) if kind == "c2r" else views.from_parts(real, imaginary)
     return views.copy(y, strides.dense(y.shape, _memory_order(x, kind, list(map(x.axis, axes)), lengths, inverse)))
 
 
@@ -152,8 +154,8 @@ def stft(
     real, imaginary = _split(x)
     taper, onesided = _taper(window, win_length, n_fft, real.dtype), not x.is_complex if onesided is None else onesided
     hop = n_fft // 4 if hop_length is None else hop_length
-    spectra = fourier.stft(real, imaginary, taper, n_fft, hop, onesided)
-    y = views.from_parts(*(_normalize(t.swap_axes(part, -1, -2), [n_fft], int(normalized)) for part in spectra))
+    spectra = fourier.stft(real, imaginary, _normalize(taper, [n_fft], int(normalized)), n_fft, hop, onesided, True)
+    y = views.from_parts(*spectra)
     is_batch_inner = x.rank == 2 and dims.traced_value(x.strides[0]) < hop * dims.traced_value(x.strides[1])
     order = [2, 0, 1] if is_batch_inner else [*range(y.rank - 2), y.rank - 1, y.rank - 2]
     y = views.copy(y, strides.dense(y.shape, order))  # A frame's frequencies are together.

@@ -101,9 +101,10 @@ def remainder(a: Tensor, b: Tensor) -> Tensor:
 
 def floor_divide(a: Tensor, b: Tensor) -> Tensor:
     """Python's `//`. For floats it is not `floor(a / b)`, whose division may round up to a whole number."""
-    rest = t.fmod(a, b)
     if a.dtype not in FLOATS:
-        return a / b - t.cast(_rounded_up(rest, b), a.dtype)
+        truncated = a / b
+        return truncated - t.cast(_rounded_up(a - truncated * b, b), a.dtype)
+    rest = t.fmod(a, b)
     quotient = t.round_even((a - rest) / b) - t.cast(_rounded_up(rest, b), a.dtype)
     return t.where(t.equal(b, 0), a / b, t.where(t.equal(quotient, 0), copy_sign(quotient, a / b), quotient))
 

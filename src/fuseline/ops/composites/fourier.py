@@ -1,4 +1,8 @@
-"""Discrete Fourier transforms of any length, as matrix products. Complex values are a real and an imaginary tensor."""
+"""Fourier transforms of any length. Complex values are a real and an imaginary tensor.
+
+`fsl::fft` transforms many signals side by side, if their length has only small factors. A signal that is long, or has
+few others beside it, is folded into a matrix, whose columns and then rows are such signals.
+"""
 
 from __future__ import annotations
 
@@ -9,97 +13,148 @@ import numpy as np
 from fuseline import trace as t
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
-from fuseline.ir.types import FLOAT64, DType
+from fuseline.ir.graph import Node
+from fuseline.ir.types import DType, TensorType
+from fuseline.ops.composites import fourier_products as products
+from fuseline.ops.composites.fourier_products import Parts, is_own_mirror, multiply, resize
 from fuseline.trace import Tensor
+from fuseline.trace.composite import register
 
-Parts = tuple[Tensor, Tensor]
+__all__ = ["RADICES", "Parts", "dft", "is_own_mirror", "multiply", "real_dft", "resize", "stft"]
 
-_LONGEST_PRODUCT = 512  # Up to this length one dense product runs faster than two short ones and their transposes.
-
-
-def _roots(rows: Dim, columns: Dim, length: Dim, inverse: bool, dtype: DType) -> Parts:
-    """`exp(-2 pi i r c / length)`, conjugated for the inverse. Reducing `r c` first keeps the angle exact."""
-    turn = 2 * math.pi if inverse else -2 * math.pi
-    if isinstance(rows, int) and isinstance(columns, int) and isinstance(length, int):
-        angles = np.outer(np.arange(rows), np.arange(columns)) % length * (turn / length)
-        # Zeros must be exact: the sign of a rounding error would decide the phase of a real coefficient.
-        cosine, sine = (t.constant(np.where(abs(f) < 1e-15, 0, f), dtype) for f in (np.cos(angles), np.sin(angles)))
-        return cosine, sine
-    steps = t.fmod(t.iota(rows)[:, None] * t.iota(columns), length)
-    angle = t.cast(steps, FLOAT64) * turn / length
-    return t.cast(t.cos(angle), dtype), t.cast(t.where(t.equal(steps * 2, length), 0, t.sin(angle)), dtype)
+RADICES = (2, 3, 5, 7, 11, 13)
+_LONGEST = 2048  # Complex elements. A vector of such signals, twice over, stays in the second cache.
+_LONGEST_ALONE = 256  # Up to this length, idle lanes cost less than a second kernel.
+_LONGEST_DENSE = 160  # Up to this length, a product costs less than Bluestein's two transforms.
+_FEW_SIGNALS = 6
 
 
-def is_own_mirror(count: Dim, length: Dim) -> Tensor:
-    """Which of the first `count` coefficients are real for every real signal: the DC and Nyquist bins."""
-    return t.equal(t.fmod(t.iota(count) * 2, length), 0)
+def _definition(
+    roots: Tensor,
+    *parts: Tensor,
+    length: int,
+    count: int,
+    inverse: bool,
+    to_real: bool,
+    from_rows: bool,
+    to_rows: bool,
+) -> Tensor:
+    """The first `count` coefficients of each row or column of a batch of matrices, as rows or columns of pairs.
 
-
-def multiply(a: Parts, b: Parts) -> Parts:
-    return a[0] * b[0] - a[1] * b[1], a[0] * b[1] + a[1] * b[0]
-
-
-def _is_long(length: Dim) -> bool:
-    """A long transform is compiled for its one length, which an exported file cannot be."""
-    return (isinstance(length, int) or not t.current().for_export) and bool(
-        t.holds(dims.less(_LONGEST_PRODUCT, length))
-    )
-
-
-def _transform(real: Tensor, imaginary: Tensor | None, inverse: bool, count: Dim) -> Parts:
-    """The first `count` unscaled coefficients along the last axis."""
-    length = real.shape[-1]
-    if _is_long(length):
-        length = t.specialize(length)
-    # A lone factor of two is split off first, as NumPy's FFT does: half the products, and rounding closer to its own.
-    if imaginary is not None and isinstance(length, int) and 2 < length <= _LONGEST_PRODUCT and length % 4 == 2:
-        y = _in_two_stages(real, imaginary, inverse, 2, length // 2)
-        return t.narrow(y[0], -1, 0, count), t.narrow(y[1], -1, 0, count)
-    if not isinstance(length, int) or length <= _LONGEST_PRODUCT:
-        cosine, sine = _roots(length, count, length, inverse, real.dtype)
-        if imaginary is None:
-            return real @ cosine, real @ sine
-        return real @ cosine - imaginary @ sine, real @ sine + imaginary @ cosine
-    factor = next(n for n in range(math.isqrt(length), 0, -1) if length % n == 0)
-    if factor > 1:
-        y = _in_two_stages(real, imaginary, inverse, factor, length // factor)
+    `parts` are a complex signal or a real one, or with `to_real` half of a Hermitian spectrum. The last two need an
+    even `length`. `roots` are the powers of the root of unity, for the kernel.
+    """
+    real, *imaginary = (part if from_rows else t.swap_axes(part, 1, 2) for part in parts)
+    if to_real:
+        y = products.real_transform(real, imaginary[0], inverse, length)
     else:
-        y = _by_convolution(real, imaginary, inverse, length)
-    if imaginary is None:
-        y = y[0], t.where(is_own_mirror(length, length), 0, y[1])
-    return t.narrow(y[0], -1, 0, count), t.narrow(y[1], -1, 0, count)
+        y = t.stack(products.transform(real, imaginary[0] if imaginary else None, inverse, count), -1)
+    return y if to_rows else t.swap_axes(y, 1, 2)
 
 
-def _in_two_stages(real: Tensor, imaginary: Tensor | None, inverse: bool, rows: int, columns: int) -> Parts:
+def _type_rule(node: Node) -> list[TensorType]:
+    x, attrs = node.inputs[1], node.attrs
+    plane = x.shape[1 if attrs["from_rows"] else 2], attrs["count"]
+    pair = () if attrs["to_real"] else (2,)
+    return [TensorType(x.dtype, (x.shape[0], *(plane if attrs["to_rows"] else plane[::-1]), *pair))]
+
+
+register(_definition, "fft", _type_rule)
+
+
+def _fft(
+    parts: list[Tensor], length: int, count: int, inverse: bool, from_rows: bool, to_rows: bool, to_real: bool = False
+) -> Tensor:
+    roots = t.stack(_constant(_powers(np.arange(length), length, inverse), parts[0].dtype), -1)
+    layout = {"to_real": to_real, "from_rows": from_rows, "to_rows": to_rows}
+    return t.emit("fft", roots, *parts, length=length, count=count, inverse=inverse, **layout)
+
+
+def _powers(exponents: np.ndarray, length: int, inverse: bool) -> np.ndarray:
+    return np.asarray(np.exp(exponents % length * ((2j if inverse else -2j) * math.pi / length)))
+
+
+def _constant(z: np.ndarray, dtype: DType) -> Parts:
+    real, imaginary = (t.constant(np.where(abs(part) < 1e-15, 0, part), dtype) for part in (z.real, z.imag))
+    return real, imaginary
+
+
+def _split(pairs: Tensor) -> Parts:
+    return pairs[..., 0], pairs[..., 1]
+
+
+def _is_smooth(length: int, primes: tuple[int, ...] = RADICES) -> bool:
+    return pow(math.prod(primes), length.bit_length(), length) == 0
+
+
+def _fast_length(length: Dim) -> int | None:
+    """`length` as a number, unless the transform is to be a product."""
+    if t.current().for_export or not (isinstance(length, int) or products.is_long(length)):
+        return None
+    known = t.specialize(length)
+    return known if known > _LONGEST_DENSE or (known > 2 and _is_smooth(known)) else None
+
+
+def _is_one_kernel(length: int, signals: Dim, is_real: bool) -> bool:
+    longest = _LONGEST if dims.nominal(signals) >= _FEW_SIGNALS else _LONGEST_ALONE
+    return _is_smooth(length) and length <= longest * (2 if is_real else 1)
+
+
+def _along(parts: list[Tensor], axis: int, length: int, count: int, inverse: bool, to_real: bool = False) -> Tensor:
+    """One kernel. It takes the signals where they lie, unless they are columns that would leave most lanes idle."""
+    before, given, after = parts[0].shape[:axis], parts[0].shape[axis], parts[0].shape[axis + 1 :]
+    outer, inner = dims.product(before), dims.product(after)
+    if dims.nominal(inner) >= _FEW_SIGNALS:
+        y = _fft([t.reshape(x, [outer, given, inner]) for x in parts], length, count, inverse, False, False, to_real)
+        return t.reshape(y, [*before, count, *after, *y.shape[3:]])
+    rows = [t.reshape(t.move_axis(x, axis, -1), [1, outer * inner, given]) for x in parts]
+    y = _fft(rows, length, count, inverse, True, True, to_real)
+    return t.move_axis(t.reshape(y, [*before, *after, count, *y.shape[3:]]), parts[0].rank - 1, axis)
+
+
+def _pairs(parts: list[Tensor], axis: int, count: int, inverse: bool) -> Tensor:
+    """The first `count` coefficients along `axis`, with a new last axis for their two parts."""
+    x, length = parts[0], t.specialize(parts[0].shape[axis])
+    is_real, signals = len(parts) == 1, dims.product(x.shape[:axis] + x.shape[axis + 1 :])
+    if is_real and length % 2:
+        parts = [x, t.full(x.shape, 0, x.dtype)]
+    if _is_one_kernel(length, signals, len(parts) == 1):
+        return _along(parts, axis, length, count, inverse)
+    moved = [t.move_axis(part, axis, -1) for part in parts]
+    rows = [t.reshape(part, [signals, length]) for part in moved]
+    y = (_in_two_stages if _is_smooth(length) else _by_convolution)(rows, count, inverse)
+    if is_real:
+        y = t.stack([y[..., 0], t.where(t.constant(np.arange(count) * 2 % length == 0), 0, y[..., 1])], -1)
+    return t.move_axis(t.reshape(y, [*moved[0].shape[:-1], count, 2]), x.rank - 1, axis)
+
+
+def _in_two_stages(parts: list[Tensor], count: int, inverse: bool) -> Tensor:
     """One Cooley-Tukey step: transform down the columns, twiddle, and transform along the rows."""
-    batch = real.shape[:-1]
-
-    def by_columns(x: Tensor) -> Tensor:
-        return t.swap_axes(t.reshape(x, [*batch, rows, columns]), -1, -2)
-
-    y = _transform(by_columns(real), None if imaginary is None else by_columns(imaginary), inverse, rows)
-    y = multiply(y, _roots(columns, rows, rows * columns, inverse, real.dtype))
-    y = _transform(t.swap_axes(y[0], -1, -2), t.swap_axes(y[1], -1, -2), inverse, columns)
-    first, second = (t.reshape(t.swap_axes(part, -1, -2), [*batch, rows * columns]) for part in y)
-    return first, second
-
-
-def _by_convolution(real: Tensor, imaginary: Tensor | None, inverse: bool, length: int) -> Parts:
-    """Bluestein's algorithm, for a prime length: a convolution with a chirp, done at a power of two."""
-    padded = 1 << (2 * length - 2).bit_length()
-    angles = np.arange(length) ** 2 % (2 * length) * ((math.pi if inverse else -math.pi) / length)
-    chirp = t.constant(np.cos(angles), real.dtype), t.constant(np.sin(angles), real.dtype)
-    mirrored = np.concatenate([angles, np.zeros(padded - 2 * length + 1), angles[:0:-1]])
-    kernel = t.constant(np.cos(mirrored) / padded, real.dtype), t.constant(-np.sin(mirrored) / padded, real.dtype)
-    y = (real * chirp[0], real * chirp[1]) if imaginary is None else multiply((real, imaginary), chirp)
-    y = _transform(resize(y[0], -1, padded), resize(y[1], -1, padded), False, padded)
-    return multiply(_transform(*multiply(y, _transform(*kernel, False, padded)), True, length), chirp)
+    signals, length = parts[0].shape[0], t.specialize(parts[0].shape[1])
+    rows = next(n for n in range(min(math.isqrt(length), _LONGEST_ALONE), 0, -1) if length % n == 0)
+    columns = length // rows
+    y = _pairs([t.reshape(part, [signals, rows, columns]) for part in parts], 1, rows, inverse)
+    twiddles = _constant(_powers(np.outer(np.arange(rows), np.arange(columns)), length, inverse), y.dtype)
+    twiddled, needed = list(multiply(_split(y), twiddles)), math.ceil(count / rows)
+    if columns <= _LONGEST:
+        y = _fft(twiddled, columns, needed, inverse, from_rows=True, to_rows=False)
+    else:
+        y = t.swap_axes(_pairs(twiddled, 2, needed, inverse), 1, 2)
+    return t.narrow(t.reshape(y, [signals, needed * rows, 2]), 1, 0, count)
 
 
-def resize(x: Tensor, axis: int, length: Dim) -> Tensor:
-    """`x` cut, or padded with zeros, to `length` along `axis`."""
-    axis = x.axis(axis)
-    return t.pad(x, [0] * x.rank, [length - size if other == axis else 0 for other, size in enumerate(x.shape)])
+def _by_convolution(parts: list[Tensor], count: int, inverse: bool) -> Tensor:
+    """Bluestein's algorithm, for a length with a large factor: a convolution with a chirp, at a length with none."""
+    length, dtype = t.specialize(parts[0].shape[1]), parts[0].dtype
+    least = math.ceil((length + count - 1) / 16)
+    padded = 16 * next(n for n in range(least, 2 * least + 1) if _is_smooth(n, (2, 3, 5)))
+    chirp = _powers(np.arange(length) ** 2, 2 * length, inverse)
+    response = np.concatenate([chirp[:count], np.zeros(padded - length - count + 1), chirp[:0:-1]]).conj()
+    weights, x = _constant(chirp, dtype), parts[0]
+    y = (x * weights[0], x * weights[1]) if len(parts) == 1 else multiply((x, parts[1]), weights)
+    y = _split(_pairs([resize(part, 1, padded) for part in y], 1, padded, False))
+    y = multiply(y, _constant(np.fft.fft(response) / padded, dtype))
+    return t.stack(multiply(_split(_pairs(list(y), 1, count, True)), _constant(chirp[:count], dtype)), -1)
 
 
 def dft(
@@ -114,14 +169,15 @@ def dft(
 
     `onesided` keeps the first `length // 2 + 1` coefficients.
     """
-    length = real.shape[real.axis(axis)] if length is None else length
+    axis = real.axis(axis)
+    length = real.shape[axis] if length is None else length
     t.require(dims.less(0, length), "a Fourier transform cannot have length {}", length)
-
-    def prepare(x: Tensor) -> Tensor:
-        return resize(t.move_axis(t.widen(x), axis, -1), -1, length)
-
-    count = length // 2 + 1 if onesided else length
-    y = _transform(prepare(real), None if imaginary is None else prepare(imaginary), inverse, count)
+    fast = _fast_length(length)
+    parts = [resize(t.widen(x), axis, fast or length) for x in (real, imaginary) if x is not None]
+    if fast:
+        return _split(t.cast(_pairs(parts, axis, fast // 2 + 1 if onesided else fast, inverse), real.dtype))
+    a, *b = (t.move_axis(x, axis, -1) for x in parts)
+    y = products.transform(a, b[0] if b else None, inverse, length // 2 + 1 if onesided else length)
     first, second = (t.cast(t.move_axis(part, -1, axis), real.dtype) for part in y)
     return first, second
 
@@ -129,23 +185,45 @@ def dft(
 def real_dft(real: Tensor, imaginary: Tensor, axis: int, length: Dim, inverse: bool = True) -> Tensor:
     """The unscaled real signal of `length` whose spectrum is Hermitian and starts with these coefficients."""
     t.require(dims.less(0, length), "a Fourier transform cannot have length {}", length)
-    count = length // 2 + 1
-    alone = is_own_mirror(count, length)
-    a, b = (resize(t.move_axis(t.widen(x), axis, -1), -1, count) for x in (real, imaginary))
-    a, b = t.where(alone, a, a * 2), t.where(alone, 0, b * 2)
-    if not _is_long(length):
-        cosine, sine = _roots(count, length, length, inverse, a.dtype)
-        y = a @ cosine - b @ sine
+    axis, fast = real.axis(axis), _fast_length(length)
+    parts = [resize(t.widen(x), axis, (fast or length) // 2 + 1) for x in (real, imaginary)]
+    signals = dims.product(real.shape[:axis] + real.shape[axis + 1 :])
+    if fast and fast % 2 == 0 and _is_one_kernel(fast, signals, is_real=True):
+        return t.cast(_along(parts, axis, fast, fast, inverse, to_real=True), real.dtype)
+    a, b = (t.move_axis(x, axis, -1) for x in parts)
+    if fast:
+        y = dft(*products.as_one_sided(a, b, fast), -1, fast, inverse)[0]
     else:
-        y = dft(a, b, -1, length, inverse)[0]
+        y = products.real_transform(a, b, inverse, length)
     return t.cast(t.move_axis(y, -1, axis), real.dtype)
 
 
-def stft(real: Tensor, imaginary: Tensor | None, window: Tensor | None, length: Dim, hop: int, onesided: bool) -> Parts:
-    """Transforms of windowed frames of the last axis, which becomes two: frames, then frequencies."""
+def stft(
+    real: Tensor,
+    imaginary: Tensor | None,
+    window: Tensor | None,
+    length: Dim,
+    hop: int,
+    onesided: bool,
+    transposed: bool = False,
+) -> Parts:
+    """Transforms of windowed frames of the last axis, which becomes two: frames, then frequencies.
+
+    `transposed` puts the frequencies first.
+    """
 
     def frames(x: Tensor) -> Tensor:
         cut = t.windows(x, [-1], [length], [hop], [1])
         return cut if window is None else cut * window
 
-    return dft(frames(real), None if imaginary is None else frames(imaginary), onesided=onesided)
+    parts = [frames(x) for x in (real, imaginary) if x is not None]
+    (*batch, count, _), fast = parts[0].shape, _fast_length(length)
+    if transposed and fast and fast % 2 == 0 and _is_one_kernel(fast, count, imaginary is None):
+        rows, kept = (
+            [t.reshape(t.widen(x), [dims.product(batch), count, fast]) for x in parts],
+            fast // 2 + 1 if onesided else fast,
+        )
+        pairs = _fft(rows, fast, kept, inverse=False, from_rows=True, to_rows=False)
+        return _split(t.cast(t.reshape(pairs, [*batch, kept, count, 2]), real.dtype))
+    y = dft(parts[0], None if imaginary is None else parts[1], onesided=onesided)
+    return (t.swap_axes(y[0], -1, -2), t.swap_axes(y[1], -1, -2)) if transposed else y

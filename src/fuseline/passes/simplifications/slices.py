@@ -123,6 +123,23 @@ def flatten_concats(node: Node) -> Tensor | None:
     return rebuild(node, *parts) if parts and tuple(x.value for x in parts) != node.inputs else None
 
 
+@rule("fsl::concat")
+def join_neighbouring_slices(node: Node) -> Tensor | None:
+    """A tensor that is cut up and put together again, as the parts of a complex one are."""
+    axis, first = node.attrs["axis"], producer(operands(node)[0], "slice")
+    if first is None or first.inputs[0].shape != node.output.shape:
+        return None
+    start: Dim = 0
+    for part in operands(node):
+        piece = producer(part, "slice")
+        if piece is None or piece.inputs[0] is not first.inputs[0]:
+            return None
+        if any(region[:2] != (start if other == axis else 0, 1) for other, region in enumerate(_regions(piece))):
+            return None
+        start += part.shape[axis]
+    return Tensor(first.inputs[0])
+
+
 RULES = (
     drop_whole_slice,
     merge_slices,
@@ -131,4 +148,5 @@ RULES = (
     slice_of_one_part,
     gather_of_even_steps,
     flatten_concats,
+    join_neighbouring_slices,
 )
