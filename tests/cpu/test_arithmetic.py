@@ -151,3 +151,26 @@ def test_fold_lanes(name, fold, lanes, level):
     np.fill_diagonal(x, np.nan)
     actual = map_registers(lambda x: arithmetic.fold_lanes(name, x), [x.ravel()], level, lanes)
     assert_same(actual[::lanes], fold(x, axis=1))
+
+
+@every_level
+@pytest.mark.parametrize("dtype", [INT32, np.dtype("uint32"), np.dtype("int64"), UINT64], ids=str)
+def test_integer_division_is_exact_beside_every_multiple(dtype, level):
+    """Neighbours have the same number of digits, so that whole vectors fall on each side of what a float holds."""
+    random, widths = np.random.default_rng(0), np.repeat(np.arange(2, 8 * dtype.itemsize), 256).astype(dtype)
+    a = random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, widths.size, dtype) >> (
+        8 * dtype.itemsize - 1 - widths
+    )
+    b = random.permutation(a.reshape(-1, 256), axis=1).ravel() >> random.integers(0, widths, dtype=dtype)
+    a = a - np.fmod(a, b) + random.integers(-1, 2, a.size).astype(dtype)
+    for name in ("div", "rem"):
+        actual = map_registers(lambda *pair, name=name: arithmetic.apply(name, pair), [a, b], level)
+        np.testing.assert_array_equal(actual, reference(name, a, b))
+        for literal in (7, 1024, 2**31 - 1):
+
+            def by_literal(x, name=name, literal=literal):
+                return arithmetic.apply(name, [x, x.code.constant(literal, dtype)])
+
+            np.testing.assert_array_equal(
+                map_registers(by_literal, [a], level), reference(name, a, np.array(literal, dtype))
+            )

@@ -1,10 +1,13 @@
 """The special functions against mpmath, and against PyTorch in float64."""
 
+from functools import partial
+
 import mpmath
 import numpy as np
 import pytest
 from support.registers import LEVELS, map_registers
 
+import fuseline
 from fuseline.codegen.math.special import FUNCTIONS
 from fuseline.ir.types import FLOAT32, FLOAT64
 
@@ -88,3 +91,25 @@ def test_edges(name, dtype):
     for lanes in (1, None):
         actual = map_registers(FUNCTIONS[name], [x], LEVELS[-1], lanes)
         np.testing.assert_allclose(actual, expected, rtol=100 * np.finfo(dtype).eps, atol=np.finfo(dtype).tiny)
+
+
+SERIES = {
+    "i0": (torch.special.i0, lambda x: mpmath.besseli(0, x)),
+    "i1": (torch.special.i1, lambda x: mpmath.besseli(1, x)),
+    "i0e": (torch.special.i0e, lambda x: mpmath.besseli(0, x) * mpmath.exp(-abs(x))),
+    "i1e": (torch.special.i1e, lambda x: mpmath.besseli(1, x) * mpmath.exp(-abs(x))),
+    **{f"polygamma_{n}": (partial(torch.polygamma, n), partial(mpmath.polygamma, n)) for n in (1, 2, 5)},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SERIES)
+@pytest.mark.parametrize(("dtype", "bound"), [(FLOAT32, 1), (FLOAT64, 64)], ids=str)
+def test_functions_that_are_series(name, dtype, bound):
+    function, exact = SERIES[name]
+    x = np.random.default_rng(0).uniform(-1, 1, (50, 4)) * [1e-3, 3, 25, 80]
+    x = torch.from_numpy(x.astype(dtype).ravel())
+    actual = fuseline.compile(lambda x: function(x), [x], strict=True)(x).numpy()
+    with mpmath.workdps(30):
+        expected = np.array([np.longdouble(str(exact(mpmath.mpf(value)))) for value in x.tolist()])
+    assert ulps(actual, expected).max() <= bound

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from fuseline import trace as t
+from fuseline.errors import OperandError
 from fuseline.ir import dims
 from fuseline.ops.aten import layouts
 from fuseline.ops.aten.define import aten
