@@ -39,6 +39,8 @@ bench: .venv-all/ready
 ifeq ($(WORKLOADS),)
 	$(ALL)/python benchmarks/race.py --held-out --engines onnxruntime openvino fuseline --rounds 3
 	$(ALL)/python benchmarks/race.py --quantized
+	$(ALL)/python benchmarks/race.py --trees
+	$(ALL)/python benchmarks/classifier.py
 	$(ALL)/python benchmarks/start.py
 	$(ALL)/python benchmarks/sharing.py
 	$(ALL)/python benchmarks/serving.py
@@ -46,10 +48,13 @@ ifeq ($(WORKLOADS),)
 	$(ALL)/python benchmarks/symbolic.py
 	$(ALL)/python benchmarks/minilm_files.py
 	$(ALL)/python benchmarks/large_graph.py
+	$(ALL)/python benchmarks/compile_time.py
 	$(ALL)/python benchmarks/tokens.py int4 fp32 --prompts 32 512 4096
 	$(ALL)/python benchmarks/speech.py
 	$(ALL)/python benchmarks/custom_operators.py
+	$(ALL)/python benchmarks/scripts.py
 	$(ALL)/python benchmarks/precision.py
+	$(ALL)/python benchmarks/embedded.py
 endif
 
 clean:
