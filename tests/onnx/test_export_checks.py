@@ -193,3 +193,17 @@ class Filter(torch.nn.Module):
 def test_a_fourier_transform_is_exported_for_every_length(path):
     fuseline.load(saved(Filter())).export_onnx(path, floats(2, 100), dynamic={0: {1: "length"}})
     check_file(path, Filter(), [(2, 30), (2, 600)], [])
+
+
+class Algebra(torch.nn.Module):
+    def forward(self, x):
+        a = x @ x.mT + torch.eye(3)
+        parts = torch.linalg.solve(a, x), torch.linalg.cholesky(a), torch.cdist(x, x + 1), torch.lgamma(a), x.erfc()
+        return torch.cat([*parts, torch.linalg.solve_triangular(a, x, upper=False)], -1)
+
+
+def test_what_has_a_kernel_of_its_own_is_exported_by_its_definition(path):
+    fuseline.load(saved(Algebra())).export_onnx(path, floats(2, 3, 4), dynamic={0: {0: "batch"}})
+    x = floats(5, 3, 4)
+    (actual,) = session(onnx.load(path)).run(None, {"x": x})
+    np.testing.assert_allclose(actual, Algebra()(torch.from_numpy(x)), rtol=1e-3, atol=1e-4)

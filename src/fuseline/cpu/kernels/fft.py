@@ -53,7 +53,8 @@ class _Transform:
         self.length, self.count = node.attrs["length"], node.attrs["count"]
         self.sign = 1 if node.attrs["inverse"] else -1
         self.outer, *plane = self.parts[0].shape
-        self.given, self.signals = plane[::-1] if node.attrs["from_rows"] else plane
+        given, self.signals = plane[::-1] if node.attrs["from_rows"] else plane
+        self.given = dims.nominal(given)  # It is never a symbol.
         room = 2 * max(
             self.count * (not node.attrs["to_real"]), self.length // 2 + 1, self.given * (len(self.parts) - 1)
         )

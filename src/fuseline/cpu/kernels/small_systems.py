@@ -127,10 +127,12 @@ def _emit(frame: Frame, node: Node) -> tuple[Dim, Dim]:
 
 
 def _cost(node: Node, target: Target) -> float:
+    """A batch of unknown size is taken to fill the lanes: where it does not, little time is at stake."""
     count, size = map(dims.nominal, node.output.shape[:2])
     lanes = target.vector_bytes // node.output.dtype.itemsize
     columns = sum(dims.nominal(x.shape[2]) for x in node.inputs)
-    return -(-count // lanes) * size * columns * (1.5 * size + 1.5 * lanes)
+    vectors = -(-count // lanes) if isinstance(node.output.shape[0], int) else count / lanes
+    return vectors * size * columns * (1.5 * size + 1.5 * lanes)
 
 
 KERNELS = [KernelSpec(["fsl::eliminate"], _emit, cost=_cost, absorbs=Absorbs.PRODUCERS)]
