@@ -10,7 +10,20 @@ from fuseline.ops.composites import fourier
 # Shape and axis: every radix, rows and columns with tails, lone and long signals, and large prime factors.
 CASES = [((19, 4), 1), ((2, 30, 21), 1), ((7, 512), 1), ((3, 77, 2), 1), ((1, 1000), 1), ((2, 211), 1)]
 MORE = [((9, length), 1) for length in (3, 6, 8, 16, 18, 26, 31, 64, 400, 1024, 1042, 2187, 4096, 6000)]
-MORE += [((256, 129), 0), ((1, 2**20), 1), ((1, 10007), 1), ((600, 3, 5), 0), ((0, 8), 1), ((8, 0), 0)]
+MORE += [
+    ((256, 129), 0),
+    ((1, 256), 1),
+    ((2, 1536), 1),
+    ((1, 65536), 1),
+    ((512, 2), 0),
+    ((9, 97), 1),
+    ((16, 40), 0),
+    ((1, 2**20), 1),
+    ((1, 10007), 1),
+    ((600, 3, 5), 0),
+    ((0, 8), 1),
+    ((8, 0), 0),
+]
 
 
 def transforms(axis):
@@ -71,3 +84,9 @@ def test_a_plane_takes_one_kernel_for_each_axis():
     graph = trace(rfft2, [np.zeros((2, 32, 32), np.float32)])
     optimize(graph)
     assert sum(node.subgraph is not None for node in graph.nodes) == 2
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((2, 512), 1), ((12, 9), 0)], ids=str)
+def test_a_transform_computes_a_costly_operand_as_it_reads(shape, axis):
+    x = np.random.default_rng(0).standard_normal(shape, np.float32)
+    check(lambda x: [t.stack(fourier.dft(t.tanh(x), None, axis, onesided=True), -1)], [x])

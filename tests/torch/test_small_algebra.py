@@ -61,7 +61,7 @@ def test_a_singular_matrix(count, size):
 def test_distances():
     x, y = torch.randn(2, 30, 7), torch.randn(41, 7)
     compare(lambda x, y: [torch.cdist(x, y, p) for p in (1, 2, torch.inf)], x, y)
-    compare(lambda y: torch.pdist(y), y)
+    compare(lambda *sets: [torch.pdist(points) for points in sets], y, torch.randn(64, 3), torch.randn(131, 12))
 
 
 def test_distances_without_a_product_keep_their_digits():

@@ -88,6 +88,18 @@ def store_interleaved(into: Register, columns: list[Register], mask: Register | 
         memory.store(memory.offset(into, start, mixed.dtype), mixed, mask=live)
 
 
+def transposed(square: list[Register]) -> list[Register]:
+    code, lanes, vectors = square[0].code, len(square), list(square)
+    for gap in (1 << power for power in range(lanes.bit_length() - 1)):  # Swap the off-diagonal squares of this size.
+        for row in (row for row in range(lanes) if not row & gap):
+            pair = vectors[row], vectors[row + gap]
+            vectors[row] = code.shuffle(*pair, [lanes + lane - gap if lane & gap else lane for lane in range(lanes)])
+            vectors[row + gap] = code.shuffle(
+                *pair, [lanes + lane if lane & gap else lane + gap for lane in range(lanes)]
+            )
+    return vectors
+
+
 def transpose_function(module: Module, dtype: DType = FLOAT32) -> str:
     """`transpose(block, into, pitch, rows, columns)` stores that corner of a square block's transpose."""
     name = f"transpose.{dtype}"
@@ -96,13 +108,7 @@ def transpose_function(module: Module, dtype: DType = FLOAT32) -> str:
     code, lanes = Code(module, [POINTER, POINTER, INT64, INT64, INT64]), module.target.vector_bytes // dtype.itemsize
     block, into, pitch, rows, columns = code.parameters
     vectors = [memory.load(memory.offset(block, row * lanes, dtype), dtype, lanes) for row in range(lanes)]
-    for gap in (1 << power for power in range(lanes.bit_length() - 1)):  # Swap the off-diagonal squares of this size.
-        for row in (row for row in range(lanes) if not row & gap):
-            pair = vectors[row], vectors[row + gap]
-            vectors[row] = code.shuffle(*pair, [lanes + lane - gap if lane & gap else lane for lane in range(lanes)])
-            vectors[row + gap] = code.shuffle(
-                *pair, [lanes + lane if lane & gap else lane + gap for lane in range(lanes)]
-            )
+    vectors = transposed(vectors)
     with code.when(rows.eq(lanes) & columns.eq(lanes)):
         for row, vector in enumerate(vectors):
             memory.store(memory.offset(into, pitch * row, dtype), vector)

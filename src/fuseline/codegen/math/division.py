@@ -29,7 +29,7 @@ def quotient(a: Register, b: Register) -> Register:
     is_large = code.bitcast((a + offset) | (b + offset), UINT64) >= 2**_DIGITS + offset
     result = code.variable(code.bitcast(_whole(_exact(a) / _exact(b)), a.dtype))
     with code.when(code.any(is_large), likelihood=0.01):
-        result.set(_lane_by_lane(a, b))
+        result.set(a / b)
     return result.get()
 
 
@@ -45,12 +45,3 @@ def _whole(x: Register) -> Register:
     if x.code.target.level == "avx512":
         return x.code.convert(x, INT64)
     return to_bits(x.code.intrinsic("trunc", x) + _SHIFTER) - _SHIFTER_BITS
-
-
-def _lane_by_lane(a: Register, b: Register) -> Register:
-    """A loop, which compiles much sooner than a division for each lane."""
-    code, result = a.code, a.code.variable(a)
-    with code.loop(0, a.lanes, trips=a.lanes) as lane:
-        dividend, divisor = (code.effect(f"extractelement {x}, {lane}", a.dtype) for x in (a, b))
-        result.set(code.effect(f"insertelement {result.get()}, {dividend / divisor}, {lane}", a.dtype, a.lanes))
-    return result.get()

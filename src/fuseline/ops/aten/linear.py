@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import string
 from collections.abc import Callable
 
@@ -205,9 +206,18 @@ def cdist(x1: Floating, x2: Floating, p: float = 2, compute_mode: int | None = N
 
 @aten("pdist", "_pdist_forward")
 def pdist(x: Floating, p: float = 2) -> Tensor:
+    """With the points in a ring, each is compared with the half that follows it, which lie side by side."""
+    _require_ranks((x, 2))
     count = t.specialize(x.shape[0])
-    first, second = (t.gather(x, [t.constant(rows)]) for rows in np.triu_indices(count, 1))
-    return norm_over(first - second, p, [-1])
+    first, second = np.triu_indices(count, 1)
+    if count < 4 * _MANY_POINTS:
+        return norm_over(t.gather(x, [t.constant(first)]) - t.gather(x, [t.constant(second)]), p, [-1])
+    step = 64 if count >= 512 else 32  # Several whole vectors, whose sums then overlap in time.
+    half, gap, columns = math.ceil(count // 2 / step) * step, second - first, t.swap_axes(x, 0, 1)
+    following = t.windows(t.concat([columns[:, 1:], columns[:, :half]], 1), [1], [half], [1], [1])
+    distances = t.reshape(norm_over(columns[..., None] - following, p, [0]), [count * half])
+    places = np.where(gap <= half, first * half + gap, second * half + count - gap) - 1
+    return t.gather(distances, [t.constant(places)])
 
 
 @aten("pairwise_distance")

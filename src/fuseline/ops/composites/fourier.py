@@ -1,7 +1,8 @@
 """Fourier transforms of any length. Complex values are a real and an imaginary tensor.
 
 `fsl::fft` transforms many signals side by side, if their length has only small factors. A signal that is long, or has
-few others beside it, is folded into a matrix, whose columns and then rows are such signals.
+few others beside it, is folded into a matrix, whose columns and then rows are such signals. One kernel does both for a
+row whose length allows it, and otherwise it takes two.
 """
 
 from __future__ import annotations
@@ -23,9 +24,11 @@ from fuseline.trace.composite import register
 __all__ = ["RADICES", "Parts", "dft", "is_own_mirror", "multiply", "real_dft", "resize", "stft"]
 
 RADICES = (2, 3, 5, 7, 11, 13)
+FOLD = 16  # The columns of a row that one kernel folds: whole vectors on every CPU.
+_LONGEST_FOLDED = 2**15
 _LONGEST = 2048  # Complex elements. A vector of such signals, twice over, stays in the second cache.
 _LONGEST_ALONE = 256  # Up to this length, idle lanes cost less than a second kernel.
-_LONGEST_DENSE = 160  # Up to this length, a product costs less than Bluestein's two transforms.
+_LONGEST_DENSE = 60  # Up to this length, a product costs less than Bluestein's two transforms.
 _FEW_SIGNALS = 6
 
 
@@ -38,11 +41,13 @@ def _definition(
     to_real: bool,
     from_rows: bool,
     to_rows: bool,
+    folded: bool,
 ) -> Tensor:
     """The first `count` coefficients of each row or column of a batch of matrices, as rows or columns of pairs.
 
     `parts` are a complex signal or a real one, or with `to_real` half of a Hermitian spectrum. The last two need an
-    even `length`. `roots` are the powers of the root of unity, for the kernel.
+    even `length`. The rest is for the kernels. `roots` has real parts above imaginary ones: the powers of the root of
+    unity, and then, if each row is to be `folded` into a matrix, the twiddles for that.
     """
     real, *imaginary = (part if from_rows else t.swap_axes(part, 1, 2) for part in parts)
     if to_real:
@@ -65,9 +70,23 @@ register(_definition, "fft", _type_rule)
 def _fft(
     parts: list[Tensor], length: int, count: int, inverse: bool, from_rows: bool, to_rows: bool, to_real: bool = False
 ) -> Tensor:
-    roots = t.stack(_constant(_powers(np.arange(length), length, inverse), parts[0].dtype), -1)
-    layout = {"to_real": to_real, "from_rows": from_rows, "to_rows": to_rows}
+    is_real, table = to_real or len(parts) == 1, _powers(np.arange(length), length, inverse)
+    size, whole = (length // 2, length if to_real else length // 2 + 1) if is_real else (length, length)
+    folded = from_rows and to_rows and count == whole and _folds(size)
+    if folded:
+        table = np.append(table, _powers(np.outer(np.arange(size // FOLD), np.arange(FOLD)), size, inverse))
+    layout = {"to_real": to_real, "from_rows": from_rows, "to_rows": to_rows, "folded": folded}
+    roots = t.stack(_constant(table, parts[0].dtype))
     return t.emit("fft", roots, *parts, length=length, count=count, inverse=inverse, **layout)
+
+
+def _folds(size: int) -> bool:
+    return size % FOLD**2 == 0 and size <= _LONGEST_FOLDED and _is_smooth(size)
+
+
+def _is_folded_row(x: Tensor, axis: int, length: int, is_real: bool) -> bool:
+    is_row = dims.nominal(dims.product(x.shape[axis + 1 :])) < _FEW_SIGNALS
+    return is_row and length % 2 == 0 and _folds(length // 2 if is_real else length)
 
 
 def _powers(exponents: np.ndarray, length: int, inverse: bool) -> np.ndarray:
@@ -87,12 +106,12 @@ def _is_smooth(length: int, primes: tuple[int, ...] = RADICES) -> bool:
     return pow(math.prod(primes), length.bit_length(), length) == 0
 
 
-def _fast_length(length: Dim) -> int | None:
+def _fast_length(length: Dim, is_real: bool) -> int | None:
     """`length` as a number, unless the transform is to be a product."""
     if t.current().for_export or not (isinstance(length, int) or products.is_long(length)):
         return None
     known = t.specialize(length)
-    return known if known > _LONGEST_DENSE or (known > 2 and _is_smooth(known)) else None
+    return known if known > _LONGEST_DENSE * (3 if is_real else 1) or (known > 2 and _is_smooth(known)) else None
 
 
 def _is_one_kernel(length: int, signals: Dim, is_real: bool) -> bool:
@@ -116,8 +135,11 @@ def _pairs(parts: list[Tensor], axis: int, count: int, inverse: bool) -> Tensor:
     """The first `count` coefficients along `axis`, with a new last axis for their two parts."""
     x, length = parts[0], t.specialize(parts[0].shape[axis])
     is_real, signals = len(parts) == 1, dims.product(x.shape[:axis] + x.shape[axis + 1 :])
-    if is_real and length % 2:
-        parts = [x, t.full(x.shape, 0, x.dtype)]
+    whole = length // 2 + 1 if is_real else length
+    if is_real and (length % 2 or (count > whole and _is_folded_row(x, axis, length, is_real=False))):
+        parts, whole = [x, t.full(x.shape, 0, x.dtype)], length
+    if count <= whole and _is_folded_row(x, axis, length, len(parts) == 1):
+        return t.narrow(_along(parts, axis, length, whole, inverse), axis, 0, count)
     if _is_one_kernel(length, signals, len(parts) == 1):
         return _along(parts, axis, length, count, inverse)
     moved = [t.move_axis(part, axis, -1) for part in parts]
@@ -146,8 +168,9 @@ def _in_two_stages(parts: list[Tensor], count: int, inverse: bool) -> Tensor:
 def _by_convolution(parts: list[Tensor], count: int, inverse: bool) -> Tensor:
     """Bluestein's algorithm, for a length with a large factor: a convolution with a chirp, at a length with none."""
     length, dtype = t.specialize(parts[0].shape[1]), parts[0].dtype
-    least = math.ceil((length + count - 1) / 16)
-    padded = 16 * next(n for n in range(least, 2 * least + 1) if _is_smooth(n, (2, 3, 5)))
+    step = FOLD**2 if length + count > 1.5 * FOLD**2 else FOLD
+    least = math.ceil((length + count - 1) / step)
+    padded = step * next(n for n in range(least, 2 * least + 1) if _is_smooth(n, (2, 3, 5)))
     chirp = _powers(np.arange(length) ** 2, 2 * length, inverse)
     response = np.concatenate([chirp[:count], np.zeros(padded - length - count + 1), chirp[:0:-1]]).conj()
     weights, x = _constant(chirp, dtype), parts[0]
@@ -172,7 +195,7 @@ def dft(
     axis = real.axis(axis)
     length = real.shape[axis] if length is None else length
     t.require(dims.less(0, length), "a Fourier transform cannot have length {}", length)
-    fast = _fast_length(length)
+    fast = _fast_length(length, imaginary is None)
     parts = [resize(t.widen(x), axis, fast or length) for x in (real, imaginary) if x is not None]
     if fast:
         return _split(t.cast(_pairs(parts, axis, fast // 2 + 1 if onesided else fast, inverse), real.dtype))
@@ -185,10 +208,10 @@ def dft(
 def real_dft(real: Tensor, imaginary: Tensor, axis: int, length: Dim, inverse: bool = True) -> Tensor:
     """The unscaled real signal of `length` whose spectrum is Hermitian and starts with these coefficients."""
     t.require(dims.less(0, length), "a Fourier transform cannot have length {}", length)
-    axis, fast = real.axis(axis), _fast_length(length)
+    axis, fast = real.axis(axis), _fast_length(length, True)
     parts = [resize(t.widen(x), axis, (fast or length) // 2 + 1) for x in (real, imaginary)]
     signals = dims.product(real.shape[:axis] + real.shape[axis + 1 :])
-    if fast and fast % 2 == 0 and _is_one_kernel(fast, signals, is_real=True):
+    if fast and fast % 2 == 0 and (_is_one_kernel(fast, signals, True) or _is_folded_row(real, axis, fast, True)):
         return t.cast(_along(parts, axis, fast, fast, inverse, to_real=True), real.dtype)
     a, b = (t.move_axis(x, axis, -1) for x in parts)
     if fast:
@@ -217,7 +240,7 @@ def stft(
         return cut if window is None else cut * window
 
     parts = [frames(x) for x in (real, imaginary) if x is not None]
-    (*batch, count, _), fast = parts[0].shape, _fast_length(length)
+    (*batch, count, _), fast = parts[0].shape, _fast_length(length, imaginary is None)
     if transposed and fast and fast % 2 == 0 and _is_one_kernel(fast, count, imaginary is None):
         rows, kept = (
             [t.reshape(t.widen(x), [dims.product(batch), count, fast]) for x in parts],

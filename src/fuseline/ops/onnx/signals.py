@@ -37,18 +37,15 @@ def _above_branch_cut(spectrum: fourier.Parts, axis: int, length: Dim) -> fourie
 @onnx("DFT", since=17)
 def dft(x: Tensor, given: Tensor | None = None, *, axis: int = 1, inverse: int = 0, onesided: int = 0) -> Tensor:
     axis, (real, imaginary) = x.axis(axis), _parts(t.widen(x))
-    natural = 2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis]
-    length = natural if given is None else size_of(given)
-    if inverse:  # Scaling first costs no pass over memory.
-        scale = 1 / t.as_tensor(length, real.dtype)
-        real, imaginary = real * scale, None if imaginary is None else imaginary * scale
     if inverse and onesided:
+        length = 2 * (x.shape[axis] - 1) if given is None else size_of(given)
         imaginary = t.full(real.shape, 0, real.dtype) if imaginary is None else imaginary
         y = fourier.real_dft(real, imaginary, axis, length)[..., None]
     else:
+        length = x.shape[axis] if given is None else size_of(given)
         spectrum = fourier.dft(real, imaginary, axis, length, bool(inverse), bool(onesided))
         y = t.stack(_above_branch_cut(spectrum, axis, length) if imaginary is None and not inverse else spectrum, -1)
-    return t.cast(y, x.dtype)
+    return t.cast(y / length if inverse else y, x.dtype)
 
 
 @onnx("DFT", since=20)
