@@ -37,7 +37,7 @@ test-all: lint .venv-all/ready
 bench: .venv-all/ready
 	$(ALL)/python benchmarks/race.py $(WORKLOADS) $(BENCH_ARGS)
 ifeq ($(WORKLOADS),)
-	$(ALL)/python benchmarks/race.py --held-out --engines onnxruntime openvino fuseline --rounds 3
+	$(ALL)/python benchmarks/race.py --more --engines onnxruntime openvino fuseline --rounds 3
 	$(ALL)/python benchmarks/race.py --quantized
 	$(ALL)/python benchmarks/race.py --trees
 	$(ALL)/python benchmarks/classifier.py
@@ -55,6 +55,8 @@ ifeq ($(WORKLOADS),)
 	$(ALL)/python benchmarks/scripts.py
 	$(ALL)/python benchmarks/precision.py
 	$(ALL)/python benchmarks/embedded.py
+	$(ALL)/python benchmarks/opinfo_speed.py
+	$(ALL)/python benchmarks/operators.py
 endif
 
 clean:
