@@ -18,7 +18,7 @@ from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ir.graph import Node, Value
 from fuseline.ir.types import INT32
-from fuseline.ops.composites.elimination import PIVOTED, UNPIVOTED, UPPER
+from fuseline.ops.composites.elimination import PIVOTED, SYMMETRIC, UPPER
 from fuseline.passes.backend import Absorbs, KernelSpec
 from fuseline.target import Target
 
@@ -68,7 +68,7 @@ class _System:
 
     def store(self, matrix: Dim, method: str) -> None:
         frame, columns = self.frame, self.node.output.shape[2]
-        first, count = (0, self.size) if method == UNPIVOTED else (self.panels, self.sides)
+        first, count = (0, self.size) if method == SYMMETRIC else (self.panels, self.sides)
         with frame.loop(self.size) as row:
             into = frame.sizes.address(frame.argument("output"), (matrix * self.size + row) * columns, self.dtype)
 
@@ -77,7 +77,7 @@ class _System:
                 frame.write(into, column, self[row, first + site.block], self.dtype, site)
 
             frame.vectors(count, _PANEL, copy)
-            if method != UNPIVOTED:
+            if method != SYMMETRIC:
                 pivot = memory.load(frame.sizes.address(self.pivots, row, self.dtype), self.dtype)
                 pivot = self.cell(row, row) if method == UPPER else pivot
                 memory.store(frame.sizes.address(into, count, self.dtype), pivot)
@@ -116,6 +116,10 @@ class _System:
             lanes, own = code.vector(range(_PANEL), INT32), code.convert(frame.sizes(place), INT32)
             with span(frame, step + 1, self.size) as row:
                 multiple, old = self.cell(row, step) / as_divisor(pivot), self[row, panel]
+                if (
+                    method == SYMMETRIC
+                ):  # Only the lower triangle is kept up to date, and its columns are the rows of U.
+                    memory.store(self._address(step, row), self.cell(row, step))
                 kept = code.select(lanes.eq(own), multiple, old)
                 self[row, panel] = code.select(lanes > own, code.fma(-top, multiple, old), kept)
 
@@ -129,13 +133,19 @@ class _System:
             solved[place] = rest / self.cell(first + place, first + place) if is_upper else rest
             self[first + place, other] = solved[place]
 
-    def _subtract_product(self, panel: Dim, row_panels: tuple[Dim, Dim], first: Dim) -> None:
-        """From the panels `first` and on, subtract the product of the columns and the rows of `panel`."""
+    def _subtract_product(self, panel: Dim, row_panels: tuple[Dim, Dim], first: Dim, is_lower: bool = False) -> None:
+        """From the panels `first` and on, subtract the product of the columns and the rows of `panel`.
+
+        With `is_lower`, squares above the diagonal are left out.
+        """
         frame, code, target = self.frame, self.code, self.frame.target
         vectors = _PANEL * self.dtype.itemsize // target.vector_bytes
         height = min(max(target.registers // 2 // vectors, 1), 8)
         begin, end = (edge * (_PANEL // height) for edge in row_panels)
-        with span(frame, begin, end) as tile, span(frame, first, self.all_panels) as other:
+        with (
+            span(frame, begin, end) as tile,
+            span(frame, first, tile * height // _PANEL + 1 if is_lower else self.all_panels) as other,
+        ):
             rows = [tile * height + place for place in range(height)]
             totals = [self[row, other] for row in rows]
             for step in (panel * _PANEL + place for place in range(_PANEL)):
@@ -147,9 +157,10 @@ class _System:
     def factor(self, method: str) -> None:
         with self.frame.loop(self.panels) as panel:
             self._factor_panel(panel, method)
-            with span(self.frame, panel + 1, self.all_panels) as other:
-                self._solve_square(panel, other, is_upper=False)
-            self._subtract_product(panel, (panel + 1, self.panels), panel + 1)
+            if method == PIVOTED:
+                with span(self.frame, panel + 1, self.all_panels) as other:
+                    self._solve_square(panel, other, is_upper=False)
+            self._subtract_product(panel, (panel + 1, self.panels), panel + 1, is_lower=method == SYMMETRIC)
 
     def substitute(self) -> None:
         with self.frame.loop(self.panels) as done:

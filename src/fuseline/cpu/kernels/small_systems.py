@@ -13,7 +13,7 @@ from fuseline.codegen.registers import Register
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ir.graph import Node
-from fuseline.ops.composites.elimination import PIVOTED, UNPIVOTED, UPPER
+from fuseline.ops.composites.elimination import PIVOTED, SYMMETRIC, UPPER
 from fuseline.passes.backend import Absorbs, KernelSpec
 from fuseline.prims import indices
 from fuseline.target import Target
@@ -122,7 +122,7 @@ def _emit(frame: Frame, node: Node) -> tuple[Dim, Dim]:
         systems.factor(method)
         if len(node.inputs) > 1:
             systems.substitute()
-        systems.store(unit * systems.lanes, 0 if method == UNPIVOTED else systems.size)
+        systems.store(unit * systems.lanes, 0 if method == SYMMETRIC else systems.size)
     return units, units * systems.size * systems.columns * (2 * systems.size + 2 * systems.lanes)
 
 

@@ -14,7 +14,7 @@ from fuseline.trace.composite import register
 # What `fsl::eliminate` does with a batch of systems `a @ x = b`, and the matrices that it gives.
 PIVOTED = "pivoted"  # Solves with partial pivoting. Gives `x`, and a last column of pivots whose product is det(a).
 UPPER = "upper"  # The same, where `a` is upper triangular.
-UNPIVOTED = "unpivoted"  # Gives the U of `a = L @ U`, with anything below its diagonal. There is no `b`.
+SYMMETRIC = "symmetric"  # Gives the U of a symmetric `a = L @ U`, with anything below its diagonal. There is no `b`.
 
 
 def _definition(a: Tensor, b: Tensor | None = None, *, method: str) -> Tensor:
@@ -32,14 +32,14 @@ def _definition(a: Tensor, b: Tensor | None = None, *, method: str) -> Tensor:
         column = t.gather(system, [step], -1)[..., None]
         pivot = t.gather(column, [step], -2)
         unit = t.unsqueeze(t.gather(system, [step], -2) / t.where(t.equal(pivot, 0), 1, pivot), -2)
-        if method == UNPIVOTED:
+        if method == SYMMETRIC:
             return None, [t.where(rows > step, system - column * unit, system)], [pivot]
         signed = t.where(t.equal(best[..., 0], step), pivot, -pivot) if method == PIVOTED else pivot
         return None, [t.where(t.equal(rows, step), unit, system - column * unit)], [signed]
 
     system = t.cast(a if b is None else t.concat([a, b], -1), FLOAT64)
     (solved,), (pivots,) = t.loop(size, None, [system], clear_column)
-    if method != UNPIVOTED:
+    if method != SYMMETRIC:
         pivots = t.assume_shape(t.swap_axes(pivots, 0, 1), [a.shape[0], size, 1])
         solved = t.concat([t.narrow(solved, -1, size, system.shape[-1] - size), pivots], -1)
     return t.cast(solved, a.dtype)
@@ -47,7 +47,7 @@ def _definition(a: Tensor, b: Tensor | None = None, *, method: str) -> Tensor:
 
 def _type_rule(node: Node) -> list[TensorType]:
     a, *b = node.inputs
-    columns = a.shape[2] if node.attrs["method"] == UNPIVOTED else sum(x.shape[2] for x in b) + 1
+    columns = a.shape[2] if node.attrs["method"] == SYMMETRIC else sum(x.shape[2] for x in b) + 1
     return [TensorType(a.dtype, (*a.shape[:2], columns))]
 
 
@@ -64,7 +64,7 @@ def as_square(x: Tensor) -> Tensor:
 def _eliminate(method: str, a: Tensor, *b: Tensor) -> Tensor:
     size, batch = a.shape[-1], t.broadcast_shapes(*(x.shape[:-2] for x in (a, *b)))
     if t.holds(dims.equal(size, 0)):
-        return t.full([*batch, 0, 0 if method == UNPIVOTED else sum(x.shape[-1] for x in b) + 1], 0, a.dtype)
+        return t.full([*batch, 0, 0 if method == SYMMETRIC else sum(x.shape[-1] for x in b) + 1], 0, a.dtype)
     operands = [t.cast(t.assume_shape(x, [*x.shape[:-2], size, x.shape[-1]]), a.dtype) for x in (a, *b)]
     operands = [t.broadcast_to(x, [*batch, *x.shape[-2:]]) for x in operands]
     y = t.emit("eliminate", *(t.reshape(x, [dims.product(batch), *x.shape[-2:]]) for x in operands), method=method)
@@ -91,8 +91,8 @@ def pivots_of(a: Tensor) -> Tensor:
 
 
 def upper_factor(a: Tensor) -> Tensor:
-    """The U of `a = L @ U`, without pivoting. What is below its diagonal means nothing."""
-    return _eliminate(UNPIVOTED, as_square(a))
+    """The U of a symmetric `a = L @ U`, without pivoting. What is below its diagonal means nothing."""
+    return _eliminate(SYMMETRIC, as_square(a))
 
 
 def determinant(x: Tensor) -> Tensor:
