@@ -1,6 +1,7 @@
 """Elementary functions of float32 and float64 registers, as inline vector code that calls no library.
 
 Results are within 4 ULP, with or without FMA, and follow C's rules for infinities, NaN and signed zeros.
+Those of `special.py` are within 5 ULP in float64.
 The polynomials are weighted minimax fits, made by `tools/fit_polynomials.py`.
 """
 

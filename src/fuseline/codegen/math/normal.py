@@ -85,10 +85,10 @@ def erfcx(x: Register) -> Register:
 def log_ndtr(x: Register) -> Register:
     code, tail = x.code, _tail(x, 1, 1)
     excess, divisor = _scaled_tail(magnitude(x), math.sqrt(2))
-    rest = 1 - tail
-    # What rounding took from `rest` is put back, as in log1p.
-    argument = code.select(x < 0, code.fma(excess, 0.25, 0.25) / divisor, rest)
-    logarithm = log(argument, code.select(x < 0, 0, ((1 - rest) - tail) / rest))
+    term = code.select(x < 0, excess, -tail)
+    rounded = term + 1
+    lost = (term - (rounded - 1)) / rounded  # It is put back, as in log1p.
+    logarithm = log(code.select(x < 0, rounded * 0.25 / divisor, rounded), lost)
     return code.select(x < 0, code.fma(x * -0.5, x, logarithm), logarithm)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fuseline.codegen.registers import Operand, Register
-from fuseline.ops.composites.fourier import RADICES
+from fuseline.ops.composites.fft import RADICES
 
 
 class Complex(NamedTuple):

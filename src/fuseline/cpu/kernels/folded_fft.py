@@ -15,7 +15,7 @@ from fuseline.cpu.kernels.stockham import Buffer, Stockham, mix_opposites
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ir.graph import Node, Value
-from fuseline.ops.composites.fourier import FOLD
+from fuseline.ops.composites.fft import FOLD
 from fuseline.passes.backend import Absorbs, KernelSpec
 
 

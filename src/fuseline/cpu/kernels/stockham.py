@@ -53,7 +53,8 @@ class Stockham:
     def __init__(self, frame: Frame, node: Node, vectors: int) -> None:
         self.frame, self.node, self.dtype, self.parts = frame, node, node.output.dtype, node.inputs[1:]
         self.lanes = frame.target.vector_bytes // self.dtype.itemsize
-        self.length, self.count, self.to_real = node.attrs["length"], node.attrs["count"], node.attrs["to_real"]
+        self.length: int = node.attrs["length"]
+        self.count, self.to_real = node.attrs["count"], node.attrs["to_real"]
         self.sign = 1 if node.attrs["inverse"] else -1
         self.data, self.spare = (
             Buffer(frame, frame.scratch(vectors * self.lanes, self.dtype), self.dtype, self.lanes) for _ in range(2)

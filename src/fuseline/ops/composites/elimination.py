@@ -6,8 +6,9 @@ from fuseline import trace as t
 from fuseline.errors import OperandError
 from fuseline.ir import dims
 from fuseline.ir.graph import Node
-from fuseline.ir.types import FLOAT64, FLOATS, TensorType
+from fuseline.ir.types import FLOAT32, FLOAT64, FLOATS, TensorType
 from fuseline.ops.composites.selection import take_along
+from fuseline.prims.define import expect
 from fuseline.trace import Tensor
 from fuseline.trace.composite import register
 
@@ -46,7 +47,13 @@ def _definition(a: Tensor, b: Tensor | None = None, *, method: str) -> Tensor:
 
 
 def _type_rule(node: Node) -> list[TensorType]:
-    a, *b = node.inputs
+    (a, *b), method = node.inputs, node.attrs["method"]
+    expect(method in (PIVOTED, UPPER, SYMMETRIC), f"there is no method of elimination '{method}'")
+    expect(len(b) <= (method != SYMMETRIC), "eliminate has too many operands")
+    expect(a.dtype in (FLOAT32, FLOAT64) and len(a.shape) == 3, "eliminate takes matrices of float32 or float64")
+    for x in node.inputs:
+        is_alike = x.dtype == a.dtype and x.shape[:-1] == (a.shape[0], a.shape[2])
+        expect(is_alike, f"eliminate cannot take {x.type} in a system of {a.type}")
     columns = a.shape[2] if node.attrs["method"] == SYMMETRIC else sum(x.shape[2] for x in b) + 1
     return [TensorType(a.dtype, (*a.shape[:2], columns))]
 

@@ -14,96 +14,26 @@ import numpy as np
 from fuseline import trace as t
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
-from fuseline.ir.graph import Node
-from fuseline.ir.types import DType, TensorType
 from fuseline.ops.composites import fourier_products as products
+from fuseline.ops.composites.fft import FOLD, complex_constant, fft, folds, is_smooth, powers
 from fuseline.ops.composites.fourier_products import Parts, is_own_mirror, multiply, resize
 from fuseline.trace import Tensor
-from fuseline.trace.composite import register
 
-__all__ = ["RADICES", "Parts", "dft", "is_own_mirror", "multiply", "real_dft", "resize", "stft"]
+__all__ = ["Parts", "dft", "is_own_mirror", "multiply", "real_dft", "resize", "stft"]
 
-RADICES = (2, 3, 5, 7, 11, 13)
-FOLD = 16  # The columns of a row that one kernel folds: whole vectors on every CPU.
-_LONGEST_FOLDED = 2**15
 _LONGEST = 2048  # Complex elements. A vector of such signals, twice over, stays in the second cache.
 _LONGEST_ALONE = 256  # Up to this length, idle lanes cost less than a second kernel.
 _LONGEST_DENSE = 60  # Up to this length, a product costs less than Bluestein's two transforms.
 _FEW_SIGNALS = 6
 
 
-def _definition(
-    roots: Tensor,
-    *parts: Tensor,
-    length: int,
-    count: int,
-    inverse: bool,
-    to_real: bool,
-    from_rows: bool,
-    to_rows: bool,
-    folded: bool,
-) -> Tensor:
-    """The first `count` coefficients of each row or column of a batch of matrices, as rows or columns of pairs.
-
-    `parts` are a complex signal or a real one, or with `to_real` half of a Hermitian spectrum. The last two need an
-    even `length`. The rest is for the kernels. `roots` has real parts above imaginary ones: the powers of the root of
-    unity, and then, if each row is to be `folded` into a matrix, the twiddles for that.
-    """
-    real, *imaginary = (part if from_rows else t.swap_axes(part, 1, 2) for part in parts)
-    if to_real:
-        y = products.real_transform(real, imaginary[0], inverse, length)
-    else:
-        y = t.stack(products.transform(real, imaginary[0] if imaginary else None, inverse, count), -1)
-    return y if to_rows else t.swap_axes(y, 1, 2)
-
-
-def _type_rule(node: Node) -> list[TensorType]:
-    x, attrs = node.inputs[1], node.attrs
-    plane = x.shape[1 if attrs["from_rows"] else 2], attrs["count"]
-    pair = () if attrs["to_real"] else (2,)
-    return [TensorType(x.dtype, (x.shape[0], *(plane if attrs["to_rows"] else plane[::-1]), *pair))]
-
-
-register(_definition, "fft", _type_rule)
-
-
-def _fft(
-    parts: list[Tensor], length: int, count: int, inverse: bool, from_rows: bool, to_rows: bool, to_real: bool = False
-) -> Tensor:
-    is_real, table = to_real or len(parts) == 1, _powers(np.arange(length), length, inverse)
-    size, whole = (length // 2, length if to_real else length // 2 + 1) if is_real else (length, length)
-    folded = from_rows and to_rows and count == whole and _folds(size)
-    if folded:
-        table = np.append(table, _powers(np.outer(np.arange(size // FOLD), np.arange(FOLD)), size, inverse))
-    layout = {"to_real": to_real, "from_rows": from_rows, "to_rows": to_rows, "folded": folded}
-    roots = t.stack(_constant(table, parts[0].dtype))
-    return t.emit("fft", roots, *parts, length=length, count=count, inverse=inverse, **layout)
-
-
-def _folds(size: int) -> bool:
-    return size % FOLD**2 == 0 and size <= _LONGEST_FOLDED and _is_smooth(size)
-
-
 def _is_folded_row(x: Tensor, axis: int, length: int, is_real: bool) -> bool:
     is_row = dims.nominal(dims.product(x.shape[axis + 1 :])) < _FEW_SIGNALS
-    return is_row and length % 2 == 0 and _folds(length // 2 if is_real else length)
-
-
-def _powers(exponents: np.ndarray, length: int, inverse: bool) -> np.ndarray:
-    return np.asarray(np.exp(exponents % length * ((2j if inverse else -2j) * math.pi / length)))
-
-
-def _constant(z: np.ndarray, dtype: DType) -> Parts:
-    real, imaginary = (t.constant(np.where(abs(part) < 1e-15, 0, part), dtype) for part in (z.real, z.imag))
-    return real, imaginary
+    return is_row and length % 2 == 0 and folds(length // 2 if is_real else length)
 
 
 def _split(pairs: Tensor) -> Parts:
     return pairs[..., 0], pairs[..., 1]
-
-
-def _is_smooth(length: int, primes: tuple[int, ...] = RADICES) -> bool:
-    return pow(math.prod(primes), length.bit_length(), length) == 0
 
 
 def _fast_length(length: Dim, is_real: bool) -> int | None:
@@ -111,12 +41,12 @@ def _fast_length(length: Dim, is_real: bool) -> int | None:
     if t.current().for_export or not (isinstance(length, int) or products.is_long(length)):
         return None
     known = t.specialize(length)
-    return known if known > _LONGEST_DENSE * (3 if is_real else 1) or (known > 2 and _is_smooth(known)) else None
+    return known if known > _LONGEST_DENSE * (3 if is_real else 1) or (known > 2 and is_smooth(known)) else None
 
 
 def _is_one_kernel(length: int, signals: Dim, is_real: bool) -> bool:
     longest = _LONGEST if dims.nominal(signals) >= _FEW_SIGNALS else _LONGEST_ALONE
-    return _is_smooth(length) and length <= longest * (2 if is_real else 1)
+    return is_smooth(length) and length <= longest * (2 if is_real else 1)
 
 
 def _along(parts: list[Tensor], axis: int, length: int, count: int, inverse: bool, to_real: bool = False) -> Tensor:
@@ -124,10 +54,10 @@ def _along(parts: list[Tensor], axis: int, length: int, count: int, inverse: boo
     before, given, after = parts[0].shape[:axis], parts[0].shape[axis], parts[0].shape[axis + 1 :]
     outer, inner = dims.product(before), dims.product(after)
     if dims.nominal(inner) >= _FEW_SIGNALS:
-        y = _fft([t.reshape(x, [outer, given, inner]) for x in parts], length, count, inverse, False, False, to_real)
+        y = fft([t.reshape(x, [outer, given, inner]) for x in parts], length, count, inverse, False, False, to_real)
         return t.reshape(y, [*before, count, *after, *y.shape[3:]])
     rows = [t.reshape(t.move_axis(x, axis, -1), [1, outer * inner, given]) for x in parts]
-    y = _fft(rows, length, count, inverse, True, True, to_real)
+    y = fft(rows, length, count, inverse, True, True, to_real)
     return t.move_axis(t.reshape(y, [*before, *after, count, *y.shape[3:]]), parts[0].rank - 1, axis)
 
 
@@ -144,7 +74,7 @@ def _pairs(parts: list[Tensor], axis: int, count: int, inverse: bool) -> Tensor:
         return _along(parts, axis, length, count, inverse)
     moved = [t.move_axis(part, axis, -1) for part in parts]
     rows = [t.reshape(part, [signals, length]) for part in moved]
-    y = (_in_two_stages if _is_smooth(length) else _by_convolution)(rows, count, inverse)
+    y = (_in_two_stages if is_smooth(length) else _by_convolution)(rows, count, inverse)
     if is_real:
         y = t.stack([y[..., 0], t.where(t.constant(np.arange(count) * 2 % length == 0), 0, y[..., 1])], -1)
     return t.move_axis(t.reshape(y, [*moved[0].shape[:-1], count, 2]), x.rank - 1, axis)
@@ -156,10 +86,10 @@ def _in_two_stages(parts: list[Tensor], count: int, inverse: bool) -> Tensor:
     rows = next(n for n in range(min(math.isqrt(length), _LONGEST_ALONE), 0, -1) if length % n == 0)
     columns = length // rows
     y = _pairs([t.reshape(part, [signals, rows, columns]) for part in parts], 1, rows, inverse)
-    twiddles = _constant(_powers(np.outer(np.arange(rows), np.arange(columns)), length, inverse), y.dtype)
+    twiddles = complex_constant(powers(np.outer(np.arange(rows), np.arange(columns)), length, inverse), y.dtype)
     twiddled, needed = list(multiply(_split(y), twiddles)), math.ceil(count / rows)
     if columns <= _LONGEST:
-        y = _fft(twiddled, columns, needed, inverse, from_rows=True, to_rows=False)
+        y = fft(twiddled, columns, needed, inverse, from_rows=True, to_rows=False)
     else:
         y = t.swap_axes(_pairs(twiddled, 2, needed, inverse), 1, 2)
     return t.narrow(t.reshape(y, [signals, needed * rows, 2]), 1, 0, count)
@@ -170,14 +100,14 @@ def _by_convolution(parts: list[Tensor], count: int, inverse: bool) -> Tensor:
     length, dtype = t.specialize(parts[0].shape[1]), parts[0].dtype
     step = FOLD**2 if length + count > 1.5 * FOLD**2 else FOLD
     least = math.ceil((length + count - 1) / step)
-    padded = step * next(n for n in range(least, 2 * least + 1) if _is_smooth(n, (2, 3, 5)))
-    chirp = _powers(np.arange(length) ** 2, 2 * length, inverse)
+    padded = step * next(n for n in range(least, 2 * least + 1) if is_smooth(n, (2, 3, 5)))
+    chirp = powers(np.arange(length) ** 2, 2 * length, inverse)
     response = np.concatenate([chirp[:count], np.zeros(padded - length - count + 1), chirp[:0:-1]]).conj()
-    weights, x = _constant(chirp, dtype), parts[0]
+    weights, x = complex_constant(chirp, dtype), parts[0]
     y = (x * weights[0], x * weights[1]) if len(parts) == 1 else multiply((x, parts[1]), weights)
     y = _split(_pairs([resize(part, 1, padded) for part in y], 1, padded, False))
-    y = multiply(y, _constant(np.fft.fft(response) / padded, dtype))
-    return t.stack(multiply(_split(_pairs(list(y), 1, count, True)), _constant(chirp[:count], dtype)), -1)
+    y = multiply(y, complex_constant(np.fft.fft(response) / padded, dtype))
+    return t.stack(multiply(_split(_pairs(list(y), 1, count, True)), complex_constant(chirp[:count], dtype)), -1)
 
 
 def dft(
@@ -246,7 +176,7 @@ def stft(
             [t.reshape(t.widen(x), [dims.product(batch), count, fast]) for x in parts],
             fast // 2 + 1 if onesided else fast,
         )
-        pairs = _fft(rows, fast, kept, inverse=False, from_rows=True, to_rows=False)
+        pairs = fft(rows, fast, kept, inverse=False, from_rows=True, to_rows=False)
         return _split(t.cast(t.reshape(pairs, [*batch, kept, count, 2]), real.dtype))
     y = dft(parts[0], None if imaginary is None else parts[1], onesided=onesided)
     return (t.swap_axes(y[0], -1, -2), t.swap_axes(y[1], -1, -2)) if transposed else y

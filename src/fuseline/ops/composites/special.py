@@ -9,8 +9,10 @@ import math
 from collections.abc import Callable, Sequence
 
 from fuseline import trace as t
-from fuseline.ir.types import FLOAT64
+from fuseline.ir.graph import Node
+from fuseline.ir.types import FLOAT64, FLOATS, TensorType
 from fuseline.ops.composites import arithmetic
+from fuseline.prims.define import expect
 from fuseline.trace import Tensor
 from fuseline.trace.composite import register
 
@@ -104,7 +106,13 @@ def _definition(x: Tensor, *, function: str) -> Tensor:
     return t.cast(_DEFINITIONS[function](t.cast(x, FLOAT64)), x.dtype)
 
 
-register(_definition, "special", lambda node: [node.inputs[0].type])
+def _type_rule(node: Node) -> list[TensorType]:
+    (x,), function = node.inputs, node.attrs["function"]
+    expect(function in _DEFINITIONS and x.dtype in FLOATS, f"there is no special function '{function}' of {x.dtype}")
+    return [TensorType(x.dtype, x.shape)]
+
+
+register(_definition, "special", _type_rule)
 
 
 def special(function: str, x: Tensor) -> Tensor:
