@@ -1,5 +1,6 @@
 """Code for other systems is generated here, and needs nothing from them but CPython."""
 
+import functools
 import re
 from dataclasses import replace
 
@@ -10,15 +11,18 @@ from support import exported, native
 from fuseline import trace as t
 from fuseline.codegen import linker
 from fuseline.codegen.builder import Code, Module
+from fuseline.codegen.math.special import FUNCTIONS
 from fuseline.codegen.object_files import undefined_symbols
 from fuseline.cpu.backend import CpuBackend
 from fuseline.cpu.launch.pool_code import pool_module
 from fuseline.errors import UnsupportedError
 from fuseline.ir.types import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, UINT8
+from fuseline.ops.composites import elimination, fourier
 from fuseline.ops.composites.attention import attention
 from fuseline.ops.composites.block_quantization import block_matmul
 from fuseline.ops.composites.normalization import layer_norm
 from fuseline.ops.composites.quantization import centred
+from fuseline.ops.composites.special import special
 from fuseline.runtime.loading import read_source, runner_for
 from fuseline.runtime.model import model_of
 from fuseline.runtime.session import Session
@@ -67,6 +71,20 @@ def assert_calls_only_cpython(graph, target):
 def test_every_kind_of_kernel_calls_only_cpython(level, triple):
     arrays = [np.zeros((1, 3, 64, 64), FLOAT16), np.zeros(1, np.int64)]
     graph = native.trace(every_kind_of_kernel, arrays, [("batch", None, None, None), (None,)])
+    assert_calls_only_cpython(graph, generic_target(level, triple))
+
+
+def numerical_kernels(x, ids):
+    spectra = fourier.dft(*fourier.dft(x, None, 2, onesided=True), 1), fourier.dft(x, x, 2, 13 * 11 * 16)
+    systems = [elimination.eliminate(x[:, :size, :size], x[:, :size])[0] for size in (4, 64)]
+    chained = functools.reduce(lambda y, name: special(name, y), FUNCTIONS, x)
+    return [*spectra[0], *spectra[1], *systems, chained, t.fmod(ids / (ids + 1), ids - 1)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("level", "triple"), PLATFORMS)
+def test_numerical_kernels_call_only_cpython(level, triple):
+    graph = native.trace(numerical_kernels, [np.zeros((40, 256, 512), FLOAT32), np.zeros(4096, np.int64)])
     assert_calls_only_cpython(graph, generic_target(level, triple))
 
 

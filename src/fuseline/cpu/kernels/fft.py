@@ -18,6 +18,7 @@ from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ir.graph import Node
 from fuseline.passes.backend import Absorbs, KernelSpec
+from fuseline.prims import indices
 
 
 class _Signals(Stockham):
@@ -87,7 +88,7 @@ class _Signals(Stockham):
 
     def _write_column(self, outer: Dim, block: Dim, site: VectorSite, place: Dim, z: Complex) -> None:
         def offset(row: Dim) -> Dim:
-            return (outer * self.count + row) * self.signals + block * self.lanes
+            return indices.linearize((outer, row, block * self.lanes), (self.outer, self.count, self.signals))
 
         if self.to_real:
             for half, x in enumerate(z):
