@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
@@ -41,6 +42,10 @@ IMPORTS = (
     "Py_IncRef",
 )
 
+# A context frees its modules. If both were garbage in one cycle, as after Ctrl-C, the collector could close the context
+# first, and the module would be freed twice.
+_contexts_in_use: set[llvm.ContextRef] = set()
+
 
 @functools.cache
 def _initialize() -> None:
@@ -66,7 +71,9 @@ class Machine:
     def parse(self, text: str) -> llvm.ModuleRef:
         """A module that is ready for `emit`. It has a context of its own, and so shares nothing with any other."""
         header = f'target triple = "{self._triple}"\ntarget datalayout = "{self._layout}"\n'
-        parsed = llvm.parse_assembly(header + text, llvm.create_context())
+        _contexts_in_use.add(context := llvm.create_context())
+        parsed = llvm.parse_assembly(header + text, context)
+        weakref.finalize(parsed, _contexts_in_use.discard, context)
         parsed.verify()  # This raises, where the verifier as a pass would end the process.
         passes = llvm.create_new_module_pass_manager()
         passes.add_sroa_pass()
