@@ -71,6 +71,14 @@ def test_regressor(targets, weigh, aggregate, dtype):
     assert check(model, [x], [x[:1]], [x[:9]]).stats.compilations == 1
 
 
+@pytest.mark.parametrize("aggregate", ["SUM", "AVERAGE", "MIN", "MAX"])
+@pytest.mark.parametrize("targets", [1, 2])
+def test_a_leaf_that_weighs_one_target_several_times(targets, aggregate):
+    weights = {"target_treeids": [0] * 5, "target_nodeids": [2, 1, 2, 1, 2], "target_ids": [0] * 5}
+    weights |= {"target_weights": [2.0, 3.0, 5.0, 0.5, 1.0], "n_targets": targets}
+    check_node("TreeEnsembleRegressor", samples(20, 2), aggregate_function=aggregate, **STUMP, **weights)
+
+
 @pytest.mark.parametrize("level", native.targets())
 @pytest.mark.parametrize(
     ("trees", "leaves", "targets", "weigh", "combine", "dtype"),

@@ -134,6 +134,8 @@ def read_named_nodes(attrs: Mapping[str, Any], prefix: str, targets: int) -> For
         column(attrs, f"{prefix}_treeids", weighed), column(attrs, f"{prefix}_nodeids", weighed), "has a weight"
     )
     is_kept = ~is_branch[leaves]  # Old converters gave weights to branches too.
+    if targets == 1:  # skl2onnx repeats a leaf's number for each class, and onnxruntime reads only the first.
+        is_kept &= np.isin(np.arange(weighed), np.unique(leaves, return_index=True)[1])
     forest = Forest(
         np.sort(roots),
         modes,
