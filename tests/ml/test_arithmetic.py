@@ -145,3 +145,11 @@ def test_inputs_that_do_not_fit_are_refused(name, arrays, attrs, message):
 def test_malformed_attributes_are_refused_at_load(name, attrs, message):
     with pytest.raises(FormatError, match=f"{name}.* is malformed: .*{message}"):
         load(one_node(name, [X], **attrs))
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "sqeuclidean"])
+def test_distances_between_rows(metric):
+    a, b = (RNG.normal(size=(rows, 5)).astype(np.float32) for rows in (3, 19))
+    model = check_node("CDist", a, b, domain="com.microsoft", metric=metric)
+    with pytest.raises(FuselineError):
+        model(a, b[:, :1])

@@ -100,6 +100,18 @@ def test_svm_with_probabilities(target):
     compare(convert(make("svm.SVC", probability=True).fit(X, TARGETS[target]), X[:1]), X)
 
 
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("tree.DecisionTreeClassifier", {"decision_path": True, "decision_leaf": True, "zipmap": False}),
+        ("linear_model.LogisticRegression", {"zipmap": "columns"}),
+        ("neighbors.KNeighborsClassifier", {"optim": "cdist"}),
+    ],
+)
+def test_options_of_the_converter(name, options):
+    compare(convert(make(name).fit(X[:200], TARGETS["strings"][:200]), X[:1], options=options), X[200:])
+
+
 def test_ensembles_of_other_estimators():
     members = [("trees", make("ensemble.RandomForestClassifier", 5)), ("line", make("linear_model.LogisticRegression"))]
     for ensemble in (
