@@ -123,6 +123,32 @@ def test_a_saved_capture_whose_batch_has_varied_takes_one_row():
     assert_same(pickle.loads(pickle.dumps(model))(random(1, 3)), layer(random(1, 3)))
 
 
+@pytest.mark.parametrize("length", [1, 2, 4])
+def test_a_saved_capture_that_shortens_an_axis_takes_every_length(length):
+    def differences(x):
+        return (x[1:] - x[:-1]).flatten()
+
+    saved = pickle.loads(pickle.dumps(fuseline.compile(differences, random(length, 3), bounds={"batch": 5})))
+    for rows in range(1, 6):
+        assert_same(saved(x := random(rows, 3)), differences(x))
+
+
+@pytest.mark.parametrize("most", [1, 2])
+def test_a_capture_with_a_small_bound_is_saved_and_prepared(most):
+    model = fuseline.compile(torch.sin, random(1, 3), bounds={"batch": most})
+    for each in model, pickle.loads(pickle.dumps(model)):
+        each.prepare()
+        assert_same(each(x := random(most, 3)), x.sin())
+
+
+def test_a_fixed_size_of_two_does_not_tie_a_saved_batch_of_two():
+    def function(x, pair):
+        return x @ pair.view(2, 3).T
+
+    saved = pickle.loads(pickle.dumps(fuseline.compile(function, (random(2, 3), random(2, 3)), bounds={"batch": 4})))
+    assert_same(saved(random(1, 3), random(2, 3)), function(random(1, 3), random(2, 3)))
+
+
 def test_a_saved_capture_takes_a_strided_input_unless_it_writes_to_it():
     reads, writes = (
         pickle.loads(pickle.dumps(fuseline.compile(f, random(3, 2)))) for f in (lambda x: x + 1, lambda x: x.add_(1))

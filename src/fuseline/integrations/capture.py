@@ -132,13 +132,17 @@ class CaptureRunner(Runner):
         self._capture_neighbours()
         return self._module.with_profiles(as_source(self._root, self._function, self._made, self), self._root)
 
+    def _bounds(self) -> dict[int, int]:
+        bounds = self.session.bounds
+        return {axis: bounds[name] for axis, name in enumerate(BOUNDED_AXES) if name in bounds}
+
     def _capture_neighbours(self) -> None:
-        """Capture the same calls with a size of 1 for a dynamic one, and the other way round."""
+        """Capture the same calls at the small sizes that PyTorch treats apart, and at a large one."""
         with _EXPORTING:
             while self._unvaried:
                 made, form, leaves, may_vary = self._unvaried.pop(0)
                 autocast = torch.autocast("cpu", getattr(torch, made.autocast or "bfloat16"), bool(made.autocast))
-                for resized in neighbouring_calls(made.traced, leaves, may_vary):
+                for resized in neighbouring_calls(made.traced, leaves, may_vary, self._bounds()):
                     with contextlib.suppress(FuselineError), autocast:  # The function may refuse these sizes.
                         self._choose(form, resized, made.structure, is_a_call=False)
 
@@ -209,12 +213,11 @@ class CaptureRunner(Runner):
                 stacklevel=5,
             )
         seen = self._sizes.setdefault(form, [[set() for _ in x.shape] for x in examples])
-        bounded = [axis for axis, name in enumerate(BOUNDED_AXES) if name in self.session.bounds]
         dynamic, may_vary = [], []
         for example, axes in zip(examples, seen, strict=True):
             for size, sizes in zip(example.shape, axes, strict=True):
                 sizes.add(size)
-            varying = [axis for axis, sizes in enumerate(axes) if len(sizes) > 1 or axis in bounded]
+            varying = [axis for axis, sizes in enumerate(axes) if len(sizes) > 1 or axis in self._bounds()]
             may_vary.append(varying)
             dynamic.append({axis: torch.export.Dim.AUTO for axis in varying if example.shape[axis] > 1} or None)
         made = self._capture(_Flattened(self._function, leaves, structure), examples, dynamic)
