@@ -114,3 +114,24 @@ def test_an_error_in_settled_code_names_its_node():
     model = check(function, *[(random(2), ["a", "b"] * n) for n in range(1, 9)])
     with pytest.raises(fuseline.FuselineError, match=r"KeyError: 'c' \(in aten::__getitem__ at code/"):
         model(random(2), ["a", "c"])
+
+
+def test_contiguous_copies_a_strided_tensor_that_the_host_holds():
+    def function(x, steps: int):
+        table, views, kept = torch.zeros(3, 3), {0: x}, []
+        for step in range(steps):
+            views[step % 5] = table[step % 3] if step % 3 else table[:, 0]
+            views[step % 5].add_(x)
+            kept.append(views[step % 5].contiguous())
+        return kept
+
+    check(function, *[(random(3), steps) for steps in (6, 30, 31)])
+
+
+def test_contiguous_copies_a_strided_argument():
+    def function(x):
+        return x.contiguous()
+
+    model, x = fuseline.load(saved(function)), random(3, 3)
+    for given in x, x.t(), x:
+        assert (model(given).data_ptr() == x.data_ptr()) == given.is_contiguous()

@@ -155,6 +155,7 @@ class EpilogueBuilder:
     def _new_recipe(self, value: Item) -> Recipe:
         if self._is_the_hosts(value) and not (isinstance(value, TorchTensor) and self._was_reshaped(value)):
             if id(value) in self._places:
+                t.current().sees_strides |= isinstance(value, TorchTensor)  # `contiguous` copies only a strided one.
                 return self._shared(self._places[id(value)])
             original = self._lowering.constants.get(id(value), value)
             return lambda run: original
