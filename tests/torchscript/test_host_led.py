@@ -10,6 +10,8 @@ from support.scripted import assert_same, check, random, reference_of, saved
 from torch import Tensor, nn
 
 import fuseline
+from fuseline.cancellation import Cancellation
+from fuseline.errors import CancelledError
 from fuseline.runtime.tensors import to_tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -135,3 +137,17 @@ def test_contiguous_copies_a_strided_argument():
     model, x = fuseline.load(saved(function)), random(3, 3)
     for given in x, x.t(), x:
         assert (model(given).data_ptr() == x.data_ptr()) == given.is_contiguous()
+
+
+def test_a_loop_in_settled_code_can_be_cancelled():
+    def function(words: list[str], steps: int):
+        counts = {"": 0}
+        for step in range(steps):
+            counts[words[step % len(words)]] = step
+        return counts
+
+    model = check(function, *[(["a", "b"] * n, 20) for n in range(1, 9)])
+    flag = Cancellation()
+    with flag, pytest.raises(CancelledError):
+        flag.set(True)
+        model(["a"], 20)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from fuseline import cancellation
 from fuseline.errors import FuselineError
 from fuseline.ir import registry
 from fuseline.ir.effects import GUARD, IF, LOOP
@@ -72,6 +73,8 @@ class _Writer:
             "run_span": host.run_span,
             "changes": reshapes.CHANGES.get,
             "replace": reshapes.apply,
+            "cancelled": cancellation.PENDING,
+            "check": cancellation.check,
         }
 
     def function(self, block: Block, parameters: Sequence[Value]) -> Callable[..., list[Item]]:
@@ -199,6 +202,7 @@ class _Writer:
         again, *updated = node.blocks[0].outputs
         self._assign(carried, initial)
         with self._nested(f"for {self._name(counter)} in range({self._name(limit)}) if {self._name(proceed)} else ():"):
+            self._line("if cancelled: check()")
             self._block(node.blocks[0])
             self._line(f"again = {self._name(again)}")
             self._assign(carried, updated)
