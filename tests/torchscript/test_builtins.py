@@ -163,3 +163,20 @@ def test_lists_of_any_length_become_tensors_without_compiling():
     model = check(function, *[(random(1), random(n).mul(9).tolist()) for n in range(1, 12)])
     assert model.stats.compilations <= 2
     assert_same(model(random(1), [])[0], torch.tensor([]))
+
+
+def kind_of_list(items: list[int] | list[str]) -> int:
+    if torch.jit.isinstance(items, list[int]):
+        return 1
+    return len(items) + 2
+
+
+def kind_of_names(x, count: int):
+    return x * kind_of_list(["a" for _ in range(count)])
+
+
+def test_an_empty_list_that_could_be_of_two_types_is_refused():
+    model, x = fuseline.load(saved(kind_of_names)), random(2)
+    assert_same(model(x, 1), kind_of_names(x, 1))
+    with pytest.raises(fuseline.FuselineError, match="empty container"):
+        model(x, 0)

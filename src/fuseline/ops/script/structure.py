@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import zlib
+from collections.abc import Iterator
 
 from fuseline import random_streams
 from fuseline import trace as t
-from fuseline.errors import RunError
+from fuseline.errors import RunError, UnsupportedError
 from fuseline.ir.dims import Expr
-from fuseline.ir.graph import Node
+from fuseline.ir.graph import Node, Value
 from fuseline.ir.objects import CPU, UNINITIALIZED, Device, EnumMember, Item, ScriptObject
 from fuseline.ir.quantized import QuantizedTensor
 from fuseline.ir.types import BOOL, DictType, ListType, NamedType, OptionalType, TensorType, TupleType, Type
@@ -76,7 +77,29 @@ def assert_scalar(condition: Item, assert_msg: str = "an assertion of the model 
         raise RunError(assert_msg)
 
 
-script("prim::isinstance", takes_node=True)(lambda node, x: any(has_type(x, type) for type in node.attrs["types"]))
+@script("prim::isinstance", takes_node=True)
+def is_instance(node: Node, x: Item) -> bool:
+    fitting = {type for type in node.attrs["types"] if has_type(x, type)}
+    if fitting and isinstance(x, (list, dict)) and not x:
+        rivals = {type for type in _types_expected(node.inputs[0]) if has_type(x, type)} - fitting
+        if rivals:
+            names = " or a ".join(sorted(map(str, fitting | rivals)))
+            raise UnsupportedError(
+                f"cannot tell whether an empty container is a {names}. Give it a variable of one type"
+            )
+    return bool(fitting)
+
+
+def _types_expected(value: Value) -> Iterator[Type]:
+    """The types of container that the code tests `value` for, or casts it to."""
+    for user, _ in value.uses:
+        is_cast = user.kind == "prim::unchecked_cast"
+        types = [user.output.type] if is_cast else user.attrs["types"] if user.kind == "prim::isinstance" else []
+        yield from (type for type in types if isinstance(type, (ListType, DictType)))
+        if is_cast:
+            yield from _types_expected(user.output)
+
+
 script("__is__")(_identical)
 script("__isnot__")(lambda a, b: not _identical(a, b))
 script("prim::unchecked_cast prim::unchecked_unwrap_optional prim::profile prim::data wait")(lambda x: x)
