@@ -116,9 +116,7 @@ class _System:
             lanes, own = code.vector(range(_PANEL), INT32), code.convert(frame.sizes(place), INT32)
             with span(frame, step + 1, self.size) as row:
                 multiple, old = self.cell(row, step) / as_divisor(pivot), self[row, panel]
-                if (
-                    method == SYMMETRIC
-                ):  # Only the lower triangle is kept up to date, and its columns are the rows of U.
+                if method == SYMMETRIC:  # Only the lower triangle is kept up to date. Its columns are the rows of U.
                     memory.store(self._address(step, row), self.cell(row, step))
                 kept = code.select(lanes.eq(own), multiple, old)
                 self[row, panel] = code.select(lanes > own, code.fma(-top, multiple, old), kept)

@@ -109,8 +109,10 @@ def _emit(frame: Frame, node: Node) -> tuple[Dim, Dim]:
 
 def _accepts(node: Node, target: Target) -> bool:
     length, *inner = node.output.shape[node.attrs["axis"] :]
-    if node.output.dtype != FLOAT32 or _is_along_rows(node):
-        return node.output.dtype == FLOAT32 and dims.nominal(length) >= _SHORTEST_ROW
+    if node.output.dtype != FLOAT32:
+        return False
+    if _is_along_rows(node):
+        return dims.nominal(length) >= _SHORTEST_ROW
     return dims.nominal(length) <= _LONGEST_COLUMN and dims.nominal(inner[-1]) >= target.lanes
 
 
