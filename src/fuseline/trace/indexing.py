@@ -12,7 +12,7 @@ from fuseline.trace.context import current
 from fuseline.trace.elementwise import where
 from fuseline.trace.movement import align, broadcast_shapes, broadcast_to, full, positions, reshape, strided_slice
 from fuseline.trace.reductions import reduce, scan
-from fuseline.trace.sizes import bind_size
+from fuseline.trace.sizes import bind_size, require_sizes
 from fuseline.trace.tensor import Tensor, cast, emit, iota
 
 
@@ -44,6 +44,9 @@ def indices_along(index: Tensor, axis: int) -> list[Tensor]:
 @composite
 def compact(flags: Tensor, *, count: Dim) -> Tensor:
     """The positions of the `count` true elements of a vector."""
+    if flags.rank != 1:
+        raise OperandError(f"compact takes a vector, but got shape {flags.shape}")
+    require_sizes((count,))
     slots = where(flags, scan(cast(flags, INT64), "add", 0) - 1, count)  # The others land in a spare slot at the end.
     return strided_slice(scatter(full([count + 1], 0, INT64), [slots], iota(flags.size)), {0: (0, 1, count)})
 

@@ -33,4 +33,4 @@ def _emit(frame: Frame, node: Node) -> tuple[Dim, Dim]:
     return 1, flags.shape[0]
 
 
-KERNELS = [KernelSpec(["fsl::compact"], _emit, lambda node, target: len(node.inputs[0].shape) == 1)]
+KERNELS = [KernelSpec(["fsl::compact"], _emit)]

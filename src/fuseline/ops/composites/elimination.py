@@ -5,7 +5,7 @@ from __future__ import annotations
 from fuseline import trace as t
 from fuseline.errors import OperandError
 from fuseline.ir import dims
-from fuseline.ir.graph import Node
+from fuseline.ir.graph import Value
 from fuseline.ir.types import FLOAT32, FLOAT64, FLOATS, TensorType
 from fuseline.ops.composites.selection import take_along
 from fuseline.prims.define import expect
@@ -20,6 +20,7 @@ SYMMETRIC = "symmetric"  # Gives the U of a symmetric `a = L @ U`, with anything
 
 def _definition(a: Tensor, b: Tensor | None = None, *, method: str) -> Tensor:
     """Gauss-Jordan elimination in float64. A pivot of zero counts as 1, so that the other pivots stay finite."""
+    _result_type(*(x.value for x in (a, b) if x is not None), method=method)  # A node from IR text comes unchecked.
     size = a.shape[-1]
     rows = t.iota(size)[:, None]
 
@@ -46,19 +47,18 @@ def _definition(a: Tensor, b: Tensor | None = None, *, method: str) -> Tensor:
     return t.cast(solved, a.dtype)
 
 
-def _type_rule(node: Node) -> list[TensorType]:
-    (a, *b), method = node.inputs, node.attrs["method"]
+def _result_type(a: Value, *b: Value, method: str) -> TensorType:
     expect(method in (PIVOTED, UPPER, SYMMETRIC), f"there is no method of elimination '{method}'")
     expect(len(b) <= (method != SYMMETRIC), "eliminate has too many operands")
     expect(a.dtype in (FLOAT32, FLOAT64) and len(a.shape) == 3, "eliminate takes matrices of float32 or float64")
-    for x in node.inputs:
+    for x in (a, *b):
         is_alike = x.dtype == a.dtype and x.shape[:-1] == (a.shape[0], a.shape[2])
         expect(is_alike, f"eliminate cannot take {x.type} in a system of {a.type}")
-    columns = a.shape[2] if node.attrs["method"] == SYMMETRIC else sum(x.shape[2] for x in b) + 1
-    return [TensorType(a.dtype, (*a.shape[:2], columns))]
+    columns = a.shape[2] if method == SYMMETRIC else sum(x.shape[2] for x in b) + 1
+    return TensorType(a.dtype, (*a.shape[:2], columns))
 
 
-register(_definition, "eliminate", _type_rule)
+register(_definition, "eliminate", lambda node: [_result_type(*node.inputs, **node.attrs)])
 
 
 def as_square(x: Tensor) -> Tensor:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
 from fuseline import trace as t
-from fuseline.ir.graph import Node
+from fuseline.ir.graph import Value
 from fuseline.ir.types import FLOAT32, FLOAT64, DType, TensorType
 from fuseline.ops.composites import fourier_products as products
 from fuseline.ops.composites.fourier_products import Parts
@@ -37,6 +38,8 @@ def _definition(
     even `length`. The rest is for the kernels. `roots` has real parts above imaginary ones: the powers of the root of
     unity, and then, if each row is to be `folded` into a matrix, the twiddles for that.
     """
+    layout = {"to_real": to_real, "from_rows": from_rows, "to_rows": to_rows, "folded": folded}
+    _result_type(*(x.value for x in (roots, *parts)), length=length, count=count, **layout)  # IR text comes unchecked.
     real, *imaginary = (part if from_rows else t.swap_axes(part, 1, 2) for part in parts)
     if to_real:
         y = products.real_transform(real, imaginary[0], inverse, length)
@@ -50,8 +53,7 @@ def _extents(length: int, from_real: bool, to_real: bool) -> tuple[int, int]:
     return length // 2 if from_real or to_real else length, length // 2 + 1 if from_real else length
 
 
-def _type_rule(node: Node) -> list[TensorType]:
-    (roots, x, *imaginary), attrs = node.inputs, node.attrs
+def _result_type(roots: Value, x: Value, /, *imaginary: Value, **attrs: Any) -> TensorType:
     length, count, to_real = attrs["length"], attrs["count"], attrs["to_real"]
     expect(len(x.shape) == 3 and x.dtype in (FLOAT32, FLOAT64), "fft takes a batch of matrices of float32 or float64")
     expect([part.type for part in imaginary] in ([x.type], [x.type] * to_real), "fft needs two parts of one type")
@@ -60,23 +62,23 @@ def _type_rule(node: Node) -> list[TensorType]:
     given = size + 1 if to_real else length
     expect(x.shape[2 if attrs["from_rows"] else 1] == given, f"fft needs signals of {given}, not shape {x.shape}")
     expect(count == length or (0 < count < length and not to_real), f"fft cannot give {count} of {length} elements")
-    can_fold = attrs["from_rows"] and attrs["to_rows"] and count == whole and folds(size)
+    can_fold = attrs["from_rows"] and attrs["to_rows"] and x.shape[0] == 1 and count == whole and folds(size)
     expect(can_fold or not attrs["folded"], "fft cannot fold these signals")
     table = TensorType(x.dtype, (2, length + size * attrs["folded"]))
     expect(roots.type == table, f"fft needs roots of type {table}")
     plane = x.shape[1 if attrs["from_rows"] else 2], attrs["count"]
     pair = () if attrs["to_real"] else (2,)
-    return [TensorType(x.dtype, (x.shape[0], *(plane if attrs["to_rows"] else plane[::-1]), *pair))]
+    return TensorType(x.dtype, (x.shape[0], *(plane if attrs["to_rows"] else plane[::-1]), *pair))
 
 
-register(_definition, "fft", _type_rule)
+register(_definition, "fft", lambda node: [_result_type(*node.inputs, **node.attrs)])
 
 
 def fft(
     parts: list[Tensor], length: int, count: int, inverse: bool, from_rows: bool, to_rows: bool, to_real: bool = False
 ) -> Tensor:
     (size, whole), table = _extents(length, len(parts) == 1, to_real), powers(np.arange(length), length, inverse)
-    folded = from_rows and to_rows and count == whole and folds(size)
+    folded = from_rows and to_rows and parts[0].shape[0] == 1 and count == whole and folds(size)
     if folded:
         table = np.append(table, powers(np.outer(np.arange(size // FOLD), np.arange(FOLD)), size, inverse))
     layout = {"to_real": to_real, "from_rows": from_rows, "to_rows": to_rows, "folded": folded}

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from fuseline import trace as t
-from fuseline.ir.graph import Node
+from fuseline.ir.graph import Value
 from fuseline.ir.types import FLOAT64, FLOATS, TensorType
 from fuseline.ops.composites import arithmetic
 from fuseline.prims.define import expect
@@ -103,16 +103,16 @@ _DEFINITIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def _definition(x: Tensor, *, function: str) -> Tensor:
+    _result_type(x.value, function=function)  # A node from IR text comes unchecked.
     return t.cast(_DEFINITIONS[function](t.cast(x, FLOAT64)), x.dtype)
 
 
-def _type_rule(node: Node) -> list[TensorType]:
-    (x,), function = node.inputs, node.attrs["function"]
+def _result_type(x: Value, *, function: str) -> TensorType:
     expect(function in _DEFINITIONS and x.dtype in FLOATS, f"there is no special function '{function}' of {x.dtype}")
-    return [TensorType(x.dtype, x.shape)]
+    return TensorType(x.dtype, x.shape)
 
 
-register(_definition, "special", _type_rule)
+register(_definition, "special", lambda node: [_result_type(*node.inputs, **node.attrs)])
 
 
 def special(function: str, x: Tensor) -> Tensor:
