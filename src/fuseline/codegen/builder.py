@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -17,8 +16,6 @@ from typing import Any
 from fuseline.codegen.registers import POINTER, Operand, Register, literal_text, picks_text, type_suffix, type_text
 from fuseline.ir.types import BOOL, FLOATS, INT64, DType
 from fuseline.target import Target
-
-_HIDE = os.environ.get("HIDE", "all")
 
 
 class Module:
@@ -64,15 +61,20 @@ class Variable:
 
 
 class Code:
-    """One function under construction."""
+    """One function under construction.
 
-    def __init__(self, module: Module, parameters: Sequence[DType], result: DType | None = None) -> None:
+    `hides_counters` keeps its loops from LLVM's strength reduction, which would take half of the compile time.
+    """
+
+    def __init__(
+        self, module: Module, parameters: Sequence[DType], result: DType | None = None, hides_counters: bool = False
+    ) -> None:
         self.module, self.target, self.result = module, module.target, result
         self.parameters = [Register(self, f"%p{place}", dtype) for place, dtype in enumerate(parameters)]
         self.cost = 0.0  # Instructions that one call is likely to execute.
         self._numbers = itertools.count()
         self._slots: list[str] = []
-        self.reduces_strength = True
+        self._hides_counters = hides_counters
         self._scopes = [_Scope(is_loop=False, frequency=1)]
         self._known: dict[Hashable, tuple[Register, _Scope]] = {}
 
@@ -199,24 +201,14 @@ class Code:
         entered = begin < end
         self._scopes.append(_Scope(True, self._scopes[-1].frequency * trips, exit=after))
         position = counter.get()
-        top_line = len(self._scopes[-1].lines) - 1
-        self._has_loops = False
+        if self._hides_counters:  # `expect` gives its first operand, and is no instruction.
+            position = self.pure_call("llvm.expect.i64", position, position, self.constant(0, INT64), weight=0)
         yield position
-        if not self.reduces_strength and (self._has_loops or _HIDE == "all") and _HIDE != "none":
-            self._hide(position, top_line)
-        self._has_loops = True
         following = self.effect(f"add nsw {position}, {step.text}", INT64)
         counter.set(following)
         self.statement(f"br {following < end}, label %{top}, label %{after}")
         body = self._scopes.pop().lines
         self._scopes[-1].lines += [f"br {entered}, label %{top}, label %{after}", f"{top}:", *body, f"{after}:"]
-
-    def _hide(self, counter: Register, line: int) -> None:
-        """Keep LLVM from seeing that a loop counts. Its strength reduction would take half of the compile time."""
-        lines, plain = self._scopes[-1].lines, f"{counter.text}.plain"
-        self.declare("llvm.expect.i64", "i64", [counter, counter])  # It gives its first operand, and is no instruction.
-        hidden = f"{counter.text} = call i64 @llvm.expect.i64(i64 {plain}, i64 0)"
-        lines[line] = f"{lines[line].replace(counter.text, plain, 1)}\n{hidden}"
 
     @contextmanager
     def each_lane(self, mask: Register) -> Iterator[Register]:

@@ -90,8 +90,7 @@ class Frame:
 
     def __init__(self, module: Module, graph: Graph) -> None:
         self.graph, self.target = graph, module.target
-        self.code = Code(module, [POINTER, INT64, INT64, POINTER])
-        self.code.reduces_strength = False
+        self.code = Code(module, [POINTER, INT64, INT64, POINTER], hides_counters=True)
         self._words, self.begin, self.end, self._scratch = self.code.parameters
         self.sizes = SizeRegisters(self.code, fetch=lambda symbol: self.argument(symbol, INT64))
         self.irregular_accesses = 0
