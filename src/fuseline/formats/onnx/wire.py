@@ -6,7 +6,7 @@ Protobuf's parser would copy each weight into its own memory, and again on the w
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import BinaryIO
 
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
@@ -25,6 +25,8 @@ _ROUTES: dict[str, dict[int, str]] = {
     "attribute": {5: "tensor", 6: "graph"},
     "tensor": {},
 }
+# A message with one of these fields holds a list, such as a forest's million nodes, in place of a weight's bytes.
+_LISTS = {"attribute": (7, 8, 9), "tensor": (4, 5, 6, 7, 10, 11)}
 _DEEPEST = 24  # Protobuf takes over below this, and has its own limit on nesting.
 _DAMAGED = "it is truncated or corrupt, or not an ONNX model (its protobuf does not parse)"
 
@@ -41,7 +43,7 @@ def parse_model(file: BinaryIO) -> ModelProto:
 
 def _without_weights(file: BinaryIO, start: int, end: int, message: str, depth: int) -> bytes:
     pieces, copied = [], start
-    for number, field_start, content, field_end in _large_fields(file, start, end):
+    for number, field_start, content, field_end in _large_fields(file, start, end, _LISTS.get(message, ())):
         if (message, number) == ("tensor", _RAW_DATA):
             marker = TensorProto()
             marker.external_data.add(key=IN_MODEL_FILE, value=f"{content} {field_end - content}")
@@ -56,11 +58,13 @@ def _without_weights(file: BinaryIO, start: int, end: int, message: str, depth: 
     return b"".join([*pieces, _read_range(file, copied, end)])
 
 
-def _large_fields(file: BinaryIO, position: int, end: int) -> Iterator[tuple[int, int, int, int]]:
-    """The number, start, start of content and end of each large field."""
+def _large_fields(file: BinaryIO, position: int, end: int, lists: Container[int]) -> Iterator[tuple[int, int, int, int]]:
+    """The number, start, start of content and end of each large field before any of `lists`."""
     while end - position >= _LARGE:
         head = _read_range(file, position, position + 20)
         tag, used = _decode_varint(head, 0)
+        if tag >> 3 in lists:
+            return
         if tag & 7 in (_VARINT, _DELIMITED):
             value, used = _decode_varint(head, used)
             length = value if tag & 7 == _DELIMITED else 0
