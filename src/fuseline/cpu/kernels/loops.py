@@ -38,7 +38,7 @@ class LoopOrder:
 
 def _emit_loops(frame: Frame, root: Node) -> tuple[Dim, Dim]:
     module, graph = frame.code.module, frame.graph
-    code, sizes, serial = frame.code, frame.sizes, root.kind == "fsl::scatter"
+    code, sizes, serial = frame.code, frame.sizes, False
     units: Dim = 0
     copies: dict[Shape, LoopOrder] = {}
     for nest in nests_of(root):
@@ -48,7 +48,7 @@ def _emit_loops(frame: Frame, root: Node) -> tuple[Dim, Dim]:
         if nest.is_copy:
             copies[nest.shape] = order
         count = _unit_count(nest, order)
-        if serial:  # Updates to one element must apply in order.
+        if serial := nest.is_serial:
             begin, end = sizes(0), sizes(count)
         else:
             begin = code.intrinsic("smax", frame.begin - sizes(units), 0)

@@ -12,7 +12,7 @@ from fuseline.codegen.halves import register_dtype
 from fuseline.codegen.registers import Register
 from fuseline.codegen.sums import precise_sum
 from fuseline.ir import dims
-from fuseline.ir.dims import Dim, Shape, likely
+from fuseline.ir.dims import Dim, Shape, Symbol, likely
 from fuseline.ir.graph import Node, Value
 from fuseline.ir.types import FLOAT32, FLOAT64, DType
 from fuseline.passes.groups import row_reduction_start
@@ -22,6 +22,7 @@ from fuseline.prims.indices import Index
 from fuseline.prims.reductions import identity_of
 
 LONG_SHARE = 4096  # Elements in a unit of plain elementwise work.
+_SHORT_SHARE = 64  # In one of reductions.
 _ROWS_AHEAD = 16
 _LONG_SCAN = 8
 
@@ -39,6 +40,7 @@ class Nest:
     share: int = LONG_SHARE  # Elements of a long row that make one unit of work.
     chains: int = 2  # How many vectors to work on at once, to hide latency.
     may_transpose: bool = False  # The body only stores the group's result, which transposes or repeats elements.
+    is_serial: bool = False  # Updates to one element must apply in order, so it is a single unit.
     is_copy: bool = False  # The body copies an operand from memory, so its shape alone decides the best loop order.
 
 
@@ -58,17 +60,25 @@ def _plain(root: Node) -> Iterator[Nest]:
         _store(elements, root.output, index, site)
 
     if accumulates:
-        yield Nest(shape, body, chains=4, share=64)
+        yield Nest(shape, body, chains=4, share=_SHORT_SHARE)
         return
     interleaves = any(node.kind in ("fsl::transpose", "fsl::broadcast") for node in root.block.nodes)
     may_transpose = interleaves and not rows and root.output.dtype.itemsize == transposing.ITEM_BYTES
     yield Nest(shape, body, min(rows, default=None), may_transpose=may_transpose)
 
 
+def _is_reduced(value: Value) -> bool:
+    node = next(reversed(indices.views_above(value)), None)
+    producer = (value if node is None else node.inputs[0]).node
+    return producer is not None and producer.kind == "fsl::reduce"
+
+
 def _placed(source: Value, starts: Shape, steps: Shape) -> Nest:
     def body(elements: Elements, index: Index, site: VectorSite) -> None:
         _store(elements, source, index, site, indices.strided_index(index, starts, steps))
 
+    if _is_reduced(source):
+        return Nest(source.shape, body, share=_SHORT_SHARE)
     return Nest(source.shape, body, is_copy=source.node is None)
 
 
@@ -122,7 +132,16 @@ def _scatter(root: Node) -> Iterator[Nest]:
             frame.write(output, offset, new, x.dtype, site)
 
     picked_rank = len(updates.shape) - len(x.shape) + len(keys)
-    yield Nest(updates.shape, body, scalar_axes=tuple(range(axis, axis + picked_rank)))
+    apart = axis + _counts_rows(keys[0], updates.shape[axis : axis + picked_rank])
+    whole_from = apart if dims.product(updates.shape[:apart]) != 1 else None
+    yield Nest(updates.shape, body, whole_from, tuple(range(axis, axis + picked_rank)), is_serial=whole_from is None)
+
+
+def _counts_rows(key: Value, picked: Shape) -> bool:
+    """Whether an index is just the position along the first axis, so that no two rows of updates can meet."""
+    index = tuple(Symbol(f"axis.{place}", below=size) for place, size in enumerate(picked))
+    source, position = indices.locate(key, indices.broadcast_index(index, key.shape))
+    return bool(index) and source.node is not None and source.node.kind == "fsl::iota" and position == index[0]
 
 
 def _scan(root: Node) -> Iterator[Nest]:

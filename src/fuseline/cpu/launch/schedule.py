@@ -19,7 +19,7 @@ from fuseline.cpu.launch.link_table import Links
 from fuseline.cpu.launch.links import Callout, Counters, GuardedReserve, KeyStream, Service, Weight
 from fuseline.cpu.threads import PARALLEL_FROM_CYCLES, THREADS, threads_paid_for
 from fuseline.ir import dims
-from fuseline.ir.dims import Symbol
+from fuseline.ir.dims import Dim, Symbol
 from fuseline.ir.graph import Block, Graph, Node, Value
 from fuseline.ir.types import BOOL, INT32, INT64, UINT64
 from fuseline.passes.backend import KernelSet
@@ -31,6 +31,7 @@ from fuseline.trace.context import is_prologue
 _POLL_AFTER_CYCLES = 150_000_000  # About 50 ms.
 _CANCEL_AFTER_CYCLES = 10_000_000  # At nominal sizes. A smaller model has no test for cancellation at all.
 _LOOP_CYCLES = 200
+_COPIED_PER_CYCLE = 32  # Bytes.
 _GOLDEN_GAMMA = 0x9E3779B97F4A7C15 - 2**64
 
 
@@ -149,9 +150,31 @@ class Schedule:
 
     def _deliver(self, value: Value, buffer: Buffer | None, source: Buffer | None = None) -> None:
         source = source or self.plan.buffers[value]
-        if buffer is not None and buffer != source:
-            count = self.sizes.byte_count(value.shape, value.dtype)
-            self.code.call("copy", None, self._writable(buffer, value), self._pointer(source), count)
+        if buffer is None or buffer == source:
+            return
+        code, count = self.code, self.sizes.byte_count(value.shape, value.dtype)
+        words = self._writable(buffer, value), self._pointer(source), count
+        cycles = dims.product(value.shape) * value.dtype.itemsize // _COPIED_PER_CYCLE
+        if self.threads == 1 or dims.less(PARALLEL_FROM_CYCLES, cycles) == 0:
+            code.call("copy", None, *words)
+            return
+        for field, word in enumerate(words):
+            memory.write_word(self._arguments, field, word)
+        self._argument_words = max(self._argument_words, len(words))
+        pages = (count + (workspace.PAGE - 1)) / workspace.PAGE
+        self._dispatch(
+            workspace.define_copy_pages(code.module), pages, self._threads_for(cycles), words[0], self.sizes(0)
+        )
+
+    def _threads_for(self, cycles: Dim) -> Register:
+        is_worthwhile = self.sizes.condition(dims.less(PARALLEL_FROM_CYCLES, cycles))
+        return self.code.select(is_worthwhile, self.sizes(threads_paid_for(cycles)), 1)
+
+    def _dispatch(self, kernel: str, units: Register, threads: Register, scratch: Register, room: Register) -> None:
+        dispatch, pool = (self.links.read(self.table, service) for service in (Service.DISPATCH, Service.POOL))
+        self.code.call(
+            dispatch, None, pool, self.code.address_of(kernel), self._arguments, units, threads, scratch, room
+        )
 
     # Errors
 
@@ -236,9 +259,7 @@ class Schedule:
             memory.write_word(self._arguments, field, word)
         self._argument_words = max(self._argument_words, len(kernel.arguments))
         worthwhile = dims.less(PARALLEL_FROM_CYCLES, kernel.work) if self.threads > 1 and kernel.units != 1 else 0
-        threads = sizes(1)
-        if worthwhile != 0:
-            threads = code.select(sizes.condition(worthwhile), sizes(threads_paid_for(kernel.work)), 1)
+        threads = sizes(1) if worthwhile == 0 else self._threads_for(kernel.work)
         scratch, room = output, sizes.byte_count((kernel.scratch,), BOOL)
         if kernel.scratch != 0:
             total = code.select(room < TOO_MANY_BYTES >> 16, room * threads, TOO_MANY_BYTES)
@@ -250,9 +271,7 @@ class Schedule:
         if worthwhile == 0:
             code.call(kernel.name, None, self._arguments, 0, sizes(kernel.units), scratch)
         else:
-            dispatch, pool = (self.links.read(self.table, service) for service in (Service.DISPATCH, Service.POOL))
-            job = code.address_of(kernel.name), self._arguments, sizes(kernel.units), threads, scratch, room
-            code.call(dispatch, None, pool, *job)
+            self._dispatch(kernel.name, sizes(kernel.units), threads, scratch, room)
         self._note_launch(node, started)
         if self._iterations:
             self._count_work(sizes(kernel.work))

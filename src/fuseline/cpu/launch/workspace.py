@@ -17,6 +17,7 @@ SLOT_WORDS = 4
 ARENA_SLOT, SCRATCH_SLOT, SHARED_SLOT, FIRST_HEAP_SLOT = range(4)
 
 _MADV_HUGEPAGE = 14
+PAGE = 4096
 _CALLS_BETWEEN_REVIEWS = 256
 _SPARE_BYTES = 4 << 20
 
@@ -72,6 +73,19 @@ def define_copy(module: Module) -> None:
         with code.loop(begin, end, width) as at:
             memory.store(memory.offset(target, at), memory.load(memory.offset(source, at), UINT8, width))
     code.define("copy")
+
+
+def define_copy_pages(module: Module) -> str:
+    """A kernel whose arguments are those of `copy`, and whose unit is a page."""
+    if "copy_pages" in module.functions:
+        return "copy_pages"
+    code = Code(module, [POINTER, INT64, INT64, POINTER])
+    arguments, begin, end, _ = code.parameters
+    target, source = (memory.offset(memory.read_word(arguments, field, POINTER), begin * PAGE) for field in (0, 1))
+    code.call(
+        "copy", None, target, source, code.intrinsic("smin", end * PAGE, memory.read_word(arguments, 2)) - begin * PAGE
+    )
+    return code.define("copy_pages")
 
 
 def define_reserve(module: Module) -> None:

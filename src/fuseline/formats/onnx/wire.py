@@ -58,7 +58,9 @@ def _without_weights(file: BinaryIO, start: int, end: int, message: str, depth: 
     return b"".join([*pieces, _read_range(file, copied, end)])
 
 
-def _large_fields(file: BinaryIO, position: int, end: int, lists: Container[int]) -> Iterator[tuple[int, int, int, int]]:
+def _large_fields(
+    file: BinaryIO, position: int, end: int, lists: Container[int]
+) -> Iterator[tuple[int, int, int, int]]:
     """The number, start, start of content and end of each large field before any of `lists`."""
     while end - position >= _LARGE:
         head = _read_range(file, position, position + 20)

@@ -59,12 +59,12 @@ def unique(x: Tensor, axis: int | None = None, sort: bool = True, consecutive: b
     size = moved.shape[0]
     rows = t.reshape(moved, [size, dims.product(moved.shape[1:])])
     order = t.iota(size) if consecutive else _lexical_order(rows)
-    ordered = t.gather(rows, [order])
-    previous = t.gather(ordered, [t.maximum(t.iota(size) - 1, 0)])
+    ordered = rows if consecutive else t.gather(rows, [order])
+    previous = t.pad(ordered, [1, 0], [-1, 0])
     opens = t.reduce(~t.equal(ordered, previous), "max", [1]) | t.equal(t.iota(size), 0)
     starts = t.true_positions(opens)
     groups = t.scan(t.cast(opens, INT64), "add", 0) - 1
-    first = t.gather(order, [starts])
+    first = starts if consecutive else t.gather(order, [starts])
     counts = t.scatter(t.full(starts.shape, 0, INT64), [groups], t.constant(1, INT64), combine="add")
     if not sort and not consecutive:
         arrival = t.argsort(first)
