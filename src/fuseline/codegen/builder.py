@@ -86,8 +86,13 @@ class Code:
         last = "ret void" if self.result is None else "unreachable"
         text = "\n".join([head, *self._slots, *self._scopes[0].lines, last, "}"])
         name = name or f"kernel.{hashlib.sha256((result + text).encode()).hexdigest()[:24]}"
+        self.forget()
         self.module.functions[name] = f"define {result} @{name}{text}"
         return name
+
+    def forget(self) -> None:
+        """Let go of the registers. Each points back here, so they would otherwise wait for the garbage collector."""
+        self._known.clear()
 
     # Placing instructions
 

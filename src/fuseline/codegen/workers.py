@@ -13,14 +13,13 @@ from fuseline.codegen.linker import Machine
 from fuseline.target import Target
 
 _MOST_WORKERS = 6  # One thread of Python cannot keep more busy.
-_LEAST_CHARACTERS = 20_000  # Of waiting text for each worker. Less is compiled sooner than a thread has warmed up.
 
 _idle: dict[tuple[Target, bool], list[Machine]] = defaultdict(list)  # Making a machine takes milliseconds.
 
 
 class _Job:
     def __init__(self, target: Target, text: str, optimize: bool) -> None:
-        self._kind, self.size = (target, optimize), len(text)
+        self._kind = target, optimize
         self._parsed = self._with_machine(lambda machine: machine.parse(text))
         self.collect: Callable[[], bytes] | None = None
 
@@ -48,7 +47,6 @@ class Workers:
         self._jobs: dict[str, _Job] = {}
         self._waiting: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
-        self._characters = 0
 
     def __enter__(self) -> Workers:
         return self
@@ -60,8 +58,7 @@ class Workers:
     def submit(self, key: str, text: str, optimize: bool = True) -> None:
         self._jobs[key] = job = _Job(self._target, text, optimize)
         self._waiting.put(job)
-        self._characters += job.size
-        if len(self._threads) < min(self._most, self._characters // _LEAST_CHARACTERS) and self._waiting.qsize() > 1:
+        if len(self._threads) < min(self._most, self._waiting.qsize()):
             # Listed first: Ctrl-C may come inside `start`, and an unlisted thread would take another's signal to end.
             self._threads.append(threading.Thread(target=self._work, name="fuseline-llvm", daemon=True))
             with suppress(RuntimeError):  # The interpreter is exiting, or has no thread to spare.

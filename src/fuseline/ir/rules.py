@@ -12,7 +12,6 @@ from fuseline.errors import FormatError, FuselineError, GraphError
 from fuseline.ir.constants import PRIMITIVE_CONSTANT, make_constant
 from fuseline.ir.graph import PRIMITIVE, Graph, Node, Value
 from fuseline.ir.inference import infer_types, query_type
-from fuseline.ir.parser import parse, parse_all
 from fuseline.ir.patterns import LITERAL, Match, Pattern, recording
 from fuseline.ir.printer import print_type
 from fuseline.ir.registry import VERSION
@@ -152,6 +151,8 @@ class Rule:
 
 def parse_rules(text: str, name: str) -> list[Rule]:
     """The rules of a rule file, which holds a pattern and then its replacement, once or several times."""
+    from fuseline.ir.parser import parse_all
+
     graphs = parse_all(text, name)
     if len(graphs) % 2:
         raise FormatError(f"{name}: a rule is two graphs, a pattern and then its replacement, but one is missing")
@@ -172,6 +173,8 @@ def _constant(literal: Any, user: Node) -> Node:
 
 def _parsed(source: RuleSide, role: str, rule: str | None) -> Graph | Callable[..., Any]:
     if isinstance(source, str):
+        from fuseline.ir.parser import parse
+
         return parse(source, f"{role} of rule '{rule}'" if rule else role)
     if not isinstance(source, Graph) and not callable(source):
         raise GraphError(f"{role} must be IR text, a graph or a function, not {type(source).__name__}")

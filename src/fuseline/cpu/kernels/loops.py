@@ -104,6 +104,7 @@ def _try(module: Module, graph: Graph, nest: Nest, order: LoopOrder, most_cost: 
     trial = _Trial(module.target, graph, order, most_cost)
     with suppress(_OutbidError), trial.units([_unit_count(nest, order)]) as (unit,):
         _emit(trial, nest, order, unit)
+    trial.code.forget()
     return trial
 
 
