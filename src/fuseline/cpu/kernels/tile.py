@@ -23,8 +23,6 @@ from fuseline.ir.types import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64, DTyp
 from fuseline.prims.define import Array
 from fuseline.target import Target
 
-_PRODUCTS_PER_TURN = 42  # Of a tile's loop. So many hide the loop's own instructions.
-
 
 @dataclass(frozen=True)
 class Tile:
@@ -168,17 +166,13 @@ def add_to_totals(tile: Tile, sums: Register, totals: Register, rows: Register, 
 
 
 def _tile_function(module: Module, tile: Tile, rows: int, prefetches: int) -> str:
-    # Unrolling is most of a tile's compile time, and a large tile has no need of it.
-    cells = [(row, column) for row in range(rows) for column in range(tile.vectors)]
-    chains = 1 if len(cells) >= cost.BUSY_SUMS - 2 else min(2 if len(cells) >= 3 else 4, tile.unroll)
-    products = tile.unroll // tile.fold * len(cells)
-    turns = 2 if products >= 2 * _PRODUCTS_PER_TURN and tile.unroll > 1 else 1  # For each `tile.unroll` steps.
-    unroll, prefetches = tile.unroll // turns, math.ceil(prefetches / turns)
     name = f"tile.{tile.dtype}.{tile.stored}.{rows}of{tile.rows}x{tile.width}by{tile.fold}.{prefetches}"
     if name in module.functions:
         return name
     code = Code(module, [POINTER, INT64, INT64, INT64, POINTER, POINTER, BOOL, POINTER, INT64])
     given, dtype = Operands(*code.parameters), tile.dtype
+    cells = [(row, column) for row in range(rows) for column in range(tile.vectors)]
+    chains = 1 if len(cells) >= cost.BUSY_SUMS - 2 else min(2 if len(cells) >= 3 else 4, tile.unroll)
     sums = [{cell: code.variable(0, dtype, tile.lanes * tile.fold) for cell in cells} for _ in range(chains)]
 
     def result(row: int, column: int) -> Register:
@@ -192,9 +186,9 @@ def _tile_function(module: Module, tile: Tile, rows: int, prefetches: int) -> st
         pointers = [
             memory.read_word(memory.offset(given.table, tap * tile.rows, INT64), row, POINTER) for row in range(rows)
         ]
-        unrolled_end, end = given.skip + (given.depth & -unroll), given.skip + given.depth
-        loops = [(given.skip, unrolled_end, unroll), (unrolled_end, end, tile.fold)]
-        for begin, stop, count in loops[: 1 if unroll == tile.fold else 2]:
+        unrolled_end, end = given.skip + (given.depth & -tile.unroll), given.skip + given.depth
+        loops = [(given.skip, unrolled_end, tile.unroll), (unrolled_end, end, tile.fold)]
+        for begin, stop, count in loops[: 1 if tile.unroll == 1 else 2]:
             with code.loop(begin, stop, count) as k:
                 lefts, right = [memory.offset(pointer, k, dtype) for pointer in pointers], panel.get()
                 held = [{cell: total.get() for cell, total in chain.items()} for chain in sums[: count // tile.fold]]
@@ -204,10 +198,10 @@ def _tile_function(module: Module, tile: Tile, rows: int, prefetches: int) -> st
                     for cell, total in totals.items():
                         chain[cell].set(total)
                 panel.set(memory.offset(right, count * tile.row_bytes))
-                if prefetches and count == unroll:
+                if prefetches and count == tile.unroll:
                     for line in range(prefetches):
                         memory.prefetch(memory.offset(ahead.get(), line * LINE), level=2)
-                    ahead.set(memory.offset(ahead.get(), given.prefetch_stride >> turns // 2))
+                    ahead.set(memory.offset(ahead.get(), given.prefetch_stride))
     for cell in cells:
         total = sum((chain[cell].get() for chain in sums[1:]), sums[0][cell].get())
         memory.store(result(*cell), total if tile.fold == 1 else _add_neighbours(total))
