@@ -56,6 +56,7 @@ ifeq ($(WORKLOADS),)
 	$(ALL)/python benchmarks/scripts.py
 	$(ALL)/python benchmarks/precision.py
 	$(ALL)/python benchmarks/embedded.py
+	$(ALL)/python benchmarks/numerics.py
 	$(ALL)/python benchmarks/opinfo_speed.py
 	$(ALL)/python benchmarks/cold_start.py
 	$(ALL)/python benchmarks/operators.py
