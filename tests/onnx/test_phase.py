@@ -51,6 +51,12 @@ def test_dc_bin_follows_onnxruntime_where_that_is_exact():
     np.testing.assert_allclose(ours[:, :-1], theirs[:, :-1], atol=1e-3)
 
 
+@pytest.mark.parametrize("length", [20, 400])
+def test_a_bin_that_cancels_has_a_phase(length):
+    ours, theirs = stft_phase(np.ones((12, length), np.float32) * floats(12, 1))
+    assert np.isfinite(theirs).all() and np.isfinite(ours).all()
+
+
 def test_silence_keeps_its_phase():
     np.testing.assert_array_equal(*stft_phase(np.zeros((2, 20), np.float32)))
 

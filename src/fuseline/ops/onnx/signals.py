@@ -26,12 +26,18 @@ def _above_branch_cut(spectrum: fourier.Parts, axis: int, length: Dim) -> fourie
     was trained on +pi. Such models work on onnxruntime because its rounding error in these bins is mostly positive.
     The error that is put here always is, and is far below the real part's last digit. onnxruntime's DC bin is exact
     where the length is a power of two, and so is this one.
+
+    That atan2 also divides the parts. A butterfly can cancel a faint bin to exactly zero, which onnxruntime does
+    only at those lengths. At others such a bin gets an error too, unless its whole signal is silent.
     """
     real, imaginary = spectrum
     count, size = real.shape[axis], t.from_dims(length)
-    inexact = fourier.is_own_mirror(count, length) & ((t.iota(count) > 0) | ((size & (size - 1)) > 0))
-    error = real * -(2.0 ** -(60 if real.dtype == FLOAT64 else 30))
-    return real, t.where(along(inexact, axis, real.rank) & (real < 0), error, imaginary)
+    is_uneven, faint = (size & (size - 1)) > 0, 2.0 ** -(60 if real.dtype == FLOAT64 else 30)
+    inexact = fourier.is_own_mirror(count, length) & ((t.iota(count) > 0) | is_uneven)
+    magnitude = abs(real) + abs(imaginary)
+    noise = t.reduce(magnitude, "max", [axis], keepdims=True) * faint
+    real = t.where(is_uneven & t.equal(magnitude, 0) & (noise > 0), noise, real)
+    return real, t.where(along(inexact, axis, real.rank) & (real < 0), real * -faint, imaginary)
 
 
 @onnx("DFT", since=17)
