@@ -17,7 +17,7 @@ from fuseline.codegen.builder import Code, Module
 from fuseline.codegen.registers import POINTER, Register
 from fuseline.codegen.sizes import SizeRegisters
 from fuseline.ir import dims
-from fuseline.ir.dims import Dim, Symbol, likely
+from fuseline.ir.dims import Dim, Expr, Symbol, likely
 from fuseline.ir.graph import Graph, Value
 from fuseline.ir.types import INT32, INT64, DType
 from fuseline.prims import indices
@@ -40,7 +40,7 @@ class Input:
 
 
 # "iteration" is that of the innermost loop around the launch, and 0 outside any.
-Argument: TypeAlias = Input | Symbol | int | Literal["output", "fault", "iteration", "shared"]
+Argument: TypeAlias = Input | Expr | int | Literal["output", "fault", "iteration", "shared"]
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Kernel:
             return self
         names = "units", "work", "scratch", "shared", "counters"
         sizes: dict[str, Any] = {name: dims.substitute(getattr(self, name), symbols) for name in names}
-        arguments = tuple(symbols.get(x, x) if isinstance(x, Symbol) else x for x in self.arguments)
+        arguments = tuple(dims.substitute(x, symbols) if isinstance(x, Expr) else x for x in self.arguments)
         return replace(self, arguments=arguments, **sizes)
 
 
@@ -92,7 +92,7 @@ class Frame:
         self.graph, self.target = graph, module.target
         self.code = Code(module, [POINTER, INT64, INT64, POINTER], hides_counters=True)
         self._words, self.begin, self.end, self._scratch = self.code.parameters
-        self.sizes = SizeRegisters(self.code, fetch=lambda symbol: self.argument(symbol, INT64))
+        self.sizes = SizeRegisters(self.code, fetch=lambda dim: self.argument(dim, INT64))
         self.irregular_accesses = 0
         self._arguments: dict[Argument, int] = {}
         self._scratch_bytes: Dim = 0
@@ -148,7 +148,7 @@ class Frame:
         """One symbol for an expression that the caller knows to lie from 0 up to `below`."""
         if isinstance(dim, (int, Symbol)):
             return dim
-        value = self.sizes(dim)
+        value = self.argument(dim, INT64) if self.sizes.is_given(dim) else self.sizes(dim)
         symbol = self._names.get((dim, below, value.text))
         if symbol is None:
             symbol = self._names[dim, below, value.text] = self.symbol(value, below)

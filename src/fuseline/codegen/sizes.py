@@ -8,7 +8,7 @@ from fuseline.codegen import memory
 from fuseline.codegen.builder import Code
 from fuseline.codegen.registers import Register
 from fuseline.ir import dims
-from fuseline.ir.dims import Application, Atom, Dim, Shape, Symbol
+from fuseline.ir.dims import Application, Atom, Dim, Expr, Shape, Symbol
 from fuseline.ir.types import FLOAT64, INT32, INT64, UINT32, UINT64, DType
 
 TOO_MANY_BYTES = 2**60
@@ -20,24 +20,34 @@ def _fits_int32(dim: Dim) -> bool:
 
 
 class SizeRegisters:
-    """The registers that hold a function's symbols. `fetch` supplies one that nothing has bound."""
+    """The registers that hold a function's symbols.
 
-    def __init__(self, code: Code, fetch: Callable[[Symbol], Register] | None = None) -> None:
+    `fetch` has the function's caller supply a symbol that nothing has bound, or a quotient or the like of such symbols.
+    The caller computes that once for all the functions that need it, and they compile sooner.
+    """
+
+    def __init__(self, code: Code, fetch: Callable[[Expr], Register] | None = None) -> None:
         self.code = code
         self._fetch = fetch
         self._bound: dict[str, Register] = {}  # By name, which is quicker to hash.
         self._vectors: set[Symbol] = set()
+        self._own: set[Symbol] = set()  # Bound here, and not fetched.
         self._bindings = object()  # Tells these from earlier ones, and from others in the same function.
 
     def bind(self, symbol: Symbol, value: Register) -> Symbol:
         if symbol.text in self._bound:
             self._bindings = object()
         self._bound[symbol.text] = value
+        self._own.add(symbol)
         (self._vectors.add if value.lanes > 1 else self._vectors.discard)(symbol)
         return symbol
 
     def is_bound(self, symbol: Symbol) -> bool:
         return symbol.text in self._bound
+
+    def is_given(self, dim: Expr) -> bool:
+        """Whether the caller can compute it."""
+        return self._fetch is not None and self._own.isdisjoint(dim.symbols)
 
     def _register(self, symbol: Symbol) -> Register:
         if symbol.text not in self._bound and self._fetch is not None:
@@ -96,7 +106,7 @@ class SizeRegisters:
 
     def _polynomial(self, dim: Dim, dtype: DType) -> Register:
         code = self.code
-        if not isinstance(dim, dims.Expr):
+        if not isinstance(dim, Expr):
             return code.constant(dim, dtype)
         if isinstance(dim, Atom):
             return code.convert(self._atom(dim), dtype)
@@ -126,7 +136,9 @@ class SizeRegisters:
         code, key = self.code, (atom.text, self._bindings)
         if (known := code.recall(key)) is not None:
             return known
-        if atom.function in ("<", "=="):
+        if self._fetch is not None and self.is_given(atom):
+            result = self._fetch(atom)
+        elif atom.function in ("<", "=="):
             result = code.convert(self.condition(atom), INT32 if self.is_vector(atom) else INT64)
         elif atom.function == "//":
             result = self._floor_divide(atom)
@@ -138,7 +150,8 @@ class SizeRegisters:
         code, (a, b) = self.code, self._operands(call)
         if isinstance(call.right, int) and call.right.bit_count() == 1:
             return a >> (call.right.bit_length() - 1)
-        divisor = b if b.literal else code.select(b.eq(0), 1, b)
+        is_nonzero = not isinstance(call.right, Expr) or (call.right.interval[0] > 0 and self.is_given(call.right))
+        divisor = b if is_nonzero else code.select(b.eq(0), 1, b)
         if dims.interval(call.left)[0] >= 0 and dims.interval(call.right)[0] >= 0:
             unsigned = UINT32 if a.dtype == INT32 else UINT64
             quotient = code.bitcast(code.bitcast(a, unsigned) / code.bitcast(divisor, unsigned), a.dtype)
@@ -148,4 +161,4 @@ class SizeRegisters:
             rest = a - truncated * safe
             quotient = truncated - code.convert(rest.ne(0) & ((rest ^ safe) < 0), a.dtype)
             quotient = quotient if b.literal else code.select(b.eq(-1), -a, quotient)
-        return quotient if b.literal else code.select(b.eq(0), 0, quotient)
+        return quotient if is_nonzero else code.select(b.eq(0), 0, quotient)

@@ -71,8 +71,7 @@ class ManyQueries:
                 self._pack()
             tiles = frame.named(dims.minimum(self.split.tiles - block * _BLOCK_TILES, _BLOCK_TILES))
             with frame.nest((self.chunks, tiles)) as (chunk, number):
-                self.start = frame.named(self.split.start(block * _BLOCK_TILES + number), self.split.total)
-                self.height = frame.named(self.split.height(block * _BLOCK_TILES + number))
+                self.start, self.height = self.split.rows(frame, block * _BLOCK_TILES + number)
                 self.kept = number if self.kept_tiles > 1 else 0
                 self._attend(chunk)
 

@@ -65,6 +65,7 @@ class Blocks:
         blocks = dims.minimum(dims.ceil_divide(dims.ceil_divide(tiles, self.most_tiles), threads) * threads, tiles)
         self.block_tiles = dims.choose(is_balanced, dims.ceil_divide(tiles, dims.maximum(blocks, 1)), self.most_tiles)
         self.count = dims.ceil_divide(tiles, dims.maximum(self.block_tiles, 1))
+        self.likely_tiles = self.block_tiles if isinstance(self.block_tiles, int) else 3
 
         # Stored code may run on more threads than it was compiled for, and its blocks then shrink to go round.
         self._run_tiles = self.block_tiles
@@ -131,11 +132,6 @@ class Blocks:
             panel = strip * strip_panels + place + self.backwards * (strip_panels - 1 - 2 * place)
             with frame.when(dims.less(panel, self.panels)):
                 yield tuple(batch), first, tiles, frame.named(panel, self.panels), segment
-
-    def tile_rows(self, number: Dim) -> tuple[Dim, Dim]:
-        """The first row of a tile, and how many it has."""
-        split = self.split
-        return self.frame.named(split.start(number), split.total), self.frame.named(split.height(number))
 
     def row_index(self, row: Dim) -> Index:
         return indices.delinearize(self.frame.named(row, self.split.total), self.product.rows)

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 
 from fuseline.codegen import memory
 from fuseline.codegen.elements import Elements
-from fuseline.codegen.frame import LINE, Frame, VectorSite
+from fuseline.codegen.frame import Frame, VectorSite
 from fuseline.codegen.registers import Register
 from fuseline.cpu import cost
 from fuseline.cpu.kernel_cache import KernelFrame
@@ -71,28 +71,20 @@ class _ByteProduct:
             place = (self.product.matrix(batch) * blocks.panels + panel) * tile.panel_bytes
             columns = frame.sizes.address(weights, place, INT8)
             # While this panel is multiplied, each tile prefetches its share of the next one.
-            stride = frame.named(dims.ceil_divide(tile.panel_bytes // tile.turns, tiles))
+            streamed = tile.panel_bytes if self.weight_bytes >= _PREFETCH_FROM_BYTES else 0
+            stride = frame.named(dims.ceil_divide(streamed // tile.turns, tiles)) if streamed else 0
             with frame.loop(tiles) as number:
-                start, height = blocks.tile_rows(first + number)
+                start, height = blocks.split.rows(frame, first + number)
                 rows = frame.sizes.address(self.rows, number * tile.shape.rows * tile.depth, tile.left)
-                ahead = memory.offset(columns, frame.sizes(tile.panel_bytes + number * stride * tile.turns))
+                ahead = memory.offset(columns, frame.sizes(streamed + number * stride * tile.turns))
                 arguments = rows, columns, self.sums, self.zero, ahead, frame.sizes(stride)
-                for count in (heights := blocks.split.heights):
-                    with frame.code.when(frame.sizes(height).eq(count), likelihood=1 / len(heights)):
-                        tile.multiply(count, self._prefetches(count), *arguments)
+                tile.multiply(blocks.split, frame.sizes(height), blocks.likely_tiles, *arguments)
                 blocks.finish(self.node, batch, start, height, panel, self.sums)
-
-    def _prefetches(self, height: int) -> int:
-        # With a row or two there is no arithmetic to hide behind, and the CPU's own prefetcher streams faster.
-        if self.weight_bytes < _PREFETCH_FROM_BYTES or height <= 2:
-            return 0
-        tiles = self.blocks.block_tiles if isinstance(self.blocks.block_tiles, int) else 3
-        return math.ceil((self.tile.panel_bytes // self.tile.turns - 1) / LINE / tiles)
 
     def _pack(self, batch: Index, first: Dim, tiles: Dim) -> None:
         frame, product, tile, x = self.frame, self.product, self.tile, self.node.inputs[0]
         with frame.loop(tiles) as number:
-            start, height = self.blocks.tile_rows(first + number)
+            start, height = self.blocks.split.rows(frame, first + number)
             with frame.loop(height) as row:
                 row_index = self.blocks.row_index(start + row)
                 with frame.nest(product.taps) as tap:

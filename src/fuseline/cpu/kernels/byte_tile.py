@@ -11,6 +11,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -20,7 +21,7 @@ from fuseline.codegen.dot_products import add_modest_products, add_products
 from fuseline.codegen.frame import LINE
 from fuseline.codegen.registers import POINTER, Register
 from fuseline.cpu import cost
-from fuseline.cpu.kernels.tile import Tile
+from fuseline.cpu.kernels.tile import RowSplit, Tile, call_by_height, lines_to_prefetch
 from fuseline.ir.types import FLOAT32, INT8, INT16, INT32, INT64, UINT8, DType
 from fuseline.prims.define import Array
 from fuseline.target import Target
@@ -82,13 +83,18 @@ class ByteTile:
             else code.bitcast(x, self.left) ^ code.bitcast(code.constant(-128, INT8), self.left)
         )
 
-    def multiply(self, rows: int, prefetches: int, *arguments: Register) -> None:
-        """It takes the packed rows, the panel, the sums, the zero point, and a start and stride to prefetch."""
+    def multiply(self, split: RowSplit, height: Register, sharing: int, *arguments: Register) -> None:
+        """It takes the packed rows, the panel, the sums, the zero point, and a start and stride to prefetch.
+
+        `sharing` tiles divide the prefetching of a panel.
+        """
         left, panel, sums, zero, *prefetching = arguments
-        code = left.code
+        code, turn_bytes = left.code, _STEPS * self.together * self.shape.row_bytes
         offset = code.convert(self.operand(zero, zero), INT32)
-        function = _tile_function(code.module, self.shape, self.left, bool(self.splits), rows, prefetches)
-        code.call(function, None, left, self.depth * self.left.itemsize, panel, sums, offset, *prefetching, self.splits)
+        function = partial(_tile_function, code.module, self.shape, self.left, bool(self.splits))
+        functions = {rows: function(rows, lines_to_prefetch(turn_bytes, rows, sharing)) for rows in split.heights}
+        row_bytes = self.depth * self.left.itemsize
+        call_by_height(height, functions, left, row_bytes, panel, sums, offset, *prefetching, self.splits)
 
 
 def _in_panels(weight: Array, groups: int, tile: ByteTile) -> Array:

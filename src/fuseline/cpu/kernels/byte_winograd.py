@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fuseline.codegen import memory
-from fuseline.codegen.frame import LINE, Frame, VectorSite
+from fuseline.codegen.frame import Frame, VectorSite
 from fuseline.codegen.registers import Register
 from fuseline.cpu import cost
 from fuseline.cpu.kernel_cache import KernelFrame
@@ -86,20 +86,17 @@ class _ByteWinograd:
         frame, blocks, tile, sizes = self.frame, self.blocks, self.tile, self.frame.sizes
         weights = frame.pointer(self.node.inputs[1], TransformedPanels(tile.shape.width))
         turn_bytes = tile.panel_bytes // tile.turns
-        prefetches = math.ceil(turn_bytes / LINE / (blocks.block_tiles if isinstance(blocks.block_tiles, int) else 3))
         with blocks.units(self._transform_block, self.transformed_block) as (_, first, tiles, panel):
             stride = frame.named(dims.ceil_divide(turn_bytes, tiles))
             with frame.loop(tiles) as number:
-                start, height = blocks.tile_rows(first + number)
+                start, height = blocks.split.rows(frame, first + number)
                 with frame.loop(POINTS) as point:
                     columns = sizes.address(weights, (panel * POINTS + point) * tile.panel_bytes, INT8)
                     # Each tile prefetches its share of the next panel.
                     ahead = memory.offset(columns, sizes(POINTS * tile.panel_bytes + number * stride * tile.turns))
                     sums = sizes.address(self.sums, point * self.area, INT32)
                     arguments = self._patch(number, point, 0, 0), columns, sums, self.zero, ahead, sizes(stride)
-                    for count in (heights := blocks.split.heights):
-                        with frame.code.when(sizes(height).eq(count), likelihood=1 / len(heights)):
-                            tile.multiply(count, prefetches, *arguments)
+                    tile.multiply(blocks.split, sizes(height), blocks.likely_tiles, *arguments)
                 self._transform_sums(height)
                 self._finish(start, height, panel)
 
@@ -110,7 +107,7 @@ class _ByteWinograd:
     def _transform_block(self, _: Index, first: Dim, tiles: Dim) -> None:
         frame = self.frame
         with frame.loop(tiles) as number:
-            start, height = self.blocks.tile_rows(first + number)
+            start, height = self.blocks.split.rows(frame, first + number)
             with frame.loop(height) as row:
                 self._transform_patch(self.blocks.row_index(start + row), self._patch(number, 0, row, 0))
 

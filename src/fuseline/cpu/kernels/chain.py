@@ -14,7 +14,7 @@ from fuseline.codegen.frame import Input, Kernel
 from fuseline.codegen.registers import Register
 from fuseline.cpu.kernel_cache import KernelFrame
 from fuseline.ir import dims
-from fuseline.ir.dims import Dim, Shape, Symbol
+from fuseline.ir.dims import Dim, Expr, Shape
 from fuseline.ir.graph import Graph, Node, Value
 from fuseline.ir.types import INT64, UINT8, DType, TensorType
 from fuseline.passes.backend import KernelSpec
@@ -131,7 +131,7 @@ class _Chain:
         else:  # The first stage has no padding above or below.
             window = self._row_of(conv.inputs[0], frame.pointer(conv.inputs[0]), image, top)
         for field, argument in enumerate(kernel.arguments):
-            if isinstance(argument, (Symbol, int)):
+            if isinstance(argument, (Expr, int)):
                 word = frame.sizes(argument)
             elif not isinstance(argument, Input):
                 word = into if argument == "output" else frame.argument(argument)

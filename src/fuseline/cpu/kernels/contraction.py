@@ -14,7 +14,7 @@ import numpy as np
 
 from fuseline.codegen import memory, transposing
 from fuseline.codegen.elements import Elements
-from fuseline.codegen.frame import LINE, Frame, VectorSite
+from fuseline.codegen.frame import Frame, VectorSite
 from fuseline.codegen.halves import HALVES
 from fuseline.codegen.registers import Register
 from fuseline.codegen.sums import is_long
@@ -24,7 +24,7 @@ from fuseline.cpu.kernels import epilogue, few_rows
 from fuseline.cpu.kernels.blocks import Blocks, even_step
 from fuseline.cpu.kernels.products import product_of, row_or_zeros
 from fuseline.cpu.kernels.segments import Segments
-from fuseline.cpu.kernels.tile import Operands, RowSplit, Tile, add_to_totals, choose_tile, multiply
+from fuseline.cpu.kernels.tile import Operands, RowSplit, Tile, add_to_totals, choose_tile, lines_to_prefetch, multiply
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim, likely
 from fuseline.ir.graph import Node, Value
@@ -105,6 +105,7 @@ class _Contraction:
         self.run_step = even_step(product.run, chunk, tile.unroll)
         self.tap_step = even_step(self.taps, max(chunk // self.run_step, 1))
         self.weight_bytes = self.panels * self.depth * tile.row_bytes
+        self.streams = self.is_packed and likely(self.weight_bytes) >= _PREFETCH_FROM_BYTES
         row_bytes = product.row_footprint * tile.dtype.itemsize
         sharing = 1 if self.is_widened == 0 else 2  # A block's tiles share the cost of widening.
         self.blocks = Blocks(frame, product, self.split, row_bytes, self.weight_bytes, threads, self.is_packed, sharing)
@@ -129,7 +130,7 @@ class _Contraction:
     def _fill_table(self, batch: Index, first: Dim, tiles: Dim) -> None:
         frame, product, tile = self.frame, self.product, self.tile
         with frame.loop(tiles) as number:
-            start, height = self.blocks.tile_rows(first + number)
+            start, height = self.split.rows(frame, first + number)
             with frame.loop(height) as row:
                 row_index = self.blocks.row_index(start + row)
                 with frame.nest(product.taps) as tap:
@@ -150,10 +151,13 @@ class _Contraction:
                 with frame.when(self.is_widened):
                     self._widen(weights, taps * run)
             # While this chunk is multiplied, each tile prefetches its share of the next one.
-            stride = frame.named(dims.ceil_divide(tile.unroll * tile.row_bytes, tiles))
-            following = (taps * run - self.blocks.backwards * is_last * 2 * self.depth) * tile.row_bytes
+            stride: Dim = 0
+            following: Dim = 0
+            if self.streams:
+                stride = frame.named(dims.ceil_divide(tile.unroll * tile.row_bytes, tiles))
+                following = (taps * run - self.blocks.backwards * is_last * 2 * self.depth) * tile.row_bytes
             with frame.loop(tiles) as number:
-                start, height = self.blocks.tile_rows(first + number)
+                start, height = self.split.rows(frame, first + number)
                 place = (number if self.chunks != (1, 1) else 0) * tile.rows * tile.width
                 sums = sizes.address(self.sums, place, tile.dtype)
                 operands = Operands(
@@ -205,13 +209,10 @@ class _Contraction:
                 memory.store(memory.offset(wide, place, tile.dtype), vector)
 
     def _prefetches(self, height: int) -> int:
-        # With a row or two there is no arithmetic to hide behind, and the CPU's own prefetcher streams faster.
-        if not self.is_packed or likely(self.weight_bytes) < _PREFETCH_FROM_BYTES or height <= 2:
-            return 0
         tiles = 1 if 2 * height <= self.tile.rows else 3  # A guess: a short tile is usually alone in its block.
         if isinstance(self.blocks.block_tiles, int) and isinstance(self.blocks.count, int):
             tiles = self.blocks.block_tiles
-        return math.ceil(self.tile.unroll * self.tile.row_bytes / LINE / tiles)
+        return lines_to_prefetch(self.tile.unroll * self.tile.row_bytes if self.streams else 0, height, tiles)
 
 
 def _emit(frame: KernelFrame, node: Node) -> tuple[Dim, Dim]:

@@ -78,7 +78,7 @@ class _PackedProduct:
                 with frame.when(has_many):
                     tile.unpack(self.runs, weights, zeros, planes)
             with frame.loop(tiles) as number:
-                start, height = blocks.tile_rows(first + number)
+                start, height = blocks.split.rows(frame, first + number)
                 records = frame.sizes.address(self.records, number * self.tile_bytes, UINT8)
                 # Each tile prefetches another line of every run in the next panel.
                 ahead = frame.sizes.address(self._panel(1, panel + 1), number * LINE, UINT8)
@@ -100,7 +100,7 @@ class _PackedProduct:
         frame, tile = self.frame, self.tile
         whole, rest = divmod(self.depth, tile.block_size)
         with frame.loop(tiles) as number:
-            start, height = self.blocks.tile_rows(first + number)
+            start, height = self.blocks.split.rows(frame, first + number)
             with frame.loop(height) as row:
                 index = self.product.left(batch, self.blocks.row_index(start + row), ())
                 source = row_or_zeros(frame, self.node.inputs[0], *index, self.depth)

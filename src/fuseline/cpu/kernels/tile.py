@@ -7,14 +7,14 @@ stored row after row. One function per tile shape serves a whole model, which ke
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from fuseline.codegen import memory
 from fuseline.codegen.builder import Code, Module
-from fuseline.codegen.frame import LINE
+from fuseline.codegen.frame import LINE, Frame
 from fuseline.codegen.registers import POINTER, Register
 from fuseline.cpu import cost
 from fuseline.ir import dims
@@ -22,6 +22,8 @@ from fuseline.ir.dims import Dim, likely
 from fuseline.ir.types import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64, DType
 from fuseline.prims.define import Array
 from fuseline.target import Target
+
+_LEAST_PREFETCHES = 2  # So few cost nothing, and layers that need fewer or none then share their tiles with the rest.
 
 
 @dataclass(frozen=True)
@@ -112,13 +114,12 @@ class RowSplit:
     def tiles(self) -> Dim:
         return dims.ceil_divide(self.total, self.tile.rows)
 
-    def start(self, number: Dim) -> Dim:
+    def rows(self, frame: Frame, number: Dim) -> tuple[Dim, Dim]:
+        """The first row of a tile, and how many it has."""
         least = dims.floor_divide(self.total, self.tiles)
-        return number * least + dims.minimum(number, self.total - least * self.tiles)
-
-    def height(self, number: Dim) -> Dim:
-        least = dims.floor_divide(self.total, self.tiles)
-        return least + dims.less(number, self.total - least * self.tiles)
+        least, taller = frame.named(least), frame.named(self.total - least * self.tiles)
+        start = number * least + dims.minimum(number, taller)
+        return frame.named(start, self.total), frame.named(least + dims.less(number, taller))
 
     @property
     def heights(self) -> list[int]:
@@ -147,11 +148,26 @@ class Operands:
 
 def multiply(split: RowSplit, height: Register, operands: Operands, prefetches: Callable[[int], int]) -> None:
     """Run the tile of `height` rows. `prefetches` gives the lines to ask for at a time, by height."""
-    code, heights = height.code, split.heights
-    for rows in heights:
-        function = _tile_function(code.module, split.tile, rows, prefetches(rows))
-        with code.when(height.eq(rows), likelihood=1 / len(heights)):
-            code.call(function, None, *vars(operands).values())
+    module = height.code.module
+    functions = {rows: _tile_function(module, split.tile, rows, prefetches(rows)) for rows in split.heights}
+    call_by_height(height, functions, *vars(operands).values())
+
+
+def call_by_height(height: Register, functions: Mapping[int, str], *arguments: Register | int) -> None:
+    """One call through a pointer compiles much sooner than a branch and a call for each height."""
+    code, ((_, first), *others) = height.code, functions.items()
+    chosen = code.address_of(first)
+    for rows, name in others:
+        chosen = code.select(height.eq(rows), code.address_of(name), chosen)
+    code.call(chosen if others else first, None, *arguments)
+
+
+def lines_to_prefetch(turn_bytes: int, height: int, tiles: int) -> int:
+    """For each turn of a tile's loop, where `tiles` share the prefetching of as many weights as each one reads.
+
+    With a row or two there is no arithmetic to hide behind, and the CPU's own prefetcher streams faster.
+    """
+    return 0 if height <= 2 else max(math.ceil(turn_bytes / LINE / tiles), _LEAST_PREFETCHES)
 
 
 def add_to_totals(tile: Tile, sums: Register, totals: Register, rows: Register, resume: Register) -> None:

@@ -19,7 +19,7 @@ from fuseline.cpu.launch.link_table import Links
 from fuseline.cpu.launch.links import Callout, Counters, GuardedReserve, KeyStream, Service, Weight
 from fuseline.cpu.threads import PARALLEL_FROM_CYCLES, THREADS, threads_paid_for
 from fuseline.ir import dims
-from fuseline.ir.dims import Dim, Symbol
+from fuseline.ir.dims import Dim, Expr, Symbol
 from fuseline.ir.graph import Block, Graph, Node, Value
 from fuseline.ir.types import BOOL, INT32, INT64, UINT64
 from fuseline.passes.backend import KernelSet
@@ -231,7 +231,7 @@ class Schedule:
         return shared
 
     def _argument(self, node: Node, argument: Argument, output: Register) -> Register:
-        if isinstance(argument, (Symbol, int)):
+        if isinstance(argument, (Expr, int)):
             return self.sizes(argument)
         if argument == "iteration":
             return self._iterations[-1] if self._iterations else self.sizes(0)
