@@ -8,7 +8,7 @@ import pytest
 from support import native
 
 from fuseline import trace as t
-from fuseline.cpu.kernels import byte_winograd
+from fuseline.cpu.kernels.quantized import byte_winograd
 from fuseline.ops.composites.quantization import centred, dequantize, quantize
 from fuseline.prims.interpreter import interpret
 from fuseline.target import host_target

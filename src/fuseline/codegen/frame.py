@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Literal, Protocol, TypeAlias
 
 from fuseline.codegen import memory
@@ -22,6 +22,7 @@ from fuseline.ir.graph import Graph, Value
 from fuseline.ir.types import INT32, INT64, DType
 from fuseline.prims import indices
 from fuseline.prims.define import Array
+from fuseline.structs import frozen
 
 LINE = 64  # Bytes in a cache line.
 _MOST_SKIPPING = 4  # Up to this stride, loading whole vectors and dropping lanes beats loading each element.
@@ -33,7 +34,7 @@ class Packing(Protocol):
     def __call__(self, array: Array, allocate: Callable[[tuple[int, ...], DType], Array]) -> Array: ...
 
 
-@dataclass(frozen=True)
+@frozen
 class Input:
     position: int
     packing: Packing | None = None
@@ -43,7 +44,7 @@ class Input:
 Argument: TypeAlias = Input | Expr | int | Literal["output", "fault", "iteration", "shared"]
 
 
-@dataclass(frozen=True)
+@frozen
 class Kernel:
     name: str
     arguments: tuple[Argument, ...]
@@ -64,7 +65,7 @@ class Kernel:
         return replace(self, arguments=arguments, **sizes)
 
 
-@dataclass(frozen=True)
+@frozen
 class VectorSite:
     """Where an element is wanted: in which lanes, and under which conditions its index is within its tensor."""
 

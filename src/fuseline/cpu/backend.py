@@ -35,10 +35,10 @@ class CpuBackend:
 
     @cached_property
     def kernels(self) -> KernelSet:
-        from fuseline.cpu.kernels import kernel_specs
+        from fuseline.cpu.kernels import kernels_for
         from fuseline.passes.backend import KernelSet
 
-        return KernelSet(kernel_specs(), self.target)
+        return KernelSet(kernels_for, self.target)
 
     def compile(
         self,

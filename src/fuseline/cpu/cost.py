@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 from fuseline.codegen.halves import register_dtype
@@ -17,6 +17,7 @@ from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ir.graph import Node
 from fuseline.ops.composites.winograd import POINTS, TILE
+from fuseline.structs import frozen
 from fuseline.target import Target
 
 Measure: TypeAlias = Callable[[Dim], int]  # Gives each size the value to tune for.
@@ -84,7 +85,7 @@ def product(target: Target, rows: int, depth: int, columns: int, lanes: int, may
 # Convolutions
 
 
-@dataclass(frozen=True)
+@frozen
 class Convolution:
     """A convolution's sizes, as numbers."""
 

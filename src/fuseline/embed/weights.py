@@ -13,9 +13,9 @@ from fuseline.codegen import linker
 from fuseline.codegen.builder import Module
 from fuseline.codegen.frame import LINE, Packing
 from fuseline.codegen.object_files import ELF_HEADER_BYTES
-from fuseline.cpu.kernels.byte_tile import BytePanels
-from fuseline.cpu.kernels.byte_winograd import TransformedPanels
-from fuseline.cpu.kernels.packed_product import ColumnPanels
+from fuseline.cpu.kernels.quantized.byte_tile import BytePanels
+from fuseline.cpu.kernels.quantized.byte_winograd import TransformedPanels
+from fuseline.cpu.kernels.quantized.packed_product import ColumnPanels
 from fuseline.cpu.kernels.tile import Panels
 from fuseline.cpu.launch import workspace
 from fuseline.embed.native.placing import Placement, define_place

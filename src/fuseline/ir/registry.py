@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
 from fuseline.ir.graph import Node
 from fuseline.ir.types import Type
+from fuseline.structs import frozen
 
 VERSION = "opset"  # The attribute in which a node of a versioned domain states its version.
 KEYWORDS = "keywords"  # The attribute that names a node's last inputs, where they were passed by keyword.
@@ -17,7 +18,7 @@ ONNX_DOMAINS = ("onnx::", "com.microsoft::", "ai.onnx")
 TORCH_DOMAINS = ("aten::", "prim::", "prims::", "profiler::", "quantized::", "torchvision::")
 
 
-@dataclass(frozen=True)
+@frozen
 class Effects:
     """What an operator does besides computing fresh results. The default is a pure operator."""
 
@@ -31,7 +32,7 @@ class Effects:
 PURE = Effects()
 
 
-@dataclass(frozen=True)
+@frozen
 class HostOverload:
     """A function that runs an operator on numbers, strings or containers, wherever its arguments are such.
 
@@ -56,7 +57,7 @@ class HostOverload:
     computes: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class Operator:
     """All that the compiler knows of an operator.
 

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from enum import Flag, auto
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -13,6 +11,7 @@ from fuseline.ir.graph import Graph, Node, Value
 from fuseline.passes.buffers import MemoryPlan
 from fuseline.prims.define import Array
 from fuseline.random_streams import RandomStreams
+from fuseline.structs import frozen
 from fuseline.target import Target
 
 ProgramT = TypeVar("ProgramT")
@@ -28,7 +27,7 @@ class Absorbs(Flag):
     EPILOGUE = auto()  # Elementwise work on its result.
 
 
-@dataclass(frozen=True)
+@frozen
 class KernelSpec:
     """A kernel generator, with all that expansion, fusion and memory planning need to know of it."""
 
@@ -52,19 +51,15 @@ class KernelSpec:
 class KernelSet:
     """A back end's kernels, for one target."""
 
-    def __init__(self, specs: Iterable[KernelSpec], target: Target) -> None:
-        self._target = target
-        self._by_kind: dict[str, list[KernelSpec]] = defaultdict(list)
-        for spec in specs:
-            for kind in spec.kinds:
-                self._by_kind[kind].append(spec)
+    def __init__(self, specs_for: Callable[[str], Sequence[KernelSpec]], target: Target) -> None:
+        self._specs_for, self._target = specs_for, target
 
     def accepts(self, node: Node) -> bool:
-        return any(spec.accepts(node, self._target) for spec in self._by_kind[node.kind])
+        return any(spec.accepts(node, self._target) for spec in self._specs_for(node.kind))
 
     def find(self, node: Node) -> KernelSpec | None:
         """The cheapest kernel for `node`. A kind's only kernel is not asked again: expansion has removed the rest."""
-        specs = self._by_kind[node.kind]
+        specs = self._specs_for(node.kind)
         if len(specs) > 1:
             specs = [spec for spec in specs if spec.accepts(node, self._target)] or specs
         if len(specs) > 1:
@@ -78,7 +73,7 @@ class KernelSet:
         return (spec := self.find(node)) is not None and spec.is_inlined
 
 
-@dataclass(frozen=True)
+@frozen
 class Pass:
     name: str
     run: Callable[[Graph, Backend[Any]], None]
@@ -89,7 +84,7 @@ class Pass:
         return cls(name, lambda graph, backend: run(graph))
 
 
-@dataclass(frozen=True)
+@frozen
 class Compilation(Generic[ProgramT]):
     """A program, which can be stored, and what is known of it only while its graph is at hand."""
 

@@ -7,7 +7,7 @@ bounds. What lowering cannot follow is unknown, with all that depends on it.
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property
 from typing import Any
 
@@ -29,12 +29,13 @@ from fuseline.passes.backend import Backend
 from fuseline.passes.bounds_limits import SizeLimits
 from fuseline.passes.memory import plan_memory
 from fuseline.passes.pipeline import run_passes
+from fuseline.structs import frozen
 from fuseline.trace import views
 
 UNKNOWN = "unknown"
 
 
-@dataclass(frozen=True)
+@frozen
 class Bound:
     """`kind` is "batch", "seq", "constant" or "unknown". `reason` says why a value is unknown."""
 
@@ -44,7 +45,7 @@ class Bound:
     reason: str = ""
 
 
-@dataclass(frozen=True)
+@frozen
 class Problem:
     """`inputs` has the inputs whose types are fully known. `causes` says why each other tensor input is unknown."""
 

@@ -7,9 +7,10 @@ from typing import Literal
 
 from fuseline.ir import dims
 from fuseline.ir.graph import Block, Value
+from fuseline.structs import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Buffer:
     """An "arena" slot is sized when a call starts. A "heap" slot grows when it is written, so data may size it."""
 

@@ -9,6 +9,7 @@ from weakref import WeakSet
 
 from fuseline import log
 from fuseline.errors import FormatError
+from fuseline.structs import frozen
 
 if TYPE_CHECKING:
     from fuseline.cpu.launch.links import Program, Weight
@@ -35,7 +36,7 @@ class VersionKey:
     route: str = ""
 
 
-@dataclass(frozen=True)
+@frozen
 class VersionData:
     """`checksums` are of the weights that the model could still write to, as they were when it was compiled."""
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,6 +11,7 @@ import numpy as np
 from fuseline.errors import InputError
 from fuseline.ir.types import BOOL, FLOAT32, INTEGERS
 from fuseline.runtime.session import BOUNDED_AXES
+from fuseline.structs import frozen
 
 if TYPE_CHECKING:
     from fuseline.formats import Port
@@ -21,7 +21,7 @@ _COLOURS = 3
 _RECURRENT_STATE = re.compile(r"state|hidden|[hc]_?[0x]?")  # Such an input is (layers, batch, width).
 
 
-@dataclass(frozen=True)
+@frozen
 class Sizes:
     """What to make of a dynamic axis, by the role that its name and place suggest. `past` is a decoder's cache."""
 

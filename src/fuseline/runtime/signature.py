@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from fuseline.ir import dims
 from fuseline.ir.dims import Shape, Symbol
+from fuseline.structs import frozen
 
 if TYPE_CHECKING:
     from fuseline.ir.graph import Graph, Node
@@ -33,7 +33,7 @@ class Guard(NamedTuple):
     content: str = ""
 
 
-@dataclass(frozen=True)
+@frozen
 class Signature:
     """`aliases` has the place of each input that a call updates in place, and the shape of the result left in it."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from itertools import zip_longest
 from typing import TypeAlias
 
@@ -12,13 +11,14 @@ from fuseline.ir.dims import LARGEST_SIZE, Dim, Symbol
 from fuseline.ir.graph import Graph, Value
 from fuseline.ir.types import NATIVE_DTYPES, TensorType
 from fuseline.prims.define import Array
+from fuseline.structs import frozen
 from fuseline.trace.context import Trace
 from fuseline.trace.tensor import Tensor
 
 TensorFunction: TypeAlias = Callable[[list[Tensor]], Sequence[Tensor]]
 
 
-@dataclass(frozen=True)
+@frozen
 class Example:
     """An input of the call being compiled. `symbols` names each axis that may vary, and has None for a fixed one."""
 

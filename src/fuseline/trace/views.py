@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from fuseline.ir.dims import Dim, Expr, Shape
 from fuseline.ir.graph import Value
 from fuseline.ir.types import FLOAT32, FLOAT64, DType
 from fuseline.prims.define import Array
+from fuseline.structs import frozen
 from fuseline.trace import movement, strides
 from fuseline.trace.context import current
 from fuseline.trace.control import IrregularControlFlow
@@ -42,7 +42,7 @@ class Number(Tensor):
     """A Python float, int or bool that is known only at run time: rank 0, and float64, int64 or bool."""
 
 
-@dataclass(frozen=True)
+@frozen
 class ViewStep:
     """One view of its parent's content. `write(parent, view)` gives the parent with the view's elements replaced."""
 

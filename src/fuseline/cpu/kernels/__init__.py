@@ -1,13 +1,29 @@
-"""The kernel generators. Each module that has one ends in `KERNELS`, its specs, and needs no other mention."""
+"""The kernel generators. Each module that has one ends in `KERNELS`, its specs, and needs no other mention.
+
+A package of them names its `KINDS`, and is imported only for a graph that has one.
+"""
 
 from __future__ import annotations
 
+import functools
 import importlib
 import pkgutil
+from types import ModuleType
 
 from fuseline.passes.backend import KernelSpec
 
 
-def kernel_specs() -> list[KernelSpec]:
-    modules = (importlib.import_module(found.name) for found in pkgutil.iter_modules(__path__, f"{__name__}."))
-    return [spec for module in modules for spec in getattr(module, "KERNELS", ())]
+@functools.cache
+def _members(package: str) -> list[ModuleType]:
+    path = importlib.import_module(package).__path__
+    return [importlib.import_module(found.name) for found in pkgutil.iter_modules(path, f"{package}.")]
+
+
+@functools.cache
+def kernels_for(kind: str, package: str = __name__) -> list[KernelSpec]:
+    specs = []
+    for module in _members(package):
+        specs += [spec for spec in getattr(module, "KERNELS", ()) if kind in spec.kinds]
+        if kind in getattr(module, "KINDS", ()):
+            specs += kernels_for(kind, module.__name__)
+    return specs

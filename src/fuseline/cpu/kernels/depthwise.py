@@ -21,8 +21,7 @@ from fuseline.codegen.registers import Register
 from fuseline.codegen.sums import is_long
 from fuseline.cpu import cost
 from fuseline.cpu.kernels import epilogue
-from fuseline.cpu.kernels.byte_product import run_of, zero_point
-from fuseline.cpu.kernels.products import row_or_zeros, tap_source
+from fuseline.cpu.kernels.products import row_or_zeros, run_of, tap_source, zero_point
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim, likely
 from fuseline.ir.graph import Node

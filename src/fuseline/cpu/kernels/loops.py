@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 
 from fuseline.codegen import transposing
@@ -23,13 +22,14 @@ from fuseline.prims import indices
 from fuseline.prims.define import Axes
 from fuseline.prims.elementwise import ELEMENTWISE
 from fuseline.prims.movement import VIEWS
+from fuseline.structs import frozen
 from fuseline.target import Target
 
 _TINY = 64  # Over this few elements, no loop order saves the compile time that trying it costs.
 _INSTRUCTIONS_PER_CYCLE = 2
 
 
-@dataclass(frozen=True)
+@frozen
 class LoopOrder:
     inner: Axes  # Flattened into the innermost loop.
     lanes: int

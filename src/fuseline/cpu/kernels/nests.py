@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
 from fuseline.codegen import arithmetic, memory, transposing
 from fuseline.codegen.elements import Elements
@@ -20,6 +19,7 @@ from fuseline.prims import indices
 from fuseline.prims.define import Axes, replace_axes
 from fuseline.prims.indices import Index
 from fuseline.prims.reductions import identity_of
+from fuseline.structs import frozen
 
 LONG_SHARE = 4096  # Elements in a unit of plain elementwise work.
 _SHORT_SHARE = 64  # In one of reductions.
@@ -29,7 +29,7 @@ _LONG_SCAN = 8
 Body = Callable[[Elements, Index, VectorSite], None]
 
 
-@dataclass(frozen=True)
+@frozen
 class Nest:
     """`body` runs once for every index of `shape`."""
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from fuseline.codegen import memory
+from fuseline.codegen.elements import Elements
 from fuseline.codegen.frame import Frame, VectorSite
 from fuseline.codegen.registers import Register
 from fuseline.ir import dims
@@ -15,9 +15,10 @@ from fuseline.ir.graph import Node, Value
 from fuseline.passes.groups import CONVOLUTIONS
 from fuseline.prims import indices
 from fuseline.prims.indices import Index
+from fuseline.structs import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Product:
     """`result[batch, row, n]` sums `left[batch, row, tap][k] * right[batch, tap * run + k, n]` over tap and k."""
 
@@ -92,6 +93,20 @@ def row_or_zeros(
     return frame.code.select(
         mask, pointer, memory.zeros(frame.code, likely(length) * x.dtype.itemsize) if padding is None else padding
     )
+
+
+def zero_point(frame: Frame, node: Node) -> Register:
+    return Elements(frame)(node.inputs[2], (), VectorSite())
+
+
+def run_of(frame: Frame, byte: Register, count: int) -> Register:
+    """The address of at least `count` copies of `byte`."""
+    if byte.literal == 0:
+        return memory.zeros(frame.code, count)
+    run, lanes = frame.scratch(count, byte.dtype), frame.target.vector_bytes
+    with frame.code.loop(0, count, lanes) as at:
+        memory.store(memory.offset(run, at), frame.code.spread(byte, byte.dtype, lanes))
+    return run
 
 
 def _conv_product(node: Node) -> Product:

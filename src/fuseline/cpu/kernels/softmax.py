@@ -10,7 +10,7 @@ from fuseline.codegen.frame import Frame, VectorSite
 from fuseline.codegen.math.exponential import exp
 from fuseline.codegen.registers import Register
 from fuseline.codegen.sums import precise_sum
-from fuseline.cpu.kernels.attention_operands import higher
+from fuseline.cpu.kernels.attention.operands import higher
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ir.graph import Node

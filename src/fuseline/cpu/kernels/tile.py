@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -21,12 +20,13 @@ from fuseline.ir import dims
 from fuseline.ir.dims import Dim, likely
 from fuseline.ir.types import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64, DType
 from fuseline.prims.define import Array
+from fuseline.structs import frozen
 from fuseline.target import Target
 
 _LEAST_PREFETCHES = 2  # So few cost nothing, and layers that need fewer or none then share their tiles with the rest.
 
 
-@dataclass(frozen=True)
+@frozen
 class Tile:
     rows: int
     vectors: int
@@ -66,7 +66,7 @@ def choose_tile(
     return Tile(rows, vectors, lanes // fold, dtype, stored or dtype, fold)
 
 
-@dataclass(frozen=True)
+@frozen
 class Panels:
     """Packs a constant right operand as (batch, panel, depth, width), with zeros in the last panel's spare columns."""
 
@@ -102,7 +102,7 @@ class Panels:
             array[...] = split.reshape(array.shape)
 
 
-@dataclass(frozen=True)
+@frozen
 class RowSplit:
     """`total` rows shared evenly among as few tiles as possible, so that no tile is left with one slow row."""
 
@@ -131,7 +131,7 @@ class RowSplit:
         return list(range(lowest, rows + 1))
 
 
-@dataclass(frozen=True)
+@frozen
 class Operands:
     """What one call of a tile works on."""
 

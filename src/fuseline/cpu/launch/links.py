@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TYPE_CHECKING, TypeAlias
 
 from fuseline.ir.types import DType
+from fuseline.structs import frozen
 
 if TYPE_CHECKING:
     from fuseline.codegen.frame import Packing
@@ -28,21 +28,21 @@ class Service(Enum):
     CHECK_CANCELLATION = auto()  # A Python function that raises if this call is one of them.
 
 
-@dataclass(frozen=True)
+@frozen
 class Dtypes:
     """An array with two words for each of `dtypes`: NumPy's object for it, and DLPack's code."""
 
     dtypes: tuple[DType, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class KeyStream:
     """Where a call gets the key for its random numbers. `random_streams.py` says what the names mean."""
 
     name: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Weight:
     """One of the program's constants, in a kernel's layout or else row-major."""
 
@@ -50,21 +50,21 @@ class Weight:
     packing: Packing | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class GuardedReserve:
     """The allocator that puts buffers beside guard pages."""
 
     side: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Callout:
     """A custom operator's C function, or a Python function of the bytes of its descriptors. It cannot be stored."""
 
     site: CallSite
 
 
-@dataclass(frozen=True)
+@frozen
 class Counters:
     """The two words that count a C function's calls and ticks."""
 
@@ -76,7 +76,7 @@ Link: TypeAlias = Service | Dtypes | KeyStream | Weight | GuardedReserve | Callo
 EXPORTS = ("builtin", "entry", "release")
 
 
-@dataclass(frozen=True)
+@frozen
 class Program:
     objects: tuple[bytes, ...]  # Object files, which are linked together.
     links: tuple[Link, ...]

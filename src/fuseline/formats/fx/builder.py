@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from fuseline.errors import UnsupportedError
@@ -13,6 +12,7 @@ from fuseline.ir.objects import Device, Item, ScriptClass, ScriptFunction, Scrip
 from fuseline.ir.types import BOOLEAN, INT, TENSOR, DictType, ListType, NamedType, TupleType, Type
 from fuseline.ops.aten.arguments import keyword_attrs
 from fuseline.ops.script import autocast
+from fuseline.structs import frozen
 
 ANY = NamedType("Any")
 
@@ -36,7 +36,7 @@ _PYTHON = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Subgraph:
     """An operand of a higher-order operator. `inline` adds its nodes to the builder, and gives its results."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import graphlib
 from collections import ChainMap
 from collections.abc import Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -22,6 +22,7 @@ from fuseline.ir.types import NONE, TENSOR, UINT8, DType, TensorType
 from fuseline.ops.onnx.define import BLOCK_NAMES, NEWEST_OPSET
 from fuseline.ops.onnx.dtypes import code_of, dtype_of, is_narrow
 from fuseline.prims.define import Array
+from fuseline.structs import frozen
 
 DEEPEST_NESTING = 32  # Of subgraphs and function calls together.
 _FIRST_IR_WITH_DEFAULTS = 4  # Before it, every weight had to be listed as an input.
@@ -32,7 +33,7 @@ _REDEFINED = {f"onnx::{name}" for name in ("PRelu", "BatchNormalization", "Dropo
 _UNNAMED_SIZES = ("", "?", "-1", "None")
 
 
-@dataclass(frozen=True)
+@frozen
 class Namespace:
     """The block being filled, and the values, opsets and attributes that names refer to in it."""
 

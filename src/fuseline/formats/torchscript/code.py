@@ -8,7 +8,6 @@ import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import TypeAlias
 
 from fuseline.errors import FormatError
@@ -16,12 +15,13 @@ from fuseline.formats.archive import Archive
 from fuseline.ir.graph import Graph
 from fuseline.ir.objects import CPU, EnumMember, Item, ScriptClass, ScriptFunction, named_tuple
 from fuseline.ir.types import NONE, TENSOR, DictType, ListType, NamedType, OptionalType, TupleType, Type
+from fuseline.structs import frozen
 
 ANY = NamedType("Any")
 ROOT = "__torch__"
 
 
-@dataclass(frozen=True)
+@frozen
 class Enum:
     members: dict[str, EnumMember]
 

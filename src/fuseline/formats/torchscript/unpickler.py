@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import pickletools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from fuseline.ir import types
 from fuseline.ir.objects import CPU, Item, ScriptClass, ScriptObject, named_tuple
 from fuseline.ir.types import DType, TupleType
 from fuseline.prims.define import Array
+from fuseline.structs import frozen
 
 TRACED_INPUTS = "traced_inputs"
 _STORAGES: dict[str, DType] = {
@@ -51,13 +51,13 @@ _FRESH: dict[str, Callable[[], Item]] = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class _Storage:
     dtype: DType
     data: Array | None  # The inputs that a module was traced with are saved without theirs.
 
 
-@dataclass(frozen=True)
+@frozen
 class _PackedClass:
     """It also stands for its object, until `build` is given that object's state."""
 

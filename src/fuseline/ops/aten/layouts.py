@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from fuseline.errors import OperandError
@@ -13,6 +12,7 @@ from fuseline.ir import dims
 from fuseline.ir.dims import Dim, Shape
 from fuseline.ir.types import BFLOAT16, FLOAT32, FLOATS
 from fuseline.ops.composites.einsum import parse
+from fuseline.structs import frozen
 from fuseline.trace import strides
 from fuseline.trace.views import TorchTensor
 
@@ -23,7 +23,7 @@ CONTIGUOUS_FORMAT, PRESERVE_FORMAT, CHANNELS_LAST, CHANNELS_LAST_3D = range(4)
 _SMALL_CONVOLUTION = 20480
 
 
-@dataclass(frozen=True)
+@frozen
 class ByArguments:
     """A layout that also reads the call's other arguments, which it gets by name.
 

@@ -13,7 +13,7 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -22,10 +22,11 @@ from fuseline.errors import OperandError
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ir.types import FLOAT32, FLOATS
+from fuseline.structs import frozen
 from fuseline.trace import Tensor
 
 
-@dataclass(frozen=True)
+@frozen
 class _Phases:
     """Along one axis, `count` neighbouring phases that have `taps` kernel elements each."""
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from fuseline import trace as t
 from fuseline.errors import OperandError
@@ -14,12 +13,13 @@ from fuseline.ir.dims import Dim
 from fuseline.ir.types import FLOATS
 from fuseline.prims.define import replace_axes
 from fuseline.prims.reductions import identity_of
+from fuseline.structs import frozen
 from fuseline.trace import Tensor
 
 _MOST_OVERLAPS = 16  # Of windows along one axis. Each is a term of a sum that is spelled out.
 
 
-@dataclass(frozen=True)
+@frozen
 class Window:
     """A sliding window, with an entry for each spatial axis. With `ceil_mode`, the last one may overhang."""
 

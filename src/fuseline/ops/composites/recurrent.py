@@ -8,13 +8,13 @@ a sequence's outputs are zeros and its state stays. Each function gives the outp
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import TypeAlias
 
 from fuseline import trace as t
 from fuseline.errors import OperandError
 from fuseline.ir import dims
 from fuseline.ops.composites.quantization import dequantize, quantize_dynamically
+from fuseline.structs import frozen
 from fuseline.trace import Tensor, composite
 
 Activation: TypeAlias = Callable[[Tensor], Tensor]
@@ -31,7 +31,7 @@ def quantized_linear(x: Tensor, weight: Tensor) -> Tensor:
     return _linear(dequantize(*quantize_dynamically(x)), weight)
 
 
-@dataclass(frozen=True)
+@frozen
 class LstmVariant:
     """The activations of the gates, candidate and output; peepholes for the input, forget and output gates; whether
     the forget gate is one minus the input gate; a matrix that projects each output; and how weights are applied."""

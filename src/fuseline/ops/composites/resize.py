@@ -6,7 +6,6 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from fuseline import trace as t
 from fuseline.errors import OperandError
@@ -14,6 +13,7 @@ from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ir.types import FLOATS, INT64
 from fuseline.prims.define import replace_axes
+from fuseline.structs import frozen
 from fuseline.trace import Tensor
 
 _TIE_WIDTH = 1e-6  # A position this close to halfway is a tie that rounding has moved, as on onnxruntime.
@@ -26,7 +26,7 @@ ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Filter:
     """The weight of an element at some distance from a sample, which is zero from `radius` on."""
 

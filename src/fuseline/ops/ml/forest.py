@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,12 +11,13 @@ import numpy as np
 from fuseline.errors import OperandError
 from fuseline.ir.types import FLOAT64, INT64, DType
 from fuseline.prims.define import Array
+from fuseline.structs import frozen
 
 LEQ, LT, GTE, GT, EQ, NEQ, MEMBER, LEAF = range(8)  # TreeEnsemble's numbers for the modes, and one more.
 MODES = {f"BRANCH_{name}": mode for mode, name in enumerate(["LEQ", "LT", "GTE", "GT", "EQ", "NEQ"])} | {"LEAF": LEAF}
 
 
-@dataclass(frozen=True)
+@frozen
 class Forest:
     """Nodes are numbered from 0, leaves included. Several branches may lead to one node.
 

@@ -6,18 +6,17 @@ so a feature whose missing values go different ways at different nodes has two c
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from fuseline import trace as t
 from fuseline.ir.types import INT64, DType
 from fuseline.ops.ml.forest import EQ, GT, GTE, LEAF, LT, MEMBER, NEQ, Forest
 from fuseline.prims.define import Array
+from fuseline.structs import frozen
 from fuseline.trace import Tensor
 
 
-@dataclass(frozen=True)
+@frozen
 class Splits:
     """A forest's nodes, and then those that search its sets.
 

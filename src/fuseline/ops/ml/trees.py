@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,12 +18,13 @@ from fuseline.ops.ml.scores import TRANSFORMS, best, both_classes, checked_label
 from fuseline.ops.ml.tables import totals_of
 from fuseline.ops.onnx.define import Ints, pick
 from fuseline.prims.define import Array
+from fuseline.structs import frozen
 from fuseline.trace import Tensor
 
 _AGGREGATES = {"AVERAGE": "add", "SUM": "add", "MIN": "min", "MAX": "max"}  # In the order of TreeEnsemble's numbers.
 
 
-@dataclass(frozen=True)
+@frozen
 class Ensemble(abc.ABC):
     forest: Forest
     targets: int
@@ -49,7 +50,7 @@ class Ensemble(abc.ABC):
         return totals_of(rows, counting, self.targets, "add") > 0
 
 
-@dataclass(frozen=True)
+@frozen
 class _Regressor(Ensemble):
     aggregate: str
     keeps_dtype: bool = False
@@ -68,7 +69,7 @@ class _Regressor(Ensemble):
         return t.cast(transform_for(self.transform, self.targets)(scores), x.dtype if self.keeps_dtype else FLOAT32)
 
 
-@dataclass(frozen=True)
+@frozen
 class _Classifier(Ensemble):
     labels: Ints
 

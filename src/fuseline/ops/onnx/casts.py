@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from fuseline import trace as t
@@ -14,10 +12,11 @@ from fuseline.ops.onnx.define import onnx, pick
 from fuseline.ops.onnx.dtypes import NARROW_FLOATS, NARROW_INTEGERS, bit_width, dtype_of, is_narrow, limits_of
 from fuseline.ops.onnx.halves import as_stored, unrounded
 from fuseline.prims.define import Array
+from fuseline.structs import frozen
 from fuseline.trace import Tensor
 
 
-@dataclass(frozen=True)
+@frozen
 class Narrow:
     """A tensor of a narrow type. `bits` has a byte for each element, as an array of that type does."""
 

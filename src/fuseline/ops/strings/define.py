@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Container, Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
@@ -13,13 +12,14 @@ from fuseline.errors import OperandError, UnsupportedError
 from fuseline.ir import registry
 from fuseline.ir.graph import Node, Value
 from fuseline.prims.define import Array
+from fuseline.structs import frozen
 
 ML = "ai.onnx.ml::"
 ResultRule: TypeAlias = Callable[[Node, Container[Value]], bool]
 Builder = TypeVar("Builder", bound=Callable[..., Callable[..., Any]])
 
 
-@dataclass(frozen=True)
+@frozen
 class _HostOperator:
     """`build` takes a node's attributes, once, and gives the function of its inputs.
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from fuseline.ir.graph import Node, Value
 from fuseline.ops.composites.attention import attention, group_heads, span_attention
 from fuseline.passes.rules import fsl, is_private, operands, producer, rebuild, rule, uniform_value
 from fuseline.prims.elementwise import widen
+from fuseline.structs import frozen
 from fuseline.trace import Tensor
 
 _ABSORBING = -1e30  # Adding any plausible score to this leaves it unchanged.
@@ -21,7 +22,7 @@ _ABSORBED = -1e20  # An absorbing fill stays below this when it is scaled or shi
 _DEPTH = 8
 
 
-@dataclass(frozen=True)
+@frozen
 class _Scores:
     """query @ key.T * scale + bias, or the bias alone where that is at most `fill`."""
 

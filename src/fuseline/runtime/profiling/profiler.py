@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextvars
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -40,12 +40,13 @@ from fuseline.runtime.profiling.recorder import Recorder
 from fuseline.runtime.profiling.settling import Findings, settle
 from fuseline.runtime.profiling.stand_ins import InputSizes, StandIns, Variation, is_plain_array
 from fuseline.runtime.session import Session
+from fuseline.structs import frozen
 
 Folds = Callable[[ScriptObject, str], bool]  # Whether an attribute may be taken for a constant.
 _NUMBERS = (INT, FLOAT, BOOLEAN)
 
 
-@dataclass(frozen=True)
+@frozen
 class Subject:
     """A function to profile. `flatten` gives a fresh copy of its graph, with calls inlined and no `self`."""
 

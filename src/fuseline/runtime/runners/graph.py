@@ -16,7 +16,6 @@ from fuseline.ir.objects import map_leaves
 from fuseline.lower.evaluator import unknown_operators
 from fuseline.lower.lowering import lower
 from fuseline.lower.replan import History
-from fuseline.ops.microsoft.define import refuse_unhandled
 from fuseline.runtime.arguments import ArgumentReader, as_array, as_map, check_against, match_arguments, split_examples
 from fuseline.runtime.compiler import compiling
 from fuseline.runtime.function import Function
@@ -40,7 +39,10 @@ class GraphRunner(Runner):
     def __init__(self, source: Source, session: Session, is_whole_call: bool = False) -> None:
         super().__init__(session, source.inputs, source.outputs)
         graph, history, operators = source.graph, History(), session.operators
-        refuse_unhandled(graph)
+        if any(node.kind.startswith(("com.microsoft", "com.ms.")) for node in graph.walk()):
+            from fuseline.ops.microsoft.define import refuse_unhandled
+
+            refuse_unhandled(graph)
         self._source, self._history = source, history
         self._lower = lower_whole = partial(_lower_whole, source, history, operators)
         tracer = Tracer(lambda inputs: (lower_whole(inputs), None), source.inputs, session.bounds)

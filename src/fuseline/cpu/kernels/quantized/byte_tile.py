@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -24,6 +23,7 @@ from fuseline.cpu import cost
 from fuseline.cpu.kernels.tile import RowSplit, Tile, call_by_height, lines_to_prefetch
 from fuseline.ir.types import FLOAT32, INT8, INT16, INT32, INT64, UINT8, DType
 from fuseline.prims.define import Array
+from fuseline.structs import frozen
 from fuseline.target import Target
 
 _STEPS = 2  # In each turn of the tile's loop.
@@ -31,7 +31,7 @@ _SPLIT_SHARES = (16, 8, 4)  # A panel has room for one extra step in so many. Fe
 _MOST_EXTRA_STEPS = 0.16  # As a share of a layer's steps. The instruction saves a quarter of the time of each.
 
 
-@dataclass(frozen=True)
+@frozen
 class ByteTile:
     """A packed row has `depth` elements of `left`. A panel has its weights, after each column's total as int32
     unless `left` is int16.
@@ -126,7 +126,7 @@ def room_for_splits(target: Target, weight: Array, groups: int) -> int:
     return 0 if extra.mean() > _MOST_EXTRA_STEPS else next((size for size in sizes if size >= extra.sum(1).max()), 0)
 
 
-@dataclass(frozen=True)
+@frozen
 class BytePanels:
     """Packs int8 weights for `tile`, one panel after another."""
 

@@ -10,8 +10,8 @@ from fuseline.codegen import memory, transposing
 from fuseline.codegen.elements import Elements
 from fuseline.codegen.frame import Frame, VectorSite
 from fuseline.codegen.registers import Register
-from fuseline.cpu.kernels.butterflies import Complex
-from fuseline.cpu.kernels.stockham import Buffer, Stockham, mix_opposites
+from fuseline.cpu.kernels.fourier.butterflies import Complex
+from fuseline.cpu.kernels.fourier.stockham import Buffer, Stockham, mix_opposites
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ir.graph import Node, Value

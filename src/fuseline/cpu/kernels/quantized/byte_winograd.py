@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -19,9 +19,8 @@ from fuseline.cpu import cost
 from fuseline.cpu.kernel_cache import KernelFrame
 from fuseline.cpu.kernels import epilogue
 from fuseline.cpu.kernels.blocks import Blocks
-from fuseline.cpu.kernels.byte_product import run_of, zero_point
-from fuseline.cpu.kernels.byte_tile import ByteTile
-from fuseline.cpu.kernels.products import product_of, row_or_zeros
+from fuseline.cpu.kernels.products import product_of, row_or_zeros, run_of, zero_point
+from fuseline.cpu.kernels.quantized.byte_tile import ByteTile
 from fuseline.cpu.kernels.tile import RowSplit
 from fuseline.cpu.kernels.winograd import in_image, times
 from fuseline.ir import dims
@@ -40,12 +39,13 @@ from fuseline.ops.composites.winograd import (
 from fuseline.passes.backend import Absorbs, KernelSpec
 from fuseline.prims.define import Array
 from fuseline.prims.indices import Index
+from fuseline.structs import frozen
 from fuseline.target import Target
 
 _MOST_CHANNELS = 2**31 // (4 * 9 * 255 * 128)  # With more, four times a result might not fit in int32.
 
 
-@dataclass(frozen=True)
+@frozen
 class TransformedPanels:
     """Packs (3, 3, in, out) weights as int16: for each panel of `width` columns, each point's pairs of channels."""
 

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from fuseline.codegen import memory
 from fuseline.codegen.frame import Frame
 from fuseline.codegen.registers import Register
-from fuseline.cpu.kernels.butterflies import Complex, butterfly, radices_of
+from fuseline.cpu.kernels.fourier.butterflies import Complex, butterfly, radices_of
 from fuseline.ir.dims import Dim
 from fuseline.ir.graph import Node
 from fuseline.ir.types import DType
 from fuseline.prims.movement import VIEWS
+from fuseline.structs import frozen
 
 _CHEAP = frozenset(f"fsl::{name}" for name in ("add", "sub", "mul", "neg", "cast", "constant", "pad"))
 _MOST_REPEATED = 12
@@ -21,7 +21,7 @@ Source = Callable[[Dim], Complex]
 Sink = Callable[[Dim, Complex], None]
 
 
-@dataclass(frozen=True)
+@frozen
 class Buffer:
     """Vectors in scratch. A complex element is two neighbours."""
 

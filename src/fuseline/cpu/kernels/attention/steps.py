@@ -12,7 +12,7 @@ from fuseline.codegen import arithmetic, memory
 from fuseline.codegen.elements import vector_width
 from fuseline.codegen.frame import LINE, VectorSite
 from fuseline.codegen.registers import Register
-from fuseline.cpu.kernels.attention_operands import Attention, higher, weight
+from fuseline.cpu.kernels.attention.operands import Attention, higher, weight
 from fuseline.cpu.kernels.few_rows import dot_each
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim

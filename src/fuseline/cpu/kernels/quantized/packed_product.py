@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -18,8 +17,8 @@ from fuseline.codegen.frame import LINE
 from fuseline.codegen.registers import Register
 from fuseline.cpu.kernel_cache import KernelFrame
 from fuseline.cpu.kernels.blocks import Blocks
-from fuseline.cpu.kernels.packed_tile import PackedTile
 from fuseline.cpu.kernels.products import product_of, row_or_zeros
+from fuseline.cpu.kernels.quantized.packed_tile import PackedTile
 from fuseline.cpu.kernels.tile import Panels, RowSplit
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
@@ -29,11 +28,12 @@ from fuseline.passes.backend import Absorbs, KernelSpec
 from fuseline.prims import indices
 from fuseline.prims.define import Array
 from fuseline.prims.indices import Index
+from fuseline.structs import frozen
 
 _FEW_ROWS = 3
 
 
-@dataclass(frozen=True)
+@frozen
 class ColumnPanels:
     """Packs a matrix that has a row for each column of the product, reading its bytes as elements of `dtype`."""
 

@@ -10,14 +10,13 @@ import math
 from collections.abc import Mapping
 
 from fuseline.codegen import memory
-from fuseline.codegen.elements import Elements
-from fuseline.codegen.frame import Frame, VectorSite
+from fuseline.codegen.frame import Frame
 from fuseline.codegen.registers import Register
 from fuseline.cpu import cost
 from fuseline.cpu.kernel_cache import KernelFrame
 from fuseline.cpu.kernels.blocks import Blocks
-from fuseline.cpu.kernels.byte_tile import BytePanels, ByteTile, room_for_splits
-from fuseline.cpu.kernels.products import product_of, row_or_zeros
+from fuseline.cpu.kernels.products import product_of, row_or_zeros, run_of, zero_point
+from fuseline.cpu.kernels.quantized.byte_tile import BytePanels, ByteTile, room_for_splits
 from fuseline.cpu.kernels.tile import RowSplit
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
@@ -31,20 +30,6 @@ from fuseline.target import Target
 
 _PREFETCH_FROM_BYTES = 64 * 1024
 _UNROLLED_COPIES = 4
-
-
-def zero_point(frame: Frame, node: Node) -> Register:
-    return Elements(frame)(node.inputs[2], (), VectorSite())
-
-
-def run_of(frame: Frame, byte: Register, count: int) -> Register:
-    """The address of at least `count` copies of `byte`."""
-    if byte.literal == 0:
-        return memory.zeros(frame.code, count)
-    run, lanes = frame.scratch(count, byte.dtype), frame.target.vector_bytes
-    with frame.code.loop(0, count, lanes) as at:
-        memory.store(memory.offset(run, at), frame.code.spread(byte, byte.dtype, lanes))
-    return run
 
 
 class _ByteProduct:

@@ -12,7 +12,7 @@ from abc import ABC, abstractmethod
 from fuseline.codegen import memory
 from fuseline.codegen.frame import Frame, VectorSite
 from fuseline.codegen.registers import POINTER, Register
-from fuseline.cpu.kernels.entries import ENTRY_WORDS, KEY, POSITION, WIDEST_DIGIT, define_sorts, entry, move
+from fuseline.cpu.kernels.sorting.entries import ENTRY_WORDS, KEY, POSITION, WIDEST_DIGIT, define_sorts, entry, move
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim, likely
 from fuseline.ir.graph import Node

@@ -6,9 +6,9 @@ A few queries, as in a decoder's step, and many have a method each. A branch on 
 from __future__ import annotations
 
 from fuseline.codegen.frame import Frame
-from fuseline.cpu.kernels.attention_operands import Attention
-from fuseline.cpu.kernels.attention_steps import FewQueries
-from fuseline.cpu.kernels.attention_tiles import ManyQueries
+from fuseline.cpu.kernels.attention.operands import Attention
+from fuseline.cpu.kernels.attention.steps import FewQueries
+from fuseline.cpu.kernels.attention.tiles import ManyQueries
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ir.graph import Node

@@ -13,7 +13,7 @@ from fuseline.codegen.elements import Elements
 from fuseline.codegen.frame import Frame, VectorSite
 from fuseline.codegen.math.floats import magnitude
 from fuseline.codegen.registers import Register
-from fuseline.cpu.kernels.small_systems import as_divisor, span
+from fuseline.cpu.kernels.systems.small import as_divisor, span
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ir.graph import Node, Value

@@ -12,7 +12,7 @@ from fuseline.codegen.elements import Elements
 from fuseline.codegen.frame import Frame, VectorSite
 from fuseline.codegen.halves import register_dtype
 from fuseline.codegen.registers import Register
-from fuseline.cpu.kernels.sort import ascending_key
+from fuseline.cpu.kernels.sorting.sort import ascending_key
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ir.graph import Node

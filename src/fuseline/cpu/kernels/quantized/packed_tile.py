@@ -9,7 +9,6 @@ then scaled and added to float32 totals.
 from __future__ import annotations
 
 from contextlib import nullcontext
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -24,13 +23,14 @@ from fuseline.ir import dims
 from fuseline.ir.graph import Node
 from fuseline.ir.types import FLOAT32, INT8, INT16, INT32, INT64, UINT8, DType
 from fuseline.ops.composites.block_quantization import LARGEST_STEP, LEAST_PEAK
+from fuseline.structs import frozen
 from fuseline.target import Target
 
 _LONGEST_RUN = 32  # So many products of 127 and -8 still fit in int16.
 _LEAST_UNROLLED = 8  # Planes.
 
 
-@dataclass(frozen=True)
+@frozen
 class PackedTile:
     """For each run, a tile's rows have a record each: the activations, and for integers their scale and their sum."""
 

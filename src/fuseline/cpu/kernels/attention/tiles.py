@@ -14,7 +14,7 @@ from fuseline.codegen.frame import VectorSite
 from fuseline.codegen.registers import Register
 from fuseline.codegen.sums import is_long
 from fuseline.cpu.kernels import epilogue
-from fuseline.cpu.kernels.attention_operands import Attention, higher, weight
+from fuseline.cpu.kernels.attention.operands import Attention, higher, weight
 from fuseline.cpu.kernels.contraction import pack_panel
 from fuseline.cpu.kernels.products import row_or_zeros
 from fuseline.cpu.kernels.tile import Operands, RowSplit, Tile, add_to_totals, choose_tile, multiply

@@ -1,0 +1,3 @@
+"""Fast Fourier transforms."""
+
+KINDS = ("fsl::fft",)

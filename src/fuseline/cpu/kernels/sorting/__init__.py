@@ -1,0 +1,3 @@
+"""Sorting and selection."""
+
+KINDS = ("fsl::argsort", "fsl::position_of_rank")

@@ -1,0 +1,3 @@
+"""Gaussian elimination."""
+
+KINDS = ("fsl::eliminate",)
