@@ -165,7 +165,7 @@ def test_every_command_has_progress_to_show_while_it_reads(command, monkeypatch)
     class Reading(Exception):
         pass
 
-    def read(model):
+    def read(model, threads=1):
         raise Reading(set(threading.enumerate()) - before)
 
     before = set(threading.enumerate())

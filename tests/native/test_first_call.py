@@ -31,7 +31,7 @@ def generated(monkeypatch):
     monkeypatch.setattr(Units, "finish", lambda module: modules.append(module) or ())
 
     def generate(graph):
-        compilation = CpuBackend(host_target(), threads=2, store=CodeStore()).compile(graph)
+        compilation = native.compile_with(CpuBackend(host_target(), threads=2, store=CodeStore()), graph)
         kernels = {name: text for name, text in modules[-1].functions.items() if name != "run"}
         return kernels, compilation.program.links, list(compilation.plan.buffers.values())
 

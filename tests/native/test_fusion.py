@@ -67,7 +67,7 @@ def test_a_long_chain_is_cut_into_groups_that_share_code():
             x = t.tanh(x)
         return [x]
 
-    compiled = CpuBackend(host_target(), threads=1).compile(native.trace(chain, [normal(9)]))
+    compiled = native.compile_with(CpuBackend(host_target(), threads=1), native.trace(chain, [normal(9)]))
     assert (len(compiled.launches), compiled.program.kernels, len(compiled.plan.arena)) == (10, 1, 2)
 
 

@@ -167,8 +167,8 @@ def test_large_integers_do_not_take_the_quantized_path(target):
 def test_weights_are_packed_narrow_only_if_that_is_exact(narrow):
     weight, x, session = normal(256, 96).astype(narrow).astype(np.float32), normal(1, 256), Session()
     packed = []
-    place = session.weights.place
-    session.weights.place = lambda *arguments: packed.append(place(*arguments)) or packed[-1]
+    place_all = session.weights.place_all
+    session.weights.place_all = lambda *arguments: packed.extend(place_all(*arguments)) or packed
     version = native.Compiled(native.trace(lambda x: [x @ t.constant(weight)], [x]), session)
     native.assert_close(version(x), x @ weight, tolerance=2e-6)
     assert [array.itemsize for array in packed] == [np.dtype(narrow).itemsize]

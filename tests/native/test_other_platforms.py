@@ -60,7 +60,7 @@ def every_kind_of_kernel(image, ids):
 
 
 def assert_calls_only_cpython(graph, target):
-    program = CpuBackend(target, threads=2).compile(graph.copy()).program
+    program = native.compile_with(CpuBackend(target, threads=2), graph.copy()).program
     for images in program.objects, [linker.assemble(pool_module(target))]:
         needed = undefined_symbols(*images)
         assert needed
@@ -113,7 +113,7 @@ def packed_product(x):
 def test_products_of_bytes_use_the_instruction_for_them(function, level, triple, feature, left, encoding):
     def count(target):
         graph = native.trace(function, [np.zeros((12, 64), FLOAT32)])
-        objects = CpuBackend(target, threads=1).compile(graph).program.objects
+        objects = native.compile_with(CpuBackend(target, threads=1), graph).program.objects
         return len(re.findall(encoding, b"".join(objects), re.DOTALL))
 
     plain = generic_target(level, triple)

@@ -109,7 +109,7 @@ def kernels(monkeypatch):
 
 def product_units(kernels, rows, depth, columns, compiled_for, runs_on):
     graph = native.trace(lambda x: [t.matmul(x, t.constant(random(depth, columns)))], [random(rows, depth)])
-    CpuBackend(host_target(), compiled_for).compile(graph)
+    native.compile_with(CpuBackend(host_target(), compiled_for), graph)
     return dims.substitute(kernels[-1].units, {THREADS: runs_on})
 
 

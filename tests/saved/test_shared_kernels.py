@@ -127,7 +127,7 @@ def many_kernels(x):
 
 def compile_on_threads():
     graph = native.trace(many_kernels, [normal(9, 64)], [("n", None)])
-    return CpuBackend(host_target(), threads=4, store=CodeStore()).compile(graph).program
+    return native.compile_with(CpuBackend(host_target(), threads=4, store=CodeStore()), graph).program
 
 
 def test_the_code_is_the_same_where_no_thread_can_start(monkeypatch):

@@ -30,6 +30,11 @@ def trace(function, arrays, symbols=None):
     return t.trace_function(lambda inputs: function(*inputs), examples)
 
 
+def compile_with(backend, graph):
+    backend.optimize(graph)
+    return backend.generate(graph)
+
+
 def optimize(graph, target=None, threads=2):
     run_passes(graph, CpuBackend(target or host_target(), threads))
 

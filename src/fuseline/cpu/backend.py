@@ -11,6 +11,7 @@ from fuseline import log
 from fuseline.codegen.code_store import RECENT_CODE, CodeStore
 from fuseline.cpu.launch.executable import load_program
 from fuseline.cpu.launch.links import Link, Program, Weight
+from fuseline.cpu.launch.pool import compiling_pool
 from fuseline.target import Target
 
 if TYPE_CHECKING:
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 
 
 class CpuBackend:
+    is_timed = False  # Whether its programs count each launch's ticks and runs.
+
     def __init__(
         self, target: Target, threads: int, precision: str | None = None, store: CodeStore = RECENT_CODE
     ) -> None:
@@ -40,23 +43,22 @@ class CpuBackend:
 
         return KernelSet(kernels_for, self.target)
 
-    def compile(
-        self,
-        graph: Graph,
-        timed: bool = False,
-        meanwhile: Callable[[Sequence[Link], MemoryPlan], object] | None = None,
-        is_optimized: bool = False,
+    def optimize(self, graph: Graph) -> None:
+        from fuseline.passes.pipeline import run_passes
+
+        with compiling_pool(self.threads, self.store):
+            run_passes(graph, self)
+
+    def generate(
+        self, graph: Graph, meanwhile: Callable[[Sequence[Link], MemoryPlan], object] | None = None
     ) -> Compilation[Program]:
-        """A `timed` program counts each launch's ticks and runs. `meanwhile` is called while LLVM is still at work."""
+        """`meanwhile` is called while LLVM is still at work."""
         from fuseline.cpu.launch.program import generate
         from fuseline.passes.backend import Compilation
         from fuseline.passes.memory import plan_memory
-        from fuseline.passes.pipeline import run_passes
 
-        if not is_optimized:
-            run_passes(graph, self)
         start, plan = time.perf_counter(), plan_memory(graph, bool(self.target.guard_pages))
-        program, launches = generate(graph, plan, self, timed, meanwhile)
+        program, launches = generate(graph, plan, self, meanwhile)
         log.write("passes", f"code generation took {time.perf_counter() - start:.3f} s")
         return Compilation(program, plan, launches)
 

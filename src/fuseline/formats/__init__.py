@@ -37,14 +37,14 @@ _NOT_MODELS = {
 }
 
 
-def read(model: ModelFile | ir.Graph) -> Source:
+def read(model: ModelFile | ir.Graph, threads: int = 1) -> Source:
     """The model in a file, in its bytes, or in a graph."""
     if isinstance(model, ir.Graph):
         from fuseline.formats.graphs import read_graph
 
         source = read_graph(model)
     elif isinstance(model, (str, os.PathLike, bytes, bytearray, memoryview)):
-        source = _read_stored(model)
+        source = _read_stored(model, threads)
     else:
         raise FormatError(f"a model is given as a path, as bytes or as an ir.Graph, not as {type(model).__name__}")
     from fuseline.formats.onnx.functions import define_operators
@@ -53,17 +53,17 @@ def read(model: ModelFile | ir.Graph) -> Source:
     return source
 
 
-def _read_stored(model: ModelFile) -> Source:
+def _read_stored(model: ModelFile, threads: int) -> Source:
     path = Path(model) if isinstance(model, (str, os.PathLike)) else None
     label = "the model" if path is None else f"'{path}'"
     try:
         with io.BytesIO(model) if path is None else path.open("rb") as file:  # type: ignore[arg-type]
-            return _read_file(file, path, label)
+            return _read_file(file, path, label, threads)
     except OSError as error:
         raise FormatError(f"cannot read {label}: {error.strerror or error}") from None
 
 
-def _read_file(file: BinaryIO, path: Path | None, label: str) -> Source:
+def _read_file(file: BinaryIO, path: Path | None, label: str, threads: int) -> Source:
     head = file.read(_HEAD)
     file.seek(0)
     for pattern, problem in _NOT_MODELS.items():
@@ -78,7 +78,7 @@ def _read_file(file: BinaryIO, path: Path | None, label: str) -> Source:
             return Source.from_graph(ir.parse(file.read().decode("utf-8-sig")))
         from fuseline.formats.onnx.reader import read_onnx
 
-        return read_onnx(file, data_folders(path) if path else ())
+        return read_onnx(file, data_folders(path) if path else (), threads=threads)
     except UnicodeDecodeError:
         raise FormatError(f"cannot load {label}: its text is not UTF-8") from None
     except FuselineError as error:

@@ -15,7 +15,7 @@ from fuseline.cpu.backend import CpuBackend
 from fuseline.cpu.launch.links import Link, Program, Weight
 from fuseline.formats.program import ModuleSource
 from fuseline.formats.source import Source
-from fuseline.inspect.inspection import Inspection, inspect, run_passes_in_view
+from fuseline.inspect.inspection import Inspection, PassSnapshot, inspect, run_passes_in_view
 from fuseline.inspect.layers import LayerNames
 from fuseline.inspect.profile import time_launches
 from fuseline.ir.graph import Graph
@@ -81,22 +81,22 @@ class _WatchedBackend(CpuBackend):
 
     def __init__(self, session: WatchedSession) -> None:
         super().__init__(session.target, session.threads, session.precision, session.kernel_store)
-        self._session = session
+        self._session, self.is_timed = session, session.timing_seconds is not None
+        self._snapshots: list[PassSnapshot] = []
         self._counters: dict[Program, Array] = {}
 
-    def compile(
-        self,
-        graph: Graph,
-        timed: bool = False,
-        meanwhile: Callable[[Sequence[Link], MemoryPlan], object] | None = None,
-        is_optimized: bool = False,
+    def optimize(self, graph: Graph) -> None:
+        if self._session.keeps_passes:
+            self._snapshots = run_passes_in_view(graph, self)
+        else:
+            super().optimize(graph)
+
+    def generate(
+        self, graph: Graph, meanwhile: Callable[[Sequence[Link], MemoryPlan], object] | None = None
     ) -> Compilation[Program]:
-        session = self._session
-        snapshots = run_passes_in_view(graph, self) if session.keeps_passes and not is_optimized else []
-        timed = session.timing_seconds is not None
-        compilation = super().compile(graph, timed, meanwhile, is_optimized or bool(snapshots))
-        self.latest = inspect(graph, compilation, session.names)
-        self.latest.snapshots = snapshots
+        compilation = super().generate(graph, meanwhile)
+        self.latest = inspect(graph, compilation, self._session.names)
+        self.latest.snapshots, self._snapshots = self._snapshots, []
         self.counters = self._counters[compilation.program] = np.zeros((len(compilation.launches), 2), np.int64)
         return compilation
 

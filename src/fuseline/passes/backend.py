@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from enum import Flag, auto
 from typing import Any, Generic, Protocol, TypeVar
@@ -52,7 +53,7 @@ class KernelSet:
     """A back end's kernels, for one target."""
 
     def __init__(self, specs_for: Callable[[str], Sequence[KernelSpec]], target: Target) -> None:
-        self._specs_for, self._target = specs_for, target
+        self._specs_for, self._target = functools.cache(specs_for), target
 
     def accepts(self, node: Node) -> bool:
         return any(spec.accepts(node, self._target) for spec in self._specs_for(node.kind))
@@ -103,8 +104,11 @@ class Backend(Protocol[ProgramT]):
     @property
     def kernels(self) -> KernelSet: ...
 
-    def compile(self, graph: Graph) -> Compilation[ProgramT]:
-        """Run the passes over a primitive graph, in place, and generate its code. Passes may add guards."""
+    def optimize(self, graph: Graph) -> None:
+        """Run the passes over a primitive graph, in place. They may add guards."""
+
+    def generate(self, graph: Graph) -> Compilation[ProgramT]:
+        """The code of a graph that has been optimised."""
 
     def load(self, program: ProgramT, weights: Mapping[Any, Array], streams: RandomStreams) -> Callable[..., Any]:
         """A function from the graph's inputs to its outputs. It gives None for inputs that fail a guard."""

@@ -6,11 +6,11 @@ import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from fuseline.collection import without_collection
 from fuseline.cpu.launch.links import Link, Service, Weight
-from fuseline.cpu.launch.pool import shared_pool
+from fuseline.cpu.launch.pool import POOL_KEY, shared_pool
 from fuseline.errors import reporting_memory
 from fuseline.formats.fsl.container import checksum
 from fuseline.interrupts import whole_imports
@@ -18,12 +18,10 @@ from fuseline.runtime.code_cache import Symbols, VersionData, VersionKey
 from fuseline.runtime.signature import Signature
 
 if TYPE_CHECKING:
-    from fuseline.ir.graph import Graph
+    from fuseline.ir.graph import Graph, Node
     from fuseline.passes.buffers import MemoryPlan
     from fuseline.prims.define import Array
     from fuseline.runtime.session import Session
-
-_POOL_KEY = "pool"
 
 # One compilation at a time in a process, and none under way at a fork, whose child would inherit LLVM half-way.
 COMPILING = threading.RLock()
@@ -51,17 +49,13 @@ def place_weights(links: Sequence[Link], plan: MemoryPlan, session: Session) -> 
     """Takes the arrays out of the plan's constants, so that a folded weight is freed as soon as it is packed."""
     from fuseline.cpu.launch.guard_pages import guarded_copy
 
-    weights, wanted = {}, [link for link in links if isinstance(link, Weight)]
-    last_links = {link.number: link for link in wanted}
-    for link in wanted:
-        constant = plan.constants[link.number].node
-        assert constant is not None
-        weights[link] = session.weights.place(constant.attrs["value"], link.packing)
-        if session.target.guard_pages:
-            weights[link] = guarded_copy(weights[link], session.target.guard_pages)
-        if link is last_links[link.number]:
-            constant.attrs = {}
-    return weights
+    wanted = [link for link in links if isinstance(link, Weight)]
+    constants = [cast("Node", plan.constants[link.number].node) for link in wanted]
+    arrays = [(constant.attrs["value"], link.packing) for constant, link in zip(constants, wanted, strict=True)]
+    for constant in constants:
+        constant.attrs = {}
+    placed, side = session.weights.place_all(arrays, session.threads), session.target.guard_pages
+    return {link: guarded_copy(array, side) if side else array for link, array in zip(wanted, placed, strict=True)}
 
 
 def borrowed_checksums(weights: dict[Weight, Array], session: Session) -> dict[Weight, int]:
@@ -69,28 +63,29 @@ def borrowed_checksums(weights: dict[Weight, Array], session: Session) -> dict[W
 
 
 def compile_graph(
-    graph: Graph,
-    session: Session,
-    digest: str | None = None,
-    symbols: Symbols = (),
-    route: str = "",
-    is_optimized: bool = False,
+    graph: Graph, session: Session, digest: str | None = None, symbols: Symbols = (), route: str = ""
 ) -> VersionData:
     """Uses up `graph`. `digest`, `symbols` and `route` are for the version's key."""
+    session.backend.optimize(graph)
+    return compile_optimized(graph, session, digest, symbols, route)
+
+
+def compile_optimized(
+    graph: Graph, session: Session, digest: str | None = None, symbols: Symbols = (), route: str = ""
+) -> VersionData:
+    """As `compile_graph`, for a graph that has been through the passes."""
     weights: dict[Weight, Array] = {}
-
-    def prepare_links(links: Sequence[Link], plan: MemoryPlan) -> None:
-        weights.update(place_weights(links, plan, session))
-        if Service.POOL in links:
-            stored = session.kernel_store.get(_POOL_KEY) or b""
-            if (image := shared_pool(session.threads, stored).image) != stored:
-                session.kernel_store.put(_POOL_KEY, image)
-
-    compilation = session.backend.compile(graph, meanwhile=prepare_links, is_optimized=is_optimized)
+    compilation = session.backend.generate(
+        graph, lambda links, plan: weights.update(place_weights(links, plan, session))
+    )
     program, plan = compilation.program, compilation.plan
     checksums = borrowed_checksums(weights, session) if digest else {}
     key = VersionKey(Signature.of(graph), digest, symbols, route)
     graph.clear()  # Nodes form cycles, which would keep folded weights alive until the next collection.
-    pool = shared_pool(session.threads).image if Service.POOL in program.links else b""
+    pool = (
+        shared_pool(session.threads, session.backend.store.get(POOL_KEY) or b"").image
+        if Service.POOL in program.links
+        else b""
+    )
     session.stats.compilations += 1
     return VersionData(key, program, weights, len(compilation.launches), plan.arena_bytes, checksums, pool)

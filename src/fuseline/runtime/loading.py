@@ -78,7 +78,7 @@ def _start(path_or_bytes: formats.ModelFile | Graph, saved: SavedFile | None, se
         session.is_from_cache = True
         if cached.has_source:
             return _stored_model(cached, session, entry)
-    source = saved.source() if saved else formats.read(path_or_bytes)
+    source = saved.source() if saved else formats.read(path_or_bytes, session.threads)
     if entry and entry.watch(source, started):
         entry.follow(session)
     return model_of(runner_for(source, session))

@@ -8,21 +8,20 @@ from __future__ import annotations
 import functools
 import importlib
 import pkgutil
+import sys
 from types import ModuleType
 
 from fuseline.passes.backend import KernelSpec
 
 
 @functools.cache
-def _members(package: str) -> list[ModuleType]:
-    path = importlib.import_module(package).__path__
+def _members(package: str, *path: str) -> list[ModuleType]:
     return [importlib.import_module(found.name) for found in pkgutil.iter_modules(path, f"{package}.")]
 
 
-@functools.cache
 def kernels_for(kind: str, package: str = __name__) -> list[KernelSpec]:
     specs = []
-    for module in _members(package):
+    for module in _members(package, *sys.modules[package].__path__):
         specs += [spec for spec in getattr(module, "KERNELS", ()) if kind in spec.kinds]
         if kind in getattr(module, "KINDS", ()):
             specs += kernels_for(kind, module.__name__)

@@ -83,10 +83,12 @@ class Panels:
         matrices = np.moveaxis(array.reshape(batch, *depths, self.together, self.groups, columns), (-2, -3), (1, -1))
         panels = math.ceil(columns / self.width)
         packed = allocate((batch, self.groups, panels, *matrices.shape[2:-2], self.width, self.together), self.stored)
-        for panel in range(panels):
-            piece = matrices[..., panel * self.width : (panel + 1) * self.width, :]
-            np.copyto(packed[:, :, panel, ..., : piece.shape[-2], :], piece, casting="unsafe")
-            packed[:, :, panel, ..., piece.shape[-2] :, :] = 0
+        whole, rest = divmod(columns, self.width)
+        pieces = matrices[..., : columns - rest, :].reshape(*matrices.shape[:-2], whole, self.width, self.together)
+        _copy_rows(packed[:, :, :whole], np.moveaxis(pieces, -3, 2))
+        if rest:
+            np.copyto(packed[:, :, whole, ..., :rest, :], matrices[..., columns - rest :, :], casting="unsafe")
+            packed[:, :, whole, ..., rest:, :] = 0
         return packed
 
     def unpack(self, packed: Array, array: Array) -> None:
@@ -100,6 +102,14 @@ class Panels:
             np.copyto(piece, panels[:, :, panel, :, : piece.shape[3]], casting="unsafe")
         if not np.may_share_memory(split, array):
             array[...] = split.reshape(array.shape)
+
+
+def _copy_rows(panels: Array, source: Array) -> None:
+    """NumPy is several times quicker if it can take each row of a panel for one element."""
+    if source.dtype == panels.dtype and source.shape[-1] == 1 and source.strides[-2] == source.itemsize:
+        row = np.dtype((np.void, source.shape[-2] * source.itemsize))
+        panels, source = panels[..., 0].view(row), source[..., 0].view(row)
+    np.copyto(panels, source, casting="unsafe")
 
 
 @frozen

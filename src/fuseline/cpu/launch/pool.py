@@ -10,6 +10,9 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -18,6 +21,12 @@ from fuseline.codegen import linker
 from fuseline.cpu.launch import pool_layout as at
 from fuseline.target import generic_target, host_target
 
+if TYPE_CHECKING:
+    from fuseline.codegen.builder import Module
+    from fuseline.codegen.code_store import CodeStore
+
+POOL_KEY = "pool"  # In a `CodeStore`.
+
 
 def _held_lock() -> int:
     lock: int = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))()
@@ -25,10 +34,27 @@ def _held_lock() -> int:
     return lock
 
 
-def _compile() -> bytes:
+def _module() -> Module:
     from fuseline.cpu.launch.pool_code import pool_module
 
-    return linker.assemble(pool_module(generic_target("baseline", host_target().triple)))
+    return pool_module(generic_target("baseline", host_target().triple))
+
+
+@contextmanager
+def compiling_pool(threads: int, store: CodeStore) -> Iterator[None]:
+    """Have the pool's code in `store` after the block. LLVM compiles it meanwhile, on a core that would be idle."""
+    from fuseline.codegen.workers import Workers
+
+    if threads == 1 or store.get(POOL_KEY):
+        yield
+    elif _pools:
+        store.put(POOL_KEY, _pools[0].image)
+        yield
+    else:
+        with Workers((module := _module()).target, threads) as workers:
+            workers.submit(POOL_KEY, str(module))
+            yield
+            store.put(POOL_KEY, workers.finish()[POOL_KEY])
 
 
 class Pool:
@@ -71,6 +97,6 @@ def shared_pool(threads: int, image: bytes = b"") -> Pool:
     """`image` is the pool's code as an earlier process compiled it."""
     with _creation:
         if not _pools:
-            _pools.append(Pool(image or _compile()))
+            _pools.append(Pool(image or linker.assemble(_module())))
         _pools[0].grow(threads)
         return _pools[0]

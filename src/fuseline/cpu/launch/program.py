@@ -25,15 +25,15 @@ def generate(
     graph: Graph,
     plan: MemoryPlan,
     backend: CpuBackend,
-    timed: bool = False,
     meanwhile: Callable[[Sequence[Link], MemoryPlan], object] | None = None,
 ) -> tuple[Program, list[Node]]:
-    """The program, and the group that each of its kernel calls runs. `CpuBackend.compile` describes the options."""
+    """The program, and the group that each of its kernel calls runs."""
     with Workers(backend.target, min(backend.threads, system.usable_cores())) as workers:
         module, links = Units(backend.target, backend.store, workers), Links()
         workspace.define_copy(module)
         workspace.define_reserve(module)
-        schedule = Schedule(module, backend.kernels, plan, links, backend.threads, timed)
+        module.submit_rest()  # These are the same for every model, and LLVM has nothing else to do yet.
+        schedule = Schedule(module, backend.kernels, plan, links, backend.threads, backend.is_timed)
         schedule.define(graph, entry_symbols(graph))
         Entry(module, graph, schedule).define()
         Builtin(module, graph, links).define()

@@ -45,7 +45,9 @@ class Namespace:
     depth: int = 0
 
 
-def read_onnx(file: BinaryIO, folders: Sequence[Path], in_memory: Mapping[str, bytes] | None = None) -> Source:
+def read_onnx(
+    file: BinaryIO, folders: Sequence[Path], in_memory: Mapping[str, bytes] | None = None, threads: int = 1
+) -> Source:
     model = parse_model(file)
     if not model.HasField("graph"):
         raise FormatError("it has no graph: it is truncated, or not an ONNX model")
@@ -55,7 +57,7 @@ def read_onnx(file: BinaryIO, folders: Sequence[Path], in_memory: Mapping[str, b
     weights = {tensor.name for tensor in proto.initializer} | {s.values.name for s in proto.sparse_initializer}
     inputs = tuple(_port(info) for info in proto.input if info.name not in weights)
     defaults = [info for info in proto.input if info.name in weights and model.ir_version >= _FIRST_IR_WITH_DEFAULTS]
-    reader = GraphReader(TensorReader(file, folders, in_memory), model.functions)
+    reader = GraphReader(TensorReader(file, folders, in_memory, threads), model.functions)
     # onnxruntime's optimiser does not always import its own domain.
     reader.read_graph(proto, inputs, Namespace(graph, {"com.microsoft": 1} | _opsets(model.opset_import)))
     _declare_foreign_types(proto, graph)
@@ -156,7 +158,7 @@ class GraphReader:
         for port in inputs:
             value = scope.block.add_input(port.type, port.name)
             self._define(port.name, value if port.encoding is None else _view(value, port.encoding, scope.block), scope)
-        weights = [(tensor.name, self.tensors.read(tensor)) for tensor in proto.initializer]
+        weights = list(zip([x.name for x in proto.initializer], self.tensors.read_all(proto.initializer), strict=True))
         weights += [(sparse.values.name, self.tensors.read_sparse(sparse)) for sparse in proto.sparse_initializer]
         given = {port.name for port in inputs}
         for name, array in weights:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import math
 import os
+import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO
@@ -16,18 +17,25 @@ from fuseline.errors import FormatError
 from fuseline.formats.external import locate
 from fuseline.formats.onnx.wire import IN_MODEL_FILE
 from fuseline.ops.onnx.dtypes import STRING, bit_width, dtype_of
+from fuseline.parallel import map_in_shares
 from fuseline.prims.define import Array
 
 _LARGEST_SPARSE = 1 << 32  # Bytes, once made dense.
+_TOUCH_STEP = 1024  # Less than a page, since NumPy keeps the GIL for a few hundred elements.
 
 
 class TensorReader:
     """`file` is the model's own file, and `folders` are where its external data may be, unless `in_memory` has it."""
 
     def __init__(
-        self, file: BinaryIO | None = None, folders: Sequence[Path] = (), in_memory: Mapping[str, bytes] | None = None
+        self,
+        file: BinaryIO | None = None,
+        folders: Sequence[Path] = (),
+        in_memory: Mapping[str, bytes] | None = None,
+        threads: int = 1,
     ) -> None:
-        self.file, self.folders = file, folders
+        self.file, self.folders, self._threads = file, folders, threads
+        self._seeking = threading.Lock()
         self.in_memory = {os.path.normpath(location): data for location, data in (in_memory or {}).items()}
         self.external_files: dict[str, Path] = {}
 
@@ -38,6 +46,10 @@ class TensorReader:
             raise FormatError(f"tensor '{tensor.name}' of shape {tuple(tensor.dims)} is damaged: {error}") from None
         array.flags.writeable = False
         return array
+
+    def read_all(self, tensors: Sequence[TensorProto]) -> list[Array]:
+        sizes = [max(math.prod(tensor.dims), 0) for tensor in tensors]  # Most elements are of one size.
+        return map_in_shares(lambda: self.read, tensors, [4 * size for size in sizes], self._threads)
 
     def read_sparse(self, sparse: SparseTensorProto) -> Array:
         values, indices, shape = self.read(sparse.values), self.read(sparse.indices), tuple(sparse.dims)
@@ -58,7 +70,7 @@ class TensorReader:
             return self._read_external(tensor, entries)
         if IN_MODEL_FILE in entries and self.file is not None and dtype != STRING:
             offset, length = map(int, entries[IN_MODEL_FILE].split())
-            return _read_span(tensor, self.file, offset, length, "the file")
+            return self._read_span(tensor, self.file, offset, length, "the file")
         if tensor.HasField("raw_data") and dtype != STRING:
             data = tensor.raw_data
             _require_length(tensor, len(data))
@@ -70,14 +82,29 @@ class TensorReader:
         what = f"external data file '{location}'"
         span = int(entries.get("offset", 0)), int(entries.get("length", 0)) or _byte_count(tensor)
         if (data := self.in_memory.get(os.path.normpath(location))) is not None:
-            return _read_span(tensor, io.BytesIO(data), *span, what)
+            return self._read_span(tensor, io.BytesIO(data), *span, what)
         if not self.folders:
             remedy = "which was not given" if self.in_memory else "so load the model by its path, not from bytes"
             raise FormatError(f"tensor '{tensor.name}' is in {what}, {remedy}")
         if location not in self.external_files:
             self.external_files[location] = locate(location, self.folders)
         with self.external_files[location].open("rb") as file:
-            return _read_span(tensor, file, *span, what)
+            return self._read_span(tensor, file, *span, what)
+
+    def _read_span(self, tensor: TensorProto, file: BinaryIO, offset: int, length: int, what: str) -> Array:
+        _require_length(tensor, length)
+        with self._seeking:
+            size = file.seek(0, os.SEEK_END)
+        if not 0 <= offset <= size - length:
+            needed = f"tensor '{tensor.name}' needs bytes {offset} to {offset + length}"
+            raise FormatError(f"{what} is truncated: {needed}, but its size is {size}")
+        data = np.empty(length, np.uint8)
+        data[::_TOUCH_STEP] = 0  # Getting the pages takes longer than filling them, and threads can do it side by side.
+        with self._seeking:
+            file.seek(offset)
+            if file.readinto(data) != length:  # type: ignore[attr-defined]
+                raise FormatError(f"{what} was truncated while it was read")
+        return _from_bytes(tensor, data)
 
 
 def _byte_count(tensor: TensorProto) -> int:
@@ -87,19 +114,6 @@ def _byte_count(tensor: TensorProto) -> int:
 def _require_length(tensor: TensorProto, length: int) -> None:
     if length != _byte_count(tensor):
         raise ValueError(f"it needs {_byte_count(tensor)} bytes, but has {length}")
-
-
-def _read_span(tensor: TensorProto, file: BinaryIO, offset: int, length: int, what: str) -> Array:
-    _require_length(tensor, length)
-    size = file.seek(0, os.SEEK_END)
-    if not 0 <= offset <= size - length:
-        needed = f"tensor '{tensor.name}' needs bytes {offset} to {offset + length}"
-        raise FormatError(f"{what} is truncated: {needed}, but its size is {size}")
-    data = np.empty(length, np.uint8)
-    file.seek(offset)
-    if file.readinto(data) != length:  # type: ignore[attr-defined]
-        raise FormatError(f"{what} was truncated while it was read")
-    return _from_bytes(tensor, data)
 
 
 def _from_bytes(tensor: TensorProto, data: Array) -> Array:

@@ -19,9 +19,8 @@ from fuseline.errors import FuselineError
 from fuseline.formats.fsl.container import Reader
 from fuseline.passes.groups import FUSED
 from fuseline.passes.memory import plan_memory
-from fuseline.passes.pipeline import run_passes
 from fuseline.runtime.code_cache import VersionData, VersionKey
-from fuseline.runtime.compiler import borrowed_checksums, compile_graph, place_weights
+from fuseline.runtime.compiler import borrowed_checksums, compile_optimized, place_weights
 from fuseline.runtime.fingerprint import fingerprint
 from fuseline.runtime.signature import Signature
 from fuseline.runtime.store import native, partitions
@@ -35,12 +34,12 @@ if TYPE_CHECKING:
 
 def recall_or_compile(store: Store, graph: Graph, session: Session, digest: str, symbols: Symbols) -> VersionData:
     """As `compile_graph`."""
-    run_passes(graph, backend := session.backend)
+    (backend := session.backend).optimize(graph)
     groups = (node for node in graph.walk() if node.kind == FUSED and 0 not in node.output.shape)
     variants = [variant_of(group, backend.kernels, session.target)[1] for group in groups]
     structure = hashlib.sha256(ascii((fingerprint(graph, with_weights=False), variants)).encode()).hexdigest()
     if (stored := _read(store, session, structure)) is None:
-        data = compile_graph(graph, session, digest, symbols, is_optimized=True)
+        data = compile_optimized(graph, session, digest, symbols)
         # In the place of each weight stands its link, which says which constant it is and how that is packed.
         links = {link: np.frombuffer(pickle.dumps(link), np.uint8) for link in data.weights}
         partitions.keep(session, replace(data, key=replace(data.key, digest=structure), weights=links, checksums={}))
