@@ -14,7 +14,7 @@ on_both = pytest.mark.parametrize("target", [AVX2, AVX512], ids=["avx2", "avx512
 
 
 def layer(side, depth, outputs, kernel=3, stride=1, groups=1):
-    return cost.Convolution(1, (side,) * 2, (kernel,) * 2, (stride,) * 2, depth, outputs, groups, 4, False, kernel > 1)
+    return cost.Convolution(1, (side,) * 2, (kernel,) * 2, (stride,) * 2, depth, outputs, groups, 4, 1, kernel > 1)
 
 
 def takes_winograd(target, conv):
@@ -38,6 +38,8 @@ def is_chained(target, *stages):
         (layer(256, 64, 3), "_planes_of_every_tap"),
         (layer(256, 32, 3, kernel=9), "_planes_of_a_row_of_taps"),
         (layer(28, 3, 3, groups=32), "_copied_groups"),
+        (layer(56, 64, 64, kernel=5), "_in_pairs"),
+        (layer(56, 1024, 64, kernel=5), None),
     ],
 )
 def test_the_cheapest_form(target, conv, form):
@@ -46,9 +48,9 @@ def test_the_cheapest_form(target, conv, form):
 
 
 @on_both
-def test_winograd_takes_all_but_the_last_stage_of_a_resnet(target):
+def test_winograd_takes_a_resnets_last_stage_only_where_arithmetic_is_slow(target):
     stages = [layer(56, 64, 64), layer(28, 128, 128), layer(14, 256, 256), layer(7, 512, 512)]
-    assert [takes_winograd(target, conv) for conv in stages] == [True, True, True, False]
+    assert [takes_winograd(target, conv) for conv in stages] == [True, True, True, target is AVX2]
     assert takes_winograd(replace(target, memory_speed=50), stages[-1])
 
 

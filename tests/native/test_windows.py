@@ -10,6 +10,7 @@ from fuseline import trace as t
 
 WINOGRAD = {"winograd-one-kernel": ((1, 64, 33, 30), (64, 64, 3, 3), {"padding": 1})}
 WINOGRAD |= {name: case for name, case in CONVOLUTIONS.items() if name.startswith("winograd")}
+PAIRS = [name for name in CONVOLUTIONS if name.startswith("pairs")]
 FORMS = ["stem", "depthwise", "depthwise-long", "groups-of-2", "groups-of-3", "edges", "head", "head-large", "narrow"]
 
 
@@ -33,11 +34,13 @@ def assert_keeps_outliers_in_their_windows(version, reference, x):
         native.assert_close(actual, expected)
 
 
-@pytest.mark.parametrize("case", [*WINOGRAD, *FORMS])
+@pytest.mark.parametrize("case", [*WINOGRAD, *PAIRS, *FORMS])
 def test_an_outlier_changes_only_the_outputs_that_see_it(case):
     shape, weight_shape, options = (CONVOLUTIONS | WINOGRAD)[case]
     x, weight = normal(*shape), normal(*weight_shape)
-    version = compiled(lambda x: traced(x, weight, **options), x, "winograd" * (case in WINOGRAD))
+    version = compiled(
+        lambda x: traced(x, weight, **options), x, "winograd" * (case in WINOGRAD) + "paired" * (case in PAIRS)
+    )
     assert_keeps_outliers_in_their_windows(version, lambda x: in_float64(x, weight, **options), x)
 
 
@@ -59,7 +62,9 @@ def test_large_pixels_do_not_overflow_in_the_transforms():
     native.assert_close(compiled(lambda x: traced(x, weight), x, "winograd")(x), in_float64(x, weight))
 
 
-@pytest.mark.parametrize("case", ["winograd", "stem", "depthwise", "groups-of-3", "edges", "head", "head-large"])
+@pytest.mark.parametrize(
+    "case", ["winograd", "pairs-of-an-image", "stem", "depthwise", "groups-of-3", "edges", "head", "head-large"]
+)
 def test_a_weight_that_is_not_finite_acts_as_in_a_direct_convolution(case):
     """Over the padding it may give NaN or be skipped: PyTorch and onnxruntime each do both, by shape."""
     shape, weight_shape, options = CONVOLUTIONS[case]

@@ -32,6 +32,10 @@ CONVOLUTIONS = {
     "narrow": ((2, 14, 11, 13), (12, 14, 5, 5), {"padding": 2}),
     "narrow-strided": ((1, 42, 11, 13), (7, 42, 3, 3), {"padding": 1, "stride": 2}),
     "audio": ((1, 10, 900), (33, 10, 5), {"padding": 6, "dilation": 3}),
+    "pairs-of-7": ((2, 67, 301), (70, 67, 7), {"padding": 9, "dilation": 3}),
+    "pairs-of-5": ((1, 96, 131), (64, 96, 5), {}),
+    "pairs-of-an-image": ((1, 64, 19, 23), (64, 64, 3, 3), {"padding": 2, "dilation": 2}),
+    "pairs-of-a-volume": ((2, 35, 3, 9, 14), (64, 35, 2, 3, 6), {"padding": 1}),
     "volume": ((1, 9, 5, 6, 7), (17, 9, 3, 2, 3), {"padding": 1}),
 }
 

@@ -16,6 +16,7 @@ from fuseline.codegen.halves import register_dtype
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ir.graph import Node
+from fuseline.ops.composites.pairs import Slots
 from fuseline.ops.composites.winograd import POINTS, TILE
 from fuseline.structs import frozen
 from fuseline.target import Target
@@ -33,6 +34,7 @@ _TRANSPOSE = 6  # Cycles for an element of a tensor that has too few channels to
 _COLOURS = 3
 _CHAIN_LINK = 130_000  # Cycles for the rows that a chain makes again wherever a thread starts a share.
 _MARGIN = 1.15  # By which a form of several steps must win, since the model leaves out what passes between them.
+_PAIRS_MARGIN = 1.05
 
 
 def _vectors(count: int, lanes: int) -> int:
@@ -97,7 +99,7 @@ class Convolution:
     outputs: int  # Of a group.
     groups: int
     itemsize: int
-    is_dilated: bool  # These two are of the last axis.
+    dilation: int  # These two are of the last axis.
     is_padded: bool
 
     @classmethod
@@ -107,7 +109,7 @@ class Convolution:
         sizes = batch, tuple(pixels), tuple(kernel), attrs["strides"], depth, channels // attrs["groups"]
         is_padded = (attrs["before"][-1], attrs["after"][-1]) != (0, 0)
         itemsize = register_dtype(node.output.dtype).itemsize
-        return cls(*sizes, attrs["groups"], itemsize, attrs["dilations"][-1] > 1, is_padded)
+        return cls(*sizes, attrs["groups"], itemsize, attrs["dilations"][-1], is_padded)
 
     @property
     def rows(self) -> int:
@@ -139,7 +141,7 @@ class Convolution:
 
 def tiled(target: Target, conv: Convolution) -> float:
     """A product for each group. Taps that are neighbours in memory share a pointer."""
-    is_joined = conv.groups == 1 and not conv.is_padded and not conv.is_dilated
+    is_joined = conv.groups == 1 and not conv.is_padded and conv.dilation == 1
     pointers = conv.taps // (conv.kernel[-1] if is_joined else 1)
     group = product(target, conv.rows, conv.taps * conv.depth, conv.outputs, conv.lanes(target), may_fold=True)
     return conv.groups * (group + conv.rows * pointers * _POINTER)
@@ -185,19 +187,43 @@ def tap_planes(target: Target, conv: Convolution, of_every_tap: bool) -> float:
     return _MARGIN * (products + elements * conv.itemsize * (1 / target.l3_speed + 1 / target.memory_speed))
 
 
+def _waiting(target: Target, weight_bytes: int, arithmetic: float) -> float:
+    """For weights from memory. Prefetching hides about half of the time that they share with the `arithmetic`."""
+    reading = weight_bytes / target.memory_speed
+    return reading - min(reading, arithmetic) / 2
+
+
 def winograd(target: Target, conv: Convolution, as_one_kernel: bool) -> float:
     """F(2x2, 3x3), whose weights are larger by 16/9 and come from memory."""
     tiles = conv.batch * math.prod(_vectors(length, TILE) for length in conv.pixels)
     lanes, weight_bytes = conv.lanes(target), conv.weight_bytes // 9 * POINTS
     transformed_bytes = tiles * POINTS * (conv.depth + conv.outputs) * conv.itemsize
-    cycles = product(target, tiles * POINTS, conv.depth, conv.outputs, lanes) + weight_bytes / target.memory_speed
+    cycles = product(target, tiles * POINTS, conv.depth, conv.outputs, lanes)
+    cycles += _waiting(target, weight_bytes, cycles)
     cycles += tiles * POINTS * _POINTER + transformed_bytes * (1 / target.l2_speed + 1.5 / target.vector_bytes)
     if as_one_kernel:  # Every thread reads all the weights, and again for each block of tiles if no cache holds them.
         readings = 2 if weight_bytes <= target.l3_bytes else 2 + tiles / (2 * _MOST_TILE_ROWS)
         cycles += readings * weight_bytes / _speed(target, max(weight_bytes, target.l3_bytes))
     else:  # The transformed image leaves the core.
         cycles += transformed_bytes / target.l3_speed
-    return _MARGIN * cycles - conv.weight_bytes / target.memory_speed
+    return _MARGIN * cycles - _waiting(target, conv.weight_bytes, tiled(target, conv))
+
+
+def pair_count(length: Dim, dilation: int) -> Dim:
+    return dims.ceil_divide(length, 2 * dilation) * dilation
+
+
+def in_pairs(target: Target, conv: Convolution) -> float:
+    """F(2, 3) along the last axis. Its weights are larger, and come from memory. A block must fit the second cache."""
+    lanes, taps = conv.lanes(target), conv.kernel[-1]
+    rows = conv.rows // max(conv.pixels[-1], 1) * dims.nominal(pair_count(conv.pixels[-1], conv.dilation))
+    terms = conv.taps // taps * Slots(taps).starts[-1]
+    tile = cheapest_tile(target, conv.outputs, lanes)
+    if terms * conv.depth * (4 * tile.rows + tile.vectors * lanes) * conv.itemsize > target.l2_bytes:
+        return math.inf
+    transforms = terms * (_POINTER + 1.5 * _vectors(conv.depth, lanes)) + 6 * _finish(conv.outputs, lanes)
+    cycles = product(target, rows, terms * conv.depth, conv.outputs, lanes) + rows * transforms
+    return _PAIRS_MARGIN * cycles + conv.weight_bytes * (terms / conv.taps - 1) / target.l3_speed
 
 
 def last_link(target: Target, stages: Sequence[Convolution], is_chained: bool) -> float:

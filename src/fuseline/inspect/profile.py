@@ -14,6 +14,7 @@ from fuseline.cpu.probes import CpuProbes
 from fuseline.ir import dims
 from fuseline.ir.graph import Graph, Node
 from fuseline.ops.composites.attention import ATTENTIONS
+from fuseline.ops.composites.pairs import PAIRED_CONV, Slots
 from fuseline.ops.composites.winograd import TILE
 from fuseline.passes.groups import CONVOLUTIONS
 from fuseline.prims.define import Array
@@ -61,6 +62,8 @@ def flops_of(node: Node) -> float:
     if node.kind == "fsl::winograd_conv":
         tiles = result[0] * math.prod(math.ceil(length / TILE) for length in result[1:3])
         return 2 * tiles * math.prod(operands[1])
+    if node.kind == PAIRED_CONV:  # Half a row of products for each output.
+        return math.prod(result) * Slots(node.attrs["taps"]).starts[-1] * math.prod(operands[1][1:-1])
     if node.kind in CONVOLUTIONS:
         return 2 * math.prod(result) * math.prod(operands[1][:-1])
     is_product = node.kind in ("fsl::matmul", "fsl::byte_matmul", "fsl::block_matmul")

@@ -10,7 +10,7 @@ from fuseline.codegen import memory
 from fuseline.codegen.frame import Frame, VectorSite
 from fuseline.codegen.registers import Register
 from fuseline.cpu.kernels import epilogue
-from fuseline.cpu.kernels.products import Product
+from fuseline.cpu.kernels.products import Grid, Product
 from fuseline.cpu.kernels.tile import RowSplit
 from fuseline.cpu.threads import CYCLES_PER_THREAD, THREADS
 from fuseline.ir import dims
@@ -44,7 +44,7 @@ class Blocks:
     def __init__(
         self,
         frame: Frame,
-        product: Product,
+        grid: Grid,
         split: RowSplit,
         row_bytes: Dim,
         weight_bytes: Dim,
@@ -52,14 +52,14 @@ class Blocks:
         is_packed: bool = True,
         sharing: int = 1,
     ) -> None:
-        self.frame, self.product, self.split = frame, product, split
+        self.frame, self.grid, self.split = frame, grid, split
         target, tile, tiles = frame.target, split.tile, split.tiles
-        self.panels = dims.ceil_divide(product.columns, tile.width)
+        self.panels = dims.ceil_divide(grid.columns, tile.width)
         fitting = int(target.l2_bytes * _BLOCK_SHARE_OF_L2) // (likely(row_bytes) * tile.rows)
         self.most_tiles = even_step(tiles, min(max(fitting, _LEAST_BLOCK_TILES * sharing), _MOST_BLOCK_TILES))
 
         keeps_rows = self._keeps_rows(row_bytes, weight_bytes, threads) if is_packed else 0
-        across = dims.product(product.batch) * self.panels
+        across = dims.product(grid.batch) * self.panels
         is_uneven = dims.less(0, across % threads) * dims.less(across, _FEW_PANELS * threads)
         is_balanced = dims.maximum(keeps_rows, is_uneven)  # Each thread then gets as many blocks as the others.
         blocks = dims.minimum(dims.ceil_divide(dims.ceil_divide(tiles, self.most_tiles), threads) * threads, tiles)
@@ -86,7 +86,7 @@ class Blocks:
             strips = math.ceil(self.panels / math.ceil(self.panels / strips))
         self._strips = dims.maximum(by_columns * strips, 1)
         self._strip_panels = dims.ceil_divide(self.panels, self._strips)
-        self.unit_count = dims.product(product.batch) * self._strips * self._run_count * self._strip_panels
+        self.unit_count = dims.product(grid.batch) * self._strips * self._run_count * self._strip_panels
 
         # In a loop, weights that just overflow the cache would all be evicted before their next use. Every other
         # iteration therefore takes the panels last first, and starts with those that are still there.
@@ -100,7 +100,7 @@ class Blocks:
         if threads == 1 or likely(weight_bytes) > self.frame.target.l2_bytes:
             return 0
         # Divided by columns, a thread reads every row, and its share of the result goes to another core and back.
-        moved = row_bytes + 2 * self.product.columns * self.split.tile.dtype.itemsize // threads
+        moved = row_bytes + 2 * self.grid.columns * self.split.tile.dtype.itemsize // threads
         return dims.at_most(2 * threads, self.split.tiles) * dims.at_most(weight_bytes, self.split.total * moved)
 
     @contextmanager
@@ -120,29 +120,31 @@ class Blocks:
         self, prepare: Callable[[Index, Dim, Dim], None], segments: Dim, prepared: Register | None = None
     ) -> Iterator[tuple[Index, Dim, Dim, Dim, Dim]]:
         """As `units`, with each cut into `segments` of the depth. It gives the segment's number too."""
-        frame, product = self.frame, self.product
+        frame, grid = self.frame, self.grid
         strips, blocks, strip_panels = map(frame.named, (self._strips, self._run_count, self._strip_panels))
         block_tiles, cuts = frame.named(self._run_tiles), [] if segments == 1 else [frame.named(segments)]
-        with frame.units((*product.batch, strips, blocks, strip_panels, *cuts)) as digits:
+        with frame.units((*grid.batch, strips, blocks, strip_panels, *cuts)) as digits:
             *batch, strip, block, place, segment = digits if cuts else (*digits, 0)
             first = block * block_tiles
             tiles = frame.named(dims.minimum(self.split.tiles - first, block_tiles), self.most_tiles + 1)
-            with frame.on_change(indices.linearize((*batch, block), (*product.batch, blocks)), prepared):
+            with frame.on_change(indices.linearize((*batch, block), (*grid.batch, blocks)), prepared):
                 prepare(tuple(batch), first, tiles)
             panel = strip * strip_panels + place + self.backwards * (strip_panels - 1 - 2 * place)
             with frame.when(dims.less(panel, self.panels)):
                 yield tuple(batch), first, tiles, frame.named(panel, self.panels), segment
 
     def row_index(self, row: Dim) -> Index:
-        return indices.delinearize(self.frame.named(row, self.split.total), self.product.rows)
+        return indices.delinearize(self.frame.named(row, self.split.total), self.grid.rows)
 
-    def finish(self, node: Node, batch: Index, start: Dim, height: Dim, panel: Dim, sums: Register) -> None:
+    def finish(
+        self, node: Node, product: Product, batch: Index, start: Dim, height: Dim, panel: Dim, sums: Register
+    ) -> None:
         """Pass a tile's `sums` through the epilogue of `node`."""
         frame, tile = self.frame, self.split.tile
 
         def finish(row: Dim, place: Dim, column: Dim, site: VectorSite) -> None:
             address = frame.sizes.address(sums, row * tile.width + place, tile.dtype)
             result = memory.load(address, tile.dtype, tile.lanes)
-            epilogue.finish(frame, node, self.product.result(batch, self.row_index(start + row), column), site, result)
+            epilogue.finish(frame, node, product.result(batch, self.row_index(start + row), column), site, result)
 
-        epilogue.over_panel(frame, tile, panel, self.product.columns, height, finish)
+        epilogue.over_panel(frame, tile, panel, product.columns, height, finish)

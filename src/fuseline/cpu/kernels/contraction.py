@@ -184,7 +184,7 @@ class _Contraction:
                         add_to_totals(tile, sums, totals, sizes(height), sizes.condition(is_later))
                 across = indices.linearize((*batch, panel), (*product.batch, self.panels))
                 with frame.when(is_last), self.segments.when_whole(across, first + number, segment, height, sums):
-                    self.blocks.finish(self.node, batch, start, height, panel, sums)
+                    self.blocks.finish(self.node, product, batch, start, height, panel, sums)
 
     def _chunk(self, batch: Index, panel: Dim, start: Dim, depth: Dim) -> Register:
         frame, product, tile, right = self.frame, self.product, self.tile, self.node.inputs[1]

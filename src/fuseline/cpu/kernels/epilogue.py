@@ -10,7 +10,7 @@ from fuseline.codegen.registers import Register
 from fuseline.cpu.kernels.tile import Tile
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
-from fuseline.ir.graph import Node
+from fuseline.ir.graph import Graph, Node, Value
 from fuseline.prims import indices
 from fuseline.prims.indices import Index
 
@@ -30,6 +30,18 @@ def finish(frame: Frame, anchor: Node, index: Index, site: VectorSite, result: R
     frame.write(
         frame.argument("output"), indices.linearize(index, root.shape), elements(root, index, site), root.dtype, site
     )
+
+
+def residuals(graph: Graph, anchor: Node) -> list[Value] | None:
+    """The epilogue's operands that have an element for each of `anchor`'s. None if it puts those in another order."""
+    after, found, size = {anchor.output}, list[Value](), dims.product(anchor.output.shape)
+    for node in graph.nodes:
+        if not after.isdisjoint(node.inputs):
+            if node.kind == "fsl::transpose":
+                return None
+            after.add(node.output)
+            found += [x for x in node.inputs if x.node is None and dims.product(x.shape) == size]
+    return found
 
 
 def over_panel(

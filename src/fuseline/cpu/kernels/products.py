@@ -19,12 +19,18 @@ from fuseline.structs import frozen
 
 
 @frozen
-class Product:
-    """`result[batch, row, n]` sums `left[batch, row, tap][k] * right[batch, tap * run + k, n]` over tap and k."""
+class Grid:
+    """The sizes of a product's result."""
 
     batch: Shape
     rows: Shape
     columns: Dim
+
+
+@frozen
+class Product(Grid):
+    """`result[batch, row, n]` sums `left[batch, row, tap][k] * right[batch, tap * run + k, n]` over tap and k."""
+
     taps: tuple[int, ...]
     run: Dim
     left: Callable[[Index, Index, Index], tuple[Index, list[Dim]]]  # A run's start, and when it is not padding.

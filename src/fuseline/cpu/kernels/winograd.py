@@ -72,7 +72,7 @@ def _convolve_directly(frame: Frame, node: Node, index: Index, site: VectorSite)
         inside = functools.reduce(dims.minimum, in_image(x, *source))
         with frame.when(inside), frame.loop(x.shape[-1]) as k:
             left = elements(x, (image, *map(frame.named, source, x.shape[1:3]), k), VectorSite())
-            total.set(frame.code.fma(left, elements(weight, (*tap, k, channel), site), total.get()))
+            total.set(frame.code.fma(left, elements(weight, (channel, k, *tap), site), total.get()))
     return total.get()
 
 

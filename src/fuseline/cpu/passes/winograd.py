@@ -38,10 +38,11 @@ def use_winograd(graph: Graph, backend: Backend[Any]) -> None:
             with trace.at(node, node.origin):
                 if (form := classes.choose(partial(_cycles, backend.target, node))) == "direct":
                     continue
-                transformed = winograd_weights(t.to_array(Tensor(node.inputs[1])))
+                transformed = winograd_weights(weight := t.to_array(Tensor(node.inputs[1])).transpose(3, 2, 0, 1))
                 if not np.isfinite(transformed).all():  # The transform would spread one such weight over other taps.
                     continue
-                node.output.replace_uses(_convolve(node, t.constant(transformed), form == "one kernel").value)
+                weights = t.constant(transformed), t.constant(weight)
+                node.output.replace_uses(_convolve(node, *weights, form == "one kernel").value)
             node.erase()
 
 
@@ -61,8 +62,8 @@ def _cycles(target: Target, node: Node, measure: cost.Measure) -> dict[str, floa
     }
 
 
-def _convolve(node: Node, transformed: Tensor, as_one_kernel: bool) -> Tensor:
-    (x, weight), shape = map(Tensor, node.inputs), node.output.shape
+def _convolve(node: Node, transformed: Tensor, weight: Tensor, as_one_kernel: bool) -> Tensor:
+    x, shape = Tensor(node.inputs[0]), node.output.shape
     attrs = {"before": node.attrs["before"], "extent": shape[1:3]}
     if as_one_kernel:
         return _insert(winograd_conv, [x, transformed, weight], shape, **attrs)

@@ -21,6 +21,7 @@ POINTS = PATCH * PATCH
 INPUT_MATRIX = np.array([[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, 1, 0, -1]])
 WEIGHT_MATRIX = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]])
 OUTPUT_MATRIX = np.array([[1, 1, 1, 0], [0, 1, -1, -1]])
+_FILTERS_AT_ONCE = 1024
 
 
 def tile_counts(extent: Shape) -> Shape:
@@ -37,12 +38,13 @@ def _padding_after(x: Tensor, before: Shape, extent: Shape) -> Shape:
 
 @np.errstate(all="ignore")
 def winograd_weights(weight: Array) -> Array:
-    """(3, 3, in, out) to (points, in, out). Each input channel's are worked out in float64 and then rounded."""
-    matrix, (*_, inputs, outputs) = np.kron(WEIGHT_MATRIX, WEIGHT_MATRIX), weight.shape
-    transformed = np.empty((POINTS, inputs, outputs), weight.dtype)
-    for channel in range(inputs):  # All at once, float64 would take three times the result's memory.
-        transformed[:, channel] = matrix @ weight[:, :, channel].reshape(9, outputs)
-    return transformed
+    """(out, in, 3, 3) to (points, in, out). They are worked out in float64, a cacheful at a time, and then rounded."""
+    matrix, filters = np.kron(WEIGHT_MATRIX, WEIGHT_MATRIX), weight.reshape(-1, 9)
+    transformed = np.empty((POINTS, len(filters)), weight.dtype)
+    for first in range(0, len(filters), _FILTERS_AT_ONCE):
+        some = slice(first, first + _FILTERS_AT_ONCE)
+        transformed[:, some] = matrix @ filters[some].astype(np.float64).T
+    return transformed.reshape(POINTS, *weight.shape[:2]).swapaxes(1, 2)
 
 
 @composite
@@ -66,6 +68,7 @@ def winograd_output(products: Tensor, x: Tensor, weight: Tensor, *, before: Shap
     """(points, batch, *tiles, channels) to (batch, *extent, channels).
 
     The transforms can subtract an infinity from itself, so a result that is not finite is computed again directly.
+    `weight` is only for that. It is (out, in, 3, 3), as in the model's file, so that it needs no copy.
     """
     _, batch, down, across, channels = products.shape
     pixels = _both_axes(OUTPUT_MATRIX, t.reshape(products, [POINTS, dims.product(products.shape[1:])]))
@@ -73,7 +76,16 @@ def winograd_output(products: Tensor, x: Tensor, weight: Tensor, *, before: Shap
     whole = t.reshape(tiled, [batch, down * TILE, across * TILE, channels])
     y = t.strided_slice(whole, {1: (0, 1, extent[0]), 2: (0, 1, extent[1])})
     after = _padding_after(x, before, extent)
-    direct = t.emit("conv", x, weight, strides=(1, 1), dilations=(1, 1), before=before, after=after, groups=1)
+    direct = t.emit(
+        "conv",
+        x,
+        t.transpose(weight, (2, 3, 1, 0)),
+        strides=(1, 1),
+        dilations=(1, 1),
+        before=before,
+        after=after,
+        groups=1,
+    )
     return t.where(abs(y) < math.inf, y, direct)
 
 

@@ -64,7 +64,7 @@ class _ByteProduct:
                 ahead = memory.offset(columns, frame.sizes(streamed + number * stride * tile.turns))
                 arguments = rows, columns, self.sums, self.zero, ahead, frame.sizes(stride)
                 tile.multiply(blocks.split, frame.sizes(height), blocks.likely_tiles, *arguments)
-                blocks.finish(self.node, batch, start, height, panel, self.sums)
+                blocks.finish(self.node, self.product, batch, start, height, panel, self.sums)
 
     def _pack(self, batch: Index, first: Dim, tiles: Dim) -> None:
         frame, product, tile, x = self.frame, self.product, self.tile, self.node.inputs[0]

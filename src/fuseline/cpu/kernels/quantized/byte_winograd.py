@@ -19,7 +19,7 @@ from fuseline.cpu import cost
 from fuseline.cpu.kernel_cache import KernelFrame
 from fuseline.cpu.kernels import epilogue
 from fuseline.cpu.kernels.blocks import Blocks
-from fuseline.cpu.kernels.products import product_of, row_or_zeros, run_of, zero_point
+from fuseline.cpu.kernels.products import Grid, row_or_zeros, run_of, zero_point
 from fuseline.cpu.kernels.quantized.byte_tile import ByteTile
 from fuseline.cpu.kernels.tile import RowSplit
 from fuseline.cpu.kernels.winograd import in_image, times
@@ -71,10 +71,10 @@ class _ByteWinograd:
         tile = ByteTile.choose(frame.target, depth, self.columns)
         self.tile = tile = replace(tile, shape=replace(tile.shape, stored=INT16))
         batch, *extent, _ = node.output.shape
-        product = replace(product_of(node), rows=(batch, *tile_counts(tuple(extent))))
-        split, row_bytes = RowSplit(dims.product(product.rows), tile.shape), POINTS * depth * INT16.itemsize
+        grid = Grid((1,), (batch, *tile_counts(tuple(extent))), self.columns)
+        split, row_bytes = RowSplit(dims.product(grid.rows), tile.shape), POINTS * depth * INT16.itemsize
         self.transformed_block = frame.thread_word()
-        self.blocks = Blocks(frame, product, split, row_bytes, row_bytes * self.columns, threads)
+        self.blocks = Blocks(frame, grid, split, row_bytes, row_bytes * self.columns, threads)
         self.patches = frame.scratch(self.blocks.most_tiles * POINTS * tile.shape.rows * depth, INT16)
         self.area = tile.shape.rows * tile.shape.width
         self.sums = frame.scratch(POINTS * self.area, INT32)
@@ -113,7 +113,7 @@ class _ByteWinograd:
 
     def _transform_patch(self, tile: Index, into: Register) -> None:
         frame, x, depth, span = self.frame, self.node.inputs[0], self.tile.depth, range(PATCH)
-        image, *position = map(frame.named, tile, self.blocks.product.rows)
+        image, *position = map(frame.named, tile, self.blocks.grid.rows)
         top, left = (at * TILE - before for at, before in zip(position, self.node.attrs["before"], strict=True))
 
         def source(row: Dim, column: Dim) -> Register:
@@ -142,7 +142,7 @@ class _ByteWinograd:
     def _finish(self, start: Dim, height: Dim, panel: Dim) -> None:
         frame, shape, extent = self.frame, self.tile.shape, self.node.output.shape[1:3]
         with frame.loop(height) as row:
-            image, *position = map(frame.named, self.blocks.row_index(start + row), self.blocks.product.rows)
+            image, *position = map(frame.named, self.blocks.row_index(start + row), self.blocks.grid.rows)
             top, left = (at * TILE for at in position)
             tall, wide = (frame.named(dims.minimum(rest, TILE)) for rest in (extent[0] - top, extent[1] - left))
             with frame.loop(tall) as down:

@@ -87,7 +87,7 @@ class _PackedProduct:
                     for count in counts:
                         with frame.when(dims.equal(height, count) * (has_many if is_many else 1 - has_many)):
                             tile.multiply(count, is_many and tile.planes > 1, self.runs, *arguments)
-                blocks.finish(self.node, batch, start, height, panel, self.totals)
+                blocks.finish(self.node, self.product, batch, start, height, panel, self.totals)
 
     def _panel(self, position: int, panel: Dim) -> Register:
         """The address of a panel of the weights, their scales or their zero points."""
