@@ -99,6 +99,9 @@ class Backend(Protocol[ProgramT]):
     def target(self) -> Target: ...
 
     @property
+    def threads(self) -> int: ...
+
+    @property
     def passes(self) -> Sequence[Pass]: ...
 
     @property

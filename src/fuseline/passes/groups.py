@@ -8,6 +8,7 @@ from fuseline.passes.backend import Absorbs, KernelSet
 from fuseline.prims.elementwise import ELEMENTWISE
 
 FUSED = "fsl::fused"
+BESIDE = "beside"  # The attribute of a loop that may run at the same time as the loop just before it.
 POINTWISE = frozenset(ELEMENTWISE | {"fsl::gelu", "fsl::special", "fsl::quantize"})
 CONVOLUTIONS: tuple[str, ...] = ("fsl::conv", "fsl::byte_conv")
 

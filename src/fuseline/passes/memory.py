@@ -7,7 +7,7 @@ from collections import defaultdict
 from fuseline.ir import dims
 from fuseline.ir.graph import Block, Graph, Node, Value
 from fuseline.passes.buffers import Buffer, MemoryPlan
-from fuseline.passes.groups import overwritten_input
+from fuseline.passes.groups import BESIDE, overwritten_input
 from fuseline.prims.control import IF, LOOP, WRITE_BACK
 
 
@@ -38,6 +38,8 @@ class _MemoryPlanner:
         self.written: dict[Value, Value] = {}  # For an input of the graph, the result that it is left holding.
         self.free: dict[str, list[Buffer]] = {"arena": [], "heap": []}
         self.slot_bytes: dict[Buffer, int] = defaultdict(int)
+        self.allocated: list[Buffer] = []
+        self.in_other_lane: set[Buffer] = set()  # Free, but for the loop that runs beside the one being planned.
 
     def owner(self, value: Value) -> Value:
         while value in self.owners:
@@ -53,11 +55,12 @@ class _MemoryPlanner:
         on_heap = on_heap or self.all_on_heap or not is_sized_at_entry(value)
         place = "heap" if on_heap else "arena"
         needed = dims.for_one_sample(dims.product(value.shape)) * value.dtype.itemsize
-        if free := self.free[place]:
+        free = self.free[place]
+        if free := [slot for slot in free if slot not in self.in_other_lane] if self.in_other_lane else free:
             buffer = min(
                 reversed(free), key=lambda slot: (self.slot_bytes[slot] < needed, abs(self.slot_bytes[slot] - needed))
             )
-            free.remove(buffer)
+            self.free[place].remove(buffer)
         elif place == "heap":
             buffer = self.new_heap_slot()
         else:
@@ -66,6 +69,7 @@ class _MemoryPlanner:
         if place == "arena":
             self.plan.arena[buffer.number].append(value)
         self.slot_bytes[buffer] = max(self.slot_bytes[buffer], needed)
+        self.allocated.append(buffer)
         return buffer
 
     def plan_block(self, block: Block, destinations: list[Buffer | None], writable: tuple[Value, ...] = ()) -> None:
@@ -80,6 +84,7 @@ class _MemoryPlanner:
                 wanted.setdefault(self.owner(result), buffers[target])
         expiring: dict[int, list[Buffer]] = defaultdict(list)
         for step, node in enumerate(nodes):
+            earlier = len(self.allocated)
             for value in node.outputs:
                 if value in self.owners:
                     buffers[value] = buffers[self.owner(value)]
@@ -96,6 +101,10 @@ class _MemoryPlanner:
                     self.plan_block(branch, [buffers[value] for value in node.outputs])
             elif node.kind == LOOP:
                 expiring[step] += self._plan_loop(node)
+            if BESIDE in node.attrs:
+                self.in_other_lane, self.plan.has_lanes = set(), True
+            elif BESIDE in node.next.attrs:
+                self.in_other_lane = {*self.allocated[earlier:], *expiring[step]}
             for buffer in expiring.pop(step, ()):
                 self.free[buffer.place].append(buffer)
         for buffer in expiring[len(nodes)]:

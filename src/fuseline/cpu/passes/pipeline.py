@@ -7,6 +7,7 @@ from fuseline.cpu.passes.group_norm import split_group_norms
 from fuseline.cpu.passes.layout import choose_layouts
 from fuseline.cpu.passes.legalize import legalize
 from fuseline.cpu.passes.separate_pools import separate_pools
+from fuseline.cpu.passes.side_by_side import pair_loops
 from fuseline.cpu.passes.split_reductions import split_reductions
 from fuseline.cpu.passes.winograd import use_winograd
 from fuseline.passes.backend import Pass
@@ -58,6 +59,7 @@ _TO_KERNELS = (
     Pass.portable("dead-code", remove_dead_code),
     Pass("chain", chain_convolutions),  # After fusion, since a stage is a convolution with its epilogue.
     Pass.portable("scales", pass_scales_as_arguments),  # After fusion, which copies single numbers into groups.
+    Pass("side-by-side", pair_loops),  # Last, since its loops must stay neighbours.
 )
 
 PIPELINES = {None: (*_TO_PRIMITIVES, *_TO_KERNELS), "int8": (*_TO_PRIMITIVES, *_TO_INT8, *_TO_KERNELS)}  # By precision.

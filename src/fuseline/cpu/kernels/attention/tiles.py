@@ -17,7 +17,7 @@ from fuseline.cpu.kernels import epilogue
 from fuseline.cpu.kernels.attention.operands import Attention, higher, weight
 from fuseline.cpu.kernels.contraction import pack_panel
 from fuseline.cpu.kernels.products import row_or_zeros
-from fuseline.cpu.kernels.tile import Operands, RowSplit, Tile, add_to_totals, choose_tile, multiply
+from fuseline.cpu.kernels.tile import Operands, RowSplit, Tile, add_to_totals, choose_tile, lines_to_prefetch, multiply
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim, likely
 from fuseline.ir.types import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
@@ -141,7 +141,9 @@ class ManyQueries:
     def _multiply(self, tile: Tile, table: Register, skip: Dim, depth: Dim, panel: Register, sums: Register) -> None:
         sizes, fresh = self.frame.sizes, self.frame.code.constant(0, BOOL)
         operands = Operands(table, sizes(1), sizes(skip), sizes(depth), panel, sums, fresh, panel, sizes(0))
-        multiply(RowSplit(self.split.total, tile), sizes(self.height), operands, prefetches=lambda rows: 0)
+        multiply(
+            RowSplit(self.split.total, tile), sizes(self.height), operands, lambda rows: lines_to_prefetch(0, rows, 1)
+        )
 
     def _score(self, first_panel: Dim, count: Dim) -> None:
         frame, tile, query, depth = self.frame, self.scoring, self.attention.query, self.attention.depth
