@@ -24,9 +24,9 @@ from fuseline.cpu.kernels import epilogue, few_rows
 from fuseline.cpu.kernels.blocks import Blocks, even_step
 from fuseline.cpu.kernels.products import product_of, row_or_zeros
 from fuseline.cpu.kernels.segments import Segments
-from fuseline.cpu.kernels.tile import Operands, RowSplit, Tile, add_to_totals, choose_tile, lines_to_prefetch, multiply
+from fuseline.cpu.kernels.tile import Operands, RowSplit, Tile, add_to_totals, choose_tile, multiply
 from fuseline.ir import dims
-from fuseline.ir.dims import Dim, likely
+from fuseline.ir.dims import Dim, Expr, likely
 from fuseline.ir.graph import Node, Value
 from fuseline.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT64, DType
 from fuseline.passes.backend import Absorbs, KernelSpec
@@ -174,10 +174,10 @@ class _Contraction:
                     prefetch_stride=sizes(stride),
                 )
                 with frame.when(1 - self.is_widened):
-                    multiply(self.split, sizes(height), operands, self._prefetches)
+                    self._multiply(self.split, height, operands)
                 if self.is_widened != 0:
                     with frame.when(self.is_widened):
-                        multiply(self.wide_split, sizes(height), replace(operands, panel=self.packed), self._prefetches)
+                        self._multiply(self.wide_split, height, replace(operands, panel=self.packed))
                 if self.is_long != 0:
                     with frame.when(self.is_long, likelihood=0):
                         totals = sizes.address(self.totals, place, FLOAT64)
@@ -208,11 +208,15 @@ class _Contraction:
                 vector = memory.load(memory.offset(narrow, place, tile.stored), tile.stored, lanes)
                 memory.store(memory.offset(wide, place, tile.dtype), vector)
 
-    def _prefetches(self, height: int) -> int:
-        tiles = 1 if 2 * height <= self.tile.rows else 3  # A guess: a short tile is usually alone in its block.
-        if isinstance(self.blocks.block_tiles, int) and isinstance(self.blocks.count, int):
-            tiles = self.blocks.block_tiles
-        return lines_to_prefetch(self.tile.unroll * self.tile.row_bytes if self.streams else 0, height, tiles)
+    def _multiply(self, split: RowSplit, height: Dim, operands: Operands) -> None:
+        """With symbolic rows, small weights take the same tiles as large ones, since there are many to compile."""
+        sizes, is_fixed = self.frame.sizes, isinstance(split.total, int)
+        may_be_alone = self.streams and self.node.kind == "fsl::matmul" and split.least <= split.tile.rows
+        is_alone = dims.at_most(split.total, split.tile.rows) if may_be_alone else 0
+        sharing = None if is_fixed and not self.streams else self.blocks.likely_tiles
+        multiply(
+            split, sizes(height), operands, sharing, sizes.condition(is_alone) if isinstance(is_alone, Expr) else None
+        )
 
 
 def _emit(frame: KernelFrame, node: Node) -> tuple[Dim, Dim]:

@@ -21,7 +21,7 @@ from fuseline.codegen.registers import Register
 from fuseline.codegen.sums import is_long
 from fuseline.cpu import cost
 from fuseline.cpu.kernels import epilogue
-from fuseline.cpu.kernels.products import row_or_zeros, run_of, tap_source, zero_point
+from fuseline.cpu.kernels.products import axis_source, row_or_zeros, run_of, tap_source, zero_point
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim, likely
 from fuseline.ir.graph import Node
@@ -64,6 +64,7 @@ class _Depthwise:
         self.grid = (*lines, dims.ceil_divide(self.length, self.pixels))
         # Pixels and taps that meet at one input share its address and its load.
         self.source, self.read = functools.cache(self._source), functools.cache(self._read)
+        self.line, self.column = functools.cache(functools.partial(tap_source, node)), functools.cache(self._column)
 
     def emit(self) -> None:
         self.zero = zero_point(self.frame, self.node) if self.is_bytes else None
@@ -82,9 +83,15 @@ class _Depthwise:
 
     def _source(self, first: Index, outer: Index, shift: int) -> Register:
         """The input pixel that lies `shift` further along its line than the one that the tile reads first."""
-        position, inside = tap_source(self.node, first[1:], (*outer, 0), shift)
-        inside += [dims.less(position[-1], self.x.shape[-2])] * self.overhangs  # It then reads past even the padding.
-        return row_or_zeros(self.frame, self.x, (first[0], *position, 0), inside, self.x.shape[-1], self.padding)
+        (line, inside), (column, is_in_line) = self.line(first[1:-1], outer), self.column(first[-1], shift)
+        index = first[0], *line, column, 0
+        return row_or_zeros(self.frame, self.x, index, inside + is_in_line, self.x.shape[-1], self.padding)
+
+    def _column(self, first: Dim, shift: int) -> tuple[Dim, list[Dim]]:
+        column, inside = axis_source(self.node, len(self.kernel) - 1, first, 0, shift)
+        if self.overhangs and self.node.attrs["after"][-1] == 0:  # It then reads past the end even without padding.
+            inside.append(dims.less(column, self.x.shape[-2]))
+        return column, inside
 
     def _read(self, pointer: Register, channel: Dim, member: int, site: VectorSite) -> Register:
         """For each lane, input number `member` of its group."""

@@ -14,7 +14,7 @@ from fuseline.codegen.frame import Frame, VectorSite
 from fuseline.codegen.registers import Register
 from fuseline.cpu.kernels.nests import LONG_SHARE, Nest, nests_of
 from fuseline.ir import dims
-from fuseline.ir.dims import Dim, Shape, likely
+from fuseline.ir.dims import Dim, Shape, Symbol, likely
 from fuseline.ir.graph import Graph, Node, Value
 from fuseline.ir.types import FLOAT64
 from fuseline.passes.backend import Absorbs, KernelSpec
@@ -26,6 +26,7 @@ from fuseline.structs import frozen
 from fuseline.target import Target
 
 _TINY = 64  # Over this few elements, no loop order saves the compile time that trying it costs.
+_AMPLE_VECTORS = 12  # An axis this long gains too little from having the next one flattened into it.
 _INSTRUCTIONS_PER_CYCLE = 2
 
 
@@ -69,13 +70,26 @@ def _iterated(graph: Graph, root: Node) -> list[Value]:
 def _orders(nest: Nest, lanes: int) -> Iterator[LoopOrder]:
     """The likeliest first: the last axis, then more axes flattened into it, then others, then no vectors."""
     long = [axis for axis, size in enumerate(nest.shape) if size != 1 and axis >= (nest.whole_from or 0)]
-    runs = [tuple(long[start:]) for start in reversed(range(len(long)))] + [(axis,) for axis in reversed(long[:-1])]
-    for inner in runs:
+    is_ample = [dims.for_one_sample(size) >= _AMPLE_VECTORS * lanes for size in nest.shape]
+
+    def runs(end: int, most: int) -> Iterator[Axes]:
+        for start in reversed(range(max(end - most, 0), end)):
+            yield tuple(long[start:end])
+            if is_ample[long[start]]:
+                return
+
+    # A batch that is outermost here is so in the operands too, and may well be 1.
+    first = int(len(long) > 2 and _is_batch(nest.shape[long[0]]) and any(is_ample[long[1] :]))
+    for inner in *runs(len(long), len(long)), *((axis,) for axis in reversed(long[first:-1])):
         if not set(inner) & set(nest.scalar_axes):
             yield LoopOrder(inner, lanes)
-    for end in range(1, len(long) * nest.may_transpose):
-        yield from (LoopOrder(tuple(long[start:end]), lanes, transposed=True) for start in range(max(end - 2, 0), end))
+    for end in range(1 + first, len(long) * nest.may_transpose):
+        yield from (LoopOrder(inner, lanes, transposed=True) for inner in reversed([*runs(end, min(2, end - first))]))
     yield LoopOrder(tuple(long[-1:]) if nest.share == LONG_SHARE else (), 1)  # A reduction is work enough for a unit.
+
+
+def _is_batch(size: Dim) -> bool:
+    return isinstance(size, Symbol) and size.is_batch
 
 
 class _OutbidError(Exception):

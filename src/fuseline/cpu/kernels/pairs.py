@@ -18,7 +18,7 @@ from fuseline.cpu.kernel_cache import KernelFrame
 from fuseline.cpu.kernels import epilogue
 from fuseline.cpu.kernels.blocks import Blocks
 from fuseline.cpu.kernels.products import Grid, row_or_zeros, tap_source
-from fuseline.cpu.kernels.tile import Operands, RowSplit, choose_tile, lines_to_prefetch, multiply
+from fuseline.cpu.kernels.tile import Operands, RowSplit, choose_tile, multiply
 from fuseline.cpu.kernels.winograd import times
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
@@ -72,7 +72,7 @@ class _Pairs:
 
     def _source(self, pixel: Index, tap: Index) -> Register:
         position, inside = tap_source(self.node, pixel[1:], tap)
-        inside.append(dims.less(position[-1], self.x.shape[-2]))  # The last pair may read past even the padding.
+        inside.append(dims.less(position[-1], self.x.shape[-2]))  # The last pair may read past the end even unpadded.
         return row_or_zeros(self.frame, self.x, (pixel[0], *position, 0), inside, self.channels)
 
     def _transform_block(self, _: Index, first: Dim, tiles: Dim) -> None:
@@ -119,7 +119,6 @@ class _Pairs:
     def _multiply(self, number: Dim, height: Dim, weights: Register, stride: Dim) -> None:
         """Each tile prefetches its share of the next panel."""
         frame, sizes, tile = self.frame, self.frame.sizes, self.tile
-        turn_bytes, sharing = tile.unroll * tile.row_bytes, self.blocks.likely_tiles
         for point, (begin, end) in enumerate(itertools.pairwise(self.slots.starts)):
             skip, depth = begin * self.slot_depth, (end - begin) * self.slot_depth
             panel = memory.offset(weights, skip * tile.row_bytes)
@@ -135,7 +134,7 @@ class _Pairs:
                 prefetch_start=memory.offset(panel, sizes(ahead)),
                 prefetch_stride=sizes(stride),
             )
-            multiply(self.split, sizes(height), operands, lambda rows: lines_to_prefetch(turn_bytes, rows, sharing))
+            multiply(self.split, sizes(height), operands, self.blocks.likely_tiles)
 
     def _transform_sums(self, height: Dim) -> Register:
         """Gives whether all the results are finite."""

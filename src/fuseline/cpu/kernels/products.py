@@ -70,18 +70,19 @@ def _matmul_product(node: Node) -> Product:
     )
 
 
-def tap_source(node: Node, pixel: Index, tap: Index, shift: int = 0) -> tuple[Index, list[Dim]]:
-    """The input position that a convolution's `tap` reads for an output `pixel`, and when that is not padding.
+def tap_source(node: Node, pixel: Index, tap: Index) -> tuple[Index, list[Dim]]:
+    """The input position that a convolution's `tap` reads for an output `pixel`, and when that is not padding."""
+    axes = [axis_source(node, axis, *at) for axis, at in enumerate(zip(pixel, tap, strict=True))]
+    return tuple(position for position, _ in axes), [condition for _, inside in axes for condition in inside]
 
-    `shift` moves it along the last axis.
-    """
-    attrs, position, inside = node.attrs, list[Dim](), list[Dim]()
-    for axis, size in enumerate(node.inputs[0].shape[1:-1]):
-        before, after = attrs["before"][axis], attrs["after"][axis]
-        position.append(pixel[axis] * attrs["strides"][axis] + tap[axis] * attrs["dilations"][axis] - before)
-        position[-1] += shift * (axis == len(pixel) - 1)
-        inside += [dims.at_most(0, position[-1])] * (before != 0) + [dims.less(position[-1], size)] * (after != 0)
-    return tuple(position), [condition for condition in inside if condition != 1]
+
+def axis_source(node: Node, axis: int, pixel: Dim, tap: Dim, shift: int = 0) -> tuple[Dim, list[Dim]]:
+    """`tap_source` for one axis."""
+    before, after, stride, dilation = (node.attrs[name][axis] for name in ("before", "after", "strides", "dilations"))
+    position = pixel * stride + (tap * dilation + shift - before)
+    inside = [dims.at_most(0, position)] if before != 0 else []
+    inside += [dims.less(position, node.inputs[0].shape[1 + axis])] if after != 0 else []
+    return position, [condition for condition in inside if condition != 1]
 
 
 def row_or_zeros(

@@ -131,6 +131,10 @@ class RowSplit:
         start = number * least + dims.minimum(number, taller)
         return frame.named(start, self.total), frame.named(least + dims.less(number, taller))
 
+    def is_rare(self, height: int) -> bool:
+        """Whether only a call with few rows has tiles of this height."""
+        return not isinstance(self.total, int) and height < self.tile.rows - 1
+
     @property
     def heights(self) -> list[int]:
         """Every height that a tile can have."""
@@ -156,10 +160,25 @@ class Operands:
     prefetch_stride: Register  # Bytes, for each `tile.unroll` rows of the panel.
 
 
-def multiply(split: RowSplit, height: Register, operands: Operands, prefetches: Callable[[int], int]) -> None:
-    """Run the tile of `height` rows. `prefetches` gives the lines to ask for at a time, by height."""
-    module = height.code.module
-    functions = {rows: _tile_function(module, split.tile, rows, prefetches(rows)) for rows in split.heights}
+def multiply(
+    split: RowSplit, height: Register, operands: Operands, sharing: int | None, is_alone: Register | None = None
+) -> None:
+    """Run the tile of `height` rows. About `sharing` tiles divide the prefetching, if there is any to do.
+
+    With `is_alone` that is only a guess. A tile that fetched a part of the weights would be slower than with none.
+    """
+    code, tile = height.code, split.tile
+    turn_bytes = 0 if sharing is None else tile.unroll * tile.row_bytes
+
+    def function(rows: int, is_rare: bool) -> str:
+        lines = lines_to_prefetch(turn_bytes, rows, 1 if is_rare or sharing is None else sharing)
+        return _tile_function(code.module, tile, rows, lines, is_rare)
+
+    functions = {rows: function(rows, split.is_rare(rows)) for rows in split.heights}
+    if is_alone is not None:
+        tall = [rows for rows in split.heights if not split.is_rare(rows)]
+        functions |= {-rows: function(rows, is_rare=True) for rows in tall}
+        height = code.select(is_alone & (height >= min(tall)), -height, height)
     call_by_height(height, functions, *vars(operands).values())
 
 
@@ -191,14 +210,18 @@ def add_to_totals(tile: Tile, sums: Register, totals: Register, rows: Register, 
         memory.store(narrow, code.convert(total, FLOAT32))
 
 
-def _tile_function(module: Module, tile: Tile, rows: int, prefetches: int) -> str:
-    name = f"tile.{tile.dtype}.{tile.stored}.{rows}of{tile.rows}x{tile.width}by{tile.fold}.{prefetches}"
+def _tile_function(module: Module, tile: Tile, rows: int, prefetches: int, is_rare: bool) -> str:
+    """A rare one is not unrolled, and compiles in a third of the time."""
+    cells = [(row, column) for row in range(rows) for column in range(tile.vectors)]
+    chains = 1 if len(cells) >= cost.BUSY_SUMS - 2 else min(2 if len(cells) >= 3 else 4, tile.unroll)
+    unroll = min(chains * tile.fold, tile.unroll) if is_rare and rows > 1 else tile.unroll
+    prefetches = math.ceil(prefetches * unroll / tile.unroll)
+    name = f"tile.{tile.dtype}.{tile.stored}.{rows}of{tile.rows}x{tile.width}by{tile.fold}.{unroll}.{prefetches}"
     if name in module.functions:
         return name
     code = Code(module, [POINTER, INT64, INT64, INT64, POINTER, POINTER, BOOL, POINTER, INT64])
     given, dtype = Operands(*code.parameters), tile.dtype
-    cells = [(row, column) for row in range(rows) for column in range(tile.vectors)]
-    chains = 1 if len(cells) >= cost.BUSY_SUMS - 2 else min(2 if len(cells) >= 3 else 4, tile.unroll)
+    stride = given.prefetch_stride if unroll == tile.unroll else given.prefetch_stride / (tile.unroll // unroll)
     sums = [{cell: code.variable(0, dtype, tile.lanes * tile.fold) for cell in cells} for _ in range(chains)]
 
     def result(row: int, column: int) -> Register:
@@ -212,9 +235,9 @@ def _tile_function(module: Module, tile: Tile, rows: int, prefetches: int) -> st
         pointers = [
             memory.read_word(memory.offset(given.table, tap * tile.rows, INT64), row, POINTER) for row in range(rows)
         ]
-        unrolled_end, end = given.skip + (given.depth & -tile.unroll), given.skip + given.depth
-        loops = [(given.skip, unrolled_end, tile.unroll), (unrolled_end, end, tile.fold)]
-        for begin, stop, count in loops[: 1 if tile.unroll == 1 else 2]:
+        unrolled_end, end = given.skip + (given.depth & -unroll), given.skip + given.depth
+        loops = [(given.skip, unrolled_end, unroll), (unrolled_end, end, tile.fold)]
+        for begin, stop, count in loops[: 1 if unroll == tile.fold else 2]:
             with code.loop(begin, stop, count) as k:
                 lefts, right = [memory.offset(pointer, k, dtype) for pointer in pointers], panel.get()
                 held = [{cell: total.get() for cell, total in chain.items()} for chain in sums[: count // tile.fold]]
@@ -224,10 +247,10 @@ def _tile_function(module: Module, tile: Tile, rows: int, prefetches: int) -> st
                     for cell, total in totals.items():
                         chain[cell].set(total)
                 panel.set(memory.offset(right, count * tile.row_bytes))
-                if prefetches and count == tile.unroll:
+                if prefetches and count == unroll:
                     for line in range(prefetches):
                         memory.prefetch(memory.offset(ahead.get(), line * LINE), level=2)
-                    ahead.set(memory.offset(ahead.get(), given.prefetch_stride))
+                    ahead.set(memory.offset(ahead.get(), stride))
     for cell in cells:
         total = sum((chain[cell].get() for chain in sums[1:]), sums[0][cell].get())
         memory.store(result(*cell), total if tile.fold == 1 else _add_neighbours(total))

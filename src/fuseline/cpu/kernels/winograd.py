@@ -14,7 +14,7 @@ from fuseline.codegen.frame import LINE, Frame, VectorSite
 from fuseline.codegen.registers import Register
 from fuseline.cpu.kernels import epilogue
 from fuseline.cpu.kernels.products import row_or_zeros
-from fuseline.cpu.kernels.tile import Operands, RowSplit, choose_tile, lines_to_prefetch, multiply
+from fuseline.cpu.kernels.tile import Operands, RowSplit, choose_tile, multiply
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ir.graph import Node, Value
@@ -191,8 +191,7 @@ class _FusedWinograd:
     def _multiply(self, first: Dim, count: Dim) -> None:
         frame, sizes, tile = self.frame, self.frame.sizes, self.tile
         packed = frame.pointer(self.node.inputs[1], tile.packing(batch_rank=1))
-        turn_bytes = tile.unroll * tile.row_bytes
-        stride = math.ceil(turn_bytes / LINE / self.block) * LINE
+        stride = math.ceil(tile.unroll * tile.row_bytes / LINE / self.block) * LINE
         with frame.nest((self.points, self.panels, count)) as (point, panel, number):
             weights = sizes.address(packed, (point * self.panels + panel) * self.depth * tile.width, FLOAT32)
             place = (number * self.points + point) * self.point_pitch + panel * tile.rows * tile.width
@@ -210,7 +209,7 @@ class _FusedWinograd:
                 prefetch_stride=sizes(stride),
             )
             height = sizes(self.split.rows(frame, first + number)[1])
-            multiply(self.split, height, operands, lambda rows: lines_to_prefetch(turn_bytes, rows, self.block))
+            multiply(self.split, height, operands, self.block)
 
 
 def _emit_convolution(frame: Frame, node: Node) -> tuple[Dim, Dim]:

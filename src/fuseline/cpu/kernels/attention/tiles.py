@@ -17,7 +17,7 @@ from fuseline.cpu.kernels import epilogue
 from fuseline.cpu.kernels.attention.operands import Attention, higher, weight
 from fuseline.cpu.kernels.contraction import pack_panel
 from fuseline.cpu.kernels.products import row_or_zeros
-from fuseline.cpu.kernels.tile import Operands, RowSplit, Tile, add_to_totals, choose_tile, lines_to_prefetch, multiply
+from fuseline.cpu.kernels.tile import Operands, RowSplit, Tile, add_to_totals, choose_tile, multiply
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim, likely
 from fuseline.ir.types import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
@@ -39,6 +39,8 @@ class ManyQueries:
         self.rows = rows = min(mixing.rows, scoring.rows)
         self.mixing, self.scoring = replace(mixing, rows=rows), replace(scoring, rows=rows)
         self.split = RowSplit(attention.queries, self.scoring)
+        # A short tile repeats its last row up to a usual height, which spares compiling the others.
+        self.multiplied = replace(self.split, least=rows * (rows - 1))
         self.grid = (*attention.batch, dims.ceil_divide(self.split.tiles, _BLOCK_TILES))
         self.key_panels = dims.ceil_divide(keys, scoring.width)
         self.value_panels = dims.ceil_divide(features, mixing.width)
@@ -61,8 +63,6 @@ class ManyQueries:
 
     def emit(self) -> None:
         frame, attention = self.frame, self.attention
-        for row in range(self.rows):
-            memory.write_word(self.weight_table, row, frame.sizes.address(self.weights, row * self.chunk, FLOAT32))
         with frame.units(self.grid) as (*batch, block):
             self.batch = tuple(batch)
             heads = [indices.broadcast_index(self.batch, x.shape[:-2]) for x in (attention.key, attention.value)]
@@ -72,6 +72,7 @@ class ManyQueries:
             tiles = frame.named(dims.minimum(self.split.tiles - block * _BLOCK_TILES, _BLOCK_TILES))
             with frame.nest((self.chunks, tiles)) as (chunk, number):
                 self.start, self.height = self.split.rows(frame, block * _BLOCK_TILES + number)
+                self.padded_height = frame.named(dims.maximum(self.height, min(self.multiplied.heights)))
                 self.kept = number if self.kept_tiles > 1 else 0
                 self._attend(chunk)
 
@@ -141,15 +142,15 @@ class ManyQueries:
     def _multiply(self, tile: Tile, table: Register, skip: Dim, depth: Dim, panel: Register, sums: Register) -> None:
         sizes, fresh = self.frame.sizes, self.frame.code.constant(0, BOOL)
         operands = Operands(table, sizes(1), sizes(skip), sizes(depth), panel, sums, fresh, panel, sizes(0))
-        multiply(
-            RowSplit(self.split.total, tile), sizes(self.height), operands, lambda rows: lines_to_prefetch(0, rows, 1)
-        )
+        multiply(replace(self.multiplied, tile=tile), sizes(self.padded_height), operands, sharing=None)
 
     def _score(self, first_panel: Dim, count: Dim) -> None:
         frame, tile, query, depth = self.frame, self.scoring, self.attention.query, self.attention.depth
-        with frame.loop(self.height) as row:
+        with frame.loop(self.padded_height) as place:
+            row = frame.named(dims.minimum(place, self.height - 1))
             index = indices.broadcast_index((*self._row(row), 0), query.shape)
-            memory.write_word(self.query_table, frame.sizes(row), row_or_zeros(frame, query, index, (), depth))
+            memory.write_word(self.query_table, frame.sizes(place), row_or_zeros(frame, query, index, (), depth))
+            memory.write_word(self.weight_table, frame.sizes(place), self._slot(self.weights, row * self.chunk))
         is_split = is_long(depth, FLOAT32)
         steps = dims.choose(is_split, dims.ceil_divide(depth, _LONG_SUM_STEP), 1)
         with frame.loop(dims.ceil_divide(count, tile.width)) as panel, frame.loop(steps, trips=1) as step:
