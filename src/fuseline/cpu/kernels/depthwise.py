@@ -120,11 +120,14 @@ class _Depthwise:
                 sums = [code.fma(code.convert(x, dtype), factor, total) for x, total in zip(inputs, sums, strict=True)]
             for total, value in zip(totals, sums, strict=True):
                 total.set(value)
-        for pixel, total in enumerate(totals):
+        # A pixel past the line's end is written over the last one, before that is. Given a branch for each, LLVM would
+        # move the arithmetic into them, and spill all that it had loaded.
+        for pixel, total in reversed(list(enumerate(totals))):
             column = first[-1] + pixel
-            with frame.when(dims.less(column, self.length) if self.overhangs else 1):
-                result = code.convert(total.get(), register_dtype(self.node.output.dtype))
-                epilogue.finish(frame, self.node, (*first[:-1], column, channel), site, result)
+            if self.overhangs and pixel:
+                column = frame.named(dims.minimum(column, self.length - 1), self.length)
+            result = code.convert(total.get(), register_dtype(self.node.output.dtype))
+            epilogue.finish(frame, self.node, (*first[:-1], column, channel), site, result)
 
     def _factor(self, index: Index, site: VectorSite) -> Register:
         if not self.is_bytes:
