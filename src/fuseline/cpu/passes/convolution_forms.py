@@ -16,12 +16,12 @@ from fuseline.ir import dims
 from fuseline.ir.graph import Node
 from fuseline.ir.types import FLOAT32
 from fuseline.ops.composites.pairs import PAIRED_CONV, PIECE, paired_weights
+from fuseline.ops.composites.winograd import has_finite_sums
 from fuseline.passes.simplifications.views import reshaped
 from fuseline.target import Target
 from fuseline.trace import Tensor
 
 _MOST_PLANES_PER_INPUT = 2  # It limits the memory that tap planes take.
-_LARGEST_TAP = 1e38
 
 Form = Callable[[Node, Tensor, Tensor], Tensor]
 
@@ -145,9 +145,7 @@ def _planes_of_a_row_of_taps(node: Node, x: Tensor, weight: Tensor) -> Tensor:
 
 
 def _can_be_paired(weight: Tensor) -> bool:
-    """Sums of taps must be finite, or one such weight would spread over the others."""
-    array = weight.array
-    return array is not None and array.dtype == FLOAT32 and bool(max(array.max(), -array.min()) < _LARGEST_TAP)
+    return (array := weight.array) is not None and array.dtype == FLOAT32 and has_finite_sums(array)
 
 
 def _in_pairs(node: Node, x: Tensor, weight: Tensor) -> Tensor:

@@ -6,8 +6,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from fuseline import trace as t
 from fuseline.cpu import cost
 from fuseline.cpu.passes.convolution_forms import form_cycles
@@ -17,6 +15,7 @@ from fuseline.ir.graph import Graph, Node
 from fuseline.ir.types import FLOAT32, TensorType
 from fuseline.ops.composites.winograd import (
     POINTS,
+    has_finite_sums,
     tile_counts,
     winograd_conv,
     winograd_input,
@@ -24,7 +23,9 @@ from fuseline.ops.composites.winograd import (
     winograd_products,
     winograd_weights,
 )
+from fuseline.parallel import map_in_shares
 from fuseline.passes.backend import Backend
+from fuseline.prims.define import Array
 from fuseline.target import Target
 from fuseline.trace import Tensor
 
@@ -32,18 +33,25 @@ from fuseline.trace import Tensor
 def use_winograd(graph: Graph, backend: Backend[Any]) -> None:
     classes = SizeClasses(graph)
     with t.Trace(graph) as trace:
+        forms: dict[Node, str] = {}
         for node in graph.walk():
-            if node.kind != "fsl::conv" or not _is_eligible(node):
-                continue
-            with trace.at(node, node.origin):
-                if (form := classes.choose(partial(_cycles, backend.target, node))) == "direct":
-                    continue
-                transformed = winograd_weights(weight := t.to_array(Tensor(node.inputs[1])).transpose(3, 2, 0, 1))
-                if not np.isfinite(transformed).all():  # The transform would spread one such weight over other taps.
-                    continue
-                weights = t.constant(transformed), t.constant(weight)
-                node.output.replace_uses(_convolve(node, *weights, form == "one kernel").value)
-            node.erase()
+            if node.kind == "fsl::conv" and _is_eligible(node):
+                with trace.at(node, node.origin):
+                    if (form := classes.choose(partial(_cycles, backend.target, node))) != "direct":
+                        forms[node] = form
+        filters = [t.to_array(Tensor(node.inputs[1])).transpose(3, 2, 0, 1) for node in forms]
+        transforms = map_in_shares(lambda: _transformed, filters, [2 * x.nbytes for x in filters], backend.threads)
+        for (node, form), weight, transformed in zip(forms.items(), filters, transforms, strict=True):
+            if transformed is not None:
+                with trace.at(node, node.origin):
+                    weights = t.constant(transformed), t.constant(weight)
+                    node.output.replace_uses(_convolve(node, *weights, form == "one kernel").value)
+                node.erase()
+
+
+def _transformed(weight: Array) -> Array | None:
+    """None for a weight that is not finite, which the transform would spread over other taps."""
+    return winograd_weights(weight) if has_finite_sums(weight) else None
 
 
 def _is_eligible(node: Node) -> bool:

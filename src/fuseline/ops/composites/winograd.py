@@ -21,7 +21,7 @@ POINTS = PATCH * PATCH
 INPUT_MATRIX = np.array([[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, 1, 0, -1]])
 WEIGHT_MATRIX = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]])
 OUTPUT_MATRIX = np.array([[1, 1, 1, 0], [0, 1, -1, -1]])
-_FILTERS_AT_ONCE = 1024
+_FILTERS_AT_ONCE = 1536  # More would wake BLAS's threads, which then spin.
 
 
 def tile_counts(extent: Shape) -> Shape:
@@ -34,6 +34,11 @@ def _both_axes(matrix: Array, x: Tensor) -> Tensor:
 
 def _padding_after(x: Tensor, before: Shape, extent: Shape) -> Shape:
     return tuple(length + 2 - low - size for length, low, size in zip(extent, before, x.shape[1:3], strict=True))
+
+
+def has_finite_sums(weight: Array) -> bool:
+    """Whether its transforms are finite. Those add up to 2.25 times the largest tap."""
+    return bool(np.maximum(weight.max(), -weight.min()) < 1e38)
 
 
 @np.errstate(all="ignore")

@@ -100,15 +100,16 @@ class ByteTile:
 def _in_panels(weight: Array, groups: int, tile: ByteTile) -> Array:
     """`weight` as (panel, column, depth), through every group. Spare places hold zeros."""
     columns, width = weight.shape[-1] // groups, tile.shape.width
-    matrices = weight.reshape(-1, groups, columns)
+    filters = np.moveaxis(weight, -1, 0).reshape(groups, columns, -1)  # A convolution's file has them in this order.
     padded = np.zeros((groups, math.ceil(columns / width) * width, tile.depth), INT8)
-    padded[:, :columns, : len(matrices)] = matrices.transpose(1, 2, 0)
+    padded[:, :columns, : filters.shape[-1]] = filters
     return padded.reshape(-1, width, tile.depth)
 
 
 def _saturating_pairs(panels: Array) -> Array:
     """A pair whose weights differ in sign is never among them."""
-    saturates: Array = abs(np.add(panels[..., ::2], panels[..., 1::2], dtype=INT16)) > 128
+    pairs = panels.view(INT16)  # NumPy is many times slower over every other byte.
+    saturates: Array = abs((pairs >> 8) + pairs.astype(INT8)) > 128
     return saturates
 
 
@@ -140,8 +141,8 @@ class BytePanels:
         if totals.size:
             totals[:] = panels.sum(-1, dtype=INT32).view(INT8)
         if tile.splits:
-            pairs, moved = _saturating_pairs(panels), np.zeros_like(panels)
-            np.copyto(moved[..., 1::2], panels[..., 1::2], where=pairs)
+            pairs = _saturating_pairs(panels)
+            moved = ((panels.view(INT16) & -256) * pairs).view(INT8)  # The second weight of each such pair.
             panels -= moved
             extra_weights[:], places[:] = 0, -1
             for panel, steps in enumerate(map(np.flatnonzero, _extra_steps(pairs))):

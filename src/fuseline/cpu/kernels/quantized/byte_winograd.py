@@ -26,14 +26,13 @@ from fuseline.cpu.kernels.winograd import in_image, times
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ir.graph import Node
-from fuseline.ir.types import FLOAT32, INT8, INT16, INT32, DType
+from fuseline.ir.types import INT8, INT16, INT32, DType
 from fuseline.ops.composites.winograd import (
     INPUT_MATRIX,
     OUTPUT_MATRIX,
     PATCH,
     POINTS,
     TILE,
-    WEIGHT_MATRIX,
     tile_counts,
 )
 from fuseline.passes.backend import Absorbs, KernelSpec
@@ -53,13 +52,21 @@ class TransformedPanels:
 
     def __call__(self, array: Array, allocate: Callable[[tuple[int, ...], DType], Array]) -> Array:
         *_, depth, columns = array.shape
-        matrix = (4 * np.kron(WEIGHT_MATRIX, WEIGHT_MATRIX)).astype(FLOAT32)
-        packed = allocate((math.ceil(columns / self.width), POINTS, depth // 2, self.width, 2), INT16)
+        packed = allocate((math.ceil(columns / self.width), PATCH, PATCH, depth // 2, self.width, 2), INT16)
         for panel, first in zip(packed, range(0, columns, self.width), strict=True):
-            taps = array[..., first : first + self.width]
-            pairs = (matrix @ taps.reshape(9, -1)).reshape(POINTS, depth // 2, 2, -1).swapaxes(2, 3)
-            panel[:, :, : taps.shape[-1]], panel[:, :, taps.shape[-1] :] = pairs, 0
+            some = array[..., first : first + self.width].reshape(3, 3, depth // 2, 2, -1)
+            taps = np.zeros((3, 3, *panel.shape[2:]), INT16)
+            for member in range(2):
+                taps[..., : some.shape[-1], member] = some[..., member, :]
+            for points, row in zip(panel, _doubled_transform(*taps), strict=True):
+                np.stack(_doubled_transform(*row), out=points)
         return packed
+
+
+def _doubled_transform(first: Array, middle: Array, last: Array) -> list[Array]:
+    """Twice `WEIGHT_MATRIX` times three taps. A matrix product would wake BLAS's threads, which then spin."""
+    ends = first + last
+    return [first + first, ends + middle, ends - middle, last + last]
 
 
 class _ByteWinograd:
