@@ -3,7 +3,9 @@
 import copy
 import itertools
 import math
+import pickle
 import random as drawing
+from typing import Any
 
 import pytest
 import torch
@@ -173,6 +175,37 @@ def kind_of_list(items: list[int] | list[str]) -> int:
 
 def kind_of_names(x, count: int):
     return x * kind_of_list(["a" for _ in range(count)])
+
+
+def is_of_strings(x: Any) -> bool:
+    return torch.jit.isinstance(x, list[str])
+
+
+def kind_of_member(x, count: int):
+    numbers: list[int] = [2 * n for n in range(count)]
+    members: list[Any] = [numbers, count]
+    return x * int(is_of_strings(members[0]))
+
+
+def test_an_empty_list_has_the_type_that_it_was_declared_with():
+    def function(x, count: int):
+        numbers: list[int] = []
+        either: list[int] | int = numbers
+        if count > 0:
+            either = count
+        return x * torch.tensor([torch.jit.isinstance(either, list[str]), torch.jit.isinstance(either, list[int])])
+
+    script, x = torch.jit.script(function), random(2)
+    for model in (loaded := fuseline.load(script.save_to_buffer())), pickle.loads(pickle.dumps(loaded)):
+        for count in 0, 1:
+            assert_same(model(x, count), script(x, count))
+
+
+def test_an_empty_list_of_no_known_type_is_refused():
+    model, x = fuseline.load(saved(kind_of_member)), random(2)
+    assert_same(model(x, 1), x * 0)
+    with pytest.raises(fuseline.FuselineError, match="empty container"):
+        model(x, 0)
 
 
 def test_an_empty_list_that_could_be_of_two_types_is_refused():

@@ -41,6 +41,7 @@ def build_graph(definition: ast.FunctionDef, file: str, code: CodeTable) -> Grap
     graph = Graph()
     builder = _Builder(graph, file, code)
     for argument in (*definition.args.args, *definition.args.kwonlyargs):
+        builder.declare(argument.arg, argument.annotation)
         builder.variables[argument.arg] = graph.add_input(code.type(argument.annotation), argument.arg)
     graph.outputs = [builder.function_body(definition.body)]
     return graph
@@ -56,7 +57,16 @@ class _Builder:
         self.block, self.file, self.code = block, file, code
         self.variables: dict[str, Value] = {}
         self._closures: dict[str, ast.FunctionDef] = {}
+        self._unions: dict[str, list[Type]] = {}
         self._line = 0
+
+    def declare(self, name: str, annotation: ast.expr | None) -> None:
+        """A Union is `Any` in the graph, but `isinstance` needs its members to judge an empty container."""
+        match annotation:
+            case ast.Subscript(ast.Name("Union"), ast.Tuple(members)):
+                self._unions[name] = list(map(self.code.type, members))
+            case _:
+                self._unions.pop(name, None)
 
     def function_body(self, statements: Sequence[ast.stmt]) -> Value:
         *body, last = statements
@@ -95,6 +105,9 @@ class _Builder:
             case ast.Assign([ast.Tuple(targets) as pattern], source):
                 for target, value in zip(targets, self._unpack(pattern, source), strict=True):
                     self._assign(target, value)
+            case ast.AnnAssign(ast.Name(name) as target, annotation, ast.expr() as source):
+                self._assign(target, self._value(source))
+                self.declare(name, annotation)
             case ast.Assign([target], source) | ast.AnnAssign(target, _, ast.expr() as source):
                 self._assign(target, self._value(source))
             case ast.Expr(expression):
@@ -251,7 +264,9 @@ class _Builder:
                 return self._node("prim::Uninitialized", (), [self.code.type(annotation)]).output
             case "isinstance", [source, wanted]:
                 types = list(map(self.code.type, wanted.elts if isinstance(wanted, ast.Tuple) else [wanted]))
-                return self._node("prim::isinstance", [self._value(source)], [BOOLEAN], types=types).output
+                among = self._unions.get(dotted(source))
+                attrs = {"types": types} | ({"among": among} if among else {})
+                return self._node("prim::isinstance", [self._value(source)], [BOOLEAN], **attrs).output
             case "getattr", [owner, ast.Constant(str(name))]:
                 return self._attribute(self._value(owner), name)
             case "setattr", [owner, ast.Constant(str(name)), source]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterator
 
 from fuseline import random_streams
 from fuseline import trace as t
@@ -12,11 +11,22 @@ from fuseline.ir.dims import Expr
 from fuseline.ir.graph import Node, Value
 from fuseline.ir.objects import CPU, UNINITIALIZED, Device, EnumMember, Item, ScriptObject
 from fuseline.ir.quantized import QuantizedTensor
-from fuseline.ir.types import BOOL, DictType, ListType, NamedType, OptionalType, TensorType, TupleType, Type
+from fuseline.ir.types import (
+    BOOL,
+    DictType,
+    ListType,
+    NamedType,
+    OptionalType,
+    TensorType,
+    TupleType,
+    Type,
+    contradicts,
+)
 from fuseline.ops.script.define import NUMBERS, TENSORS, concrete, first_is, script
 from fuseline.trace.views import Number
 
 _FLOAT32 = 6
+_CONTAINERS = ListType, DictType, TupleType
 
 
 def _type_name(x: Item) -> str:
@@ -79,25 +89,33 @@ def assert_scalar(condition: Item, assert_msg: str = "an assertion of the model 
 
 @script("prim::isinstance", takes_node=True)
 def is_instance(node: Node, x: Item) -> bool:
-    fitting = {type for type in node.attrs["types"] if has_type(x, type)}
-    if fitting and isinstance(x, (list, dict)) and not x:
-        rivals = {type for type in _types_expected(node.inputs[0]) if has_type(x, type)} - fitting
-        if rivals:
-            names = " or a ".join(sorted(map(str, fitting | rivals)))
-            raise UnsupportedError(
-                f"cannot tell whether an empty container is a {names}. Give it a variable of one type"
-            )
-    return bool(fitting)
+    """A container is judged by its members. Where those tell nothing, as in an empty one, its declared type decides."""
+    fitting = [type for type in node.attrs["types"] if has_type(x, type)]
+    if not fitting or _shows_its_type(x) or not all(isinstance(type, _CONTAINERS) for type in fitting):
+        return bool(fitting)
+    declared = _static_types(node.inputs[0]) or node.attrs.get("among", ())
+    possible = (type for type in declared if isinstance(type, _CONTAINERS) and has_type(x, type))
+    verdicts = {not all(contradicts(type, wanted) for wanted in fitting) for type in possible}
+    if len(verdicts) != 1:
+        raise UnsupportedError(
+            f"cannot tell whether an empty container is a {fitting[0]}. Give it a variable of one type, "
+            "or of a Union that has only one such container"
+        )
+    return verdicts.pop()
 
 
-def _types_expected(value: Value) -> Iterator[Type]:
-    """The types of container that the code tests `value` for, or casts it to."""
-    for user, _ in value.uses:
-        is_cast = user.kind == "prim::unchecked_cast"
-        types = [user.output.type] if is_cast else user.attrs["types"] if user.kind == "prim::isinstance" else []
-        yield from (type for type in types if isinstance(type, (ListType, DictType)))
-        if is_cast:
-            yield from _types_expected(user.output)
+def _shows_its_type(x: Item, is_member: bool = False) -> bool:
+    if isinstance(x, (list, dict)):
+        return any(_shows_its_type(item, True) for item in (x.values() if isinstance(x, dict) else x))
+    return all(map(_shows_its_type, x)) if isinstance(x, tuple) else x is not None or not is_member
+
+
+def _static_types(value: Value) -> list[Type]:
+    """A literal's type is only guessed from its members."""
+    if value.node is not None and value.node.kind.endswith("Construct") and value.node.inputs:
+        return []
+    type = value.type.element if isinstance(value.type, OptionalType) else value.type
+    return [type] if isinstance(type, _CONTAINERS) else []
 
 
 script("__is__")(_identical)
