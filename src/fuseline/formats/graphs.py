@@ -9,7 +9,7 @@ import numpy as np
 
 from fuseline.formats.source import Port, Source
 from fuseline.ir.call_sites import read_only
-from fuseline.ir.effects import with_contents
+from fuseline.ir.effects import all_within
 from fuseline.ir.graph import Graph, Value
 from fuseline.ir.objects import Item, ScriptObject, like
 from fuseline.ir.printer import value_names
@@ -67,6 +67,6 @@ def detached(graph: Graph, is_constant: Callable[[Item], bool]) -> Graph:
         return np.ndarray(array.shape, array.dtype, memory, array.ctypes.data - base.ctypes.data, array.strides)
 
     copy = graph.copy()
-    for node in (inner for outer in copy.nodes for inner in with_contents(outer)):
+    for node in all_within(copy.nodes):
         node.attrs = {name: own(value) for name, value in node.attrs.items()}
     return copy

@@ -12,7 +12,7 @@ from functools import lru_cache
 
 from fuseline.errors import GraphError
 from fuseline.ir.constants import is_constant
-from fuseline.ir.effects import GRAD_OF, IF, LOOP, PACKING, assumed_effects, with_contents
+from fuseline.ir.effects import GRAD_OF, IF, LOOP, PACKING, all_within, assumed_effects, with_contents
 from fuseline.ir.graph import PRIMITIVE, Block, Node, Value, nodes_between
 from fuseline.ir.registry import Effects
 from fuseline.ir.types import DictType, ListType, NamedType, OptionalType, TensorType, TupleType, Type
@@ -194,7 +194,7 @@ class AliasAnalysis:
             for node in nodes:
                 self._visit(node)
             self._changed &= self._flows_back
-        for node in (inner for outer in nodes for inner in with_contents(outer)):
+        for node in all_within(nodes):
             self._written |= self._writes(node, self._effects(node))
 
     def _can_swap(self, earlier: Sequence[Node], later: Sequence[Node]) -> bool:

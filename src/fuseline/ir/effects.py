@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from fuseline.ir.custom import is_assumed_pure
 from fuseline.ir.graph import PRIMITIVE, Node
@@ -74,6 +74,11 @@ def assumed_effects(node: Node) -> Effects:
         return effects
     every = tuple(range(len(node.inputs)))
     return Effects(ordered=True) if node.kind.startswith(PRIMITIVE) else Effects(every, every, ordered=True)
+
+
+def all_within(nodes: Iterable[Node]) -> Iterator[Node]:
+    """Each of `nodes`, with its contents."""
+    return (inner for node in nodes for inner in with_contents(node))
 
 
 def with_contents(node: Node) -> Iterator[Node]:

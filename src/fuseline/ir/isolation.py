@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from fuseline.ir.alias import AliasAnalysis, is_mutable
 from fuseline.ir.constants import is_constant
-from fuseline.ir.effects import may_write, with_contents
+from fuseline.ir.effects import all_within, may_write
 from fuseline.ir.graph import Block, Node, Value, nodes_between
 
 
@@ -26,7 +26,7 @@ def visible_sharing(
             return aliases.has_writers(value)
         return any(may_write(node) and aliases.may_write(node, value) for node in nodes_between(nodes[-1], block.end))
 
-    constants = (inner.output for node in nodes for inner in with_contents(node) if is_constant(inner))
+    constants = (inner.output for inner in all_within(nodes) if is_constant(inner))
     operands = dict.fromkeys(value for node in nodes for value in node.dependencies() if value not in made)
     for value in filter(aliases.has_writers, (*operands, *constants)):
         if any(aliases.may_write(node, value) for node in nodes):

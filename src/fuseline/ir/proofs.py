@@ -18,7 +18,7 @@ import numpy as np
 from fuseline.errors import FuselineError
 from fuseline.ir.alias import AliasAnalysis, is_mutable
 from fuseline.ir.constants import CONSTANT, make_constant, type_of_constant
-from fuseline.ir.effects import GRAD_OF, GUARD, IF, assumed_effects, with_contents
+from fuseline.ir.effects import GRAD_OF, GUARD, IF, all_within, assumed_effects, with_contents
 from fuseline.ir.graph import Block, Node, Value
 from fuseline.ir.inference import infer_types
 from fuseline.ir.registry import operator_of
@@ -81,7 +81,7 @@ class Prover:
         self._derived: dict[Value, Type] = {}  # The part of what is known that follows from the value's producer.
         self._written: set[Value] = set()
         self._integers: dict[Value, int | list[int]] = {}
-        self._grad_mode_varies = any(inner.kind in _GRAD_MODE for node in graph.nodes for inner in with_contents(node))
+        self._grad_mode_varies = any(inner.kind in _GRAD_MODE for inner in all_within(graph.nodes))
 
     def walk(self) -> Iterator[Node]:
         """Every node in order. Answers hold for the point just before the node last yielded, which may be erased."""

@@ -18,7 +18,7 @@ from fuseline.formats.source import Source
 from fuseline.interrupts import whole_imports
 from fuseline.ir.constants import CONSTANT
 from fuseline.ir.custom import Operators
-from fuseline.ir.effects import GUARD, with_contents
+from fuseline.ir.effects import GUARD, all_within
 from fuseline.ir.graph import Graph
 from fuseline.ir.registry import ONNX_DOMAINS, TORCH_DOMAINS
 from fuseline.runtime.model import Model, inputs_of, model_of, session_of, source_of, to_bytes
@@ -141,7 +141,7 @@ def prepare_tabular(source: Source, operators: Operators) -> bool:
 
 def _is_functional(graph: Graph) -> bool:
     """Guards, constants and groups are PyTorch's by name, but serve an ONNX graph too."""
-    kinds = {inner.kind for node in graph.nodes for inner in with_contents(node) if not inner.subgraph}
+    kinds = {inner.kind for inner in all_within(graph.nodes) if not inner.subgraph}
     of_torch = {kind for kind in kinds if kind.startswith(TORCH_DOMAINS)}
     return not of_torch or (of_torch <= {GUARD, CONSTANT} and any(kind.startswith(ONNX_DOMAINS) for kind in kinds))
 

@@ -9,7 +9,7 @@ from typing import Any
 from fuseline import trace as t
 from fuseline.errors import OperandError, UnsupportedError
 from fuseline.ir import registry
-from fuseline.ir.effects import with_contents
+from fuseline.ir.effects import all_within
 from fuseline.ir.graph import Graph
 from fuseline.lower.lowering import lower
 
@@ -18,7 +18,7 @@ _FIXED_OPERANDS = {("CausalConvWithState", 1)}  # The operands whose sizes ONNX 
 
 def define_operators(graph: Graph) -> None:
     """Register each such operator that `graph` uses."""
-    nodes = (inner for node in graph.nodes for inner in with_contents(node))
+    nodes = all_within(graph.nodes)
     for kind, version in {(node.kind, node.attrs.get(registry.VERSION)) for node in nodes}:
         if kind.startswith(("onnx::", "ai.onnx.")) and registry.find(kind, version) is None:
             define_from_body(kind)

@@ -35,8 +35,9 @@ def _above_branch_cut(spectrum: fourier.Parts, axis: int, length: Dim) -> fourie
     is_uneven, faint = (size & (size - 1)) > 0, 2.0 ** -(60 if real.dtype == FLOAT64 else 30)
     inexact = fourier.is_own_mirror(count, length) & ((t.iota(count) > 0) | is_uneven)
     magnitude = abs(real) + abs(imaginary)
-    noise = t.reduce(magnitude, "max", [axis], keepdims=True) * faint
-    real = t.where(is_uneven & t.equal(magnitude, 0) & (noise > 0), noise, real)
+    if not isinstance(length, int) or length.bit_count() > 1:
+        noise = t.reduce(magnitude, "max", [axis], keepdims=True) * faint
+        real = t.where(is_uneven & t.equal(magnitude, 0) & (noise > 0), noise, real)
     return real, t.where(along(inexact, axis, real.rank) & (real < 0), real * -faint, imaginary)
 
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from fuseline import cancellation, log
 from fuseline.errors import FuselineError, RunError, UnsupportedError
 from fuseline.formats.source import Port
-from fuseline.ir.effects import with_contents
+from fuseline.ir.effects import all_within
 from fuseline.ir.graph import Block, Graph, Node, Value
 from fuseline.ir.objects import Item, ScriptObject
 from fuseline.lower import calling
@@ -124,7 +124,7 @@ class Host(Evaluator):
         """Free all that was compiled for a graph."""
         self._calls.pop(graph, None)
         self._plans.pop(graph, None)
-        for node in (inner for outer in graph.nodes for inner in with_contents(outer)):
+        for node in all_within(graph.nodes):
             for table in self._operators, self._custom:
                 table.pop(node, None)
             for body in node.bodies:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fuseline.ir.alias import AliasAnalysis, is_mutable
 from fuseline.ir.constants import CONSTANT
-from fuseline.ir.effects import RESIZING, assumed_effects, may_write, with_contents
+from fuseline.ir.effects import RESIZING, all_within, assumed_effects, may_write, with_contents
 from fuseline.ir.graph import Graph, Node, Value
 from fuseline.ir.objects import Item, ScriptObject
 from fuseline.ir.registry import KEYWORDS, operator_of
@@ -17,7 +17,7 @@ class MemoryUse:
     """It answers for the graph's values as they were when it was made."""
 
     def __init__(self, graph: Graph) -> None:
-        nodes = [inner for node in graph.nodes for inner in with_contents(node)]
+        nodes = list(all_within(graph.nodes))
         self.constants = [node for node in nodes if node.kind == CONSTANT and is_mutable(node.output.type)]
         self.resizes = any(node.kind in RESIZING for node in nodes)
         self._aliases = AliasAnalysis(graph) if any(map(may_write, graph.nodes)) else None

@@ -12,7 +12,7 @@ from fuseline.ir.call_sites import read_only
 from fuseline.ir.constants import CONSTANT, ONNX_CONSTANT, is_constant, make_constant
 from fuseline.ir.custom import Operators
 from fuseline.ir.dims import Application, Dim, Symbol
-from fuseline.ir.effects import GUARD, IF, is_pure, with_contents
+from fuseline.ir.effects import GUARD, IF, all_within, is_pure
 from fuseline.ir.graph import Block, Graph, Node, Value
 from fuseline.ir.objects import Item, ScriptObject, map_leaves
 from fuseline.ir.printer import value_names
@@ -73,7 +73,7 @@ def settle(graph: Graph, found: Findings, memory: MemoryUse, operators: Operator
 
 
 def _nodes(graph: Block) -> Iterator[Node]:
-    return (inner for node in graph.nodes for inner in with_contents(node))
+    return all_within(graph.nodes)
 
 
 def _solve(found: Findings) -> tuple[dict[Symbol, Dim], list[Dim]]:
