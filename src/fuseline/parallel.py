@@ -36,19 +36,19 @@ def map_in_shares(
                 results[number].append(function(item))
 
     def help_with(number: int, function: Callable[[T], R]) -> None:
-        with suppress(Exception):  # The caller takes up the share again, and meets the error itself.
+        with turns[number], suppress(Exception):  # The caller takes up the share again, and meets the error itself.
             finish(number, function)
 
     functions = [start() for _ in shares]
+    turns = [threading.Lock() for _ in shares]  # Not `join`, which if interrupted takes its thread for finished.
     helpers = [threading.Thread(target=help_with, args=(n, functions[n]), daemon=True) for n in range(1, count)]
     try:
         with suppress(RuntimeError):  # The interpreter is exiting, or has no thread to spare.
             for helper in helpers:
                 helper.start()
         for number, function in enumerate(functions):
-            if number and helpers[number - 1].is_alive():
-                helpers[number - 1].join()
-            finish(number, function)
+            with turns[number]:
+                finish(number, function)
     finally:
         is_abandoned.set()
         for helper in filter(threading.Thread.is_alive, helpers):

@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
 def frozen(cls: type[T]) -> type[T]:
-    """Only the type checker keeps it frozen, so a type that users handle should be a real frozen dataclass."""
+    """Every field is compared and printed. Only the type checker keeps it frozen, so it is not for users' types."""
     cls.__doc__ = cls.__doc__ or cls.__name__  # Else `dataclass` would write one from the signature.
     names = [member.name for member in fields(dataclass(cls, repr=False, eq=False))]  # type: ignore[arg-type]
     values = operator.attrgetter(*names)

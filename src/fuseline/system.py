@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 HUGE_PAGE = 2 << 20
+_LEAST_MAPPED = 256 << 10
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
@@ -79,13 +80,23 @@ def yield_address() -> int:
 
 def allocate_pages(size: int) -> memoryview:
     """Zeroed private memory, in huge pages if the system gives them: streaming weights otherwise misses the TLB."""
+    pages = _map(size + HUGE_PAGE)
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(pages)) % HUGE_PAGE
+    return memoryview(pages)[start : start + size]
+
+
+def allocate_bytes(size: int) -> mmap.mmap | bytearray:
+    """Zeroed memory that goes back to the system when it is freed. The C library keeps what a helper thread got."""
+    return bytearray(size) if size < _LEAST_MAPPED else _map(size)
+
+
+def _map(size: int) -> mmap.mmap:
     try:
-        pages = mmap.mmap(-1, size + HUGE_PAGE, access=mmap.ACCESS_COPY)  # By default a forked child would share it.
+        pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)  # By default a forked child would share it.
     except (OSError, OverflowError) as error:
         raise MemoryError(f"cannot allocate {size} bytes ({error})") from None
     prefer_huge_pages(pages)
-    start = -ctypes.addressof(ctypes.c_char.from_buffer(pages)) % HUGE_PAGE
-    return memoryview(pages)[start : start + size]
+    return pages
 
 
 def prefer_huge_pages(pages: mmap.mmap) -> None:

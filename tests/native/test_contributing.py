@@ -1,6 +1,8 @@
 """The examples of the contributors' page work."""
 
 import functools
+import importlib
+import pkgutil
 import re
 from pathlib import Path
 
@@ -38,6 +40,13 @@ def test_the_rule():
     graph = native.trace(lambda x: [abs(-x)], [X])
     apply_rules(graph, [examples()["magnitude_ignores_sign"]])
     assert [node.kind for node in graph.nodes] == ["fsl::abs"]
+
+
+def test_every_family_of_kernels_names_all_its_kinds():
+    modules = (importlib.import_module(x.name) for x in pkgutil.walk_packages(kernels.__path__, f"{kernels.__name__}."))
+    pairs = [(kind, spec) for module in modules for spec in getattr(module, "KERNELS", ()) for kind in spec.kinds]
+    assert "fsl::fft" in dict(pairs)
+    assert [kind for kind, spec in pairs if spec not in kernels.kernels_for(kind)] == []
 
 
 def test_the_kernel_is_one_file(monkeypatch, tmp_path):

@@ -80,6 +80,14 @@ def test_a_loop_that_needs_the_other_or_is_unlike_it_follows_it():
     assert pairs_in(native.trace(lambda x: [squash(x), squash(t.narrow(x, 0, 0, 2))], [x])) == 0
 
 
+def test_loops_whose_steps_read_unequally_much_are_not_paired():
+    def averaged(table):
+        return iterated(table[:, :1], 9, lambda _, y: t.reduce(t.tanh(y * table), "add", [1], keepdims=True))
+
+    assert pairs_in(native.trace(lambda *tables: list(map(averaged, tables)), [normal(4, 16), normal(4, 16)])) == 1
+    assert pairs_in(native.trace(lambda *tables: list(map(averaged, tables)), [normal(4, 16), normal(4, 900)])) == 0
+
+
 def test_a_lane_keeps_an_input_that_only_it_needs():
     def model(x):
         doubled, tripled = t.exp(x) * 2, t.exp(x * 3)
@@ -114,6 +122,9 @@ def test_either_lane_reports_its_error_and_the_next_call_works(faulty):
     version, spoiled = native.compile_graph(graph)[0], [array.copy() for array in arrays]
     spoiled[1 + faulty][400] = 77
     with pytest.raises(RunError, match="index 77 is out of range for an axis of size 6"):
+        version(*spoiled)
+    spoiled[1][499], spoiled[2][0] = 77, 99
+    with pytest.raises(RunError, match="index 77"):
         version(*spoiled)
     native.assert_agrees(version, graph, arrays)
 

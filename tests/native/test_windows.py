@@ -50,6 +50,17 @@ def test_an_outlier_in_a_chain_changes_only_the_outputs_that_see_it():
     assert_keeps_outliers_in_their_windows(version, lambda x: in_float64(in_float64(x, expand), blur, 1, groups=96), x)
 
 
+@pytest.mark.parametrize(("shape", "kernel"), [((1, 64, 300), (7,)), ((1, 64, 32, 32), (3, 3))])
+def test_a_masked_convolution_takes_no_bit_from_later_inputs(shape, kernel):
+    x, weight = normal(*shape), normal(64, 64, *kernel)
+    weight[..., kernel[-1] // 2 + 1 :] = 0
+    version = compiled(lambda x: traced(x, weight, padding=kernel[-1] // 2), x)
+    for first in 14, 15:
+        later = x.copy()
+        later[..., first:] = 1e6
+        np.testing.assert_array_equal(version(later)[..., :first], version(x)[..., :first])
+
+
 def test_a_window_of_zeros_is_exactly_zero():
     mask, weight = abs(normal(1, 64, 32, 32)), abs(normal(64, 64, 3, 3))
     mask[..., 5:18, 7:22] = 0

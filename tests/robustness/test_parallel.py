@@ -1,5 +1,6 @@
 """Sharing the reading and packing of weights among threads."""
 
+import os
 import threading
 
 import numpy as np
@@ -7,6 +8,7 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 from support.seeded import normal
+from support.small_models import run_python
 
 import fuseline
 from fuseline.errors import FormatError
@@ -20,7 +22,13 @@ def threads_used(sizes, threads):
 
 
 def test_each_thread_takes_consecutive_items_of_about_equal_size():
-    used = threads_used([30 * MB, 10 * MB, 10 * MB, 10 * MB], 2)
+    def note(item):
+        if item < 2:
+            both_began.wait(30)
+        return threading.current_thread()
+
+    both_began = threading.Barrier(2)
+    used = map_in_shares(lambda: note, range(4), [30 * MB, 10 * MB, 10 * MB, 10 * MB], 2)
     assert used[0] is threading.current_thread() is not used[1] is used[2] is used[3]
     assert not used[1].is_alive()
 
@@ -64,3 +72,22 @@ def test_a_truncated_file_is_named_whichever_thread_finds_it(tmp_path):
         file.truncate(15 * MB)
     with pytest.raises(FormatError, match="truncated: tensor 'w3'"):
         fuseline.load(tmp_path / "m.onnx", threads=4)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_fork_waits_for_another_threads_first_load(tmp_path):
+    save_layers(tmp_path / "m.onnx", [normal(1030, 1030)])
+    run_python(f"""
+import os, signal, sys, threading, time
+import fuseline
+load = lambda: fuseline.load({str(tmp_path / "m.onnx")!r})
+fuseline.load
+threading.Thread(target=load).start()
+while "onnx" not in sys.modules:
+    time.sleep(0.001)
+if not os.fork():
+    signal.alarm(60)
+    load()
+    os._exit(0)
+assert os.wait()[1] == 0
+""")

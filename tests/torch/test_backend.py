@@ -136,3 +136,13 @@ def test_a_checkpoint_inside_the_graph_keeps_its_mask(drop):
     (first + second).sum().backward()
     assert not torch.equal(first, second)
     torch.testing.assert_close(x.grad, sum(y * (y != 1) for y in (first, second)) * 2 * x.cos())
+
+
+def test_frozen_weights_may_move_to_shared_memory():
+    """That frees the memory that the first model borrowed."""
+    module, ids = nn.Embedding(20_000, 512).eval(), torch.tensor([0, 19_999])
+    model = torch.compile(module, backend="fuseline", options={"freeze": True})
+    with torch.no_grad():
+        model(ids)
+        module.share_memory()
+        assert_same(model(ids), module(ids))

@@ -11,7 +11,7 @@ from fuseline import log
 from fuseline.codegen.code_store import RECENT_CODE, CodeStore
 from fuseline.cpu.launch.executable import load_program
 from fuseline.cpu.launch.links import Link, Program, Weight
-from fuseline.cpu.launch.pool import compiling_pool
+from fuseline.cpu.launch.pool import POOL_KEY, compiling_pool, shared_pool
 from fuseline.target import Target
 
 if TYPE_CHECKING:
@@ -61,6 +61,10 @@ class CpuBackend:
         program, launches = generate(graph, plan, self, meanwhile)
         log.write("passes", f"code generation took {time.perf_counter() - start:.3f} s")
         return Compilation(program, plan, launches)
+
+    def pool_image(self) -> bytes:
+        """The code of the pool, which is started if need be."""
+        return shared_pool(self.threads, self.store.get(POOL_KEY) or b"").image
 
     def load(
         self, program: Program, weights: Mapping[Weight, Array], streams: RandomStreams, timings: Array | None = None

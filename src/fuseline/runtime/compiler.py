@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, cast
 
 from fuseline.collection import without_collection
 from fuseline.cpu.launch.links import Link, Service, Weight
-from fuseline.cpu.launch.pool import POOL_KEY, shared_pool
 from fuseline.errors import reporting_memory
 from fuseline.formats.fsl.container import checksum
 from fuseline.interrupts import whole_imports
@@ -82,10 +81,6 @@ def compile_optimized(
     checksums = borrowed_checksums(weights, session) if digest else {}
     key = VersionKey(Signature.of(graph), digest, symbols, route)
     graph.clear()  # Nodes form cycles, which would keep folded weights alive until the next collection.
-    pool = (
-        shared_pool(session.threads, session.backend.store.get(POOL_KEY) or b"").image
-        if Service.POOL in program.links
-        else b""
-    )
+    pool = session.backend.pool_image() if Service.POOL in program.links else b""
     session.stats.compilations += 1
     return VersionData(key, program, weights, len(compilation.launches), plan.arena_bytes, checksums, pool)

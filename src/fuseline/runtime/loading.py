@@ -21,6 +21,7 @@ from fuseline.ir.custom import Operators
 from fuseline.ir.effects import GUARD, all_within
 from fuseline.ir.graph import Graph
 from fuseline.ir.registry import ONNX_DOMAINS, TORCH_DOMAINS
+from fuseline.runtime.compiler import compiling
 from fuseline.runtime.model import Model, inputs_of, model_of, session_of, source_of, to_bytes
 from fuseline.runtime.runner import Runner
 from fuseline.runtime.session import Session, UserPass
@@ -70,7 +71,8 @@ def _start(path_or_bytes: formats.ModelFile | Graph, saved: SavedFile | None, se
     if saved:
         saved.require_operators(session)
     if session.is_extended or isinstance(path_or_bytes, Graph):
-        return model_of(runner_for(saved.source() if saved else formats.read(path_or_bytes), session))
+        with compiling():
+            return model_of(runner_for(saved.source() if saved else formats.read(path_or_bytes), session))
     if saved and saved.offer_code(session):
         return _stored_model(saved, session, None)
     entry = CacheEntry.of(path_or_bytes, session)
@@ -78,10 +80,11 @@ def _start(path_or_bytes: formats.ModelFile | Graph, saved: SavedFile | None, se
         session.is_from_cache = True
         if cached.has_source:
             return _stored_model(cached, session, entry)
-    source = saved.source() if saved else formats.read(path_or_bytes, session.threads)
-    if entry and entry.watch(source, started):
-        entry.follow(session)
-    return model_of(runner_for(source, session))
+    with compiling():
+        source = saved.source() if saved else formats.read(path_or_bytes, session.threads)
+        if entry and entry.watch(source, started):
+            entry.follow(session)
+        return model_of(runner_for(source, session))
 
 
 def _stored_model(saved: SavedFile, session: Session, entry: CacheEntry | None) -> Model:

@@ -14,6 +14,7 @@ import numpy as np
 from fuseline import system
 from fuseline.ir.types import UINT8, DType
 from fuseline.parallel import map_in_shares
+from fuseline.runtime.tensors import is_torch_tensor
 
 if TYPE_CHECKING:
     from fuseline.codegen.frame import Packing
@@ -45,8 +46,12 @@ def _fills_its_memory(array: Array) -> bool:
 
 
 def _is_table(array: Array) -> bool:
-    """Of embeddings, most likely, and so not worth holding twice."""
+    """Too large to be worth holding twice, as embeddings are."""
     return array.flags.c_contiguous and array.nbytes > system.HUGE_PAGE
+
+
+def _is_pytorchs(array: Array) -> bool:
+    return _is_pytorchs(array.base) if isinstance(array.base, np.ndarray) else is_torch_tensor(array.base)
 
 
 class _Pages:
@@ -113,6 +118,8 @@ class WeightStore:
             placed[...] = array
         # Folding makes new arrays for each version, so they are told apart by content.
         content = placed.reshape(-1).view(f"u{placed.itemsize}")
+        if placed is array and _is_pytorchs(array):  # `share_memory` frees it, so no later version may look at it.
+            return content
         twins = self._twins(content)
         for twin in twins:
             if twin.ctypes.data == content.ctypes.data or np.array_equal(twin.view(content.dtype), content):

@@ -16,7 +16,10 @@ from fuseline.prims.indices import Index
 
 
 def finish(frame: Frame, anchor: Node, index: Index, site: VectorSite, result: Register) -> None:
-    """Compute and store the group's element that follows from `result`, the element of `anchor` at `index`."""
+    """Compute and store the group's element that follows from `result`, the element of `anchor` at `index`.
+
+    No `result` makes it fail, and it never reads the output, so a kernel may store junk and then store over that.
+    """
     value, root = anchor.output, frame.graph.outputs[0]
     while value is not root:  # Fusion has seen to it that every path to the root moves elements alike.
         user = value.uses[0].node

@@ -13,6 +13,7 @@ from fuseline.codegen.registers import POINTER, Register
 from fuseline.codegen.sizes import SizeRegisters
 from fuseline.cpu.launch import workspace
 from fuseline.cpu.launch.blocks import BlockWriter
+from fuseline.cpu.launch.descriptors import INTERRUPTED
 from fuseline.ir.dims import Dim, Expr
 from fuseline.ir.graph import Node
 from fuseline.ir.types import BOOL, INT64, DType
@@ -57,8 +58,12 @@ class Lane(BlockWriter):
         self.written_slots[slot] = None
         return super()._try_to_reserve(slot, count, kept)
 
+    def _swap(self, first: Buffer, second: Buffer) -> None:
+        self.written_slots |= dict.fromkeys(workspace.FIRST_HEAP_SLOT + x.number for x in (first, second))
+        super()._swap(first, second)
+
     def _stop_if(self, question: str) -> None:
-        """Only the thread that Python called can ask. The other stops once that has failed."""
+        """Only the thread that Python called can ask. The other learns of it through `FAILED`."""
         with self.code.when(self._is_caller):
             super()._stop_if(question)
         with self.code.when(memory.atomic_load(memory.offset(self._words, FAILED, INT64)).ne(0)):
@@ -73,6 +78,6 @@ def define_lanes(module: Module, lanes: Sequence[Lane]) -> str:
         with code.when((begin <= place) & (end > place)):
             own, table = (memory.read_word(words, field, POINTER) for field in (place, TABLE))
             memory.write_word(own, STATUS, status := code.call(lane.name, INT64, own, table, words, scratch.eq(0)))
-            with code.when(status.ne(0)):
+            with code.when(status.eq(INTERRUPTED) if place else status.ne(0)):  # The first lane's error comes first.
                 memory.atomic_store(memory.offset(words, FAILED, INT64), 1)
     return code.define(optimize=False)

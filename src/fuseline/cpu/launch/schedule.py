@@ -107,6 +107,7 @@ class Schedule(BlockWriter):
 
     def _loop(self, node: Node) -> None:
         if BESIDE in node.attrs:
+            assert node.previous.kind == node.kind, "a pass has parted two loops that run side by side"
             self._side_by_side([node.previous, node])
         elif BESIDE not in node.next.attrs:
             super()._loop(node)
@@ -114,15 +115,17 @@ class Schedule(BlockWriter):
     def _side_by_side(self, loops: list[Node]) -> None:
         given: dict[Expr | Buffer, int] = {}
         lanes = [Lane(self, loop, self._first_lane_slot + 2 * place, given) for place, loop in enumerate(loops)]
-        is_apt = dims.maximum(dims.at_most(THREADS, LANES), dims.at_most(lanes[0].step_cycles, _MOST_LANE_STEP))
+        step = dims.maximum(*(lane.step_cycles for lane in lanes))
+        is_apt = dims.maximum(dims.at_most(THREADS, LANES), dims.at_most(step, _MOST_LANE_STEP))
         with self.code.when(self.sizes.condition(is_apt)):
-            self._run_lanes(lanes, given, memory.load(self._read(loops[0].inputs[0]), INT64))
+            trips = memory.load(self._read(loops[0].inputs[0]), INT64)
+            self._run_lanes(lanes, given, is_worthwhile=trips > PARALLEL_FROM_CYCLES / self.sizes(step))
         if is_apt != 1:
             with self.code.when(~self.sizes.condition(is_apt)):
                 for loop in loops:
                     super()._loop(loop)
 
-    def _run_lanes(self, lanes: list[Lane], given: dict[Expr | Buffer, int], trips: Register) -> None:
+    def _run_lanes(self, lanes: list[Lane], given: dict[Expr | Buffer, int], is_worthwhile: Register) -> None:
         """Each has a copy of the workspace, so that no two threads write one line of the cache."""
         code, kept = self.code, self.field("arguments") * memory.WORD
         room = kept + max(lane.argument_bytes for lane in lanes) + 2 * LINE
@@ -134,9 +137,10 @@ class Schedule(BlockWriter):
         for place, word in words.items():
             memory.write_word(self._arguments, place, word)
         self._argument_words = max(self._argument_words, len(words))
+        self.messages.append("the call cannot go on in a child that a signal handler forked")
         for copy in copies:
             code.call("copy", None, copy, self.workspace, kept)
-        is_worthwhile = trips > PARALLEL_FROM_CYCLES / self.sizes(lanes[0].step_cycles)
+            memory.write_word(copy, STATUS, len(self.messages) - 1)  # It stays if the lane's thread is gone.
         threads, no_scratch = code.select(is_worthwhile, self.sizes(THREADS), 1), code.constant(0, POINTER)
         self._dispatch(define_lanes(code.module, lanes), self.sizes(LANES), threads, no_scratch, self.sizes(1))
         for lane, copy in zip(lanes, copies, strict=True):

@@ -16,7 +16,7 @@ from fuseline.ir import dims
 from fuseline.ir.graph import Node
 from fuseline.ir.types import FLOAT32
 from fuseline.ops.composites.pairs import PAIRED_CONV, PIECE, paired_weights
-from fuseline.ops.composites.winograd import has_finite_sums
+from fuseline.ops.composites.winograd import can_be_transformed
 from fuseline.passes.simplifications.views import reshaped
 from fuseline.target import Target
 from fuseline.trace import Tensor
@@ -145,7 +145,7 @@ def _planes_of_a_row_of_taps(node: Node, x: Tensor, weight: Tensor) -> Tensor:
 
 
 def _can_be_paired(weight: Tensor) -> bool:
-    return (array := weight.array) is not None and array.dtype == FLOAT32 and has_finite_sums(array)
+    return (array := weight.array) is not None and array.dtype == FLOAT32 and can_be_transformed(array)
 
 
 def _in_pairs(node: Node, x: Tensor, weight: Tensor) -> Tensor:

@@ -36,9 +36,9 @@ def _is_plain(loop: Node) -> bool:
 def _likeness(loop: Node) -> Hashable:
     """Loops that have this in common take about as long, so that neither thread is left waiting."""
     groups = [node for node in loop.blocks[0].nodes if node.subgraph is not None]
-    weights = (x.type for group in groups for x in group.inputs if (array := constant_of(x)) is not None and array.ndim)
+    operands = frozenset(x.type for group in groups for x in group.inputs if x.shape)
     limit = loop.inputs[0] if (count := constant_of(loop.inputs[0])) is None else count.item()
-    return loop.block, limit, tuple(group.output.type for group in groups), frozenset(weights)
+    return loop.block, limit, tuple(group.output.type for group in groups), operands
 
 
 def _bring_together(first: Node, second: Node) -> bool:

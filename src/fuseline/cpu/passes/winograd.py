@@ -15,7 +15,7 @@ from fuseline.ir.graph import Graph, Node
 from fuseline.ir.types import FLOAT32, TensorType
 from fuseline.ops.composites.winograd import (
     POINTS,
-    has_finite_sums,
+    can_be_transformed,
     tile_counts,
     winograd_conv,
     winograd_input,
@@ -39,19 +39,21 @@ def use_winograd(graph: Graph, backend: Backend[Any]) -> None:
                 with trace.at(node, node.origin):
                     if (form := classes.choose(partial(_cycles, backend.target, node))) != "direct":
                         forms[node] = form
-        filters = [t.to_array(Tensor(node.inputs[1])).transpose(3, 2, 0, 1) for node in forms]
-        transforms = map_in_shares(lambda: _transformed, filters, [2 * x.nbytes for x in filters], backend.threads)
-        for (node, form), weight, transformed in zip(forms.items(), filters, transforms, strict=True):
-            if transformed is not None:
+        arrays = {node.inputs[1]: t.to_array(Tensor(node.inputs[1])) for node in forms}  # Layers may share one.
+        sizes = [2 * array.nbytes for array in arrays.values()]
+        results = map_in_shares(lambda: _both_forms, list(arrays.values()), sizes, backend.threads)
+        weights_of = dict(zip(arrays, results, strict=True))
+        for node, form in forms.items():
+            if weights := weights_of[node.inputs[1]]:
                 with trace.at(node, node.origin):
-                    weights = t.constant(transformed), t.constant(weight)
-                    node.output.replace_uses(_convolve(node, *weights, form == "one kernel").value)
+                    transformed, plain = map(t.constant, weights)
+                    node.output.replace_uses(_convolve(node, transformed, plain, form == "one kernel").value)
                 node.erase()
 
 
-def _transformed(weight: Array) -> Array | None:
-    """None for a weight that is not finite, which the transform would spread over other taps."""
-    return winograd_weights(weight) if has_finite_sums(weight) else None
+def _both_forms(weight: Array) -> tuple[Array, Array] | None:
+    plain = weight.transpose(3, 2, 0, 1)
+    return (winograd_weights(plain), plain) if can_be_transformed(weight) else None
 
 
 def _is_eligible(node: Node) -> bool:

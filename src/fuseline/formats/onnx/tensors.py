@@ -13,6 +13,7 @@ from typing import BinaryIO
 import numpy as np
 from onnx import SparseTensorProto, TensorProto, numpy_helper
 
+from fuseline import system
 from fuseline.errors import FormatError
 from fuseline.formats.external import locate
 from fuseline.formats.onnx.wire import IN_MODEL_FILE
@@ -98,7 +99,7 @@ class TensorReader:
         if not 0 <= offset <= size - length:
             needed = f"tensor '{tensor.name}' needs bytes {offset} to {offset + length}"
             raise FormatError(f"{what} is truncated: {needed}, but its size is {size}")
-        data = np.empty(length, np.uint8)
+        data = np.frombuffer(system.allocate_bytes(length), np.uint8)
         data[::_TOUCH_STEP] = 0  # Getting the pages takes longer than filling them, and threads can do it side by side.
         with self._seeking:
             file.seek(offset)
