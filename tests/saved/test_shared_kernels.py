@@ -1,3 +1,4 @@
+import sys
 import threading
 
 import numpy as np
@@ -123,6 +124,17 @@ def test_layers_that_differ_in_their_scales_share_a_kernel(work):
 
 def many_kernels(x):
     return [t.tanh(x @ t.constant(np.ones((64, columns), np.float32))) for columns in range(20, 100, 16)]
+
+
+def test_a_compilation_leaves_the_switch_interval_as_it_was():
+    usual = sys.getswitchinterval()
+    try:
+        sys.setswitchinterval(0.0051)
+        chosen = sys.getswitchinterval()
+        compile_on_threads()
+        assert sys.getswitchinterval() == chosen
+    finally:
+        sys.setswitchinterval(usual)
 
 
 def compile_on_threads():

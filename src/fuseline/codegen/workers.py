@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import queue
+import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from fuseline.codegen.linker import Machine
 from fuseline.target import Target
 
 _MOST_WORKERS = 6  # One thread of Python cannot keep more busy.
+_SWITCH_SECONDS = 0.001  # A worker waits so long for the GIL between two jobs. Python's default is half a job.
 
 _idle: dict[tuple[Target, bool], list[Machine]] = defaultdict(list)  # Making a machine takes milliseconds.
 
@@ -39,19 +41,23 @@ class _Job:
 class Workers:
     """No thread outlives the `with` block, so there is none to mind at a fork or an exit.
 
-    With `threads` of 1, or where the system starts no thread, the caller does all the work in `finish`.
+    The caller is one of the `threads`, and must not have to share its core. With 1, or where the system starts
+    no thread, it does all the work in `finish`.
     """
 
     def __init__(self, target: Target, threads: int) -> None:
-        self._target, self._most = target, min(threads, _MOST_WORKERS) if threads > 1 else 0
+        self._target, self._most = target, min(threads - 1, _MOST_WORKERS)
         self._jobs: dict[str, _Job] = {}
         self._waiting: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
 
     def __enter__(self) -> Workers:
+        self._switch_seconds = sys.getswitchinterval()
+        sys.setswitchinterval(min(self._switch_seconds, _SWITCH_SECONDS))
         return self
 
     def __exit__(self, *exception: object) -> None:
+        sys.setswitchinterval(self._switch_seconds + 1e-7)  # It is cut to whole microseconds.
         self._drain(lambda job: None)
         self._jobs.clear()
 
