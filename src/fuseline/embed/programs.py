@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum, auto
 
 from fuseline import system
@@ -131,6 +131,7 @@ class Programs:
         return levels
 
     def _level(self, target: Target, tuned: Target, versions: Sequence[Version]) -> Level:
+        tuned = replace(tuned, memory_speed=tuned.memory_speed / 2)  # Winograd's larger filters are shipped too.
         level, backend = Level(target, PlacedWeights(self.stored)), CpuBackend(target, self.threads, self.precision)
         for version in versions:
             graph = version.graph.copy()

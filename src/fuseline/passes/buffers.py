@@ -34,7 +34,7 @@ class MemoryPlan:
     constants: list[Value] = field(default_factory=list)
     arena: list[list[Value]] = field(default_factory=list)  # The tensors that each slot holds in turn.
     heap_slots: int = 0
-    has_lanes: bool = False  # Some loops run side by side.
+    has_tasks: bool = False  # Some loops run side by side.
     # Copies to make, in order, after those: a tensor, where it is, and where it must be.
     write_backs: list[tuple[Value, Buffer, Buffer]] = field(default_factory=list)
 

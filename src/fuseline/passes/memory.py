@@ -39,7 +39,7 @@ class _MemoryPlanner:
         self.free: dict[str, list[Buffer]] = {"arena": [], "heap": []}
         self.slot_bytes: dict[Buffer, int] = defaultdict(int)
         self.allocated: list[Buffer] = []
-        self.in_other_lane: set[Buffer] = set()  # Free, but for the loop that runs beside the one being planned.
+        self.in_other_task: set[Buffer] = set()  # Free, but for the loop that runs beside the one being planned.
 
     def owner(self, value: Value) -> Value:
         while value in self.owners:
@@ -56,7 +56,7 @@ class _MemoryPlanner:
         place = "heap" if on_heap else "arena"
         needed = dims.for_one_sample(dims.product(value.shape)) * value.dtype.itemsize
         free = self.free[place]
-        if free := [slot for slot in free if slot not in self.in_other_lane] if self.in_other_lane else free:
+        if free := [slot for slot in free if slot not in self.in_other_task] if self.in_other_task else free:
             buffer = min(
                 reversed(free), key=lambda slot: (self.slot_bytes[slot] < needed, abs(self.slot_bytes[slot] - needed))
             )
@@ -102,9 +102,9 @@ class _MemoryPlanner:
             elif node.kind == LOOP:
                 expiring[step] += self._plan_loop(node)
             if BESIDE in node.attrs:
-                self.in_other_lane, self.plan.has_lanes = set(), True
+                self.in_other_task, self.plan.has_tasks = set(), True
             elif BESIDE in node.next.attrs:
-                self.in_other_lane = {*self.allocated[earlier:], *expiring[step]}
+                self.in_other_task = {*self.allocated[earlier:], *expiring[step]}
             for buffer in expiring.pop(step, ()):
                 self.free[buffer.place].append(buffer)
         for buffer in expiring[len(nodes)]:

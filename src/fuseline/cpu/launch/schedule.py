@@ -14,11 +14,11 @@ from fuseline.codegen.registers import POINTER, Operand, Register
 from fuseline.codegen.sizes import TOO_MANY_BYTES, SizeRegisters
 from fuseline.cpu.kernel_cache import KernelCache
 from fuseline.cpu.launch import workspace
-from fuseline.cpu.launch.blocks import BlockWriter, stream_of
 from fuseline.cpu.launch.descriptors import INTERRUPTED
-from fuseline.cpu.launch.lanes import FAILED, LANES, STATUS, TABLE, Lane, define_lanes
 from fuseline.cpu.launch.link_table import Links
 from fuseline.cpu.launch.links import KeyStream, Service
+from fuseline.cpu.launch.tasks import FAILED, STATUS, TABLE, TASKS, Task, define_tasks
+from fuseline.cpu.launch.writer import BlockWriter, stream_of
 from fuseline.cpu.threads import PARALLEL_FROM_CYCLES, THREADS
 from fuseline.ir import dims
 from fuseline.ir.dims import Expr, Symbol
@@ -28,7 +28,7 @@ from fuseline.passes.backend import KernelSet
 from fuseline.passes.buffers import Buffer, MemoryPlan
 from fuseline.passes.groups import BESIDE
 
-_MOST_LANE_STEP = 3 * PARALLEL_FROM_CYCLES  # More threads than lanes do better by sharing each kernel of a longer step.
+_MOST_TASK_STEP = 3 * PARALLEL_FROM_CYCLES  # More threads than tasks do better by sharing each kernel of a longer step.
 
 
 class Schedule(BlockWriter):
@@ -41,8 +41,8 @@ class Schedule(BlockWriter):
         self.messages = ["", "cannot allocate {} bytes of memory: a tensor is too large", ""]
         self.launches = []
         self.streams: list[KeyStream] = []
-        self._first_lane_slot = workspace.FIRST_HEAP_SLOT + plan.heap_slots
-        self.slots = self._first_lane_slot + 2 * LANES * plan.has_lanes
+        self._first_task_slot = workspace.FIRST_HEAP_SLOT + plan.heap_slots
+        self.slots = self._first_task_slot + 2 * TASKS * plan.has_tasks
         self._fields: dict[Hashable, int] = {}
         self._arena: list[Register] = []
 
@@ -114,24 +114,24 @@ class Schedule(BlockWriter):
 
     def _side_by_side(self, loops: list[Node]) -> None:
         given: dict[Expr | Buffer, int] = {}
-        lanes = [Lane(self, loop, self._first_lane_slot + 2 * place, given) for place, loop in enumerate(loops)]
-        step = dims.maximum(*(lane.step_cycles for lane in lanes))
-        is_apt = dims.maximum(dims.at_most(THREADS, LANES), dims.at_most(step, _MOST_LANE_STEP))
+        tasks = [Task(self, loop, self._first_task_slot + 2 * place, given) for place, loop in enumerate(loops)]
+        step = dims.maximum(*(task.step_cycles for task in tasks))
+        is_apt = dims.maximum(dims.at_most(THREADS, TASKS), dims.at_most(step, _MOST_TASK_STEP))
         with self.code.when(self.sizes.condition(is_apt)):
             trips = memory.load(self._read(loops[0].inputs[0]), INT64)
-            self._run_lanes(lanes, given, is_worthwhile=trips > PARALLEL_FROM_CYCLES / self.sizes(step))
+            self._run_tasks(tasks, given, is_worthwhile=trips > PARALLEL_FROM_CYCLES / self.sizes(step))
         if is_apt != 1:
             with self.code.when(~self.sizes.condition(is_apt)):
                 for loop in loops:
                     super()._loop(loop)
 
-    def _run_lanes(self, lanes: list[Lane], given: dict[Expr | Buffer, int], is_worthwhile: Register) -> None:
+    def _run_tasks(self, tasks: list[Task], given: dict[Expr | Buffer, int], is_worthwhile: Register) -> None:
         """Each has a copy of the workspace, so that no two threads write one line of the cache."""
         code, kept = self.code, self.field("arguments") * memory.WORD
-        room = kept + max(lane.argument_bytes for lane in lanes) + 2 * LINE
+        room = kept + max(task.argument_bytes for task in tasks) + 2 * LINE
         room += -room % LINE
-        scratch = self._reserve_slot(workspace.SCRATCH_SLOT, self.sizes(room * LANES))
-        copies = [memory.offset(scratch, place * room) for place in range(LANES)]
+        scratch = self._reserve_slot(workspace.SCRATCH_SLOT, self.sizes(room * TASKS))
+        copies = [memory.offset(scratch, place * room) for place in range(TASKS)]
         words: dict[int, Operand] = {**dict(enumerate(copies)), TABLE: self.table, FAILED: 0}
         words |= {place: self._pointer(x) if isinstance(x, Buffer) else self.sizes(x) for x, place in given.items()}
         for place, word in words.items():
@@ -140,11 +140,11 @@ class Schedule(BlockWriter):
         self.messages.append("the call cannot go on in a child that a signal handler forked")
         for copy in copies:
             code.call("copy", None, copy, self.workspace, kept)
-            memory.write_word(copy, STATUS, len(self.messages) - 1)  # It stays if the lane's thread is gone.
+            memory.write_word(copy, STATUS, len(self.messages) - 1)  # It stays if the task's thread is gone.
         threads, no_scratch = code.select(is_worthwhile, self.sizes(THREADS), 1), code.constant(0, POINTER)
-        self._dispatch(define_lanes(code.module, lanes), self.sizes(LANES), threads, no_scratch, self.sizes(1))
-        for lane, copy in zip(lanes, copies, strict=True):
-            for slot in lane.written_slots:
+        self._dispatch(define_tasks(code.module, tasks), self.sizes(TASKS), threads, no_scratch, self.sizes(1))
+        for task, copy in zip(tasks, copies, strict=True):
+            for slot in task.written_slots:
                 records = (workspace.slot_record(x, slot) for x in (self.workspace, copy))
                 code.call("copy", None, *records, workspace.SLOT_WORDS * memory.WORD)
         memory.write_word(

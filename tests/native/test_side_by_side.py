@@ -88,7 +88,7 @@ def test_loops_whose_steps_read_unequally_much_are_not_paired():
     assert pairs_in(native.trace(lambda *tables: list(map(averaged, tables)), [normal(4, 16), normal(4, 900)])) == 0
 
 
-def test_a_lane_keeps_an_input_that_only_it_needs():
+def test_a_task_keeps_an_input_that_only_it_needs():
     def model(x):
         doubled, tripled = t.exp(x) * 2, t.exp(x * 3)
         first = iterated(x, 3000, lambda _, y: t.tanh(y) * 0.5 + doubled)
@@ -109,7 +109,7 @@ def test_a_pair_inside_a_loop():
 
 
 @pytest.mark.parametrize("faulty", [0, 1])
-def test_either_lane_reports_its_error_and_the_next_call_works(faulty):
+def test_either_task_reports_its_error_and_the_next_call_works(faulty):
     def model(table, *ids):
         def total(ids):
             return iterated(table[0], 500, lambda i, y: y + t.gather(table, [t.gather(ids, [i])]))
@@ -129,7 +129,7 @@ def test_either_lane_reports_its_error_and_the_next_call_works(faulty):
     native.assert_agrees(version, graph, arrays)
 
 
-def test_endless_lanes_can_be_cancelled():
+def test_endless_tasks_can_be_cancelled():
     graph = native.trace(lambda x: [iterated(y, None, lambda _, z: t.tanh(z)) for y in (x, -x)], [x := normal(99)])
     assert pairs_in(graph) == 1
     version, cancellation = native.compile_graph(graph)[0], Cancellation()

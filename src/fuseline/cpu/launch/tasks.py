@@ -1,6 +1,6 @@
 """Loops that run side by side, each as a function on a thread of its own, so that no step waits for another thread.
 
-They are the units of one kernel, whose arguments are each lane's workspace, `TABLE`, `FAILED`, and what they are given.
+They are the units of one kernel, whose arguments are each task's workspace, `TABLE`, `FAILED`, and what they are given.
 """
 
 from __future__ import annotations
@@ -12,19 +12,19 @@ from fuseline.codegen.builder import Code, Module
 from fuseline.codegen.registers import POINTER, Register
 from fuseline.codegen.sizes import SizeRegisters
 from fuseline.cpu.launch import workspace
-from fuseline.cpu.launch.blocks import BlockWriter
 from fuseline.cpu.launch.descriptors import INTERRUPTED
+from fuseline.cpu.launch.writer import BlockWriter
 from fuseline.ir.dims import Dim, Expr
 from fuseline.ir.graph import Node
 from fuseline.ir.types import BOOL, INT64, DType
 from fuseline.passes.buffers import Buffer
 
-LANES = 2
-TABLE, FAILED, _FIRST_GIVEN = range(LANES, LANES + 3)
-STATUS = workspace.NEXT  # A lane's workspace is in no list.
+TASKS = 2
+TABLE, FAILED, _FIRST_GIVEN = range(TASKS, TASKS + 3)
+STATUS = workspace.NEXT  # A task's workspace is in no list.
 
 
-class Lane(BlockWriter):
+class Task(BlockWriter):
     """It has two slots from `first_slot` on. `given` gets each size and arena slot that it reads, with its word."""
 
     def __init__(self, parent: BlockWriter, loop: Node, first_slot: int, given: dict[Expr | Buffer, int]) -> None:
@@ -70,14 +70,14 @@ class Lane(BlockWriter):
             self.code.finish(0)
 
 
-def define_lanes(module: Module, lanes: Sequence[Lane]) -> str:
+def define_tasks(module: Module, tasks: Sequence[Task]) -> str:
     """The kernel. The calling thread is the one whose scratch is null."""
     code = Code(module, [POINTER, INT64, INT64, POINTER])
     words, begin, end, scratch = code.parameters
-    for place, lane in enumerate(lanes):
+    for place, task in enumerate(tasks):
         with code.when((begin <= place) & (end > place)):
             own, table = (memory.read_word(words, field, POINTER) for field in (place, TABLE))
-            memory.write_word(own, STATUS, status := code.call(lane.name, INT64, own, table, words, scratch.eq(0)))
-            with code.when(status.eq(INTERRUPTED) if place else status.ne(0)):  # The first lane's error comes first.
+            memory.write_word(own, STATUS, status := code.call(task.name, INT64, own, table, words, scratch.eq(0)))
+            with code.when(status.eq(INTERRUPTED) if place else status.ne(0)):  # The first task's error comes first.
                 memory.atomic_store(memory.offset(words, FAILED, INT64), 1)
     return code.define(optimize=False)
