@@ -19,7 +19,7 @@ from fuseline.cpu.kernels import epilogue
 from fuseline.cpu.kernels.blocks import Blocks
 from fuseline.cpu.kernels.products import Grid, row_or_zeros, tap_source
 from fuseline.cpu.kernels.tile import Operands, RowSplit, choose_tile, multiply
-from fuseline.cpu.kernels.winograd import times
+from fuseline.cpu.kernels.winograd import is_finite, times
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ir.graph import Node
@@ -61,7 +61,7 @@ class _Pairs:
                 start, height = self.split.rows(frame, first + number)
                 self._prefetch(start, height, panel)
                 self._multiply(number, height, weights, stride)
-                with frame.code.when(~self._transform_sums(height), likelihood=0):
+                with frame.code.when(self._transform_sums(height), likelihood=0):
                     self._recompute(start, height, weights)
                 self._finish(start, height, panel)
 
@@ -137,7 +137,7 @@ class _Pairs:
             multiply(self.split, sizes(height), operands, self.blocks.likely_tiles)
 
     def _transform_sums(self, height: Dim) -> Register:
-        """Gives whether all the results are finite."""
+        """Gives whether any result is not finite."""
         code, lanes = self.frame.code, self.tile.lanes
         checksum = code.variable(0, FLOAT32, lanes)
         with code.loop(0, self.frame.sizes(height * self.tile.width), lanes) as place:
@@ -147,7 +147,7 @@ class _Pairs:
             memory.store(results, first)
             memory.store(memory.offset(results, self.area, FLOAT32), second)
             checksum.set(checksum.get() + (first + second))
-        return ~code.any(~(code.intrinsic("fabs", checksum.get()) < math.inf))
+        return code.any(~is_finite(checksum.get()))
 
     def _recompute(self, start: Dim, height: Dim, weights: Register) -> None:
         """The transforms can subtract an infinity from itself, so what is not finite is computed again directly."""
@@ -164,7 +164,7 @@ class _Pairs:
                     total.set(code.fma(x, memory.load(factors, FLOAT32, tile.lanes), total.get()))
             place = sizes.address(self.results, member * self.area + row * tile.width + vector * tile.lanes, FLOAT32)
             result = memory.load(place, FLOAT32, tile.lanes)
-            memory.store(place, code.select(code.intrinsic("fabs", result) < math.inf, result, total.get()))
+            memory.store(place, code.select(is_finite(result), result, total.get()))
 
     def _finish(self, start: Dim, height: Dim, panel: Dim) -> None:
         frame, tile = self.frame, self.tile

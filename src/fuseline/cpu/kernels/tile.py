@@ -211,7 +211,7 @@ def add_to_totals(tile: Tile, sums: Register, totals: Register, rows: Register, 
 
 
 def _tile_function(module: Module, tile: Tile, rows: int, prefetches: int, is_rare: bool) -> str:
-    """A rare one is not unrolled, and compiles in a third of the time."""
+    """A rare one is not unrolled, so that it compiles sooner."""
     cells = [(row, column) for row in range(rows) for column in range(tile.vectors)]
     chains = 1 if len(cells) >= cost.BUSY_SUMS - 2 else min(2 if len(cells) >= 3 else 4, tile.unroll)
     unroll = min(chains * tile.fold, tile.unroll) if is_rare and rows > 1 else tile.unroll

@@ -39,6 +39,10 @@ def times(matrix: Array, values: Sequence[Register]) -> list[Register]:
     return results
 
 
+def is_finite(x: Register) -> Register:
+    return x.code.intrinsic("fabs", x) < math.inf
+
+
 def in_image(x: Value, row: Dim, column: Dim) -> list[Dim]:
     return [dims.at_most(0, row), dims.less(row, x.shape[1]), dims.at_most(0, column), dims.less(column, x.shape[2])]
 
@@ -100,9 +104,6 @@ def _transform_output(
             pixel = image, frame.named(top + down, height), frame.named(left + across, width)
             start = (down * TILE + across) * channels
             frame.vectors(channels, lanes, lambda channel, site: body(start + channel, (*pixel, channel), site))
-
-    def is_finite(x: Register) -> Register:
-        return code.intrinsic("fabs", x) < math.inf
 
     def recompute(place: Dim, index: Index, site: VectorSite) -> None:
         result, direct = frame.read(pixels, place, FLOAT32, site, False), _convolve_directly(frame, node, index, site)

@@ -39,7 +39,8 @@ def form_cycles(target: Target, conv: cost.Convolution) -> dict[Form | None, flo
             cycles[_planes_of_every_tap] = cost.tap_planes(target, conv, of_every_tap=True)
         elif conv.kernel[-1] * conv.channels <= room and conv.kernel[-1] > 1:
             cycles[_planes_of_a_row_of_taps] = cost.tap_planes(target, conv, of_every_tap=False)
-    if conv.groups == conv.strides[-1] == 1 and conv.kernel[-1] >= PIECE < conv.taps and conv.itemsize == 4:
+    has_many_taps = conv.kernel[-1] >= PIECE and conv.taps > PIECE  # One piece alone gains too little.
+    if conv.groups == conv.strides[-1] == 1 and has_many_taps and conv.itemsize == 4:
         cycles[_in_pairs] = cost.in_pairs(target, conv)
     if conv.groups > 1 and conv.depth == conv.outputs == 1 and conv.kernel[-1] > MOST_UNROLLED:
         cycles[_long_depthwise] = cost.across_channels(target, conv)
