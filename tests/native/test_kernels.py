@@ -21,7 +21,7 @@ from fuseline.ir.types import FLOAT32, INT32
 from fuseline.ops.composites.attention import attention
 from fuseline.passes.groups import anchor_of
 from fuseline.runtime.session import Session
-from fuseline.target import host_target
+from fuseline.target import PLATFORMS, generic_target, host_target
 
 
 @pytest.fixture(params=native.targets().values(), ids=native.targets())
@@ -124,7 +124,7 @@ def test_winograd_composites_mean_the_convolution(channels, step):
     x, weight, ones = normal(1, channels, 21, 22), normal(channels, channels, 3, 3), [1, 1]
     graph = native.trace(lambda x: [t.conv(x, t.constant(weight), ones, ones, [1, 0], [2, 1])], [x])
     (expected,) = native.interpret(graph, [x])
-    optimize(graph)
+    optimize(graph, generic_target("avx2", PLATFORMS["x86_64-linux"]))
     assert step in str(graph)
     native.assert_close(native.interpret(graph, [x])[0], expected)
 
