@@ -95,6 +95,17 @@ def test_binary_functions_are_within_4_ulp_and_the_remainder_is_exact(name, dtyp
 
 
 @every_level
+@every_dtype
+def test_powers_of_two_are_within_4_ulp_and_whole_ones_are_exact(dtype, level):
+    def power_of_two(x):
+        return math.power(x.code.constant(2, dtype, x.lanes), x)
+
+    x, whole = samples(dtype), np.arange(-1100, 1100, dtype=dtype)
+    assert_within(4, map_registers(power_of_two, [x], level), np.exp2(widen(x)), x)
+    np.testing.assert_array_equal(map_registers(power_of_two, [whole], level), np.exp2(widen(whole)).astype(dtype))
+
+
+@every_level
 def test_cosine_of_the_float64_nearest_to_one_of_its_zeros(level):
     x = 6381956970095103 * 2.0**797
     with mpmath.workprec(1200):

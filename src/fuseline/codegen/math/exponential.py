@@ -49,9 +49,20 @@ def exp(x: Register, correction: Register | None = None) -> Register:
     """`correction` is a part of the argument too small to have been added to `x`."""
     limits = LIMITS[x.dtype]
     r, bits = _reduce(clamp(x, limits.vanishes, limits.overflows), 2 * exponent_bias(x))
-    near_one = polynomial(r if correction is None else r + correction, coefficients.EXP[x.dtype])
-    half = bits >> 1  # 2^n may be out of range, but its two halves are not.
-    return near_one * from_exponent(half) * from_exponent(bits - half)
+    return _scaled(r if correction is None else r + correction, bits)
+
+
+def exp2(x: Register) -> Register:
+    limits = LIMITS[x.dtype]
+    x = clamp(x, limits.vanishes / math.log(2), limits.overflows / math.log(2))
+    n, bits = nearest_integer(x, 1, 2 * exponent_bias(x))
+    return _scaled((x - n) * math.log(2), bits)
+
+
+def _scaled(r: Register, bits: Register) -> Register:
+    """2^n exp(r), where `bits` ends in n and twice the bias. 2^n may be out of range, but its two halves are not."""
+    half = bits >> 1
+    return polynomial(r, coefficients.EXP[r.dtype]) * from_exponent(half) * from_exponent(bits - half)
 
 
 def exp_of_negative(x: Register) -> Register:

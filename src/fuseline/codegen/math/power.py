@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from fuseline.codegen.math import coefficients
-from fuseline.codegen.math.exponential import LN2_PARTS, exp
+from fuseline.codegen.math.exponential import LN2_PARTS, exp, exp2
 from fuseline.codegen.math.floats import magnitude, polynomial, split, with_sign
 from fuseline.codegen.math.logarithm import decompose, log, with_special_cases
 from fuseline.codegen.registers import Register
@@ -15,6 +15,8 @@ _TWO_THIRDS_REST = 2.0**-53 / 3  # What float64 drops of 2/3.
 
 
 def power(x: Register, y: Register) -> Register:
+    if x.literal == 2:
+        return exp2(y)
     code, base = x.code, magnitude(x)
     size = _power_float32(base, y) if x.dtype == FLOAT32 else _power_float64(base, y)
     size = code.select(y.eq(0) | base.eq(1) & (y.eq(y) | x.eq(1)), 1, size)
