@@ -83,6 +83,8 @@ OVERRIDES: dict[str, Callable[..., Arguments]] = {
     r"(?:linalg\.)?cross": lambda: call(randn(300_000, 3), randn(300_000, 3), dim=1),
     r"linalg\.(?:det|slogdet|inv)|logdet": lambda: call(matrices()),
     r"linalg\.solve": lambda: call(matrices(), randn(1000, 8, 1)),
+    # The solution of a random triangular system overflows.
+    r"linalg\.solve_triangular": lambda: call(randn(999, 999) / 99 + torch.eye(999), randn(999, 999), upper=True),
     r"linalg\.matrix_power": lambda: call(randn(512, 512) / 16, 3),
     r"(?:cum)?prod": lambda: call(1 + randn(1000, 1000) / 100, 1),  # Other values would overflow.
     r"masked\.(?:cum)?prod": lambda: call(1 + randn(1000, 1000) / 100, 1, mask=rand(1000, 1000) > 0.5),

@@ -28,6 +28,7 @@ class Target:
     # The left operand of its instruction that adds four products of bytes to each lane: "uint8" for x86's VNNI, and
     # "int8" for Arm's dot product. Without one, pairs of "int16" are multiplied.
     byte_operand: str = "int16"
+    gathers_quickly: bool = False  # It has a gather instruction that beats a load for each lane, as AMD's does not.
     fma_rate: int = 2  # Vector multiply-adds that a core starts in a cycle.
     l2_bytes: int = 512 << 10
     l3_bytes: int = 4 << 20  # What one core can count on in the shared cache, however large that is.
@@ -70,7 +71,8 @@ def generic_target(level: str, triple: str) -> Target:
         return Target("baseline", triple, "generic", "", vector_bytes=16, registers=32, converts_half=True)
     rank = LEVELS.index(level)
     registers, fma_rate = 32 if level == "avx512" else 16, 1 if level == "baseline" else 2
-    return Target(level, triple, f"x86-64-v{rank + 2}", "", 16 << rank, registers, rank > 0, fma_rate=fma_rate)
+    target = Target(level, triple, f"x86-64-v{rank + 2}", "", 16 << rank, registers, rank > 0, fma_rate=fma_rate)
+    return replace(target, gathers_quickly=level == "avx512")
 
 
 def host_levels() -> list[str]:
@@ -110,6 +112,7 @@ def _host_target(cap: str) -> Target:
         return replace(target, features="+dotprod", byte_operand="int8") if has_dot else target
     if target.level != levels[-1] or target.level == "baseline":
         return target
-    features = llvm.get_host_cpu_features()
+    cpu, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features()
+    target = replace(target, gathers_quickly=not cpu.startswith("znver"))
     byte_operand = "uint8" if features.get(VNNI[target.level]) else target.byte_operand
-    return replace(target, cpu=llvm.get_host_cpu_name(), features=features.flatten(), byte_operand=byte_operand)
+    return replace(target, cpu=cpu, features=features.flatten(), byte_operand=byte_operand)

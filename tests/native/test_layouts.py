@@ -4,6 +4,7 @@ import io
 from dataclasses import replace
 from functools import partial
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -32,18 +33,30 @@ def target(request):
         ((2, 3, 21, 37), (0, 2, 3, 1), np.float32),
         ((2, 35, 9, 13), (0, 2, 3, 1), np.int32),
         ((2, 9, 13, 70), (0, 3, 1, 2), np.float32),
+        ((131, 77), (1, 0), np.int8),
+        ((2, 3, 21, 37), (0, 2, 3, 1), np.uint8),
+        ((70, 45), (1, 0), np.int16),
+        ((70, 45), (1, 0), np.float64),
+        ((2, 3, 21, 37), (0, 2, 3, 1), np.int64),
     ],
 )
 def test_a_transpose_goes_by_blocks_and_keeps_every_bit(shape, axes, dtype, target, monkeypatch):
     blocks, emit = [], transposing.Matrices.emit
     monkeypatch.setattr(transposing.Matrices, "emit", lambda *given: blocks.append(given) or emit(*given))
-    x = RNG.integers(0, 2**32, shape, np.uint32).view(dtype)
+    x = RNG.integers(0, 256, (*shape, np.dtype(dtype).itemsize), np.uint8).view(dtype)[..., 0]
     names = [tuple(None if size == 3 else f"n{axis}" for axis, size in enumerate(shape))]
     for symbols in None, names:
         version, _ = native.compile_graph(native.trace(lambda x: [t.transpose(x, axes)], [x], symbols), target)
         for part in [x, x[..., :1], x[:1, ..., 3:]][: 3 if symbols else 1]:
             assert version(part).tobytes() == part.transpose(axes).tobytes()
     assert blocks
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.bool_])
+def test_a_transpose_of_halves_or_flags_is_exact(dtype, target):
+    x = np.maximum(RNG.standard_normal((83, 70)), 0).astype(dtype)
+    version, _ = native.compile_graph(native.trace(lambda x: [t.transpose(x, (1, 0))], [x]), target)
+    assert version(x).tobytes() == x.T.tobytes()
 
 
 @pytest.mark.parametrize(("factor", "dtype"), [(2, np.float32), (3, np.int32), (8, np.float32)])

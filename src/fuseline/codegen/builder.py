@@ -108,6 +108,13 @@ class Code:
     def count(self, instructions: float) -> None:
         self.cost += instructions * self._scopes[-1].frequency
 
+    @contextmanager
+    def counted_as(self, share: float) -> Iterator[None]:
+        """Around instructions of which only this share should add to `cost`."""
+        before = self.cost
+        yield
+        self.cost = before + share * (self.cost - before)
+
     def effect(self, text: str, dtype: DType, lanes: int = 1, weight: float = 1) -> Register:
         """An instruction that stays where it is written."""
         name = f"%v{next(self._numbers)}"

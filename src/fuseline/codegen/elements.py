@@ -15,6 +15,7 @@ from fuseline.codegen import arithmetic, math, memory, sums
 from fuseline.codegen.builder import Variable
 from fuseline.codegen.frame import Frame, VectorSite
 from fuseline.codegen.halves import register_dtype
+from fuseline.codegen.math.floats import patched
 from fuseline.codegen.registers import Register
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim, Shape, likely
@@ -129,18 +130,25 @@ class Elements:
             return position
         code, frame = self.code, self.frame
         raw, limit = self(key, index, site), frame.sizes(size)
-        wrapped = code.select(raw < 0, raw + limit, raw)
-        valid = code.bitcast(wrapped, UINT64) < code.bitcast(limit, UINT64)
-        mask = frame.mask(site, raw.lanes)
-        wrong = ~valid if mask is None else ~valid & mask
-        if code.recall(("checked", wrong.text)) is None:
-            code.remember(("checked", wrong.text), wrong)
-            with code.outside(wrong.depth), code.when(code.any(wrong), likelihood=0):
-                culprit = arithmetic.fold_lanes("max", code.select(wrong, raw, -(2**63)))
-                culprit = code.select(culprit < OUT_OF_REACH, culprit - OUT_OF_REACH, culprit)
-                for field, word in enumerate((code.constant(1, INT64), culprit, limit)):
-                    memory.write_word(frame.argument("fault"), field, word)
-        return frame.symbol(code.select(valid, wrapped, 0), size)
+        is_outside, mask = _is_outside(raw, limit), frame.mask(site, raw.lanes)
+        suspect = is_outside if mask is None else is_outside & mask
+        if (checked := code.recall(("checked", suspect.text))) is None:
+            with code.outside(suspect.depth):
+                checked = patched(raw, is_outside, partial(self._wrapped, raw, limit, mask))
+            code.remember(("checked", suspect.text), checked)
+        return frame.symbol(checked, size)
+
+    def _wrapped(self, raw: Register, limit: Register, mask: Register | None) -> Register:
+        """A negative index counts from the end. One that is still out of range is reported, and replaced by 0."""
+        code, wrapped = self.code, self.code.select(raw < 0, raw + limit, raw)
+        is_outside = _is_outside(wrapped, limit)
+        wrong = is_outside if mask is None else is_outside & mask
+        with code.when(code.any(wrong), likelihood=0):
+            culprit = arithmetic.fold_lanes("max", code.select(wrong, raw, -(2**63)))
+            culprit = code.select(culprit < OUT_OF_REACH, culprit - OUT_OF_REACH, culprit)
+            for field, word in enumerate((code.constant(1, INT64), culprit, limit)):
+                memory.write_word(self.frame.argument("fault"), field, word)
+        return code.select(is_outside, 0, wrapped)
 
     def _reduce(self, node: Node, index: Index, site: VectorSite) -> Register:
         frame, (x,), axes, combine = self.frame, node.inputs, node.attrs["axes"], node.attrs["combine"]
@@ -199,6 +207,10 @@ class Elements:
                     frame.vectors(inner, lanes, partial(accumulate, subtotal), (run * _RUN, _RUN))
                     total.set(total.get() + code.convert(subtotal.get(), FLOAT64))
         return arithmetic.fold_lanes(combine, total.get()) if flattened else total.get()
+
+
+def _is_outside(index: Register, limit: Register) -> Register:
+    return index.code.bitcast(index, UINT64) >= index.code.bitcast(limit, UINT64)
 
 
 def vector_width(extent: Dim, lanes: int, most: int) -> int:

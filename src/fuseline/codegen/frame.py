@@ -26,6 +26,8 @@ from fuseline.structs import frozen
 
 LINE = 64  # Bytes in a cache line.
 _MOST_SKIPPING = 4  # Up to this stride, loading whole vectors and dropping lanes beats loading each element.
+_ALIASING_BYTES = 2048  # Lanes so far apart share a set or two of the first cache, and evict each other's lines.
+_EVICTION = 8  # The instructions that one is worth.
 
 
 class Packing(Protocol):
@@ -263,7 +265,7 @@ class Frame:
         offsets = sizes.compact(offset)
         if mask is not None:  # Idle lanes read the first element, since a masked gather is a branch for each lane.
             pointer, offsets = code.select(code.any(mask), pointer, memory.zeros(code)), code.select(mask, offsets, 0)
-        return memory.load(memory.offset(pointer, offsets, dtype), dtype, constant=constant)
+        return memory.gather(pointer, offsets, dtype, constant)
 
     def write(self, pointer: Register, offset: Dim, x: Register, dtype: DType, site: VectorSite) -> None:
         code, sizes, offset = self.code, self.sizes, site.expand(offset)
@@ -291,6 +293,8 @@ class Frame:
     def _lane_addresses(self, pointer: Register, first: Dim, stride: Dim, dtype: DType, lanes: int) -> list[Register]:
         if not isinstance(stride, int):
             return [self.sizes.address(pointer, first + stride * lane, dtype) for lane in range(lanes)]
+        if stride * dtype.itemsize % _ALIASING_BYTES == 0:
+            self.code.count(_EVICTION * lanes)
         constant = dims.terms_of(first).get((), 0)
         base = self.sizes.address(pointer, first - constant, dtype)
         return [memory.offset(base, constant + stride * lane, dtype) for lane in range(lanes)]

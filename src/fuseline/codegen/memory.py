@@ -41,7 +41,8 @@ def _decode(bits: Register, dtype: DType) -> Register:
     return bits.ne(0) if dtype == BOOL else halves.widen(bits, dtype) if dtype in halves.HALVES else bits
 
 
-def _encode(x: Register, dtype: DType) -> Register:
+def encode(x: Register, dtype: DType) -> Register:
+    """What memory holds for `x`, as an element of `dtype`."""
     return x.code.convert(x, UINT8) if dtype == BOOL else halves.narrow(x, dtype) if dtype in halves.HALVES else x
 
 
@@ -88,6 +89,22 @@ def _hidden(mask: Register, dtype: DType) -> Register:
     return fenced(code.select(mask, -1, 0, INT64 if dtype.itemsize == WORD else INT32)) < 0
 
 
+def gather(pointer: Register, offsets: Register, dtype: DType, constant: bool) -> Register:
+    """An element for each of a vector of `offsets`."""
+    code = pointer.code
+    if code.target.gathers_quickly:
+        return load(offset(pointer, offsets, dtype), dtype, constant=constant)
+    # Moving offsets out of a vector is the slow part, so narrow ones go two at a time.
+    with code.counted_as(0.4):  # A lane's address, load and insertion become one instruction.
+        # Where LLVM 22 knows some lanes to be zero, it may take a whole word for its lower half.
+        words = code.bitcast(fenced(offsets), INT64)
+        places = [code.extract(words, lane) for lane in range(words.lanes)]
+        if offsets.dtype == INT32:
+            places = [half for word in places for half in (word << 32 >> 32, word >> 32)]
+        bits = [load(offset(pointer, place, dtype), _stored(dtype), constant=constant) for place in places]
+        return _decode(code.assemble(bits), dtype)
+
+
 def load_strided(
     pointer: Register, dtype: DType, lanes: int, stride: int, mask: Register | None, constant: bool
 ) -> Register:
@@ -110,7 +127,7 @@ def load_strided(
 def store(pointer: Register, x: Register, dtype: DType | None = None, mask: Register | None = None) -> None:
     """Write consecutive elements, or one through each of a vector of pointers, lowest lane first."""
     code = pointer.code
-    bits = _encode(x, x.dtype if dtype is None else dtype)
+    bits = encode(x, x.dtype if dtype is None else dtype)
     if mask is None and pointer.lanes == 1:
         code.statement(f"store {bits}, {pointer}, align 1")
         return

@@ -12,13 +12,18 @@ from fuseline.codegen.frame import Frame, VectorSite
 from fuseline.codegen.registers import POINTER, Register
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim, Shape, likely
-from fuseline.ir.types import FLOAT32, INT32, INT64, DType
+from fuseline.ir.types import FLOAT32, FLOAT64, INT32, INT64, UINT8, UINT16, DType
 from fuseline.prims import indices
 from fuseline.prims.define import Axes
 
-ITEM_BYTES = FLOAT32.itemsize  # Of the dtypes that this takes. Their bits are only moved.
+_CARRIERS: dict[int, DType] = {1: UINT8, 2: UINT16, 4: FLOAT32, 8: FLOAT64}  # Of an element's bits, by size.
 _MOST_INTERLEAVED = 4
 _SQUARE = 64
+
+
+def _held(dtype: DType) -> DType:
+    """What a block holds an element in. Shuffles of narrower lanes are slow, or missing."""
+    return dtype if dtype.itemsize >= INT32.itemsize else INT32
 
 
 class Matrices:
@@ -32,7 +37,8 @@ class Matrices:
         self.unit_size = min(likely(self._rows), _SQUARE) * min(likely(self._columns), _SQUARE)
 
     def emit(self, frame: Frame, unit: Dim) -> None:
-        rows, columns, lanes, result = self._rows, self._columns, frame.target.lanes, frame.graph.outputs[0]
+        rows, columns, result = self._rows, self._columns, frame.graph.outputs[0]
+        lanes = frame.target.vector_bytes // _held(result.dtype).itemsize
         # Threads divide the longer side, as the kernels before and after are likely to.
         order = 1 if likely(rows) >= likely(columns) else -1
         matrix, *corner = indices.delinearize(unit, (self._count, *self._squares[::order]))
@@ -52,28 +58,35 @@ class Matrices:
 
                 offset = (matrix * rows + site.block * lanes) * columns + first
                 into = frame.sizes.address(frame.argument("output"), offset, result.dtype)
-                store_columns(frame, into, columns, dims.minimum(columns - first, lanes), site, column)
+                store_columns(frame, into, result.dtype, columns, dims.minimum(columns - first, lanes), site, column)
 
         frame.vectors(rows, lanes, store_rows, (down * vectors, vectors))
 
 
 def store_columns(
-    frame: Frame, into: Register, pitch: Dim, columns: Dim, site: VectorSite, column: Callable[[Dim], Register]
+    frame: Frame,
+    into: Register,
+    dtype: DType,
+    pitch: Dim,
+    columns: Dim,
+    site: VectorSite,
+    column: Callable[[Dim], Register],
 ) -> None:
     """Store up to a vector's worth of `columns`. Lane `i` of each goes to the row `i * pitch` elements past `into`."""
-    code, lanes = frame.code, site.lanes
+    code, lanes, carrier = frame.code, site.lanes, _CARRIERS[dtype.itemsize]
 
     def bits(place: Dim) -> Register:
-        return code.bitcast(code.spread(column(place), FLOAT32, lanes), FLOAT32)
+        return code.bitcast(memory.encode(code.spread(column(place), dtype, lanes), dtype), carrier)
 
     if isinstance(columns, int) and columns == pitch and columns <= _MOST_INTERLEAVED:
         store_interleaved(into, [bits(place) for place in range(columns)], site.mask)
         return
-    block = frame.scratch(lanes * lanes, FLOAT32)
+    block = frame.scratch(lanes * lanes, held := _held(carrier))
     with frame.loop(columns, trips=min(likely(pitch), lanes)) as place:
-        memory.store(frame.sizes.address(block, place * lanes, FLOAT32), bits(place))
+        memory.store(frame.sizes.address(block, place * lanes, held), code.convert(bits(place), held))
     rows = frame.sizes(lanes if site.live is None else site.live)
-    code.call(transpose_function(code.module), None, block, into, frame.sizes(pitch), rows, frame.sizes(columns))
+    function = transpose_function(code.module, carrier)
+    code.call(function, None, block, into, frame.sizes(pitch), rows, frame.sizes(columns))
     code.count(lanes * (lanes.bit_length() + 1))
 
 
@@ -100,15 +113,16 @@ def transposed(square: list[Register]) -> list[Register]:
     return vectors
 
 
-def transpose_function(module: Module, dtype: DType = FLOAT32) -> str:
+def transpose_function(module: Module, dtype: DType) -> str:
     """`transpose(block, into, pitch, rows, columns)` stores that corner of a square block's transpose."""
     name = f"transpose.{dtype}"
     if name in module.functions:
         return name
-    code, lanes = Code(module, [POINTER, POINTER, INT64, INT64, INT64]), module.target.vector_bytes // dtype.itemsize
+    held = _held(dtype)
+    code, lanes = Code(module, [POINTER, POINTER, INT64, INT64, INT64]), module.target.vector_bytes // held.itemsize
     block, into, pitch, rows, columns = code.parameters
-    vectors = [memory.load(memory.offset(block, row * lanes, dtype), dtype, lanes) for row in range(lanes)]
-    vectors = transposed(vectors)
+    vectors = [memory.load(memory.offset(block, row * lanes, held), held, lanes) for row in range(lanes)]
+    vectors = [code.convert(vector, dtype) for vector in transposed(vectors)]
     with code.when(rows.eq(lanes) & columns.eq(lanes)):
         for row, vector in enumerate(vectors):
             memory.store(memory.offset(into, pitch * row, dtype), vector)

@@ -24,6 +24,7 @@ from fuseline.prims.sources import constant_of
 MOST_NODES = 64  # In a group. Code generation is more than linear in a group's size.
 _MOST_REDUCTIONS = 3
 _MOST_PATHS = 8
+_LONG_ROW = 8
 _FREE = VIEWS | {"fsl::iota", "fsl::dims"}  # Only index arithmetic, so every user gets its own copy.
 _NO_KERNEL = (FUSED, "fsl::reshape")  # A reshape alone shares its operand's memory.
 _CHEAP = {f"fsl::{name}" for name in ("add", "sub", "mul", "neg", "abs", "max", "min", "select", "cast", "gather")}
@@ -195,7 +196,8 @@ class _Group:
         if node in self.claimed or len(paths) > _MOST_PATHS:
             return False
         if node.kind in _FREE:
-            return not (_is_scattered(node) and min(path.repeats for path in paths) >= 8)
+            is_read_often = min(path.repeats for path in paths) >= 8 or _gives_many_rows(node.output, paths)
+            return not (is_read_often and _is_scattered(node))
         if Absorbs.WIDENING in self.spec.absorbs and _is_widening(node):
             return True
         if not self.kernels.is_inlined(node) or any(use.node not in self.members for use in node.output.uses):
@@ -220,6 +222,15 @@ def _is_widening(node: Node) -> bool:
 
 def _is_windowed(path: _Path) -> bool:
     return bool(path.moves) and path.moves[-1][0].kind == "fsl::window"
+
+
+def _gives_many_rows(table: Value, paths: set[_Path]) -> bool:
+    """Whether gathers pick so many whole rows that a copy, in which a row is contiguous, would pay for itself."""
+    users = [path.moves[-1] for path in paths if path.moves]
+    gathers = [user for user, position in users if user.kind == "fsl::gather" and position == 0]
+    picks = [node.output for node in gathers if node.attrs["axis"] + len(node.inputs) - 1 < len(table.shape)]
+    picked = sum(likely(dims.product(rows.shape)) for rows in picks)
+    return bool(picks) and likely(table.shape[-1]) >= _LONG_ROW and 2 * picked >= likely(dims.product(table.shape))
 
 
 def _is_row(part: dims.Shape, whole: dims.Shape) -> bool:

@@ -72,13 +72,14 @@ def pack_panel(
                 return elements(source, at(row, frame.named(panel * tile.width + first + place, columns)), site)
 
             corner = frame.sizes.address(into, site.block * tile.lanes * tile.width + first, tile.dtype)
-            transposing.store_columns(frame, corner, tile.width, dims.minimum(left - first, tile.lanes), site, column)
+            count = dims.minimum(left - first, tile.lanes)
+            transposing.store_columns(frame, corner, tile.dtype, tile.width, count, site, column)
 
     if columns % tile.width != 0:  # Zero the spare columns: stale data could be subnormal, which is slow to multiply.
         with frame.when(dims.at_most(columns // tile.width, panel)), frame.loop(depth * tile.vectors) as vector:
             zero = code.constant(0, tile.dtype, tile.lanes)
             memory.store(frame.sizes.address(into, vector * tile.lanes, tile.dtype), zero)
-    if transposed and tile.dtype.itemsize == transposing.ITEM_BYTES:
+    if transposed:
         frame.vectors(depth, tile.lanes, copy_transposed)
     else:
         epilogue.over_panel(frame, tile, panel, columns, depth, copy)

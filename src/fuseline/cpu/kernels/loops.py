@@ -28,6 +28,7 @@ from fuseline.target import Target
 _TINY = 64  # Over this few elements, no loop order saves the compile time that trying it costs.
 _AMPLE_VECTORS = 12  # An axis this long gains too little from having the next one flattened into it.
 _INSTRUCTIONS_PER_CYCLE = 2
+_FRACTION_BITS = 10
 
 
 @frozen
@@ -38,28 +39,27 @@ class LoopOrder:
 
 
 def _emit_loops(frame: Frame, root: Node) -> tuple[Dim, Dim]:
-    module, graph = frame.code.module, frame.graph
-    code, sizes, serial = frame.code, frame.sizes, False
+    code, module, graph = frame.code, frame.code.module, frame.graph
+    nests = [nest for nest in nests_of(root) if 0 not in nest.shape]
     units: Dim = 0
     copies: dict[Shape, LoopOrder] = {}
-    for nest in nests_of(root):
-        if 0 in nest.shape:
-            continue
+    for nest in nests:
         order = (copies.get(nest.shape) if nest.is_copy else None) or _choose(module, graph, nest)
         if nest.is_copy:
             copies[nest.shape] = order
         count = _unit_count(nest, order)
-        if serial := nest.is_serial:
-            begin, end = sizes(0), sizes(count)
-        else:
-            begin = code.intrinsic("smax", frame.begin - sizes(units), 0)
-            end = code.intrinsic("smin", frame.end - sizes(units), sizes(count))
+        if nest.is_serial:
+            units, begin, end = 1, frame.sizes(0), frame.sizes(count)
+        elif len(nests) == 1:
+            units, begin, end = count, frame.begin, frame.end
+        else:  # A unit is the same fraction of every part, so that parts which share lines of cache share a thread too.
+            units = 1 << _FRACTION_BITS
+            begin, end = (edge * frame.sizes(count) >> _FRACTION_BITS for edge in (frame.begin, frame.end))
         with code.loop(begin, end, trips=likely(count)) as unit:
             _emit(frame, nest, order, frame.symbol(unit, count))
-        units += count
     volume = max((dims.product(value.shape) for value in _iterated(graph, root)), key=likely)
     cycles_per_16 = max(round(16 * code.cost / _INSTRUCTIONS_PER_CYCLE / max(likely(volume), 1)), 1)
-    return 1 if serial else units, volume * cycles_per_16 // 16
+    return units, volume * cycles_per_16 // 16
 
 
 def _iterated(graph: Graph, root: Node) -> list[Value]:
@@ -188,9 +188,11 @@ def _emit(frame: Frame, nest: Nest, order: LoopOrder, unit: Dim) -> None:
         return
     extent, share, row = _extent(nest, order.inner), None, unit
     if _is_split(nest, order):
-        row, part = indices.delinearize(
-            unit, (_extent(nest, _outer(nest, order)), dims.ceil_divide(extent, nest.share))
-        )
+        # Units go in the result's order, so that neighbours in memory stay with one thread.
+        later = _extent(nest, tuple(axis for axis in _outer(nest, order) if axis > max(order.inner)))
+        earlier = _extent(nest, tuple(axis for axis in _outer(nest, order) if axis < max(order.inner)))
+        before, part, after = indices.delinearize(unit, (earlier, dims.ceil_divide(extent, nest.share), later))
+        row = before * later + after
         share = part * (nest.share // order.lanes), nest.share // order.lanes
     positions: dict[int, Dim] = {}
 

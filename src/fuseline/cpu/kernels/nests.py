@@ -63,8 +63,7 @@ def _plain(root: Node) -> Iterator[Nest]:
         yield Nest(shape, body, chains=4, share=_SHORT_SHARE)
         return
     interleaves = any(node.kind in ("fsl::transpose", "fsl::broadcast") for node in root.block.nodes)
-    may_transpose = interleaves and not rows and root.output.dtype.itemsize == transposing.ITEM_BYTES
-    yield Nest(shape, body, min(rows, default=None), may_transpose=may_transpose)
+    yield Nest(shape, body, min(rows, default=None), may_transpose=interleaves and not rows)
 
 
 def _is_reduced(value: Value) -> bool:
