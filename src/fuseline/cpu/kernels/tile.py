@@ -24,6 +24,7 @@ from fuseline.structs import frozen
 from fuseline.target import Target
 
 _LEAST_PREFETCHES = 2  # So few cost nothing, and layers that need fewer or none then share their tiles with the rest.
+_LONG_STEP = 18  # With so many products in a step, two steps hide a turn's counting and prefetching.
 
 
 @frozen
@@ -37,7 +38,7 @@ class Tile:
 
     @property
     def unroll(self) -> int:
-        """Steps in depth for each iteration. LLVM would reorder unrolled integer sums, and run out of registers."""
+        """The most steps in depth for each turn. LLVM would reorder unrolled integer sums, and run out of registers."""
         return 4 * self.fold if self.dtype in FLOATS else 1
 
     @property
@@ -211,10 +212,11 @@ def add_to_totals(tile: Tile, sums: Register, totals: Register, rows: Register, 
 
 
 def _tile_function(module: Module, tile: Tile, rows: int, prefetches: int, is_rare: bool) -> str:
-    """A rare one is not unrolled, so that it compiles sooner."""
+    """LLVM's time goes with the number of steps that are written out, so there are no more than speed needs."""
     cells = [(row, column) for row in range(rows) for column in range(tile.vectors)]
     chains = 1 if len(cells) >= cost.BUSY_SUMS - 2 else min(2 if len(cells) >= 3 else 4, tile.unroll)
-    unroll = min(chains * tile.fold, tile.unroll) if is_rare and rows > 1 else tile.unroll
+    steps = chains if is_rare and rows > 1 else 2 if len(cells) >= _LONG_STEP else 4
+    unroll = min(steps * tile.fold, tile.unroll)
     prefetches = math.ceil(prefetches * unroll / tile.unroll)
     name = f"tile.{tile.dtype}.{tile.stored}.{rows}of{tile.rows}x{tile.width}by{tile.fold}.{unroll}.{prefetches}"
     if name in module.functions:
