@@ -14,6 +14,7 @@ from support.native import optimize
 from support.seeded import RNG, normal
 
 from fuseline import trace as t
+from fuseline.cpu import cost
 from fuseline.cpu.backend import CpuBackend
 from fuseline.cpu.kernels.contraction import _Contraction
 from fuseline.cpu.kernels.tile import choose_tile
@@ -107,6 +108,24 @@ def test_convolution_matches_pytorch(target, case, symbolic):
         x = normal(*sizes)
         expected = getattr(F, f"conv{rank}d")(torch.from_numpy(x), torch.from_numpy(weight), **options).relu()
         native.assert_close(version(x), expected.numpy())
+
+
+@pytest.mark.parametrize(("channels", "taps", "kind"), [(20, 1, "conv"), (64, 3, "winograd"), (20, 5, "paired_conv")])
+def test_a_tiny_image_runs_on_the_tiles_of_a_large_one(target, channels, taps, kind, monkeypatch):
+    monkeypatch.setattr(cost, "in_pairs", lambda target, conv: 0 if kind == "paired_conv" else np.inf)
+    weight, ones, padding = normal(channels, channels, taps, taps), [1, 1], [taps // 2] * 2
+
+    def layer(x):
+        return [t.conv(x, t.constant(weight), ones, ones, padding, padding)]
+
+    graph = native.trace(layer, [normal(1, channels, 9, 9)], [(None, None, "h", "w")])
+    version, _ = native.compile_graph(graph, target)
+    for sides in (1, 1), (1, 2), (3, 1), (2, 2), (3, 3), (5, 5), (3, 11):
+        x = normal(1, channels, *sides)
+        expected = F.conv2d(torch.from_numpy(x), torch.from_numpy(weight), padding=taps // 2)
+        native.assert_close(version(x), expected.numpy())
+    optimize(graph, target)
+    assert f"fsl::{kind}" in str(graph)
 
 
 @pytest.mark.parametrize(

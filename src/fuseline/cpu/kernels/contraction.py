@@ -22,7 +22,7 @@ from fuseline.cpu import cost
 from fuseline.cpu.kernel_cache import KernelFrame
 from fuseline.cpu.kernels import epilogue, few_rows
 from fuseline.cpu.kernels.blocks import Blocks, even_step
-from fuseline.cpu.kernels.products import product_of, row_or_zeros
+from fuseline.cpu.kernels.products import product_of, row_or_zeros, split_rows
 from fuseline.cpu.kernels.segments import Segments
 from fuseline.cpu.kernels.tile import Operands, RowSplit, Tile, add_to_totals, choose_tile, multiply
 from fuseline.ir import dims
@@ -95,12 +95,12 @@ class _Contraction:
         self.depth = self.taps * product.run
         may_fold = self.is_packed and product.run % 2 == 0 and likely(self.depth) >= cost.LEAST_FOLDED_DEPTH
         self.tile = tile = choose_tile(frame.target, product.columns, node.output.dtype, stored, may_fold)
-        self.split = RowSplit(dims.product(product.rows), tile)
+        self.split = split_rows(node, product, tile)
         self.panels = dims.ceil_divide(product.columns, tile.width)
 
         # Narrow weights are widened in the tile for a few rows, and for more once for a whole block, into scratch.
         self.is_widened = dims.less(_FEW_ROWS, self.split.total) if tile.stored in HALVES else 0
-        self.wide_split = RowSplit(self.split.total, replace(tile, stored=tile.dtype), least=_FEW_ROWS + 1)
+        self.wide_split = replace(self.split, tile=replace(tile, stored=tile.dtype), least=_FEW_ROWS + 1)
 
         chunk = _CHUNK_BYTES // (tile if self.is_widened == 0 else self.wide_split.tile).row_bytes
         self.run_step = even_step(product.run, chunk, tile.unroll)
@@ -132,13 +132,13 @@ class _Contraction:
         frame, product, tile = self.frame, self.product, self.tile
         with frame.loop(tiles) as number:
             start, height = self.split.rows(frame, first + number)
-            with frame.loop(height) as row:
+            with self.split.places(frame, height) as (place, row):
                 row_index = self.blocks.row_index(start + row)
                 with frame.nest(product.taps) as tap:
                     pointer = row_or_zeros(
                         frame, self.node.inputs[0], *product.left(batch, row_index, tap), product.run
                     )
-                    entry = (number * self.taps + indices.linearize(tap, product.taps)) * tile.rows + row
+                    entry = (number * self.taps + indices.linearize(tap, product.taps)) * tile.rows + place
                     memory.store(frame.sizes.address(self.table, entry, INT64), pointer)
 
     def _multiply_panel(self, batch: Index, first: Dim, tiles: Dim, panel: Dim, segment: Dim) -> None:

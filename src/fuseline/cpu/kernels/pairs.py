@@ -40,7 +40,7 @@ class _Pairs:
         self.tile = tile = choose_tile(frame.target, self.columns, FLOAT32)
         *lines, self.length, _ = node.output.shape
         rows = *lines, cost.pair_count(self.length, self.dilation)
-        self.split = RowSplit(dims.product(rows), tile)
+        self.split = RowSplit.of_pixels(rows, tile)
         self.transformed_block = frame.thread_word()
         self.pitch = self.depth + tile.lanes  # A spare vector keeps rows from falling into the same sets of the cache.
         weight_bytes = math.ceil(self.columns / tile.width) * self.depth * tile.row_bytes
@@ -79,8 +79,8 @@ class _Pairs:
         frame, slots = self.frame, self.slots
         with frame.loop(tiles) as number:
             start, height = self.split.rows(frame, first + number)
-            with frame.loop(height) as row:
-                place, pixel = number * self.tile.rows + row, self._pixel(start + row)
+            with self.split.places(frame, height) as (slot, row):
+                place, pixel = number * self.tile.rows + slot, self._pixel(start + row)
                 terms = frame.sizes.address(self.terms, place * self.pitch, FLOAT32)
                 memory.write_word(self.table, frame.sizes(place), terms)
                 with frame.nest(self.others) as outer:

@@ -9,6 +9,7 @@ from fuseline.codegen import memory
 from fuseline.codegen.elements import Elements
 from fuseline.codegen.frame import Frame, VectorSite
 from fuseline.codegen.registers import Register
+from fuseline.cpu.kernels.tile import RowSplit, Tile
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim, Shape, likely
 from fuseline.ir.graph import Node, Value
@@ -40,6 +41,11 @@ class Product(Grid):
     row_footprint: Dim  # Elements of the left operand that one more row touches.
     batch_rank: int = 0
     groups: int = 1
+
+
+def split_rows(node: Node, product: Product, tile: Tile) -> RowSplit:
+    is_conv = node.kind in CONVOLUTIONS
+    return RowSplit.of_pixels(product.rows, tile) if is_conv else RowSplit(dims.product(product.rows), tile)
 
 
 def product_of(node: Node) -> Product:

@@ -7,7 +7,8 @@ stored row after row. One function per tile shape serves a whole model, which ke
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from fuseline.codegen.frame import LINE, Frame
 from fuseline.codegen.registers import POINTER, Register
 from fuseline.cpu import cost
 from fuseline.ir import dims
-from fuseline.ir.dims import Dim, likely
+from fuseline.ir.dims import Dim, Shape, likely
 from fuseline.ir.types import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64, DType
 from fuseline.prims.define import Array
 from fuseline.structs import frozen
@@ -120,6 +121,13 @@ class RowSplit:
     total: Dim
     tile: Tile
     least: int = 1  # What `total` is known to reach.
+    only_tall: bool = False  # A short tile is run as a taller one, which spares compiling the other heights.
+
+    @classmethod
+    def of_pixels(cls, shape: Shape, tile: Tile) -> RowSplit:
+        """For (batch, *pixels). A sequence may well be a few steps long, but an image is rarely so small."""
+        sides = [size for size in shape[1:] if size != 1]
+        return cls(dims.product(shape), tile, only_tall=len(sides) > 1 and not isinstance(dims.product(sides), int))
 
     @property
     def tiles(self) -> Dim:
@@ -132,17 +140,24 @@ class RowSplit:
         start = number * least + dims.minimum(number, taller)
         return frame.named(start, self.total), frame.named(least + dims.less(number, taller))
 
+    @contextmanager
+    def places(self, frame: Frame, height: Dim) -> Iterator[tuple[Dim, Dim]]:
+        """The loop over the rows that a tile's function reads. It gives each one's place, and the row to put there."""
+        with frame.loop(frame.named(dims.maximum(height, min(self.heights))) if self.only_tall else height) as place:
+            yield place, frame.named(dims.minimum(place, height - 1)) if self.only_tall else place
+
     def is_rare(self, height: int) -> bool:
         """Whether only a call with few rows has tiles of this height."""
         return not isinstance(self.total, int) and height < self.tile.rows - 1
 
     @property
     def heights(self) -> list[int]:
-        """Every height that a tile can have."""
+        """Every height that a tile is run at, lowest first."""
         if isinstance(self.total, int) and isinstance(self.tiles, int):
             return sorted({self.total // self.tiles, -(-self.total // self.tiles)})
         rows = self.tile.rows
-        lowest = min(total // math.ceil(total / rows) for total in range(self.least, self.least + rows + 1))
+        least = rows * (rows - 1) if self.only_tall else self.least
+        lowest = min(total // math.ceil(total / rows) for total in range(least, least + rows + 1))
         return list(range(lowest, rows + 1))
 
 
@@ -184,7 +199,7 @@ def multiply(
 
 
 def call_by_height(height: Register, functions: Mapping[int, str], *arguments: Register | int) -> None:
-    """One call through a pointer compiles much sooner than a branch and a call for each height."""
+    """Any other height takes the first function. One call through a pointer compiles much sooner than a call each."""
     code, ((_, first), *others) = height.code, functions.items()
     chosen = code.address_of(first)
     for rows, name in others:

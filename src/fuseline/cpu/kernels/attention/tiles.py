@@ -38,9 +38,7 @@ class ManyQueries:
         mixing, scoring = (choose_tile(frame.target, columns, FLOAT32) for columns in (features, keys))
         self.rows = rows = min(mixing.rows, scoring.rows)
         self.mixing, self.scoring = replace(mixing, rows=rows), replace(scoring, rows=rows)
-        self.split = RowSplit(attention.queries, self.scoring)
-        # A short tile repeats its last row up to a usual height, which spares compiling the others.
-        self.multiplied = replace(self.split, least=rows * (rows - 1))
+        self.split = RowSplit(attention.queries, self.scoring, only_tall=True)
         self.grid = (*attention.batch, dims.ceil_divide(self.split.tiles, _BLOCK_TILES))
         self.key_panels = dims.ceil_divide(keys, scoring.width)
         self.value_panels = dims.ceil_divide(features, mixing.width)
@@ -72,7 +70,6 @@ class ManyQueries:
             tiles = frame.named(dims.minimum(self.split.tiles - block * _BLOCK_TILES, _BLOCK_TILES))
             with frame.nest((self.chunks, tiles)) as (chunk, number):
                 self.start, self.height = self.split.rows(frame, block * _BLOCK_TILES + number)
-                self.padded_height = frame.named(dims.maximum(self.height, min(self.multiplied.heights)))
                 self.kept = number if self.kept_tiles > 1 else 0
                 self._attend(chunk)
 
@@ -142,12 +139,11 @@ class ManyQueries:
     def _multiply(self, tile: Tile, table: Register, skip: Dim, depth: Dim, panel: Register, sums: Register) -> None:
         sizes, fresh = self.frame.sizes, self.frame.code.constant(0, BOOL)
         operands = Operands(table, sizes(1), sizes(skip), sizes(depth), panel, sums, fresh, panel, sizes(0))
-        multiply(replace(self.multiplied, tile=tile), sizes(self.padded_height), operands, sharing=None)
+        multiply(replace(self.split, tile=tile), sizes(self.height), operands, sharing=None)
 
     def _score(self, first_panel: Dim, count: Dim) -> None:
         frame, tile, query, depth = self.frame, self.scoring, self.attention.query, self.attention.depth
-        with frame.loop(self.padded_height) as place:
-            row = frame.named(dims.minimum(place, self.height - 1))
+        with self.split.places(frame, self.height) as (place, row):
             index = indices.broadcast_index((*self._row(row), 0), query.shape)
             memory.write_word(self.query_table, frame.sizes(place), row_or_zeros(frame, query, index, (), depth))
             memory.write_word(self.weight_table, frame.sizes(place), self._slot(self.weights, row * self.chunk))

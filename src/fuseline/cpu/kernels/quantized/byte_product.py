@@ -15,9 +15,8 @@ from fuseline.codegen.registers import Register
 from fuseline.cpu import cost
 from fuseline.cpu.kernel_cache import KernelFrame
 from fuseline.cpu.kernels.blocks import Blocks
-from fuseline.cpu.kernels.products import product_of, row_or_zeros, run_of, zero_point
+from fuseline.cpu.kernels.products import product_of, row_or_zeros, run_of, split_rows, zero_point
 from fuseline.cpu.kernels.quantized.byte_tile import BytePanels, ByteTile, room_for_splits
-from fuseline.cpu.kernels.tile import RowSplit
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ir.graph import Node, Value
@@ -39,7 +38,7 @@ class _ByteProduct:
         self.run, columns = dims.nominal(product.run), dims.nominal(product.columns)
         self.tile = tile = ByteTile.choose(frame.target, math.prod(product.taps) * self.run, columns, splits)
         self.weight_bytes = math.ceil(columns / tile.shape.width) * tile.panel_bytes
-        split, row_bytes = RowSplit(dims.product(product.rows), tile.shape), tile.depth * tile.left.itemsize
+        split, row_bytes = split_rows(node, product, tile.shape), tile.depth * tile.left.itemsize
         self.packed_block = frame.thread_word()
         self.blocks = Blocks(frame, product, split, row_bytes, self.weight_bytes, threads)
         self.rows = frame.scratch(self.blocks.most_tiles * tile.shape.rows * tile.depth, tile.left)

@@ -79,7 +79,7 @@ class _ByteWinograd:
         self.tile = tile = replace(tile, shape=replace(tile.shape, stored=INT16))
         batch, *extent, _ = node.output.shape
         grid = Grid((1,), (batch, *tile_counts(tuple(extent))), self.columns)
-        split, row_bytes = RowSplit(dims.product(grid.rows), tile.shape), POINTS * depth * INT16.itemsize
+        split, row_bytes = RowSplit.of_pixels(grid.rows, tile.shape), POINTS * depth * INT16.itemsize
         self.transformed_block = frame.thread_word()
         self.blocks = Blocks(frame, grid, split, row_bytes, row_bytes * self.columns, threads)
         self.patches = frame.scratch(self.blocks.most_tiles * POINTS * tile.shape.rows * depth, INT16)
