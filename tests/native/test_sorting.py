@@ -8,7 +8,9 @@ import torch
 from support import native
 
 from fuseline import trace as t
+from fuseline.cpu.kernels.sorting import short
 from fuseline.ir import dims
+from fuseline.ir.types import INT64
 from fuseline.ops.composites.selection import position_of_rank
 
 TARGETS = list(native.targets().values())
@@ -43,6 +45,29 @@ def test_the_first_few_are_those_of_a_stable_sort(dtype, descending):
         np.testing.assert_array_equal(few, expected[:, :count])
         np.testing.assert_array_equal(fewer, expected[:, : min(count, 7)])
         np.testing.assert_array_equal(every, expected)
+
+
+@pytest.mark.parametrize("descending", [False, True])
+@pytest.mark.parametrize("dtype", [*DTYPES, np.uint32, np.uint64])
+def test_many_short_rows_are_sorted_one_to_a_lane(dtype, descending, monkeypatch):
+    sorts, sort = [], short._Lists.sort
+    monkeypatch.setattr(short._Lists, "sort", lambda *given: sorts.append(given) or sort(*given))
+    target = replace(TARGETS[(np.dtype(dtype).itemsize + descending) % len(TARGETS)], guard_pages="after")
+
+    def orders(x):
+        middle = position_of_rank(x, t.full([x.shape[0], 1], 4, INT64))
+        return [*(t.argsort(x, descending=descending, count=count) for count in (None, 3)), middle]
+
+    rows = np.tile(awkward_rows(dtype, 11), (10, 1))
+    version, _ = native.compile_graph(native.trace(orders, [rows], [("rows", None)]), target)
+    for x in rows, rows[:1], rows[:33], rows[:0]:
+        ranks = np.array([np.unique(row, return_inverse=True)[1] for row in x], np.int64).reshape(x.shape)
+        expected = np.argsort(-ranks if descending else ranks, kind="stable")
+        every, first, middle = version(x)
+        np.testing.assert_array_equal(every, expected)
+        np.testing.assert_array_equal(first, expected[:, :3])
+        np.testing.assert_array_equal(middle, np.argsort(x, kind="stable")[:, 4:5])
+    assert sorts
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES, np.uint32, np.uint64])

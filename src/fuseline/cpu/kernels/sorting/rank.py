@@ -10,13 +10,12 @@ from collections.abc import Callable
 from fuseline.codegen import arithmetic, memory
 from fuseline.codegen.elements import Elements
 from fuseline.codegen.frame import Frame, VectorSite
-from fuseline.codegen.halves import register_dtype
 from fuseline.codegen.registers import Register
-from fuseline.cpu.kernels.sorting.sort import ascending_key
+from fuseline.cpu.kernels.sorting.keys import ascending_key, key_dtype
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ir.graph import Node
-from fuseline.ir.types import BOOL, INT32, INT64, UINT32, UINT64
+from fuseline.ir.types import BOOL, INT64, UINT64
 from fuseline.passes.backend import KernelSpec
 from fuseline.prims import indices
 from fuseline.prims.reductions import identity_of
@@ -24,6 +23,7 @@ from fuseline.target import Target
 
 _THINNING = 8  # The candidates are moved together once only one in so many is left.
 _CYCLES_PER_ELEMENT = 4
+_SHORT_VECTORS = 5  # Rows of up to so many are sooner sorted, one to each lane.
 
 
 class _Search:
@@ -31,8 +31,7 @@ class _Search:
 
     def __init__(self, frame: Frame, node: Node) -> None:
         self.frame, self.code, self.x = frame, frame.code, node.inputs[0]
-        held = register_dtype(self.x.dtype)
-        self.dtype = INT32 if held.itemsize <= INT32.itemsize and held != UINT32 else INT64
+        self.dtype = key_dtype(self.x.dtype)
         self.lanes, self.length = frame.target.vector_bytes // self.dtype.itemsize, self.x.shape[-1]
         self.keys = frame.scratch(self.length, self.dtype)
         self.low, self.high, self.held, self.rank = map(self.code.variable, (0, 0, 0, 0))
@@ -144,7 +143,9 @@ def _emit(frame: Frame, node: Node) -> tuple[Dim, Dim]:
 
 def _accepts(node: Node, target: Target) -> bool:
     x, ranks = node.inputs
-    return ranks.shape == (*x.shape[:-1], 1)
+    is_short = dims.interval(x.shape[-1])[1] <= _SHORT_VECTORS * target.lanes
+    fills_lanes = dims.for_one_sample(dims.product(x.shape[:-1])) >= target.lanes
+    return ranks.shape == (*x.shape[:-1], 1) and not (is_short and fills_lanes)
 
 
 KERNELS = [KernelSpec(["fsl::position_of_rank"], _emit, _accepts)]

@@ -13,26 +13,17 @@ from fuseline.codegen import memory
 from fuseline.codegen.frame import Frame, VectorSite
 from fuseline.codegen.registers import POINTER, Register
 from fuseline.cpu.kernels.sorting.entries import ENTRY_WORDS, KEY, POSITION, WIDEST_DIGIT, define_sorts, entry, move
+from fuseline.cpu.kernels.sorting.keys import ascending_key
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim, likely
 from fuseline.ir.graph import Node
-from fuseline.ir.types import BOOL, FLOAT32, FLOATS, INT32, INT64, UINT64
+from fuseline.ir.types import BOOL, INT64
 from fuseline.passes.backend import KernelSpec
+from fuseline.target import Target
 
 _CYCLES_PER_MERGED_ENTRY = 8
+_CYCLES_PER_CANDIDATE = 60  # Mostly in branches that cannot be predicted.
 _MOST_INSERTED = 32
-
-
-def ascending_key(x: Register) -> Register:
-    """Signed integers in the order of `x`, with every NaN equal and largest, and the two zeros equal."""
-    code = x.code
-    if x.dtype == UINT64:
-        return code.bitcast(x, INT64) ^ -(2**63)
-    if x.dtype not in FLOATS:
-        return code.convert(x, INT64)
-    dtype = INT32 if x.dtype == FLOAT32 else INT64
-    bits, largest = code.bitcast(x, dtype), 2 ** (8 * dtype.itemsize - 1) - 1
-    return code.select(x.ne(x), largest, code.select(bits < 0, -(bits & largest), bits))
 
 
 class _Candidates(ABC):
@@ -143,4 +134,10 @@ def _emit(frame: Frame, node: Node) -> tuple[Dim, Dim]:
     return rows, rows * (length + merging)
 
 
-KERNELS = [KernelSpec(["fsl::argsort"], _emit)]
+def _cycles(node: Node, target: Target) -> float:
+    (*rows, length), wanted = map(dims.for_one_sample, node.inputs[0].shape), dims.nominal(node.output.shape[-1])
+    admitted = wanted * (1 + math.log(max(length, 1) / max(wanted, 1)))  # From a row in random order.
+    return math.prod(rows) * (length / 2 + admitted * _CYCLES_PER_CANDIDATE)
+
+
+KERNELS = [KernelSpec(["fsl::argsort"], _emit, cost=_cycles)]
