@@ -9,7 +9,9 @@ from fuseline.ops.composites import fourier
 
 # Shape and axis: every radix, rows and columns with tails, lone and long signals, and large prime factors.
 CASES = [((19, 4), 1), ((2, 30, 21), 1), ((7, 512), 1), ((3, 77, 2), 1), ((1, 1000), 1), ((2, 211), 1)]
-MORE = [((9, length), 1) for length in (3, 6, 8, 16, 18, 26, 31, 64, 400, 1024, 1042, 2187, 4096, 6000)]
+CASES += [((9, 2 * 17), 1)]
+MORE = [((9, length), 1) for length in (3, 6, 8, 16, 18, 26, 31, 37, 64, 400, 1024, 1042, 2187, 4096, 6000)]
+MORE += [((9, 19 * 23), 1), ((9, 2 * 29 * 31), 1)]
 MORE += [
     ((256, 129), 0),
     ((1, 256), 1),

@@ -16,7 +16,7 @@ from fuseline.prims.define import expect
 from fuseline.trace import Tensor
 from fuseline.trace.composite import register
 
-RADICES = (2, 3, 5, 7, 11, 13)
+RADICES = (2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31)
 FOLD = 16  # The columns of a row that one kernel folds: whole vectors on every CPU.
 _LONGEST_FOLDED = 2**15
 
