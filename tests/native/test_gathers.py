@@ -12,6 +12,7 @@ from support.seeded import RNG, normal
 from fuseline import trace as t
 from fuseline.errors import RunError
 from fuseline.ops.composites.sampling import grid_sample
+from fuseline.passes.simplify import simplify
 from fuseline.target import host_target
 
 TARGETS = native.targets() | {"host": host_target()}
@@ -59,3 +60,19 @@ def test_an_image_is_copied_channels_last_where_many_long_rows_are_picked(channe
     native.assert_close(version(x, grid), expected.numpy())
     native.optimize(graph, target)
     assert any(node.output.shape == (2, 32, 32, channels) for node in graph.nodes) == is_copied
+
+
+@pytest.mark.parametrize("columns", [5, 70])
+@pytest.mark.parametrize("is_whole", [True, False], ids=["whole rows", "parts of rows"])
+def test_an_index_that_is_expanded_along_rows_picks_them_whole(columns, is_whole):
+    width = columns - (not is_whole)
+
+    def along_rows(x, rows, updates):
+        keys = t.indices_along(t.broadcast_to(rows[:, None], updates.shape), 0)
+        return [t.gather(x, keys), t.scatter(x, keys, updates, combine="add"), t.scatter(x, keys, updates)]
+
+    calls = [[normal(9, columns), RNG.integers(-9, 9, count), normal(count, width)] for count in (40, 1, 0)]
+    symbols = [(None, None), ("count",), ("count", None)]
+    native.check(along_rows, *calls, symbols=symbols)
+    simplify(graph := native.trace(along_rows, calls[0], symbols))
+    assert {len(node.inputs) for node in graph.nodes if node.kind == "fsl::gather"} == {2 if is_whole else 3}

@@ -196,8 +196,7 @@ class _Group:
         if node in self.claimed or len(paths) > _MOST_PATHS:
             return False
         if node.kind in _FREE:
-            is_read_often = min(path.repeats for path in paths) >= 8 or _gives_many_rows(node.output, paths)
-            return not (is_read_often and _is_scattered(node))
+            return not (_is_read_often(node.output, paths) and _is_scattered(node))
         if Absorbs.WIDENING in self.spec.absorbs and _is_widening(node):
             return True
         if not self.kernels.is_inlined(node) or any(use.node not in self.members for use in node.output.uses):
@@ -222,6 +221,11 @@ def _is_widening(node: Node) -> bool:
 
 def _is_windowed(path: _Path) -> bool:
     return bool(path.moves) and path.moves[-1][0].kind == "fsl::window"
+
+
+def _is_read_often(view: Value, paths: set[_Path]) -> bool:
+    is_swept_again = len(paths) > 1 and any(path.sweep for path in paths)
+    return is_swept_again or min(path.repeats for path in paths) >= 8 or _gives_many_rows(view, paths)
 
 
 def _gives_many_rows(table: Value, paths: set[_Path]) -> bool:

@@ -10,6 +10,7 @@ from fuseline.ir.dims import Dim
 from fuseline.ir.graph import Node
 from fuseline.passes.rules import fsl, is_private, operands, producer, rebuild, rule
 from fuseline.passes.simplifications.views import reshaped
+from fuseline.prims import indices
 from fuseline.prims.elementwise import ELEMENTWISE
 from fuseline.trace import Tensor
 
@@ -109,6 +110,31 @@ def gather_of_even_steps(x: Tensor, index: Tensor, axis: int, node: Node) -> Ten
     return reshaped(t.strided_slice(x, {axis: (origin + first, step, positions.size)}), node.output.shape)
 
 
+@rule("fsl::gather", "fsl::scatter")
+def pick_whole_rows(node: Node) -> Tensor | None:
+    """An index that is the same all along the last axis, beside one that only counts along it, picks whole rows."""
+    first_key = 1 + (node.kind == "fsl::scatter")
+    (x, *updates), (*keys, last) = operands(node)[:first_key], operands(node)[first_key:]
+    length = x.shape[node.attrs["axis"] + len(keys)]
+    if not keys or not last.rank or last.shape != (*[1] * (last.rank - 1), length) or not _is_position(0, length):
+        return None
+    if not _counts(last) or any(key.rank != last.rank or not _is_same_along_rows(key) for key in keys):
+        return None
+    return rebuild(node, x, *updates, *(reshaped(t.narrow(key, -1, 0, 1), key.shape[:-1]) for key in keys))
+
+
+def _is_same_along_rows(key: Tensor) -> bool:
+    return key.shape[-1] == 1 or indices.stride_of(key.value, -1) == 0
+
+
+def _counts(row: Tensor) -> bool:
+    """Whether a tensor of one row holds 0, 1, 2 and so on."""
+    if row.array is not None:
+        return np.array_equal(row.array.ravel(), np.arange(row.array.size))
+    reshape = producer(row, "reshape")
+    return producer(operands(reshape)[0] if reshape else row, "iota") is not None
+
+
 @rule("fsl::concat")
 def flatten_concats(node: Node) -> Tensor | None:
     axis, parts = node.attrs["axis"], list[Tensor]()
@@ -147,6 +173,7 @@ RULES = (
     slice_before_elementwise,
     slice_of_one_part,
     gather_of_even_steps,
+    pick_whole_rows,
     flatten_concats,
     join_neighbouring_slices,
 )
