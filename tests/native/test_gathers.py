@@ -62,9 +62,9 @@ def test_an_image_is_copied_channels_last_where_many_long_rows_are_picked(channe
     assert any(node.output.shape == (2, 32, 32, channels) for node in graph.nodes) == is_copied
 
 
-@pytest.mark.parametrize("columns", [5, 70])
+@pytest.mark.parametrize(("columns", "name"), [(5, None), (70, None), (70, "columns")])
 @pytest.mark.parametrize("is_whole", [True, False], ids=["whole rows", "parts of rows"])
-def test_an_index_that_is_expanded_along_rows_picks_them_whole(columns, is_whole):
+def test_an_index_that_is_expanded_along_rows_picks_them_whole(columns, name, is_whole):
     width = columns - (not is_whole)
 
     def along_rows(x, rows, updates):
@@ -72,7 +72,7 @@ def test_an_index_that_is_expanded_along_rows_picks_them_whole(columns, is_whole
         return [t.gather(x, keys), t.scatter(x, keys, updates, combine="add"), t.scatter(x, keys, updates)]
 
     calls = [[normal(9, columns), RNG.integers(-9, 9, count), normal(count, width)] for count in (40, 1, 0)]
-    symbols = [(None, None), ("count",), ("count", None)]
+    symbols = [(None, name), ("count",), ("count", name if is_whole else None)]
     native.check(along_rows, *calls, symbols=symbols)
     simplify(graph := native.trace(along_rows, calls[0], symbols))
     assert {len(node.inputs) for node in graph.nodes if node.kind == "fsl::gather"} == {2 if is_whole else 3}

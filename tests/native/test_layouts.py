@@ -16,9 +16,11 @@ from support.seeded import RNG
 import fuseline
 from fuseline import trace as t
 from fuseline.codegen import transposing
+from fuseline.ir.dims import Symbol
 from fuseline.ops.composites.attention import attention
 from fuseline.ops.composites.pooling import Window, average_pool, max_pool, sum_pool
 from fuseline.ops.composites.resize import repeat
+from fuseline.prims.indices import reindex
 
 
 @pytest.fixture(params=native.targets().values(), ids=native.targets())
@@ -162,3 +164,10 @@ def test_tokens_stay_channels_last_on_their_way_to_a_convolution(format, monkeyp
     final = capsys.readouterr().err.rpartition("after ")[2]
     assert "fsl::conv" in final and "fsl::transpose" not in final
     torch.testing.assert_close(result, module(*inputs))
+
+
+def test_a_channel_finds_its_group_without_the_size_of_the_image():
+    height, width = Symbol("height"), Symbol("width")
+    channel, row, column = Symbol("c", below=12), Symbol("y", below=height), Symbol("x", below=width)
+    index = reindex((0, channel, row, column), (1, 12, height, width), (1, 4, 3 * height * width))
+    assert index == (0, channel // 3, (channel % 3 * height + row) * width + column)

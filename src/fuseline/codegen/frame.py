@@ -292,6 +292,7 @@ class Frame:
 
     def _lane_addresses(self, pointer: Register, first: Dim, stride: Dim, dtype: DType, lanes: int) -> list[Register]:
         if not isinstance(stride, int):
+            self.code.count(_EVICTION * lanes / 2)  # Images' sides are often powers of two.
             return [self.sizes.address(pointer, first + stride * lane, dtype) for lane in range(lanes)]
         if stride * dtype.itemsize % _ALIASING_BYTES == 0:
             self.code.count(_EVICTION * lanes)

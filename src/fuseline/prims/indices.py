@@ -38,10 +38,21 @@ def reindex(index: Index, shape: Shape, other: Shape) -> Index:
         size = dims.product(shape[start:end])
         for stop in range(len(result) + 1, len(other)):
             if size != 1 and dims.product(other[len(result) : stop]) == size:
-                result += delinearize(linearize(index[start:end], shape[start:end]), other[len(result) : stop])
+                result += _regroup(index[start:end], shape[start:end], other[len(result) : stop])
                 start = end
                 break
-    return result + delinearize(linearize(index[start:], shape[start:]), other[len(result) :])
+    return result + _regroup(index[start:], shape[start:], other[len(result) :])
+
+
+def _regroup(index: Index, shape: Shape, other: Shape) -> Index:
+    """Where the first axis is cut into groups, as channels are, the group is found without dividing by a symbol."""
+    if shape[:1] == other[:1] == (1,):
+        return 0, *_regroup(index[1:], shape[1:], other[1:])
+    size, groups = (axes[0] if len(axes) > 1 else None for axes in (shape, other))
+    if isinstance(size, int) and isinstance(groups, int) and size > groups > 1 and size % groups == 0:
+        group, member = delinearize(index[0], (groups, size // groups))
+        return group, *_regroup((member, *index[1:]), (size // groups, *shape[1:]), other[1:])
+    return delinearize(linearize(index, shape), other)
 
 
 def broadcast_index(index: Index, shape: Shape) -> Index:

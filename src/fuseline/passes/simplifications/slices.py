@@ -9,7 +9,7 @@ from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ir.graph import Node
 from fuseline.passes.rules import fsl, is_private, operands, producer, rebuild, rule
-from fuseline.passes.simplifications.views import reshaped
+from fuseline.passes.simplifications.views import reshaped, with_rank
 from fuseline.prims import indices
 from fuseline.prims.elementwise import ELEMENTWISE
 from fuseline.trace import Tensor
@@ -116,15 +116,21 @@ def pick_whole_rows(node: Node) -> Tensor | None:
     first_key = 1 + (node.kind == "fsl::scatter")
     (x, *updates), (*keys, last) = operands(node)[:first_key], operands(node)[first_key:]
     length = x.shape[node.attrs["axis"] + len(keys)]
-    if not keys or not last.rank or last.shape != (*[1] * (last.rank - 1), length) or not _is_position(0, length):
+    if not keys or last.shape != (*[1] * (last.rank - 1), length) or not _counts(last):
         return None
-    if not _counts(last) or any(key.rank != last.rank or not _is_same_along_rows(key) for key in keys):
-        return None
-    return rebuild(node, x, *updates, *(reshaped(t.narrow(key, -1, 0, 1), key.shape[:-1]) for key in keys))
+    rows = [row for key in keys if key.rank == last.rank and (row := _one_for_each_row(key)) is not None]
+    return rebuild(node, x, *updates, *rows) if len(rows) == len(keys) else None
 
 
-def _is_same_along_rows(key: Tensor) -> bool:
-    return key.shape[-1] == 1 or indices.stride_of(key.value, -1) == 0
+def _one_for_each_row(key: Tensor) -> Tensor | None:
+    """`key` without its last axis, if it is the same all along that."""
+    broadcast = producer(key, "broadcast")
+    column = with_rank(operands(broadcast)[0], key.rank) if broadcast else key
+    if column.shape[-1] != 1:
+        if indices.stride_of(key.value, -1) != 0 or not _is_position(0, key.shape[-1]):
+            return None
+        column = t.strided_slice(key, {key.rank - 1: (0, 1, 1)})
+    return t.emit("broadcast", reshaped(column, column.shape[:-1]), shape=key.shape[:-1])
 
 
 def _counts(row: Tensor) -> bool:

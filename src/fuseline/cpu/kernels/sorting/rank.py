@@ -144,7 +144,7 @@ def _emit(frame: Frame, node: Node) -> tuple[Dim, Dim]:
 def _accepts(node: Node, target: Target) -> bool:
     x, ranks = node.inputs
     is_short = dims.interval(x.shape[-1])[1] <= _SHORT_VECTORS * target.lanes
-    fills_lanes = dims.for_one_sample(dims.product(x.shape[:-1])) >= target.lanes
+    fills_lanes = dims.likely(dims.product(x.shape[:-1])) >= target.lanes
     return ranks.shape == (*x.shape[:-1], 1) and not (is_short and fills_lanes)
 
 

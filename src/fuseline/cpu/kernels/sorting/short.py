@@ -17,6 +17,7 @@ from fuseline.target import Target
 
 _LONGEST = 512  # The work goes with the square of a row's length.
 _CYCLES_PER_STEP = 3
+_AFFORDABLE_CYCLES = 16_000
 
 
 class _Lists:
@@ -72,13 +73,20 @@ def _emit(frame: Frame, node: Node) -> tuple[Dim, Dim]:
 
 
 def _accepts(node: Node, target: Target) -> bool:
-    return dims.interval(node.inputs[0].shape[-1])[1] <= _LONGEST
+    """One row takes as long as a vector of them, which a batch of 1 must be able to afford."""
+    *rows, length = node.inputs[0].shape
+    fills_lanes = dims.for_one_sample(dims.product(rows)) >= target.lanes
+    return dims.interval(length)[1] <= _LONGEST and (fills_lanes or _unit_cycles(node, target) <= _AFFORDABLE_CYCLES)
+
+
+def _unit_cycles(node: Node, target: Target) -> float:
+    length, wanted = dims.nominal(node.inputs[0].shape[-1]), dims.nominal(node.output.shape[-1])
+    steps = wanted * (length - wanted / 2) * key_dtype(node.inputs[0].dtype).itemsize / INT32.itemsize
+    return length * target.lanes + _CYCLES_PER_STEP * steps
 
 
 def _cycles(node: Node, target: Target) -> float:
-    (*rows, length), wanted = map(dims.for_one_sample, node.inputs[0].shape), dims.nominal(node.output.shape[-1])
-    steps = wanted * (length - wanted / 2) * key_dtype(node.inputs[0].dtype).itemsize / INT32.itemsize
-    return math.ceil(math.prod(rows) / target.lanes) * (length * target.lanes + _CYCLES_PER_STEP * steps)
+    return math.ceil(dims.likely(dims.product(node.output.shape[:-1])) / target.lanes) * _unit_cycles(node, target)
 
 
 KERNELS = [KernelSpec(["fsl::argsort"], _emit, _accepts, _cycles)]

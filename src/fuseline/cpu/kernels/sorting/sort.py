@@ -135,9 +135,9 @@ def _emit(frame: Frame, node: Node) -> tuple[Dim, Dim]:
 
 
 def _cycles(node: Node, target: Target) -> float:
-    (*rows, length), wanted = map(dims.for_one_sample, node.inputs[0].shape), dims.nominal(node.output.shape[-1])
+    length, wanted = dims.nominal(node.inputs[0].shape[-1]), dims.nominal(node.output.shape[-1])
     admitted = wanted * (1 + math.log(max(length, 1) / max(wanted, 1)))  # From a row in random order.
-    return math.prod(rows) * (length / 2 + admitted * _CYCLES_PER_CANDIDATE)
+    return likely(dims.product(node.output.shape[:-1])) * (length / 2 + admitted * _CYCLES_PER_CANDIDATE)
 
 
 KERNELS = [KernelSpec(["fsl::argsort"], _emit, cost=_cycles)]
