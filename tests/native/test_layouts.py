@@ -171,3 +171,13 @@ def test_a_channel_finds_its_group_without_the_size_of_the_image():
     channel, row, column = Symbol("c", below=12), Symbol("y", below=height), Symbol("x", below=width)
     index = reindex((0, channel, row, column), (1, 12, height, width), (1, 4, 3 * height * width))
     assert index == (0, channel // 3, (channel % 3 * height + row) * width + column)
+
+
+def test_a_last_lone_element_that_was_narrowed_is_stored_at_its_own_width():
+    def patch(canvas, x):
+        canvas = canvas.clone()
+        canvas[:29] = F.pad(x[:, :, ::9], [1, 2, 1, 1]).amax(-1)
+        return canvas
+
+    inputs = torch.full((31, 5), 7.0, dtype=torch.bfloat16), torch.randn(29, 3, 3).bfloat16()
+    assert torch.equal(fuseline.compile(patch, inputs)(*inputs), patch(*inputs))

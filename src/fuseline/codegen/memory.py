@@ -77,14 +77,17 @@ def fenced(x: Register) -> Register:
     return code.bitcast(code.pure_call(fence, floats, floats, weight=0), x.dtype)
 
 
-def _hidden(mask: Register, dtype: DType) -> Register:
+def _hidden(mask: Register, dtype: DType, is_store: bool = False) -> Register:
     """`mask`, for an access to consecutive elements of `dtype`.
 
     On AVX2, LLVM 22 may split a wide access in two, find a half's mask all false, and then load that half whole.
-    A store's mask is hidden too, as a precaution.
+    A store's mask is hidden too, as a precaution. On AVX-512, where it finds that one lane of a narrowed integer
+    is stored, it may write that at its earlier width.
     """
     code = mask.code
-    if code.target.level != "avx2" or dtype.itemsize < 4 or mask.lanes * dtype.itemsize <= _AVX2_BYTES:
+    is_split = code.target.level == "avx2" and dtype.itemsize >= 4 and mask.lanes * dtype.itemsize > _AVX2_BYTES
+    may_narrow = code.target.level == "avx512" and is_store and dtype.kind in "iu" and dtype.itemsize < WORD
+    if not (is_split or may_narrow):
         return mask
     return fenced(code.select(mask, -1, 0, INT64 if dtype.itemsize == WORD else INT32)) < 0
 
@@ -132,7 +135,8 @@ def store(pointer: Register, x: Register, dtype: DType | None = None, mask: Regi
         code.statement(f"store {bits}, {pointer}, align 1")
         return
     mask = code.spread(1 if mask is None else mask, BOOL, x.lanes)
-    arguments = [bits, pointer, code.constant(1, INT32), mask if pointer.lanes > 1 else _hidden(mask, bits.dtype)]
+    mask = mask if pointer.lanes > 1 else _hidden(mask, bits.dtype, is_store=True)
+    arguments = [bits, pointer, code.constant(1, INT32), mask]
     text = _masked_call(code, "scatter" if pointer.lanes > 1 else "store", bits, pointer, arguments)
     code.statement(text, weight=3 * x.lanes if pointer.lanes > 1 else 4)
 
