@@ -87,3 +87,13 @@ def test_a_process_that_blocks_pytorch(monkeypatch):
     model = load(Scaled())
     monkeypatch.setitem(sys.modules, "torch", None)
     np.testing.assert_array_equal(model(X.tolist()), 2 * X)
+
+
+def test_a_later_version_does_not_change_the_bits_of_an_earlier_call():
+    model = fuseline.load(saved(torch.jit.script(torch.nn.AdaptiveAvgPool2d(1))))
+    x = torch.randn(1, 64, 32, 32)
+    first = model(x)
+    for _ in range(2):
+        model(torch.randn(1, 64, 40, 48))
+        assert torch.equal(model(x), first)
+    assert model.stats.compilations == 2

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from fuseline import log
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from fuseline.runtime.tracer import Tracer
 
 MOST_VERSIONS = 16  # Past this, the one that was used longest ago is dropped.
+_numbers = itertools.count()
 
 
 class Version:
@@ -33,7 +35,7 @@ class Version:
     """
 
     def __init__(self, data: VersionData, session: Session, note: Any = None) -> None:
-        self.key, self.note = data.key, note
+        self.key, self.note, self.number = data.key, note, next(_numbers)
         self.entry = session.backend.load(data.program, data.weights, session.streams)
         stats = session.stats
         stats.guards, stats.kernels, stats.arena_bytes = len(data.key.signature), data.launches, data.arena_bytes
@@ -43,12 +45,23 @@ def _no_entry(*arguments: Any) -> None:
     return None
 
 
-class Function:
-    """A call tries the versions in memory, the latest first. Then it looks among the stored ones, and then it compiles.
+def _first_to_take(entries: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
+    def entry(*arguments: Any) -> Any:
+        for each in entries:
+            if (results := each(*arguments)) is not None:
+                return results
+        return None
 
+    return entries[0] if len(entries) == 1 else entry
+
+
+class Function:
+    """A call tries the versions in memory. Then it looks among the stored ones, and then it compiles.
+
+    The oldest that fits takes it: a later one may fit too, but sum in another order, and so change a result's bits.
     `is_whole_call` says that the function is the session's whole model, and a `route` that it is the whole model
     working in place. One without a `tracer` never compiles.
-    `latest` is the entry of the version used last, for a caller that cannot afford another Python frame.
+    `versions` has the one used last first. `latest` tries that one and its elders, for a caller in a hurry.
     `generation` counts the calls of `clear`, so that a call that was under way then cannot put its version back.
     """
 
@@ -58,15 +71,16 @@ class Function:
         self._session, self._tracer, self._is_whole_call = session, tracer, is_whole_call
         self._route = route
         self.versions: tuple[Version, ...] = ()
+        self._by_age: list[Version] = []
         self.latest: Callable[..., Any] = _no_entry
         self.generation = 0
 
     def run(self, arrays: Sequence[Any]) -> tuple[Version, Any] | None:
-        """The first version in memory that takes `arrays` as they are, and its results."""
+        """The oldest version in memory that takes `arrays` as they are, and its results."""
         generation = self.generation
-        for version in self.versions:
+        for version in self._by_age:
             if (results := version.entry(*arrays)) is not None:
-                if version.entry is not self.latest:
+                if self.versions[:1] != (version,):
                     self.add(version, generation)
                 return version, results
         return None
@@ -84,8 +98,10 @@ class Function:
 
     def add(self, version: Version, generation: int) -> None:
         versions = (version, *(other for other in self.versions if other is not version))[:MOST_VERSIONS]
+        by_age = sorted(versions, key=attrgetter("number"))
+        latest = _first_to_take([other.entry for other in by_age if other.number <= version.number])
         if generation == self.generation:
-            self.versions, self.latest = versions, version.entry
+            self.versions, self._by_age, self.latest = versions, by_age, latest
 
     def signatures(self) -> list[Signature]:
         """Of the versions in memory, and of the stored ones of its route."""
@@ -93,14 +109,14 @@ class Function:
         return [key.signature for key in (*(version.key for version in self.versions), *stored)]
 
     def clear(self) -> None:
-        self.versions, self.latest, self.generation = (), _no_entry, self.generation + 1
+        self.versions, self._by_age, self.latest, self.generation = (), [], _no_entry, self.generation + 1
 
     def link_stored(self, most: int = MOST_VERSIONS) -> bool:
         """Have the first stored whole calls in memory, and tell whether there are any."""
         with linking():
             code, linked = self._session.code, {version.key for version in self.versions}
             keys = code.stored_whole_calls()[:most] if self._is_whole_call else []
-            for key in reversed(keys):
+            for key in keys:
                 if key not in linked and (data := code.read(key)):
                     self.add(self._load(data), self.generation)
         return any(version.key in keys for version in self.versions)
@@ -126,7 +142,7 @@ class Function:
         """A version that is in memory, or that has only to be linked."""
         with linking():
             generation = self.generation
-            fitting = (version for version in self.versions if version.key.signature.failed_guard(arrays) is None)
+            fitting = (version for version in self._by_age if version.key.signature.failed_guard(arrays) is None)
             if version := next(fitting, None) or self._load_whole_call(arrays):
                 self.add(version, generation)
         return version
