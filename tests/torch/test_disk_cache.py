@@ -88,3 +88,14 @@ def test_a_graph_from_aot_autograd_s_cache_keeps_its_writes_layouts_and_constant
         results = torch.compile(step, backend="fuseline")(x, ours)
         torch.testing.assert_close((*results, ours), (*step(x, theirs), theirs), check_stride=True)
     assert stats.compilations == before
+
+
+def test_a_custom_operator_whose_body_has_changed_is_traced_again():
+    for factor in 2, 3:
+        run_python(f"""
+import torch
+library = torch.library.Library("mine", "DEF")
+library.define("scale(Tensor x) -> Tensor")
+library.impl("scale", lambda x: x * {factor}, "CompositeImplicitAutograd")
+assert torch.compile(lambda x: torch.ops.mine.scale(x) + 1, backend="fuseline")(torch.ones(2))[0] == {factor + 1}
+""")

@@ -54,7 +54,8 @@ def backend(graph: Any, example_inputs: Sequence[Any], options: Mapping[str, Any
     session.stats, session.caches_programs = stats, bool(options.get("freeze"))
     session.caches_partitions = not session.caches_programs
 
-    is_cached = store_for(session) is not None and not _may_train(graph, example_inputs)
+    is_cacheable = not _may_train(graph, example_inputs) and not _has_custom_operator(graph)
+    is_cached = is_cacheable and store_for(session) is not None
     if is_cached:
         from fuseline.integrations.aot_cache import Cacheable, caching
 
@@ -84,6 +85,14 @@ def backend(graph: Any, example_inputs: Sequence[Any], options: Mapping[str, Any
         return compilers(graph, example_inputs)
     with caching(functools.partial(_CompiledGraph.restore, session), bool(options.get("freeze"))):
         return compilers(graph, example_inputs)
+
+
+def _has_custom_operator(graph: Any) -> bool:
+    """AOTAutograd may trace through one, but its cache's key has only the name, which outlives a change to the body."""
+    modules = (module for module in graph.modules() if isinstance(module, torch.fx.GraphModule))
+    targets = (getattr(node.target, "overloadpacket", node.target) for module in modules for node in module.graph.nodes)
+    names = (target._qualified_op_name for target in targets if isinstance(target, torch._ops.OpOverloadPacket))
+    return any(not name.startswith(("aten::", "prims::")) for name in names)
 
 
 def _may_train(graph: Any, inputs: Sequence[Any]) -> bool:
