@@ -91,3 +91,22 @@ if not os.fork():
     os._exit(0)
 assert os.wait()[1] == 0
 """)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_child_collects_garbage_although_another_thread_had_paused_that():
+    run_python("""
+import gc, os, threading
+from fuseline.collection import without_collection
+paused, done = threading.Event(), threading.Event()
+def pause():
+    with without_collection():
+        paused.set()
+        done.wait()
+threading.Thread(target=pause).start()
+paused.wait()
+if not os.fork():
+    os._exit(not gc.isenabled())
+done.set()
+assert os.wait()[1] == 0
+""")

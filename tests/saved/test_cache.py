@@ -1,6 +1,7 @@
 import errno
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
@@ -13,6 +14,7 @@ from fuseline import formats, system
 from fuseline.cpu.kernels.tile import Panels
 from fuseline.formats.fsl import container
 from fuseline.onnxruntime import InferenceSession
+from fuseline.runtime.compiler import COMPILING
 from fuseline.runtime.model import source_of
 from fuseline.runtime.store import content
 from fuseline.runtime.store.cache import finish_writing
@@ -46,6 +48,17 @@ def test_an_entry_is_found_by_content(path, settle, monkeypatch):
     monkeypatch.setattr(formats, "read", None)
     for same in path, DENSE.write(path.with_name("copy.bin")), DENSE.data:
         assert DENSE.check(fuseline.load(same)) == 0
+
+
+def test_a_cached_model_does_not_wait_for_the_entry_of_another_of_its_size(path, cache_folder, tmp_path):
+    x, twin = random(3, 4), tmp_path / "twin.onnx"
+    for file, factor in (path, 2), (twin, 3):
+        onnx.save(from_text(f"g (float[3,4] x) => (float[3,4] y) <float c = {{{factor}}}> {{ y = Mul(x, c) }}"), file)
+    fuseline.load(path)(x)
+    finish_writing()
+    with ThreadPoolExecutor(1) as other, COMPILING:  # The twin's writer needs this lock, as if a third model had it.
+        fuseline.load(twin)(x)
+        np.testing.assert_array_equal(other.submit(lambda: fuseline.load(path)(x)).result(timeout=30), 2 * x)
 
 
 def test_a_file_that_keeps_its_size_and_time_is_still_seen_to_change(path, settle):

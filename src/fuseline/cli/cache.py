@@ -10,13 +10,25 @@ from __future__ import annotations
 
 import argparse
 import time
+from contextlib import suppress
 
 from fuseline.cli.report.findings import format_bytes
 from fuseline.errors import FuselineError
+from fuseline.formats.fsl.container import Reader
 from fuseline.runtime.store.folder import Store
 
 # Other files only remember a model's digest.
 _KINDS = {"fsl": "compiled model", "copy": "copy of a .fsl file", "kernels": "kernels that models share"}
+
+
+def _origin(store: Store, key: str) -> str:
+    """The name of the file that an entry was compiled from, if it has one. Looking does not count as a use."""
+    with suppress(OSError, FuselineError):
+        if key.endswith(".fsl") and (path := store.folder / key).is_file():
+            with path.open("rb") as file:
+                name = Reader.mapping(file, key).index.get("name")
+            return f" {name!r}" if name else ""
+    return ""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,6 +47,6 @@ def run(args: argparse.Namespace) -> None:
     print(f"entries  {len(entries)}")
     for name, kind in entries.items():
         used = time.strftime("%Y-%m-%d %H:%M", time.localtime(files[name].st_mtime))
-        print(f"  {format_bytes(files[name].st_size):>10}  last used {used}  {kind}")
+        print(f"  {format_bytes(files[name].st_size):>10}  last used {used}  {kind}{_origin(store, name)}")
     if args.clear and files:
         raise FuselineError(f"{len(files)} of its files could not be removed. Are they another user's?")

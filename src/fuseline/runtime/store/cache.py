@@ -35,10 +35,10 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_writers.clear)
 
 
-def finish_writing(prefix: str = "") -> None:
-    """Wait for the entries that are due."""
+def finish_writing(like: CacheEntry | None = None) -> None:
+    """Wait for the entries that are due: all, or those for the same file and options as `like`."""
     for thread, entry in list(_writers.items()):
-        if entry.prefix.startswith(prefix):
+        if like is None or entry.identity == like.identity:
             entry.hurry.set()
             thread.join()
 
@@ -82,6 +82,10 @@ class CacheEntry:
         return None
 
     @property
+    def identity(self) -> tuple[str, str]:
+        return self.prefix, self._content.identity
+
+    @property
     def _key(self) -> str:
         return f"{self.prefix}-{self._content.digest}.fsl"
 
@@ -90,7 +94,7 @@ class CacheEntry:
         return self._content, *self._externals.values()
 
     def find(self) -> file.SavedFile | None:
-        finish_writing(self.prefix)
+        finish_writing(self)
         with suppress(OSError, FuselineError):
             if not self._store.has_any(self.prefix):
                 return None
@@ -184,8 +188,9 @@ class CacheEntry:
         try:
             native.require_one_build()
             key, externals = self._key, {name: content.digest for name, content in self._externals.items()}
+            name = self._content.path and self._content.path.name
             with self._store.writing(key, size, self._is_public) as stream:
-                file.write(stream, source, versions, whole_calls, session, key=key, externals=externals)
+                file.write(stream, source, versions, whole_calls, session, key=key, externals=externals, name=name)
                 if source is not None and session.source_to_cache() is None:
                     raise FuselineError("the module changed while it was being written")
         except (OSError, MemoryError, RuntimeError, FuselineError) as error:  # A dictionary may change as it is read.
