@@ -113,6 +113,6 @@ def _host_target(cap: str) -> Target:
     if target.level != levels[-1] or target.level == "baseline":
         return target
     cpu, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features()
-    target = replace(target, gathers_quickly=not cpu.startswith("znver"))
+    target = replace(target, gathers_quickly=not cpu.startswith(("znver", "bdver")))
     byte_operand = "uint8" if features.get(VNNI[target.level]) else target.byte_operand
     return replace(target, cpu=cpu, features=features.flatten(), byte_operand=byte_operand)

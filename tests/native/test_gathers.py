@@ -76,3 +76,11 @@ def test_an_index_that_is_expanded_along_rows_picks_them_whole(columns, name, is
     native.check(along_rows, *calls, symbols=symbols)
     simplify(graph := native.trace(along_rows, calls[0], symbols))
     assert {len(node.inputs) for node in graph.nodes if node.kind == "fsl::gather"} == {2 if is_whole else 3}
+
+
+def test_an_axis_of_one_element_is_not_taken_for_a_row():
+    def add_up(x, rows, updates):
+        keys = [t.broadcast_to(rows, updates.shape), t.constant(np.zeros((1, 1), np.int64))]
+        return [t.scatter(x, keys, updates, combine="add")]
+
+    native.check(add_up, [normal(9, 1), np.array([[1], [4], [2]]), normal(3, 5)])

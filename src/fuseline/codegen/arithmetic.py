@@ -32,7 +32,8 @@ def fold_lanes(combine: str, x: Register) -> Register:
 
 def scan_lanes(combine: str, x: Register) -> Register:
     """In each lane, the primitive `combine` applied between it and all the lanes before it."""
-    # LLVM shifts zeros in with AVX-512's expansion, which on AMD's CPUs waits for the register that it overwrites.
+    # LLVM shifts in zero bits by AVX-512's expansion, which on AMD's CPUs waits for the register that it overwrites.
+    # A negative zero is as neutral, and has a bit set.
     neutral = -0.0 if combine == "add" and x.dtype in FLOATS else identity_of(combine, x.dtype)
     code, identity = x.code, x.code.constant(neutral, x.dtype, x.lanes)
     for gap in (1 << power for power in range((x.lanes - 1).bit_length())):

@@ -133,7 +133,7 @@ class Elements:
         is_outside, mask = _is_outside(raw, limit), frame.mask(site, raw.lanes)
         suspect = is_outside if mask is None else is_outside & mask
         if (checked := code.recall(("checked", suspect.text))) is None:
-            with code.outside(suspect.depth):
+            with code.outside(suspect.depth):  # Idle lanes are never reported, but must be brought into range too.
                 checked = patched(raw, is_outside, partial(self._wrapped, raw, limit, mask))
             code.remember(("checked", suspect.text), checked)
         return frame.symbol(checked, size)

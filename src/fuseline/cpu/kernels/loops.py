@@ -28,7 +28,7 @@ from fuseline.target import Target
 _TINY = 64  # Over this few elements, no loop order saves the compile time that trying it costs.
 _AMPLE_VECTORS = 12  # An axis this long gains too little from having the next one flattened into it.
 _INSTRUCTIONS_PER_CYCLE = 2
-_FRACTION_BITS = 10
+_FRACTIONS = 1024  # The units of a kernel that has several parts.
 
 
 @frozen
@@ -41,25 +41,33 @@ class LoopOrder:
 def _emit_loops(frame: Frame, root: Node) -> tuple[Dim, Dim]:
     code, module, graph = frame.code, frame.code.module, frame.graph
     nests = [nest for nest in nests_of(root) if 0 not in nest.shape]
-    units: Dim = 0
     copies: dict[Shape, LoopOrder] = {}
-    for nest in nests:
+    counts = []
+    for place, nest in enumerate(nests):
         order = (copies.get(nest.shape) if nest.is_copy else None) or _choose(module, graph, nest)
         if nest.is_copy:
             copies[nest.shape] = order
-        count = _unit_count(nest, order)
-        if nest.is_serial:
-            units, begin, end = 1, frame.sizes(0), frame.sizes(count)
-        elif len(nests) == 1:
-            units, begin, end = count, frame.begin, frame.end
-        else:  # A unit is the same fraction of every part, so that parts which share lines of cache share a thread too.
-            units = 1 << _FRACTION_BITS
-            begin, end = (edge * frame.sizes(count) >> _FRACTION_BITS for edge in (frame.begin, frame.end))
+        counts.append(count := _unit_count(nest, order))
+        begin, end = (0, frame.sizes(count)) if nest.is_serial else _share(frame, count, place, len(nests))
         with code.loop(begin, end, trips=likely(count)) as unit:
             _emit(frame, nest, order, frame.symbol(unit, count))
+    units = 1 if any(nest.is_serial for nest in nests) else _FRACTIONS if len(nests) > 1 else sum(counts)
     volume = max((dims.product(value.shape) for value in _iterated(graph, root)), key=likely)
     cycles_per_16 = max(round(16 * code.cost / _INSTRUCTIONS_PER_CYCLE / max(likely(volume), 1)), 1)
     return units, volume * cycles_per_16 // 16
+
+
+def _share(frame: Frame, count: Dim, place: int, parts: int) -> tuple[Register, Register]:
+    """The range of one part's `count` units that this call does.
+
+    It is the same fraction of every part, so that parts which share lines of cache share a thread too. Each rounds
+    at a point of its own, or parts of one unit would all go to the last thread.
+    """
+    if parts == 1:
+        return frame.begin, frame.end
+    rounding, shift = (parts - 1 - place) * _FRACTIONS // parts, _FRACTIONS.bit_length() - 1
+    begin, end = ((edge * frame.sizes(count) + rounding) >> shift for edge in (frame.begin, frame.end))
+    return begin, end
 
 
 def _iterated(graph: Graph, root: Node) -> list[Value]:

@@ -121,7 +121,9 @@ class RowSplit:
     total: Dim
     tile: Tile
     least: int = 1  # What `total` is known to reach.
-    only_tall: bool = False  # A short tile is run as a taller one, which spares compiling the other heights.
+    # A short tile is run as the lowest of `heights`, which spares compiling the others. Its spare rows must be
+    # readable: those of a table come from `places`, and those in scratch may be stale. Their sums are never used.
+    only_tall: bool = False
 
     @classmethod
     def of_pixels(cls, shape: Shape, tile: Tile) -> RowSplit:

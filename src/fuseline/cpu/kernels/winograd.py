@@ -147,7 +147,7 @@ class _FusedWinograd:
         self.panels = math.ceil(self.columns / tile.width)
         batch, *extent, _ = node.output.shape
         self.grid = batch, *tile_counts(tuple(extent))
-        self.split = RowSplit.of_pixels(self.grid, tile)  # A short tile multiplies stale rows too, for nothing.
+        self.split = RowSplit.of_pixels(self.grid, tile)
 
         # A spare vector keeps rows, and points, from falling into the same sets of the cache.
         self.row_pitch = self.points * self.depth + tile.lanes

@@ -118,7 +118,8 @@ def pick_whole_rows(node: Node) -> Tensor | None:
     length = x.shape[node.attrs["axis"] + len(keys)]
     if not keys or last.shape != (*[1] * (last.rank - 1), length) or not _counts(last):
         return None
-    rows = [row for key in keys if key.rank == last.rank and (row := _one_for_each_row(key)) is not None]
+    alike = (key for key in keys if key.rank == last.rank and key.shape[-1] in (1, length))
+    rows = [row for key in alike if (row := _one_for_each_row(key)) is not None]
     return rebuild(node, x, *updates, *rows) if len(rows) == len(keys) else None
 
 

@@ -12,6 +12,7 @@ from fuseline.codegen.elements import Elements
 from fuseline.codegen.frame import Frame, VectorSite
 from fuseline.codegen.registers import Register
 from fuseline.cpu.kernels.sorting.keys import ascending_key, key_dtype
+from fuseline.cpu.kernels.sorting.short import suits_lanes
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ir.graph import Node
@@ -144,8 +145,8 @@ def _emit(frame: Frame, node: Node) -> tuple[Dim, Dim]:
 def _accepts(node: Node, target: Target) -> bool:
     x, ranks = node.inputs
     is_short = dims.interval(x.shape[-1])[1] <= _SHORT_VECTORS * target.lanes
-    fills_lanes = dims.likely(dims.product(x.shape[:-1])) >= target.lanes
-    return ranks.shape == (*x.shape[:-1], 1) and not (is_short and fills_lanes)
+    are_many = dims.likely(dims.product(x.shape[:-1])) >= target.lanes
+    return ranks.shape == (*x.shape[:-1], 1) and not (is_short and are_many and suits_lanes(x, x.shape[-1], target))
 
 
 KERNELS = [KernelSpec(["fsl::position_of_rank"], _emit, _accepts)]

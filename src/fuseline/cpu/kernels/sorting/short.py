@@ -10,7 +10,7 @@ from fuseline.codegen.registers import Register
 from fuseline.cpu.kernels.sorting.keys import ascending_key, key_dtype
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
-from fuseline.ir.graph import Node
+from fuseline.ir.graph import Node, Value
 from fuseline.ir.types import INT32, INT64
 from fuseline.passes.backend import KernelSpec
 from fuseline.target import Target
@@ -72,21 +72,26 @@ def _emit(frame: Frame, node: Node) -> tuple[Dim, Dim]:
     return units, units * lists.length * (lists.lanes + _CYCLES_PER_STEP * lists.wanted)
 
 
-def _accepts(node: Node, target: Target) -> bool:
-    """One row takes as long as a vector of them, which a batch of 1 must be able to afford."""
-    *rows, length = node.inputs[0].shape
-    fills_lanes = dims.for_one_sample(dims.product(rows)) >= target.lanes
-    return dims.interval(length)[1] <= _LONGEST and (fills_lanes or _unit_cycles(node, target) <= _AFFORDABLE_CYCLES)
-
-
-def _unit_cycles(node: Node, target: Target) -> float:
-    length, wanted = dims.nominal(node.inputs[0].shape[-1]), dims.nominal(node.output.shape[-1])
-    steps = wanted * (length - wanted / 2) * key_dtype(node.inputs[0].dtype).itemsize / INT32.itemsize
+def _unit_cycles(x: Value, wanted: Dim, target: Target) -> float:
+    length, kept = dims.nominal(x.shape[-1]), dims.nominal(wanted)
+    steps = kept * (length - kept / 2) * key_dtype(x.dtype).itemsize / INT32.itemsize
     return length * target.lanes + _CYCLES_PER_STEP * steps
 
 
+def suits_lanes(x: Value, wanted: Dim, target: Target) -> bool:
+    """One row takes as long as a vector of them, which a batch of 1 must be able to afford."""
+    fills_lanes = dims.for_one_sample(dims.product(x.shape[:-1])) >= target.lanes
+    is_short = dims.interval(x.shape[-1])[1] <= _LONGEST
+    return is_short and (fills_lanes or _unit_cycles(x, wanted, target) <= _AFFORDABLE_CYCLES)
+
+
+def _accepts(node: Node, target: Target) -> bool:
+    return suits_lanes(node.inputs[0], node.output.shape[-1], target)
+
+
 def _cycles(node: Node, target: Target) -> float:
-    return math.ceil(dims.likely(dims.product(node.output.shape[:-1])) / target.lanes) * _unit_cycles(node, target)
+    *rows, wanted = node.output.shape
+    return math.ceil(dims.likely(dims.product(rows)) / target.lanes) * _unit_cycles(node.inputs[0], wanted, target)
 
 
 KERNELS = [KernelSpec(["fsl::argsort"], _emit, _accepts, _cycles)]
