@@ -6,12 +6,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support import native
+from support.seeded import RNG
 
 from fuseline import trace as t
 from fuseline.cpu.kernels.quantized import byte_winograd
+from fuseline.cpu.kernels.quantized.byte_tile import BytePanels, ByteTile
 from fuseline.ops.composites.quantization import centred, dequantize, quantize
 from fuseline.prims.interpreter import interpret
-from fuseline.target import host_target
+from fuseline.target import PLATFORMS, generic_target, host_target
 
 # The forms of instructions that this CPU lacks run through their generic twins.
 TARGETS = native.targets() | {"host": host_target()}
@@ -183,3 +185,13 @@ def test_constants_that_a_scale_would_overflow():
         return [quantize(dequantize(x, scale, zero) - 3e38 + 3e38, scale * 2, zero)]
 
     native.check(layer, [np.arange(40, dtype=np.uint8)])
+
+
+@pytest.mark.parametrize(("byte_operand", "splits"), [("uint8", 0), ("int16", 0), ("int16", 30)])
+@pytest.mark.parametrize("groups", [1, 2])
+def test_packed_bytes_give_their_weights_back(byte_operand, splits, groups):
+    target = replace(generic_target("avx2", PLATFORMS["x86_64-linux"]), byte_operand=byte_operand)
+    weight = RNG.integers(-128, 128, (42, 11, 3, 3), np.int8).transpose(2, 3, 1, 0)
+    packing = BytePanels(ByteTile.choose(target, 99, 42 // groups, splits), groups)
+    packing.unpack(packing(weight, np.empty).view(np.uint8).ravel(), unpacked := np.zeros_like(weight))
+    np.testing.assert_array_equal(unpacked, weight)

@@ -152,6 +152,19 @@ class BytePanels:
         weights[:] = panels.view(f"i{tile.together}").swapaxes(1, 2).reshape(len(panels), -1).copy().view(INT8)
         return packed
 
+    def unpack(self, packed: Array, array: Array) -> None:
+        """Fill `array` again from the bytes of its packed form."""
+        tile, width, filters = self.tile, self.tile.shape.width, np.moveaxis(array, -1, 0)
+        sections = np.split(packed.view(INT8).reshape(-1, tile.panel_bytes), np.cumsum(tile.sections), axis=1)
+        _, weights, extra_weights, places = sections
+        steps = weights.view(f"i{tile.together}").reshape(len(weights), -1, width)
+        panels = steps.swapaxes(1, 2).copy().view(INT8)
+        for panel, moved, starts in zip(panels, extra_weights, places, strict=True) if tile.splits else ():
+            used = starts.view(INT32)[starts.view(INT32) >= 0] // 4
+            panel.view(INT32).T[used] |= moved.view(INT32).reshape(-1, width)[: used.size]
+        by_group = panels.reshape(self.groups, -1, tile.depth)[:, : len(filters) // self.groups, : filters[0].size]
+        filters[...] = by_group.reshape(filters.shape)
+
 
 def _tile_function(module: Module, tile: Tile, operand: DType, is_split: bool, rows: int, prefetches: int) -> str:
     name = f"tile.{operand}.{tile.stored}.{'split.' * is_split}{rows}x{tile.width}.{prefetches}"
