@@ -223,7 +223,9 @@ def test_the_entries_used_longest_ago_make_room(cache_folder, monkeypatch, tmp_p
     (cache_folder / "mine.fsl").write_text("not the cache's own")
     models = [Dense(310, seed) for seed in range(3)]
     paths = [model.write(tmp_path / f"{n}.onnx") for n, model in enumerate(models)]
-    assert [models[n].check(fuseline.load(paths[n])) for n in (0, 1, 0, 2, 0, 1)] == [1, 1, 0, 1, 0, 1]
+    for n, compilations in zip((0, 1, 0, 2, 0, 1), (1, 1, 0, 1, 0, 1), strict=True):
+        assert models[n].check(fuseline.load(paths[n])) == compilations
+        finish_writing()
     assert sum(entry.stat().st_size for entry in entries(cache_folder)) <= 1 << 20
     assert (cache_folder / "mine.fsl").exists()
 
