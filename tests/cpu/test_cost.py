@@ -38,13 +38,19 @@ def is_chained(target, *stages):
         (layer(256, 64, 3), "_planes_of_every_tap"),
         (layer(256, 32, 3, kernel=9), "_planes_of_a_row_of_taps"),
         (layer(28, 3, 3, groups=32), "_copied_groups"),
-        (layer(56, 64, 64, kernel=5), "_in_pairs"),
         (layer(56, 1024, 64, kernel=5), None),
     ],
 )
 def test_the_cheapest_form(target, conv, form):
     cycles = form_cycles(target, conv)
     assert getattr(min(cycles, key=cycles.get), "__name__", None) == form
+
+
+@on_both
+@pytest.mark.parametrize(("depth", "pays"), [(64, True), (1024, False)])
+def test_pairs_pay_only_while_a_panel_fits_the_cache(target, depth, pays):
+    conv = layer(56, depth, 64, kernel=5)
+    assert (cost.in_pairs(target, conv) < min(form_cycles(target, conv).values())) == pays
 
 
 @on_both

@@ -11,6 +11,7 @@ from support import native
 from support.native import optimize
 
 from fuseline import trace as t
+from fuseline.cpu import cost
 from fuseline.cpu.kernels.chain import convolutions
 from fuseline.cpu.passes import chain, legalize
 
@@ -65,6 +66,7 @@ class Stack:
 def test_a_random_chain_matches_pytorch(seed, monkeypatch):
     monkeypatch.setattr(chain, "_pays", lambda *_: True)
     monkeypatch.setattr(legalize, "in_cheapest_form", lambda *_: None)  # Another form would end the chain.
+    monkeypatch.setattr(cost, "in_pairs", lambda *_: np.inf)
     stack, is_symbolic = Stack(seed), seed % 2
     shapes = [(2, 61, 47), (3, 2, 3), (1, 90, 20)][: 3 if is_symbolic else 1]
     calls = [(stack.normal(n, stack.channels, h, w), stack.normal(n, 1, 1, 1)) for n, h, w in shapes]

@@ -14,9 +14,6 @@ from fuseline.cpu.kernels.depthwise import MOST_UNROLLED, has_narrow_groups
 from fuseline.cpu.size_classes import without_class
 from fuseline.ir import dims
 from fuseline.ir.graph import Node
-from fuseline.ir.types import FLOAT32
-from fuseline.ops.composites.pairs import PAIRED_CONV, PIECE, paired_weights
-from fuseline.ops.composites.winograd import can_be_transformed
 from fuseline.passes.simplifications.views import reshaped
 from fuseline.target import Target
 from fuseline.trace import Tensor
@@ -39,9 +36,6 @@ def form_cycles(target: Target, conv: cost.Convolution) -> dict[Form | None, flo
             cycles[_planes_of_every_tap] = cost.tap_planes(target, conv, of_every_tap=True)
         elif conv.kernel[-1] * conv.channels <= room and conv.kernel[-1] > 1:
             cycles[_planes_of_a_row_of_taps] = cost.tap_planes(target, conv, of_every_tap=False)
-    has_many_taps = conv.kernel[-1] >= PIECE and conv.taps > PIECE  # One piece alone gains too little.
-    if conv.groups == conv.strides[-1] == 1 and has_many_taps and conv.itemsize == 4:
-        cycles[_in_pairs] = cost.in_pairs(target, conv)
     if conv.groups > 1 and conv.depth == conv.outputs == 1 and conv.kernel[-1] > MOST_UNROLLED:
         cycles[_long_depthwise] = cost.across_channels(target, conv)
     elif conv.groups > 1 and not is_narrow and conv.outputs < conv.lanes(target):
@@ -51,8 +45,7 @@ def form_cycles(target: Target, conv: cost.Convolution) -> dict[Form | None, flo
 
 def in_cheapest_form(node: Node, target: Target) -> Tensor | None:
     cycles = form_cycles(target, cost.Convolution.of(node, without_class))
-    if (form := min(cycles, key=cycles.__getitem__)) is _in_pairs and not _can_be_paired(Tensor(node.inputs[1])):
-        form = min((other for other in cycles if other is not _in_pairs), key=cycles.__getitem__)
+    form = min(cycles, key=cycles.__getitem__)
     return None if form is None else form(node, *map(Tensor, node.inputs))
 
 
@@ -143,16 +136,6 @@ def _planes_of_a_row_of_taps(node: Node, x: Tensor, weight: Tensor) -> Tensor:
     sums = _again(node, x, factors, **{side: (*node.attrs[side][:-1], 0) for side in ("before", "after")})
     planes = reshaped(t.move_axis(sums, -1, 1), (x.shape[0], channels, taps, *sums.shape[1:-1]))
     return _add_planes(node, _windows(node, planes, 1))
-
-
-def _can_be_paired(weight: Tensor) -> bool:
-    return (array := weight.array) is not None and array.dtype == FLOAT32 and can_be_transformed(array)
-
-
-def _in_pairs(node: Node, x: Tensor, weight: Tensor) -> Tensor:
-    operands = [x.value, t.constant(paired_weights(t.to_array(weight))).value]
-    attrs = node.attrs | {"taps": weight.shape[-3]}
-    return Tensor(t.current().insert(PAIRED_CONV, operands, [node.output.type], attrs).output)
 
 
 def _padded_copy(node: Node, x: Tensor, weight: Tensor) -> Tensor:

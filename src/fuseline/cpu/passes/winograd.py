@@ -1,7 +1,8 @@
-"""Choosing Winograd's method for the 3x3 convolutions that it speeds up."""
+"""Choosing Winograd's method, by tiles of 2x2 or by pairs, for the convolutions that it speeds up."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,10 +10,11 @@ from typing import Any
 from fuseline import trace as t
 from fuseline.cpu import cost
 from fuseline.cpu.passes.convolution_forms import form_cycles
-from fuseline.cpu.size_classes import SizeClasses
+from fuseline.cpu.size_classes import SizeClasses, without_class
 from fuseline.ir import dims
 from fuseline.ir.graph import Graph, Node
 from fuseline.ir.types import FLOAT32, TensorType
+from fuseline.ops.composites.pairs import PIECE, paired_conv, paired_weights
 from fuseline.ops.composites.winograd import (
     POINTS,
     can_be_transformed,
@@ -29,6 +31,8 @@ from fuseline.prims.define import Array
 from fuseline.target import Target
 from fuseline.trace import Tensor
 
+_PAIRS = "pairs"
+
 
 def use_winograd(graph: Graph, backend: Backend[Any]) -> None:
     classes = SizeClasses(graph)
@@ -37,45 +41,62 @@ def use_winograd(graph: Graph, backend: Backend[Any]) -> None:
         for node in graph.walk():
             if node.kind == "fsl::conv" and _is_eligible(node):
                 with trace.at(node, node.origin):
-                    if (form := classes.choose(partial(_cycles, backend.target, node))) != "direct":
+                    if form := _choose(node, backend.target, classes):
                         forms[node] = form
-        arrays = {node.inputs[1]: t.to_array(Tensor(node.inputs[1])) for node in forms}  # Layers may share one.
-        sizes = [2 * array.nbytes for array in arrays.values()]
-        results = map_in_shares(lambda: _both_forms, list(arrays.values()), sizes, backend.threads)
-        weights_of = dict(zip(arrays, results, strict=True))
+        keys = {node: (node.inputs[1], form == _PAIRS) for node, form in forms.items()}  # Layers may share a weight.
+        jobs = {key: (t.to_array(Tensor(key[0])), key[1]) for key in keys.values()}
+        sizes = [2 * array.nbytes for array, _ in jobs.values()]
+        results = map_in_shares(lambda: _transformed, list(jobs.values()), sizes, backend.threads)
+        weights_of = dict(zip(jobs, results, strict=True))
         for node, form in forms.items():
-            if weights := weights_of[node.inputs[1]]:
+            if weights := weights_of[keys[node]]:
                 with trace.at(node, node.origin):
-                    transformed, plain = map(t.constant, weights)
-                    node.output.replace_uses(_convolve(node, transformed, plain, form == "one kernel").value)
+                    node.output.replace_uses(_convolve(node, form, *map(t.constant, weights)).value)
                 node.erase()
 
 
-def _both_forms(weight: Array) -> tuple[Array, Array] | None:
-    plain = weight.transpose(3, 2, 0, 1)
-    return (winograd_weights(plain), plain) if can_be_transformed(weight) else None
+def _transformed(job: tuple[Array, bool]) -> tuple[Array, ...]:
+    """A weight as its form takes it. Nothing, if it must be applied directly."""
+    weight, is_for_pairs = job
+    if not can_be_transformed(weight):
+        return ()
+    if is_for_pairs:
+        return (paired_weights(weight),)
+    return winograd_weights(plain := weight.transpose(3, 2, 0, 1)), plain
 
 
 def _is_eligible(node: Node) -> bool:
     weight, attrs = Tensor(node.inputs[1]).array, node.attrs
-    if weight is None or weight.dtype != FLOAT32 or weight.shape[:-2] != (3, 3) or attrs["groups"] != 1:
+    if weight is None or weight.dtype != FLOAT32 or 0 in (*weight.shape, *node.inputs[0].shape, *node.output.shape):
         return False
-    return attrs["strides"] + attrs["dilations"] == (1,) * 4 and 0 not in node.inputs[0].shape + node.output.shape
+    has_many_taps = weight.shape[-3] >= PIECE and math.prod(weight.shape[:-2]) > PIECE  # One piece gains too little.
+    return has_many_taps and attrs["groups"] == attrs["strides"][-1] == 1
+
+
+def _choose(node: Node, target: Target, classes: SizeClasses) -> str | None:
+    is_plain = node.inputs[1].shape[:-2] == (3, 3) and node.attrs["strides"] + node.attrs["dilations"] == (1,) * 4
+    if is_plain and (form := classes.choose(partial(_cycles, target, node))) != "no tiles":
+        return form
+    conv = cost.Convolution.of(node, without_class)
+    return _PAIRS if cost.in_pairs(target, conv) < min(form_cycles(target, conv).values()) else None
 
 
 def _cycles(target: Target, node: Node, measure: cost.Measure) -> dict[str, float]:
     conv = cost.Convolution.of(node, measure)
     return {
-        "direct": min(form_cycles(target, conv).values()),
+        "no tiles": min(cost.in_pairs(target, conv), *form_cycles(target, conv).values()),
         "one kernel": cost.winograd(target, conv, as_one_kernel=True),
         "three kernels": cost.winograd(target, conv, as_one_kernel=False),
     }
 
 
-def _convolve(node: Node, transformed: Tensor, weight: Tensor, as_one_kernel: bool) -> Tensor:
+def _convolve(node: Node, form: str, *weights: Tensor) -> Tensor:
     x, shape = Tensor(node.inputs[0]), node.output.shape
+    if form == _PAIRS:
+        return _insert(paired_conv, [x, *weights], shape, **node.attrs, taps=node.inputs[1].shape[-3])
+    transformed, weight = weights
     attrs = {"before": node.attrs["before"], "extent": shape[1:3]}
-    if as_one_kernel:
+    if form == "one kernel":
         return _insert(winograd_conv, [x, transformed, weight], shape, **attrs)
     patches = _insert(winograd_input, [x], (POINTS, x.shape[0], *tile_counts(shape[1:3]), x.shape[3]), **attrs)
     return _insert(winograd_output, [winograd_products(patches, transformed), x, weight], shape, **attrs)
