@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,10 +16,11 @@ from fuseline.ops.composites.recurrent import lstm
 from fuseline.runtime import compiler
 from fuseline.runtime.function import Version
 from fuseline.runtime.session import Session
+from fuseline.target import host_target
 
 
-def pairs_in(graph, threads=2):
-    native.optimize(optimized := graph.copy(), threads=threads)
+def pairs_in(graph, threads=2, target=None):
+    native.optimize(optimized := graph.copy(), target, threads)
     optimized.verify()
     return str(optimized).count("beside=")
 
@@ -39,6 +41,12 @@ def bidirectional(hidden, layers=2):
         return [x, *last]
 
     return model
+
+
+@pytest.mark.parametrize(("l2_kilobytes", "pairs"), [(32, 1), (64, 0), (128, 1)])
+def test_threads_share_each_step_where_only_then_its_weights_stay_in_the_cache(l2_kilobytes, pairs):
+    graph = native.trace(bidirectional(64, layers=1), [normal(7, 1, 128)])
+    assert pairs_in(graph, target=replace(host_target(), l2_bytes=l2_kilobytes << 10)) == pairs
 
 
 @pytest.mark.parametrize("threads", [1, 2, 5])

@@ -12,12 +12,13 @@ from fuseline.prims.control import LOOP
 from fuseline.prims.sources import constant_of
 
 _PLAIN = FUSED, "fsl::constant", "fsl::reshape"
+_USABLE_SHARE_OF_L2 = 0.85
 
 
 def pair_loops(graph: Graph, backend: Backend[Any]) -> None:
     waiting: dict[Hashable, Node] = {}
     for loop in list(graph.walk()) if backend.threads > 1 else ():
-        if loop.kind == LOOP and _is_plain(loop):
+        if loop.kind == LOOP and _is_plain(loop) and not _fits_only_if_shared(loop, backend):
             first = waiting.pop(likeness := _likeness(loop), None)
             if first is not None and _bring_together(first, loop):
                 loop.attrs = loop.attrs | {BESIDE: True}
@@ -31,6 +32,13 @@ def _is_plain(loop: Node) -> bool:
     conditions = map(constant_of, (loop.inputs[1], body.outputs[0]))
     is_counted = all(condition is not None and condition.all() for condition in conditions)
     return is_counted and not loop.attrs["symbols"] and all(node.kind in _PLAIN for node in body.nodes)
+
+
+def _fits_only_if_shared(loop: Node, backend: Backend[Any]) -> bool:
+    """Whether a step's weights overflow one core's cache, but stay in the caches of threads that divide them."""
+    arrays = map(constant_of, {x for node in loop.blocks[0].nodes for x in node.inputs})
+    room = _USABLE_SHARE_OF_L2 * backend.target.l2_bytes
+    return room < sum(array.nbytes for array in arrays if array is not None) <= room * backend.threads
 
 
 def _likeness(loop: Node) -> Hashable:
