@@ -56,7 +56,7 @@ def _initialize() -> None:
 def _machine(target: Target, optimize: bool) -> llvm.TargetMachine:
     _initialize()
     triple = target.triple + "-elf" if target.triple.endswith("windows-msvc") else target.triple
-    # Level 2 only schedules again and copies some blocks, which takes up to a sixth longer and makes no kernel faster.
+    # Level 2 only schedules again and copies some blocks, which takes up to a sixth longer and gains about 1%.
     return llvm.Target.from_triple(triple).create_target_machine(
         cpu=target.cpu, features=target.features, opt=int(optimize), reloc="pic", codemodel="small"
     )
