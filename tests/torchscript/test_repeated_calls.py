@@ -97,3 +97,13 @@ def test_a_later_version_does_not_change_the_bits_of_an_earlier_call():
         model(torch.randn(1, 64, 40, 48))
         assert torch.equal(model(x), first)
     assert model.stats.compilations == 2
+
+
+def test_an_older_version_that_is_in_use_is_not_dropped(monkeypatch):
+    monkeypatch.setattr("fuseline.runtime.function.MOST_VERSIONS", 3)
+    model = fuseline.load(saved(nn.AdaptiveAvgPool2d(1)))
+    x, larger = torch.randn(1, 64, 32, 32).numpy(), torch.randn(1, 64, 40, 48).numpy()  # Arrays take the quick path.
+    first = model(x)
+    for other in larger, x.astype(np.float64), x.astype(np.float16), larger:
+        model(other)
+        np.testing.assert_array_equal(model(x), first)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -45,14 +47,9 @@ def _no_entry(*arguments: Any) -> None:
     return None
 
 
-def _first_to_take(entries: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
-    def entry(*arguments: Any) -> Any:
-        for each in entries:
-            if (results := each(*arguments)) is not None:
-                return results
-        return None
-
-    return entries[0] if len(entries) == 1 else entry
+def _results_of(function: Function, *arguments: Any) -> Any:
+    found = function.run(arguments)
+    return found and found[1]
 
 
 class Function:
@@ -61,7 +58,7 @@ class Function:
     The oldest that fits takes it: a later one may fit too, but sum in another order, and so change a result's bits.
     `is_whole_call` says that the function is the session's whole model, and a `route` that it is the whole model
     working in place. One without a `tracer` never compiles.
-    `versions` has the one used last first. `latest` tries that one and its elders, for a caller in a hurry.
+    `versions` has the one used last first. `latest` is its own entry if it is also the oldest, and else `run`.
     `generation` counts the calls of `clear`, so that a call that was under way then cannot put its version back.
     """
 
@@ -99,7 +96,8 @@ class Function:
     def add(self, version: Version, generation: int) -> None:
         versions = (version, *(other for other in self.versions if other is not version))[:MOST_VERSIONS]
         by_age = sorted(versions, key=attrgetter("number"))
-        latest = _first_to_take([other.entry for other in by_age if other.number <= version.number])
+        # Weakly, since a cycle would keep a dropped model's weights until the next collection.
+        latest = version.entry if version is by_age[0] else partial(_results_of, weakref.proxy(self))
         if generation == self.generation:
             self.versions, self._by_age, self.latest = versions, by_age, latest
 
