@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -250,6 +250,24 @@ class Code:
             return self.effect(text, result)
         self.statement(text)
         return self.constant(0, INT64)
+
+    def assembly(
+        self,
+        lines: Iterable[str],
+        in_registers: Mapping[str, Register],
+        in_memory: Mapping[str, Register],
+        changed: Iterable[str],
+    ) -> None:
+        """Instructions in AT&T's syntax, which may change `in_registers` too. `[name]` reads one of `in_memory`."""
+        text = "\\0A".join(lines).replace("$", "$$")
+        for place, name in enumerate(in_memory, 2 * len(in_registers)):
+            text = text.replace(f"[{name}]", f"${{{place}}}")
+        places = [f"=&{{{name[1:]}}}" for name in in_registers] + [*map(str, range(len(in_registers)))]
+        places += ["m"] * len(in_memory) + [f"~{{{name.removeprefix('%')}}}" for name in (*changed, "memory", "flags")]
+        results = ", ".join(x.type for x in in_registers.values())
+        operands = _listed([*in_registers.values(), *in_memory.values()])
+        call = f'call {{{results}}} asm sideeffect "{text}", "{",".join(places)}"({operands})'
+        self.statement(f"%v{next(self._numbers)} = {call}")
 
     def address_of(self, name: str) -> Register:
         return Register(self, f"@{name}", POINTER)

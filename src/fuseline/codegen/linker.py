@@ -51,6 +51,12 @@ _contexts_in_use: set[llvm.ContextRef] = set()
 def _initialize() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()
+
+
+def can_assemble(target: Target) -> bool:
+    """llvmlite reads assembly only for the architecture that it runs on."""
+    return bool(target.triple.partition("-")[0] == llvm.get_process_triple().partition("-")[0])
 
 
 def _machine(target: Target, optimize: bool) -> llvm.TargetMachine:

@@ -49,7 +49,7 @@ class Units(Module):
         # LLVM's good register allocator is slow on a long function even if nothing else is optimised. The quick one
         # makes large frames, which Windows would probe through a library call.
         may_hurry = "windows" not in self.target.triple
-        long = [name for name in rest if may_hurry and self._is_long_and_plain(self.functions[name])]
+        long = [name for name in rest if may_hurry and self._is_plain(name) and self._is_long(name)]
         for names, optimize in ([name for name in rest if name not in long], True), (long, False):
             if names:
                 self._submit(names, optimize)
@@ -62,15 +62,17 @@ class Units(Module):
             self._store.put(key, data)
         return tuple(image or compiled[key] for key, image in self._images.items())
 
-    @staticmethod
-    def _is_long_and_plain(text: str) -> bool:
-        return "optnone" in text[: text.index("\n")] and text.count("\n") > _LONG_FUNCTION
+    def _is_plain(self, name: str) -> bool:
+        return "optnone" in self.functions[name].partition("\n")[0]
+
+    def _is_long(self, name: str) -> bool:
+        return self.functions[name].count("\n") > _LONG_FUNCTION
 
     def _compile(self, name: str) -> dict[str, str]:
         if name not in self._needs:
             callees = self._uses([name]) if name in self.functions else []
             if name not in self._keys:
-                self._submit([name], optimize=True)
+                self._submit([name], optimize=not self._is_plain(name))
             needs = self._needs[name] = {name: self._keys[name]}
             for callee in callees:
                 if callee in self.functions or callee in self._keys:

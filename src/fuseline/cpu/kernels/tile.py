@@ -17,6 +17,7 @@ from fuseline.codegen.builder import Code, Module
 from fuseline.codegen.frame import LINE, Frame
 from fuseline.codegen.registers import POINTER, Register
 from fuseline.cpu import cost
+from fuseline.cpu.kernels import x86_tile
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim, Shape, likely
 from fuseline.ir.types import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64, DType
@@ -25,7 +26,6 @@ from fuseline.structs import frozen
 from fuseline.target import Target
 
 _LEAST_PREFETCHES = 2  # So few cost nothing, and layers that need fewer or none then share their tiles with the rest.
-_LONG_STEP = 18  # With so many products in a step, two steps hide a turn's counting and prefetching.
 
 
 @frozen
@@ -229,17 +229,25 @@ def add_to_totals(tile: Tile, sums: Register, totals: Register, rows: Register, 
 
 
 def _tile_function(module: Module, tile: Tile, rows: int, prefetches: int, is_rare: bool) -> str:
-    """LLVM's time goes with the number of steps that are written out, so there are no more than speed needs."""
-    cells = [(row, column) for row in range(rows) for column in range(tile.vectors)]
-    chains = 1 if len(cells) >= cost.BUSY_SUMS - 2 else min(2 if len(cells) >= 3 else 4, tile.unroll)
-    steps = chains if is_rare and rows > 1 else 2 if len(cells) >= _LONG_STEP else 4
-    unroll = min(steps * tile.fold, tile.unroll)
+    is_assembled, cells = x86_tile.accepts(module.target, tile), rows * tile.vectors
+    chains = 1 if cells >= cost.BUSY_SUMS - 2 else min(2 if cells >= 3 else 4, tile.unroll)
+    # LLVM's time goes with the number of steps that it is given.
+    unroll = chains * tile.fold if is_rare and rows > 1 and not is_assembled else tile.unroll
     prefetches = math.ceil(prefetches * unroll / tile.unroll)
     name = f"tile.{tile.dtype}.{tile.stored}.{rows}of{tile.rows}x{tile.width}by{tile.fold}.{unroll}.{prefetches}"
     if name in module.functions:
         return name
     code = Code(module, [POINTER, INT64, INT64, INT64, POINTER, POINTER, BOOL, POINTER, INT64])
-    given, dtype = Operands(*code.parameters), tile.dtype
+    if is_assembled:
+        x86_tile.write(Operands(*code.parameters), tile, rows, chains, prefetches)
+    else:
+        _write(Operands(*code.parameters), tile, rows, chains, prefetches, unroll)
+    return code.define(name, optimize=not is_assembled)
+
+
+def _write(given: Operands, tile: Tile, rows: int, chains: int, prefetches: int, unroll: int) -> None:
+    code, dtype = given.table.code, tile.dtype
+    cells = [(row, column) for row in range(rows) for column in range(tile.vectors)]
     stride = given.prefetch_stride if unroll == tile.unroll else given.prefetch_stride / (tile.unroll // unroll)
     sums = [{cell: code.variable(0, dtype, tile.lanes * tile.fold) for cell in cells} for _ in range(chains)]
 
@@ -273,7 +281,6 @@ def _tile_function(module: Module, tile: Tile, rows: int, prefetches: int, is_ra
     for cell in cells:
         total = sum((chain[cell].get() for chain in sums[1:]), sums[0][cell].get())
         memory.store(result(*cell), total if tile.fold == 1 else _add_neighbours(total))
-    return code.define(name)
 
 
 def _folded(sums: Register, fold: int) -> Register:

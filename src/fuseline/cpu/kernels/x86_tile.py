@@ -1,0 +1,120 @@
+"""The float32 tile in x86 assembly, for AVX2 and AVX-512. Its twin in `tile.py` serves every other CPU and type.
+
+A tile leaves a compiler nothing to choose, since it has a register for every value. Yet selecting its instructions
+and allocating its registers took LLVM a third of its time on a convolutional model.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from fuseline.codegen.frame import LINE
+from fuseline.codegen.linker import can_assemble
+from fuseline.codegen.registers import Register
+from fuseline.ir.types import BFLOAT16, FLOAT16, FLOAT32, INT64
+from fuseline.target import Target
+
+if TYPE_CHECKING:
+    from fuseline.cpu.kernels.tile import Operands, Tile
+
+_ROWS = [f"%r{number}" for number in range(8, 16)]
+_K, _PANEL, _AHEAD, _STRIDE, _TABLE, _TAPS = "%rax", "%rbx", "%rcx", "%rdx", "%rsi", "%rdi"
+_LOADS = {FLOAT32: "vmovups", FLOAT16: "vcvtph2ps", BFLOAT16: "vpmovzxwd"}
+
+
+def accepts(target: Target, tile: Tile) -> bool:
+    return target.level != "baseline" and tile.dtype == FLOAT32 and tile.stored in _LOADS and can_assemble(target)
+
+
+def write(given: Operands, tile: Tile, rows: int, chains: int, prefetches: int) -> None:
+    """The body of a tile's function. Each of `chains` has its own sums, and takes every so-many-th step."""
+    code, end = given.table.code, given.skip + given.depth
+    in_registers = {
+        _PANEL: given.panel,
+        _AHEAD: given.prefetch_start,
+        _STRIDE: given.prefetch_stride,
+        _TABLE: given.table,
+        _TAPS: given.taps,
+    }
+    in_memory: dict[str, Register] = {
+        "sums": given.sums,
+        "resume": code.convert(given.resume, INT64),
+        "skip": given.skip,
+        "turns_end": end - (given.depth & tile.unroll - 1),
+        "end": end,
+    }
+    body = _Tile(tile, rows, chains, prefetches)
+    vectors = [f"%xmm{number}" for number in range(code.target.registers)]
+    code.assembly(body.lines(), in_registers, in_memory, changed=[_K, *_ROWS[:rows], *vectors])
+
+
+class _Tile:
+    def __init__(self, tile: Tile, rows: int, chains: int, prefetches: int) -> None:
+        self.tile, self.rows, self.chains, self.prefetches = tile, rows, chains, prefetches
+        self.cells = rows * tile.vectors
+        self.is_wide = tile.lanes * tile.fold == 16
+        self.whole, self.half = ("%zmm", "%ymm") if self.is_wide else ("%ymm", "%xmm")
+        # The vector registers hold the sums, then a row of the panel, then one left operand.
+        self.first_column = chains * self.cells
+        self.spare = self.first_column + tile.vectors
+
+    def lines(self) -> Iterator[str]:
+        yield from self._start()
+        yield from (f"test {_TAPS}, {_TAPS}", "jle 9f", "2:")
+        yield from (f"mov {8 * row}({_TABLE}), {_ROWS[row]}" for row in range(self.rows))
+        yield f"mov [skip], {_K}"
+        yield from self._loop("[turns_end]", self.tile.unroll, self.prefetches)
+        yield from self._loop("[end]", self.tile.fold, prefetches=0)
+        yield from (f"add ${8 * self.tile.rows}, {_TABLE}", f"dec {_TAPS}", "jnz 2b", "9:")
+        yield from self._finish()
+
+    def _result(self, cell: int) -> str:
+        return f"{cell * self.tile.lanes * 4}({_K})"
+
+    def _start(self) -> Iterator[str]:
+        load = "vmovups" if self.tile.fold == 1 else "vpmovzxdq"  # A folded column's other lane starts at zero.
+        yield from (f"vxorps %xmm{n}, %xmm{n}, %xmm{n}" for n in range(self.first_column))
+        yield from ("cmpq $0, [resume]", "je 3f", f"mov [sums], {_K}")
+        yield from (f"{load} {self._result(cell)}, {self.whole}{cell}" for cell in range(self.cells))
+        yield "3:"
+
+    def _loop(self, end: str, depth: int, prefetches: int) -> Iterator[str]:
+        """Each turn takes `depth` rows of the panel. Its prefetches are spread over its steps."""
+        steps = depth // self.tile.fold
+        yield from (f"cmp {end}, {_K}", "jge 5f", *[".p2align 4"] * (steps > 1), "4:")
+        for step in range(steps):
+            yield from self._step(step * self.tile.fold, step % self.chains * self.cells)
+            yield from (f"prefetcht1 {line * LINE}({_AHEAD})" for line in range(step, prefetches, steps))
+        if prefetches:
+            yield f"add {_STRIDE}, {_AHEAD}"
+        yield from (f"add ${depth * self.tile.row_bytes}, {_PANEL}", f"add ${depth}, {_K}")
+        yield from (f"cmp {end}, {_K}", "jl 4b", "5:")
+
+    def _step(self, depth: int, first_sum: int) -> Iterator[str]:
+        tile, vector, left = self.tile, self.whole, f"{self.whole}{self.spare}"
+        columns = [f"{vector}{self.first_column + column}" for column in range(tile.vectors)]
+        for column, register in enumerate(columns):
+            place = (depth * tile.width + column * tile.lanes * tile.fold) * tile.stored.itemsize
+            yield f"{_LOADS[tile.stored]} {place}({_PANEL}), {register}"
+            if tile.stored == BFLOAT16:
+                yield f"vpslld $16, {register}, {register}"
+        for row in range(self.rows):
+            yield f"vbroadcasts{'s' if tile.fold == 1 else 'd'} {4 * depth}({_ROWS[row]},{_K},4), {left}"
+            for total, register in enumerate(columns, first_sum + row * tile.vectors):
+                yield f"vfmadd231ps {register}, {left}, {vector}{total}"
+
+    def _finish(self) -> Iterator[str]:
+        whole, half, spare = self.whole, self.half, self.spare
+        yield f"mov [sums], {_K}"
+        for cell in range(self.cells):
+            total = f"{whole}{cell}"
+            yield from (f"vaddps {whole}{n}, {total}, {total}" for n in range(cell, self.first_column, self.cells)[1:])
+            if self.tile.fold == 2 and self.is_wide:
+                yield from (f"vpsrlq $32, {total}, {whole}{spare}", f"vaddps {whole}{spare}, {total}, {total}")
+                yield f"vpmovqd {total}, {half}{cell}"
+            elif self.tile.fold == 2:
+                yield f"vextractf128 $1, {total}, {half}{spare}"
+                yield f"vhaddps {half}{spare}, {half}{cell}, {half}{cell}"
+            yield f"vmovups {whole if self.tile.fold == 1 else half}{cell}, {self._result(cell)}"
+        yield "vzeroupper"
