@@ -35,7 +35,8 @@ from fuseline.prims.define import Array
 from fuseline.prims.indices import Index
 from fuseline.target import Target
 
-_CHUNK_BYTES = 48 * 1024  # This much of a panel is multiplied with all of a block's rows before more is read.
+_CHUNKS_IN_L2 = 8  # A chunk of a panel is multiplied with all of a block's rows before more is read.
+_MOST_CHUNK_BYTES = 128 * 1024
 _PREFETCH_FROM_BYTES = 64 * 1024
 _FEW_ROWS = 24  # With more, a product is bound by arithmetic, and widening weights in the tile only adds to that.
 
@@ -102,11 +103,14 @@ class _Contraction:
         self.is_widened = dims.less(_FEW_ROWS, self.split.total) if tile.stored in HALVES else 0
         self.wide_split = replace(self.split, tile=replace(tile, stored=tile.dtype), least=_FEW_ROWS + 1)
 
-        chunk = _CHUNK_BYTES // (tile if self.is_widened == 0 else self.wide_split.tile).row_bytes
+        chunk_bytes = min(frame.target.l2_bytes // _CHUNKS_IN_L2, _MOST_CHUNK_BYTES)
+        chunk = chunk_bytes // (tile if self.is_widened == 0 else self.wide_split.tile).row_bytes
         self.run_step = even_step(product.run, chunk, tile.unroll)
         self.tap_step = even_step(self.taps, max(chunk // self.run_step, 1))
         self.weight_bytes = self.panels * self.depth * tile.row_bytes
         self.streams = self.is_packed and likely(self.weight_bytes) >= _PREFETCH_FROM_BYTES
+        result_bytes = dims.for_one_sample(dims.product(node.output.shape)) * tile.dtype.itemsize
+        self.overflows_cache = result_bytes > frame.target.l2_bytes
         row_bytes = product.row_footprint * tile.dtype.itemsize
         sharing = 1 if self.is_widened == 0 else 2  # A block's tiles share the cost of widening.
         self.blocks = Blocks(frame, product, self.split, row_bytes, self.weight_bytes, threads, self.is_packed, sharing)
@@ -174,6 +178,10 @@ class _Contraction:
                     ),
                     prefetch_stride=sizes(stride),
                 )
+                if self.overflows_cache:
+                    with frame.when(is_last), frame.loop(height) as row:
+                        index = product.result(batch, self.blocks.row_index(start + row), panel * tile.width)
+                        epilogue.prefetch(frame, self.node, index, tile.width)
                 with frame.when(1 - self.is_widened):
                     self._multiply(self.split, height, operands)
                 if self.is_widened != 0:

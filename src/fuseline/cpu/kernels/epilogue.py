@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from fuseline.codegen import memory
 from fuseline.codegen.elements import Elements
-from fuseline.codegen.frame import Frame, VectorSite
+from fuseline.codegen.frame import LINE, Frame, VectorSite
 from fuseline.codegen.registers import Register
 from fuseline.cpu.kernels.tile import Tile
 from fuseline.ir import dims
@@ -35,7 +36,18 @@ def finish(frame: Frame, anchor: Node, index: Index, site: VectorSite, result: R
     )
 
 
-def residuals(graph: Graph, anchor: Node) -> list[Value] | None:
+def prefetch(frame: Frame, anchor: Node, index: Index, count: int) -> None:
+    """Ask for what `finish` will read and write for `count` neighbouring elements of `anchor`, from `index` on."""
+    if (residuals := _residuals(frame.graph, anchor)) is None:
+        return
+    streams = [(frame.argument("output"), frame.graph.outputs[0]), *((frame.pointer(x), x) for x in residuals)]
+    for pointer, value in streams:
+        first = frame.sizes.address(pointer, indices.linearize(index, anchor.output.shape), value.dtype)
+        for line in range(0, count * value.dtype.itemsize, LINE):
+            memory.prefetch(memory.offset(first, line), level=2)
+
+
+def _residuals(graph: Graph, anchor: Node) -> list[Value] | None:
     """The epilogue's operands that have an element for each of `anchor`'s. None if it puts those in another order."""
     after, found, size = {anchor.output}, list[Value](), dims.product(anchor.output.shape)
     for node in graph.nodes:

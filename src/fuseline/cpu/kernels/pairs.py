@@ -11,7 +11,7 @@ import math
 import numpy as np
 
 from fuseline.codegen import memory
-from fuseline.codegen.frame import LINE, VectorSite
+from fuseline.codegen.frame import VectorSite
 from fuseline.codegen.registers import Register
 from fuseline.cpu import cost
 from fuseline.cpu.kernel_cache import KernelFrame
@@ -105,16 +105,9 @@ class _Pairs:
 
     def _prefetch(self, start: Dim, height: Dim, panel: Dim) -> None:
         """Ask for what a tile's epilogue will touch. The CPU's own prefetcher cannot follow the order of pairs."""
-        frame, tile, output = self.frame, self.tile, self.frame.graph.outputs[0]
-        if (residuals := epilogue.residuals(frame.graph, self.node)) is None:
-            return
-        streams = [(frame.argument("output"), output.dtype), *((frame.pointer(x), x.dtype) for x in residuals)]
-        with frame.nest((height, 2)) as (row, member):
-            place = indices.linearize((*self._pixel(start + row, member), panel * tile.width), self.node.output.shape)
-            for pointer, dtype in streams:
-                first = frame.sizes.address(pointer, place, dtype)
-                for line in range(0, tile.width * dtype.itemsize, LINE):
-                    memory.prefetch(memory.offset(first, line), level=2)
+        with self.frame.nest((height, 2)) as (row, member):
+            index = *self._pixel(start + row, member), panel * self.tile.width
+            epilogue.prefetch(self.frame, self.node, index, self.tile.width)
 
     def _multiply(self, number: Dim, height: Dim, weights: Register, stride: Dim) -> None:
         """Each tile prefetches its share of the next panel."""

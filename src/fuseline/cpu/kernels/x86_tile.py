@@ -7,6 +7,7 @@ and allocating its registers took LLVM a third of its time on a convolutional mo
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from fuseline.codegen.frame import LINE
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 _ROWS = [f"%r{number}" for number in range(8, 16)]
 _K, _PANEL, _AHEAD, _STRIDE, _TABLE, _TAPS = "%rax", "%rbx", "%rcx", "%rdx", "%rsi", "%rdi"
 _LOADS = {FLOAT32: "vmovups", FLOAT16: "vcvtph2ps", BFLOAT16: "vpmovzxwd"}
+_MOST_SPARES = 3
+_ROOM_TO_PREFETCH = 3  # With fewer vectors to a row, loads bound a tile, and prefetching its rows would add to them.
 
 
 def accepts(target: Target, tile: Tile) -> bool:
@@ -44,20 +47,21 @@ def write(given: Operands, tile: Tile, rows: int, chains: int, prefetches: int) 
         "turns_end": end - (given.depth & tile.unroll - 1),
         "end": end,
     }
-    body = _Tile(tile, rows, chains, prefetches)
+    body = _Tile(tile, rows, chains, prefetches, code.target.registers)
     vectors = [f"%xmm{number}" for number in range(code.target.registers)]
     code.assembly(body.lines(), in_registers, in_memory, changed=[_K, *_ROWS[:rows], *vectors])
 
 
 class _Tile:
-    def __init__(self, tile: Tile, rows: int, chains: int, prefetches: int) -> None:
+    def __init__(self, tile: Tile, rows: int, chains: int, prefetches: int, registers: int) -> None:
         self.tile, self.rows, self.chains, self.prefetches = tile, rows, chains, prefetches
         self.cells = rows * tile.vectors
         self.is_wide = tile.lanes * tile.fold == 16
         self.whole, self.half = ("%zmm", "%ymm") if self.is_wide else ("%ymm", "%xmm")
-        # The vector registers hold the sums, then a row of the panel, then one left operand.
+        # The vector registers hold the sums, then a row of the panel, then left operands.
         self.first_column = chains * self.cells
         self.spare = self.first_column + tile.vectors
+        self.spares = min(registers - self.spare, _MOST_SPARES)
 
     def lines(self) -> Iterator[str]:
         yield from self._start()
@@ -84,25 +88,34 @@ class _Tile:
         steps = depth // self.tile.fold
         yield from (f"cmp {end}, {_K}", "jge 5f", *[".p2align 4"] * (steps > 1), "4:")
         for step in range(steps):
-            yield from self._step(step * self.tile.fold, step % self.chains * self.cells)
+            yield from self._step(step)
             yield from (f"prefetcht1 {line * LINE}({_AHEAD})" for line in range(step, prefetches, steps))
         if prefetches:
             yield f"add {_STRIDE}, {_AHEAD}"
         yield from (f"add ${depth * self.tile.row_bytes}, {_PANEL}", f"add ${depth}, {_K}")
         yield from (f"cmp {end}, {_K}", "jl 4b", "5:")
 
-    def _step(self, depth: int, first_sum: int) -> Iterator[str]:
-        tile, vector, left = self.tile, self.whole, f"{self.whole}{self.spare}"
-        columns = [f"{vector}{self.first_column + column}" for column in range(tile.vectors)]
-        for column, register in enumerate(columns):
-            place = (depth * tile.width + column * tile.lanes * tile.fold) * tile.stored.itemsize
-            yield f"{_LOADS[tile.stored]} {place}({_PANEL}), {register}"
-            if tile.stored == BFLOAT16:
-                yield f"vpslld $16, {register}, {register}"
-        for row in range(self.rows):
-            yield f"vbroadcasts{'s' if tile.fold == 1 else 'd'} {4 * depth}({_ROWS[row]},{_K},4), {left}"
-            for total, register in enumerate(columns, first_sum + row * tile.vectors):
-                yield f"vfmadd231ps {register}, {left}, {vector}{total}"
+    def _step(self, step: int) -> Iterator[str]:
+        tile, vector, depth = self.tile, self.whole, step * self.tile.fold
+        starts = range(depth * tile.width, (depth + tile.fold) * tile.width, tile.lanes * tile.fold)
+        columns = [f"{start * tile.stored.itemsize}({_PANEL})" for start in starts]
+        if self.rows > 1 or tile.stored != FLOAT32:  # Otherwise each product reads its own.
+            places, columns = columns, [f"{vector}{self.first_column + n}" for n in range(tile.vectors)]
+            for place, register in zip(places, columns, strict=True):
+                yield f"{_LOADS[tile.stored]} {place}, {register}"
+                if tile.stored == BFLOAT16:
+                    yield f"vpslld $16, {register}, {register}"
+        # Each left operand is loaded a row or two before its turn.
+        lefts = [f"{vector}{self.spare + row % self.spares}" for row in range(self.rows)]
+        spread = "vbroadcastss" if tile.fold == 1 else "vbroadcastsd"
+        loads = (f"{spread} {4 * depth}({row},{_K},4), {left}" for row, left in zip(_ROWS, lefts, strict=False))
+        yield from islice(loads, self.spares - 1)
+        for row, left in enumerate(lefts):
+            yield from islice(loads, 1)
+            if self.rows > 2 and tile.vectors >= _ROOM_TO_PREFETCH and row % (tile.unroll // tile.fold) == step:
+                yield f"prefetcht0 {2 * LINE}({_ROWS[row]},{_K},4)"
+            for total, column in enumerate(columns, step % self.chains * self.cells + row * tile.vectors):
+                yield f"vfmadd231ps {column}, {left}, {vector}{total}"
 
     def _finish(self) -> Iterator[str]:
         whole, half, spare = self.whole, self.half, self.spare
