@@ -17,7 +17,7 @@ from fuseline.codegen.workers import Workers
 from fuseline.target import Target
 
 _NAME = re.compile(r"@([\w.]+)")
-_LONG_FUNCTION = 2000  # Lines.
+_LONG_FUNCTION = 1000  # Lines.
 
 
 class Units(Module):

@@ -9,9 +9,10 @@ from dataclasses import field, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto, ValueInfoProto
+from google.protobuf.message import Message  # type: ignore[import-untyped]
 
 from fuseline.errors import FormatError, UnsupportedError
+from fuseline.formats.onnx.messages import protos
 from fuseline.formats.onnx.tensors import TensorReader
 from fuseline.formats.onnx.wire import parse_model
 from fuseline.formats.source import MOST_NODES, Port, Source
@@ -79,7 +80,9 @@ def read_onnx(
     return Source(graph, inputs, outputs, overridable, metadata, tuple(sorted(reader.tensors.external_files)))
 
 
-def read_function(function: FunctionProto, present: Sequence[bool], attributes: Mapping[str, Any], opset: int) -> Graph:
+def read_function(
+    function: protos.FunctionProto, present: Sequence[bool], attributes: Mapping[str, Any], opset: int
+) -> Graph:
     """A function's body as a graph, with an input for each argument that is `present`."""
     graph, reader = Graph(), GraphReader(TensorReader(), ())
     arguments = [graph.add_input() if given else None for given in present]
@@ -97,14 +100,14 @@ def _domain(name: str) -> str:
     return "onnx" if name in ("", "ai.onnx") else name
 
 
-def _opsets(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
+def _opsets(imports: Iterable[protos.OperatorSetIdProto]) -> dict[str, int]:
     opsets = {_domain(entry.domain): entry.version for entry in imports}
     if opsets.get("onnx", 0) > NEWEST_OPSET:
         raise UnsupportedError(f"it uses opset {opsets['onnx']}, and the newest supported is {NEWEST_OPSET}")
     return opsets
 
 
-def _layer(proto: NodeProto) -> str:
+def _layer(proto: protos.NodeProto) -> str:
     """PyTorch's exporter lists the modules around a node, and then the node: `['', 'head', 'head.fc', 'linear']`."""
     for entry in proto.metadata_props:
         if entry.key == "pkg.torch.onnx.name_scopes" and isinstance(entry.value, str):
@@ -112,7 +115,7 @@ def _layer(proto: NodeProto) -> str:
     return ""
 
 
-def _port(info: ValueInfoProto) -> Port:
+def _port(info: protos.ValueInfoProto) -> Port:
     declared, containers, key = info.type, [], None
     while (kind := declared.WhichOneof("value")) in ("sequence_type", "optional_type", "map_type"):
         containers.append(kind.removesuffix("_type"))
@@ -131,7 +134,7 @@ def _port(info: ValueInfoProto) -> Port:
     return replace(port, dtype=UINT8, encoding=dtype) if is_narrow(dtype) and not containers else port
 
 
-def _declare_foreign_types(proto: GraphProto, graph: Graph) -> None:
+def _declare_foreign_types(proto: protos.GraphProto, graph: Graph) -> None:
     """Only a custom operator's results keep the types that the file declares, since nothing else could tell them."""
     foreign = [node for node in graph.nodes if not node.kind.startswith(ONNX_DOMAINS)]
     declared = {info.name: info for info in (*proto.value_info, *proto.output, *proto.input)} if foreign else {}
@@ -147,12 +150,12 @@ def _view(value: Value, dtype: DType, block: Block) -> Value:
 
 
 class GraphReader:
-    def __init__(self, tensors: TensorReader, functions: Iterable[FunctionProto]) -> None:
+    def __init__(self, tensors: TensorReader, functions: Iterable[protos.FunctionProto]) -> None:
         self.tensors = tensors
         self.functions = {(_domain(f.domain), f.name, f.overload): f for f in functions}
         self.inlined_sizes: dict[tuple[str, str, str], int] = {}
 
-    def read_graph(self, proto: GraphProto, inputs: Sequence[Port], scope: Namespace) -> None:
+    def read_graph(self, proto: protos.GraphProto, inputs: Sequence[Port], scope: Namespace) -> None:
         if not scope.depth and self._size(proto.node, 0) > MOST_NODES:
             raise FormatError(f"it has more than the limit of {MOST_NODES:,} nodes")
         for port in inputs:
@@ -170,7 +173,7 @@ class GraphReader:
 
     def inline(
         self,
-        function: FunctionProto,
+        function: protos.FunctionProto,
         arguments: Sequence[Value | None],
         attributes: Mapping[str, Any],
         outer: Namespace,
@@ -186,7 +189,7 @@ class GraphReader:
         self._read_nodes(function.node, scope)
         return [self._look_up(name, f"an output of function '{function.name}'", scope) for name in function.output]
 
-    def _size(self, nodes: Iterable[NodeProto], depth: int) -> int:
+    def _size(self, nodes: Iterable[protos.NodeProto], depth: int) -> int:
         """How many nodes there will be. It is found before any is made, since calls can multiply them."""
         if depth > DEEPEST_NESTING:
             raise FormatError(f"its subgraphs or functions are recursive, or nest more than {DEEPEST_NESTING} deep")
@@ -198,7 +201,7 @@ class GraphReader:
             total += 1 + self.inlined_sizes.get(key, 0) + sum(self._size(g.node, depth + 1) for g in _subgraphs(node))
         return total
 
-    def _read_nodes(self, nodes: Sequence[NodeProto], scope: Namespace) -> None:
+    def _read_nodes(self, nodes: Sequence[protos.NodeProto], scope: Namespace) -> None:
         if scope.depth > DEEPEST_NESTING:
             raise FormatError(f"its subgraphs or functions nest more than {DEEPEST_NESTING} deep")
         for proto in _in_order(nodes, scope.values):
@@ -209,7 +212,7 @@ class GraphReader:
                     value.name = value.name or scope.prefix + name
                     self._define(name, value, scope)
 
-    def _read_node(self, proto: NodeProto, output_count: int, scope: Namespace) -> Sequence[Value]:
+    def _read_node(self, proto: protos.NodeProto, output_count: int, scope: Namespace) -> Sequence[Value]:
         _require_text(proto.op_type, proto.domain, proto.name, *proto.output, *(a.name for a in proto.attribute))
         domain = _domain(proto.domain)
         node_name = scope.prefix + (proto.name or next(iter(proto.output), ""))
@@ -235,7 +238,7 @@ class GraphReader:
             )
         if VERSION in attrs:  # QLinearSoftmax has an attribute of this name.
             attrs[f"own_{VERSION}"] = attrs.pop(VERSION)
-        graphs = {name: attrs.pop(name) for name, value in list(attrs.items()) if isinstance(value, GraphProto)}
+        graphs = {name: attrs.pop(name) for name, value in list(attrs.items()) if isinstance(value, Message)}
         node = Node(origin.operator, inputs, [TENSOR] * output_count, attrs | {VERSION: scope.opsets[domain]}, origin)
         names = sorted(graphs, key=lambda name: name != "then_branch")
         if names and names not in (["then_branch", "else_branch"], ["body"]):
@@ -248,29 +251,29 @@ class GraphReader:
             _declare_stacks(node, graphs["body"])
         return scope.block.append(node).outputs
 
-    def _attribute(self, attribute: AttributeProto) -> Any:
+    def _attribute(self, attribute: protos.AttributeProto) -> Any:
         match attribute.type:
-            case AttributeProto.INT:
+            case protos.AttributeProto.INT:
                 return attribute.i
-            case AttributeProto.FLOAT:
+            case protos.AttributeProto.FLOAT:
                 return attribute.f
-            case AttributeProto.STRING:
+            case protos.AttributeProto.STRING:
                 return attribute.s.decode(errors="surrogateescape")
-            case AttributeProto.INTS:
+            case protos.AttributeProto.INTS:
                 return tuple(attribute.ints)
-            case AttributeProto.FLOATS:
+            case protos.AttributeProto.FLOATS:
                 return tuple(attribute.floats)
-            case AttributeProto.STRINGS:
+            case protos.AttributeProto.STRINGS:
                 return tuple(text.decode(errors="surrogateescape") for text in attribute.strings)
-            case AttributeProto.TENSOR:
+            case protos.AttributeProto.TENSOR:
                 return self.tensors.read(attribute.t)
-            case AttributeProto.TENSORS:
+            case protos.AttributeProto.TENSORS:
                 return tuple(map(self.tensors.read, attribute.tensors))
-            case AttributeProto.SPARSE_TENSOR:
+            case protos.AttributeProto.SPARSE_TENSOR:
                 return self.tensors.read_sparse(attribute.sparse_tensor)
-            case AttributeProto.GRAPH:
+            case protos.AttributeProto.GRAPH:
                 return attribute.g
-            case AttributeProto.TYPE_PROTO:
+            case protos.AttributeProto.TYPE_PROTO:
                 return attribute.tp.SerializeToString().hex()
         raise FormatError(f"attribute '{attribute.name}' has a type, number {attribute.type}, that no operator takes")
 
@@ -295,7 +298,7 @@ class GraphReader:
             raise FormatError(f"{user} uses '{name}', which no input, weight or node defines") from None
 
 
-def _declare_stacks(node: Node, body: GraphProto) -> None:
+def _declare_stacks(node: Node, body: protos.GraphProto) -> None:
     """Give the stacked results their declared types, which the host needs if the loop makes no iteration."""
     is_loop = node.kind == "onnx::Loop"
     carried = max(len(node.inputs) - (2 if is_loop else node.attrs.get("num_scan_inputs", 0)), 0)
@@ -311,11 +314,11 @@ def _without_trailing_blanks(names: Iterable[str]) -> list[str]:
     return kept
 
 
-def _subgraphs(node: NodeProto) -> list[GraphProto]:
-    return [attribute.g for attribute in node.attribute if attribute.type == AttributeProto.GRAPH]
+def _subgraphs(node: protos.NodeProto) -> list[protos.GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.type == protos.AttributeProto.GRAPH]
 
 
-def _names_used(node: NodeProto) -> set[str]:
+def _names_used(node: protos.NodeProto) -> set[str]:
     used = set(node.input)
     for graph in _subgraphs(node):
         inner = {info.name for info in graph.output}.union(*map(_names_used, graph.node))
@@ -324,7 +327,7 @@ def _names_used(node: NodeProto) -> set[str]:
     return used - {""}
 
 
-def _in_order(nodes: Sequence[NodeProto], defined: Container[str]) -> Sequence[NodeProto]:
+def _in_order(nodes: Sequence[protos.NodeProto], defined: Container[str]) -> Sequence[protos.NodeProto]:
     """The standard asks for producers before their users, but onnxruntime does not, so some files are unsorted."""
     producers = {name: place for place, node in enumerate(nodes) for name in node.output if name not in defined}
     needs = [{producers[name] for name in _names_used(node) if name in producers} for node in nodes]

@@ -11,17 +11,21 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-from onnx import SparseTensorProto, TensorProto, numpy_helper
 
 from fuseline import system
 from fuseline.errors import FormatError
 from fuseline.formats.external import locate
+from fuseline.formats.onnx.messages import protos
 from fuseline.formats.onnx.wire import IN_MODEL_FILE
 from fuseline.ops.onnx.dtypes import STRING, bit_width, dtype_of
 from fuseline.parallel import map_in_shares
 from fuseline.prims.define import Array
 
 _LARGEST_SPARSE = 1 << 32  # Bytes, once made dense.
+# The lists that exporters and quantisers commonly write. They are read here, which spares importing all of `onnx`.
+_PLAIN_FIELDS = {"float32": "float_data", "int64": "int64_data"} | dict.fromkeys(
+    ("int8", "uint8", "int32"), "int32_data"
+)
 _TOUCH_STEP = 1024  # Less than a page, since NumPy keeps the GIL for a few hundred elements.
 
 
@@ -40,7 +44,7 @@ class TensorReader:
         self.in_memory = {os.path.normpath(location): data for location, data in (in_memory or {}).items()}
         self.external_files: dict[str, Path] = {}
 
-    def read(self, tensor: TensorProto) -> Array:
+    def read(self, tensor: protos.TensorProto) -> Array:
         try:
             array = self._read(tensor)
         except (ValueError, TypeError, OverflowError) as error:
@@ -48,11 +52,11 @@ class TensorReader:
         array.flags.writeable = False
         return array
 
-    def read_all(self, tensors: Sequence[TensorProto]) -> list[Array]:
+    def read_all(self, tensors: Sequence[protos.TensorProto]) -> list[Array]:
         sizes = [max(math.prod(tensor.dims), 0) for tensor in tensors]  # Most elements are of one size.
         return map_in_shares(lambda: self.read, tensors, [4 * size for size in sizes], self._threads)
 
-    def read_sparse(self, sparse: SparseTensorProto) -> Array:
+    def read_sparse(self, sparse: protos.SparseTensorProto) -> Array:
         values, indices, shape = self.read(sparse.values), self.read(sparse.indices), tuple(sparse.dims)
         if math.prod(shape) * values.itemsize > _LARGEST_SPARSE:
             raise FormatError(f"sparse tensor '{sparse.values.name}' of shape {shape} is too large to make dense")
@@ -63,11 +67,11 @@ class TensorReader:
             raise FormatError(f"sparse tensor '{sparse.values.name}' is damaged: {error}") from None
         return dense
 
-    def _read(self, tensor: TensorProto) -> Array:
+    def _read(self, tensor: protos.TensorProto) -> Array:
         if min(tensor.dims, default=0) < 0:
             raise ValueError("a size is negative")
         dtype, entries = dtype_of(tensor.data_type), {entry.key: entry.value for entry in tensor.external_data}
-        if tensor.data_location == TensorProto.EXTERNAL:
+        if tensor.data_location == protos.TensorProto.EXTERNAL:
             return self._read_external(tensor, entries)
         if IN_MODEL_FILE in entries and self.file is not None and dtype != STRING:
             offset, length = map(int, entries[IN_MODEL_FILE].split())
@@ -76,9 +80,11 @@ class TensorReader:
             data = tensor.raw_data
             _require_length(tensor, len(data))
             return _from_bytes(tensor, np.frombuffer(data, np.uint8))
-        return numpy_helper.to_array(tensor)
+        if dtype.name in _PLAIN_FIELDS and not tensor.HasField("segment"):
+            return np.array(getattr(tensor, _PLAIN_FIELDS[dtype.name])).astype(dtype).reshape(tensor.dims)
+        return _decode(tensor)
 
-    def _read_external(self, tensor: TensorProto, entries: dict[str, str]) -> Array:
+    def _read_external(self, tensor: protos.TensorProto, entries: dict[str, str]) -> Array:
         location = entries.get("location", "")
         what = f"external data file '{location}'"
         span = int(entries.get("offset", 0)), int(entries.get("length", 0)) or _byte_count(tensor)
@@ -92,7 +98,7 @@ class TensorReader:
         with self.external_files[location].open("rb") as file:
             return self._read_span(tensor, file, *span, what)
 
-    def _read_span(self, tensor: TensorProto, file: BinaryIO, offset: int, length: int, what: str) -> Array:
+    def _read_span(self, tensor: protos.TensorProto, file: BinaryIO, offset: int, length: int, what: str) -> Array:
         _require_length(tensor, length)
         with self._seeking:
             size = file.seek(0, os.SEEK_END)
@@ -108,17 +114,23 @@ class TensorReader:
         return _from_bytes(tensor, data)
 
 
-def _byte_count(tensor: TensorProto) -> int:
+def _decode(tensor: protos.TensorProto) -> Array:
+    from onnx import numpy_helper
+
+    return numpy_helper.to_array(tensor)
+
+
+def _byte_count(tensor: protos.TensorProto) -> int:
     return -(-math.prod(tensor.dims) * bit_width(dtype_of(tensor.data_type)) // 8)
 
 
-def _require_length(tensor: TensorProto, length: int) -> None:
+def _require_length(tensor: protos.TensorProto, length: int) -> None:
     if length != _byte_count(tensor):
         raise ValueError(f"it needs {_byte_count(tensor)} bytes, but has {length}")
 
 
-def _from_bytes(tensor: TensorProto, data: Array) -> Array:
+def _from_bytes(tensor: protos.TensorProto, data: Array) -> Array:
     dtype = dtype_of(tensor.data_type)
     if bit_width(dtype) < 8:
-        return numpy_helper.to_array(TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data.tobytes()))
+        return _decode(protos.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data.tobytes()))
     return (data != 0 if dtype == np.bool_ else data.view(dtype)).reshape(tensor.dims)

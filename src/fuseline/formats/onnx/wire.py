@@ -10,9 +10,9 @@ from collections.abc import Container, Iterator
 from typing import BinaryIO
 
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
-from onnx import ModelProto, TensorProto
 
 from fuseline.errors import FormatError
+from fuseline.formats.onnx.messages import protos
 
 _LARGE = 1 << 14  # Bytes. A smaller message is left to protobuf.
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
@@ -33,9 +33,11 @@ _DAMAGED = "it is truncated or corrupt, or not an ONNX model (its protobuf does 
 IN_MODEL_FILE = "fuseline:span"  # An `external_data` key, whose value is the "offset length" of the bytes left out.
 
 
-def parse_model(file: BinaryIO) -> ModelProto:
+def parse_model(file: BinaryIO) -> protos.ModelProto:
     try:
-        model: ModelProto = ModelProto.FromString(_without_weights(file, 0, file.seek(0, os.SEEK_END), "model", 0))
+        model: protos.ModelProto = protos.ModelProto.FromString(
+            _without_weights(file, 0, file.seek(0, os.SEEK_END), "model", 0)
+        )
     except DecodeError:
         raise FormatError(_DAMAGED) from None
     return model
@@ -45,7 +47,7 @@ def _without_weights(file: BinaryIO, start: int, end: int, message: str, depth: 
     pieces, copied = [], start
     for number, field_start, content, field_end in _large_fields(file, start, end, _LISTS.get(message, ())):
         if (message, number) == ("tensor", _RAW_DATA):
-            marker = TensorProto()
+            marker = protos.TensorProto()
             marker.external_data.add(key=IN_MODEL_FILE, value=f"{content} {field_end - content}")
             replacement = marker.SerializeToString()
         elif number in _ROUTES[message] and depth < _DEEPEST:
