@@ -1,10 +1,13 @@
+import os
 import pickle
+import subprocess
+import sys
 import tracemalloc
 
 import numpy as np
 import onnx
 import pytest
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 from support.onnx_models import check_against_onnxruntime, declare, floats, make_graph, make_model, node
 
 import fuseline
@@ -12,6 +15,7 @@ from fuseline import formats, onnx_backend
 from fuseline.errors import FormatError, FuselineError, OperandError, UnsupportedError
 
 WEIGHT = floats(96, 96)  # Large enough to be read straight from the file.
+BRANCHES = {"then": "Neg", "else": "Abs"}
 
 
 def dense(weight=WEIGHT):
@@ -165,3 +169,41 @@ def test_errors_name_the_node():
         onnx_backend.run_node(node("MatMul", ["a", "b"], ["y"], "head"), [floats(2, 3), floats(2, 3)])
     with pytest.raises(UnsupportedError, match="'surprise'"):
         onnx_backend.run_node(node("Relu", ["a"], ["y"], surprise=1), [floats(2)])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "int8", "uint8", "int16", "int32", "int64", "bool"])
+@pytest.mark.parametrize("shape", [(), (0, 2), (2, 2)])
+def test_a_tensor_that_lists_its_elements_is_read_as_onnx_reads_it(dtype, shape):
+    dtype = np.dtype(dtype)
+    limits = np.iinfo(dtype) if dtype.kind in "iu" else np.finfo(dtype if dtype.kind == "f" else "float32")
+    values = np.resize(np.array([limits.max, limits.min, 0, 1], dtype), shape)
+    tensor = helper.make_tensor("w", helper.np_dtype_to_tensor_dtype(dtype), shape, values.ravel().tolist())
+    model = make_model([node("Constant", [], ["y"], value=tensor)], [], ["y"])
+    (constant,) = read(model).graph.nodes
+    np.testing.assert_array_equal(constant.attrs["value"], numpy_helper.to_array(tensor), strict=True)
+
+
+def test_a_list_of_the_wrong_length_is_refused():
+    tensor = TensorProto(name="w", data_type=TensorProto.FLOAT, dims=[3], float_data=[1, 2])
+    with pytest.raises(FormatError, match=r"tensor 'w' of shape \(3,\) is damaged"):
+        read(make_model([node("Constant", [], ["y"], value=tensor)], [], ["y"]))
+
+
+@pytest.mark.parametrize("implementation", ["upb", "python"])
+def test_a_model_runs_before_and_after_onnx_is_imported(tmp_path, implementation):
+    sides = {f"{side}_branch": make_graph([node(op, ["x"], [side])], [], [side]) for side, op in BRANCHES.items()}
+    inputs = [declare("flag", "bool", []), declare("x", "float32", [1])]
+    onnx.save(make_model([node("If", ["flag"], ["y"], **sides)], inputs, ["y"]), tmp_path / "m.onnx")
+    script = """
+import sys, numpy as np, fuseline
+def check():
+    model = fuseline.load(open("m.onnx", "rb").read())
+    assert [np.ravel(model(np.array(flag), np.float32([3]))).item() for flag in (True, False)] == [-3, 3]
+check()
+assert "onnx" not in sys.modules
+import onnx
+assert isinstance(onnx.load("m.onnx").graph, onnx.onnx_ml_pb2.GraphProto)
+check()
+"""
+    environment = os.environ | {"PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION": implementation}
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True)

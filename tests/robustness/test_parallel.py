@@ -83,7 +83,7 @@ import fuseline
 load = lambda: fuseline.load({str(tmp_path / "m.onnx")!r})
 fuseline.load
 threading.Thread(target=load).start()
-while "onnx" not in sys.modules:
+while "google.protobuf" not in sys.modules:
     time.sleep(0.001)
 if not os.fork():
     signal.alarm(60)

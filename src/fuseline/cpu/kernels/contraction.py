@@ -37,6 +37,7 @@ from fuseline.target import Target
 
 _CHUNKS_IN_L2 = 8  # A chunk of a panel is multiplied with all of a block's rows before more is read.
 _MOST_CHUNK_BYTES = 128 * 1024
+_SHARED_CHUNK_BYTES = 48 * 1024  # Threads that divide the depth take whole chunks.
 _PREFETCH_FROM_BYTES = 64 * 1024
 _FEW_ROWS = 24  # With more, a product is bound by arithmetic, and widening weights in the tile only adds to that.
 
@@ -103,7 +104,10 @@ class _Contraction:
         self.is_widened = dims.less(_FEW_ROWS, self.split.total) if tile.stored in HALVES else 0
         self.wide_split = replace(self.split, tile=replace(tile, stored=tile.dtype), least=_FEW_ROWS + 1)
 
-        chunk_bytes = min(frame.target.l2_bytes // _CHUNKS_IN_L2, _MOST_CHUNK_BYTES)
+        across = dims.product(product.batch) * self.panels
+        may_share_depth = isinstance(across, int) and across * max(dims.interval(self.split.tiles)[0], 1) < threads
+        most_bytes = _SHARED_CHUNK_BYTES if may_share_depth else _MOST_CHUNK_BYTES
+        chunk_bytes = min(frame.target.l2_bytes // _CHUNKS_IN_L2, most_bytes)
         chunk = chunk_bytes // (tile if self.is_widened == 0 else self.wide_split.tile).row_bytes
         self.run_step = even_step(product.run, chunk, tile.unroll)
         self.tap_step = even_step(self.taps, max(chunk // self.run_step, 1))
@@ -118,7 +122,7 @@ class _Contraction:
             dims.ceil_divide(self.taps, self.tap_step),
             dims.maximum(dims.ceil_divide(product.run, self.run_step), 1),
         )
-        self.segments = Segments(frame, self.split, dims.product(product.batch) * self.panels, self.chunks, threads)
+        self.segments = Segments(frame, self.split, across, self.chunks, threads)
 
         self.table = frame.scratch(self.blocks.most_tiles * self.taps * tile.rows, INT64)
         self.sums = frame.scratch(self.blocks.most_tiles * tile.rows * tile.width, tile.dtype)
@@ -179,9 +183,8 @@ class _Contraction:
                     prefetch_stride=sizes(stride),
                 )
                 if self.overflows_cache:
-                    with frame.when(is_last), frame.loop(height) as row:
-                        index = product.result(batch, self.blocks.row_index(start + row), panel * tile.width)
-                        epilogue.prefetch(frame, self.node, index, tile.width)
+                    with frame.when(is_last):
+                        self._prefetch_results(batch, start, height, panel)
                 with frame.when(1 - self.is_widened):
                     self._multiply(self.split, height, operands)
                 if self.is_widened != 0:
@@ -194,6 +197,11 @@ class _Contraction:
                 across = indices.linearize((*batch, panel), (*product.batch, self.panels))
                 with frame.when(is_last), self.segments.when_whole(across, first + number, segment, height, sums):
                     self.blocks.finish(self.node, product, batch, start, height, panel, sums)
+
+    def _prefetch_results(self, batch: Index, start: Dim, height: Dim, panel: Dim) -> None:
+        with self.frame.loop(height) as row:
+            index = self.product.result(batch, self.blocks.row_index(start + row), panel * self.tile.width)
+            epilogue.prefetch(self.frame, self.node, index, self.tile.width)
 
     def _chunk(self, batch: Index, panel: Dim, start: Dim, depth: Dim) -> Register:
         frame, product, tile, right = self.frame, self.product, self.tile, self.node.inputs[1]

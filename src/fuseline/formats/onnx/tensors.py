@@ -23,9 +23,8 @@ from fuseline.prims.define import Array
 
 _LARGEST_SPARSE = 1 << 32  # Bytes, once made dense.
 # The lists that exporters and quantisers commonly write. They are read here, which spares importing all of `onnx`.
-_PLAIN_FIELDS = {"float32": "float_data", "int64": "int64_data"} | dict.fromkeys(
-    ("int8", "uint8", "int32"), "int32_data"
-)
+_PLAIN_FIELDS = {"float32": "float_data", "int64": "int64_data"}
+_PLAIN_FIELDS |= dict.fromkeys(("int8", "uint8", "int32"), "int32_data")
 _TOUCH_STEP = 1024  # Less than a page, since NumPy keeps the GIL for a few hundred elements.
 
 
