@@ -240,7 +240,7 @@ def _emit(frame: KernelFrame, node: Node) -> tuple[Dim, Dim]:
     contraction = _Contraction(frame, node, frame.variant, frame.threads)
     product, tile = contraction.product, contraction.tile
     is_plain = node.kind == "fsl::matmul" and frame.variant is None and tile.dtype == FLOAT32
-    is_few = dims.at_most(contraction.split.total, few_rows.MOST_ROWS) if is_plain else 0
+    is_few = few_rows.has_few_rows(frame, node) if is_plain else 0
     units = (1 - is_few) * contraction.blocks.unit_count * contraction.segments.count
     if is_few != 1:
         with frame.when(1 - is_few):

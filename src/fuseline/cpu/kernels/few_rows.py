@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from fuseline.codegen.elements import Elements, vector_width
-from fuseline.codegen.frame import Frame, VectorSite
+from fuseline.codegen import memory
+from fuseline.codegen.elements import Elements
+from fuseline.codegen.frame import LINE, Frame, VectorSite
 from fuseline.codegen.registers import Register
 from fuseline.codegen.sums import precise_sum
 from fuseline.cpu.kernels import epilogue
@@ -17,15 +18,27 @@ from fuseline.ir.types import FLOAT32, DType
 from fuseline.prims import indices
 from fuseline.prims.indices import Index
 
-MOST_ROWS = 2
 _UNIT_VECTORS = 8
+_ROWS_AHEAD = 8  # The CPU's own prefetcher does not follow a strip down a matrix.
+_DEEP = 4  # Vectors. Adding up a dot product's lanes would outweigh a shorter one.
+
+
+def has_few_rows(frame: Frame, node: Node) -> Dim:
+    """The condition for this kernel. A transposed matrix costs more to pack, so it is read in place for more rows."""
+    is_deep = dims.likely(node.inputs[0].shape[-1]) >= _DEEP * frame.target.lanes
+    return dims.at_most(dims.product(product_of(node).rows), 8 if _is_transposed(node) and is_deep else 2)
+
+
+def _is_transposed(node: Node) -> bool:
+    return indices.stride_of(node.inputs[1], -2) == 1
 
 
 def multiply_few_rows(frame: Frame, node: Node) -> Dim:
     """Gives the number of units of work. Each is a few vectors of the result's columns, for every row."""
     code, product, lanes, (left, right) = frame.code, product_of(node), frame.target.lanes, node.inputs
-    is_transposed = indices.stride_of(right, -2) == 1
-    width = lanes if is_transposed else vector_width(product.columns, lanes, _UNIT_VECTORS)
+    is_transposed, width = _is_transposed(node), lanes
+    while not is_transposed and width < _UNIT_VECTORS * lanes and 2 * width <= dims.likely(product.columns):
+        width *= 2
     vectors = _UNIT_VECTORS * lanes // width
     grid = *product.batch, dims.ceil_divide(product.columns, vectors * width)
 
@@ -42,10 +55,19 @@ def multiply_few_rows(frame: Frame, node: Node) -> Dim:
             lambda lane, k, at: Elements(frame)(right, product.right(batch, k, columns[lane]), at),
         )
 
+    def prefetch(batch: Index, k: Dim, site: VectorSite) -> None:
+        assert site.block is not None
+        if right.node is None:
+            place = indices.linearize(product.right(batch, k, site.block * width), right.shape)
+            start = frame.sizes.address(frame.pointer(right), place, right.dtype)
+            for line in range(0, width * right.dtype.itemsize, LINE):
+                memory.prefetch(memory.offset(start, line), level=2)
+
     def by_rows(batch: Index, row: Index, column: Dim, site: VectorSite) -> Register:
         def add_up(dtype: DType) -> Register:
             total = code.variable(0, dtype, site.lanes)
             with frame.loop(product.run) as k:
+                prefetch(batch, k + _ROWS_AHEAD, site)
                 factors = (
                     of_left(batch, row, k, VectorSite()),
                     Elements(frame)(right, product.right(batch, k, column), site),
@@ -55,11 +77,12 @@ def multiply_few_rows(frame: Frame, node: Node) -> Dim:
 
         return precise_sum(frame, product.run, FLOAT32, site.lanes, add_up)
 
-    with frame.units(grid) as (*batch, part), frame.nest(product.rows) as row:
+    with frame.units(grid) as (*batch, part):
 
         def finish(column: Dim, site: VectorSite) -> None:
-            result = (by_columns if is_transposed else by_rows)(tuple(batch), row, column, site)
-            epilogue.finish(frame, node, product.result(tuple(batch), row, column), site, result)
+            with frame.nest(product.rows) as row:
+                result = (by_columns if is_transposed else by_rows)(tuple(batch), row, column, site)
+                epilogue.finish(frame, node, product.result(tuple(batch), row, column), site, result)
 
         frame.vectors(product.columns, width, finish, (part * vectors, vectors))
     return dims.product(grid)

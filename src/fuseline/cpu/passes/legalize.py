@@ -8,7 +8,6 @@ from typing import Any
 from fuseline import trace as t
 from fuseline.cpu.passes.convolution_forms import in_cheapest_form
 from fuseline.ir import dims
-from fuseline.ir.dims import Dim
 from fuseline.ir.graph import Graph, Node
 from fuseline.ir.types import FLOAT32, FLOATS, INT32
 from fuseline.passes.backend import Backend
@@ -18,7 +17,7 @@ from fuseline.trace import Tensor
 
 _FEW_ROWS = 2
 _FEW_CHANNELS = 8
-_LONG_DOT, _MANY_DOTS = 32, 32
+_LONG_DOT, _MANY_DOTS, _WIDE_ROW = 32, 32, 128
 
 
 def legalize(graph: Graph, backend: Backend[Any]) -> None:
@@ -62,17 +61,15 @@ def _thin_product(node: Node, left: Tensor, right: Tensor) -> Tensor | None:
     rows = dims.product(left.shape[:-1]) if dims.product(right.shape[:-2]) == 1 else left.shape[-2]
     if right.shape[-1] != 1 and (right.array is not None or dims.interval(rows)[1] > _FEW_ROWS):
         return None
-    if left.dtype == FLOAT32 and dims.for_one_sample(left.shape[-1]) >= _LONG_DOT:  # Many dot products at once.
-        if right.shape[-1] != 1 and indices.stride_of(right.value, -2) == 1 and _are_many(right.shape[-1]):
+    if left.dtype == FLOAT32 and dims.nominal(left.shape[-1]) >= _LONG_DOT:  # Many dot products at once.
+        columns = dims.nominal(right.shape[-1])
+        if columns >= (_MANY_DOTS if indices.stride_of(right.value, -2) == 1 else _WIDE_ROW):
             return None
-        if right.shape[-1] == 1 and indices.stride_of(left.value, -1) == 1 and _are_many(left.shape[-2]):
+        has_many_rows = dims.for_one_sample(left.shape[-2]) >= _MANY_DOTS
+        if right.shape[-1] == 1 and indices.stride_of(left.value, -1) == 1 and has_many_rows:
             row = t.emit("reshape", right, shape=(*right.shape[:-2], 1, right.shape[-2]))
             return t.emit("reshape", _again(node, row, t.swap_axes(left, -1, -2)), shape=node.output.shape)
     return t.reduce(t.unsqueeze(left, -1) * t.unsqueeze(right, -3), "add", [-2])
-
-
-def _are_many(size: Dim) -> bool:
-    return dims.for_one_sample(size) >= _MANY_DOTS
 
 
 def _steps(target: Target) -> list[tuple[Callable[..., Tensor | None], tuple[str, ...]]]:
