@@ -77,10 +77,11 @@ def _part(x: Tensor, axis: int, start: Dim, count: Dim, depth: int = 0) -> Tenso
     node = x.value.node
     if x.rank < -axis or x.shape[axis] == 1:
         return x
-    is_private = node and node.block is t.current().cursor.block and x.value.use_count == 1
+    is_private = node and node.block is t.current().cursor.block and len({use.node for use in x.value.uses}) == 1
     if node is None or not is_private or node.kind not in POINTWISE or depth == _DEEPEST:
         return t.strided_slice(x, {x.axis(axis): (start, 1, count)})
-    operands = [_part(Tensor(value), axis, start, count, depth + 1).value for value in node.inputs]
+    parts = {value: _part(Tensor(value), axis, start, count, depth + 1).value for value in dict.fromkeys(node.inputs)}
+    operands = [parts[value] for value in node.inputs]
     type = TensorType(x.dtype, replace_axes(x.shape, {x.axis(axis): count}))
     with t.current().at(origin=node.origin):
         return Tensor(t.current().insert(node.kind, operands, [type], node.attrs).output)
