@@ -47,6 +47,11 @@ class Target:
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
+    @property
+    def has_masks(self) -> bool:
+        """Whether it loads a part of a vector in one instruction. Otherwise each lane takes a branch."""
+        return self.level != "baseline"
+
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
 

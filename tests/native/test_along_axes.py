@@ -11,6 +11,7 @@ from support.seeded import normal
 from fuseline import trace as t
 from fuseline.ops.composites import pooling
 from fuseline.ops.composites.normalization import softmax
+from fuseline.ops.composites.segments import segment_sum
 
 LENGTHS = 1, 7, 16, 65, 1100
 
@@ -75,6 +76,41 @@ def test_a_matrix_times_a_vector(target):
 
     calls = [[normal(2, rows, depth), normal(2, depth, 1)] for rows, depth in [(70, 45), (1, 1), (33, 130), (5, 0)]]
     native.check(products, *calls, symbols=[(None, "m", "k"), (None, "k", None)], target=target)
+
+
+def test_a_few_rows_times_a_matrix_that_is_no_weight(target):
+    def products(rows, matrix, other):
+        return [rows @ t.swap_axes(matrix, 0, 1), rows @ other]
+
+    sizes = [(3, 70, 45), (1, 1, 1), (2, 33, 300), (8, 130, 128), (9, 20, 17), (2, 0, 130), (0, 5, 5), (1, 7, 0)]
+    calls = [[normal(m, k), normal(n, k), normal(k, n)] for m, k, n in sizes]
+    native.check(products, *calls, symbols=[("m", "k"), ("n", "k"), ("k", "n")], target=target)
+
+
+def test_sums_down_columns_and_segments_of_any_width(target):
+    starts = np.array([0, 2, 2, 7])
+
+    def sums(x):
+        return [t.reduce(x, "add", [0]), t.reduce(x, "max", [0]), segment_sum(x, t.constant(starts))]
+
+    native.check(sums, *[[normal(9, width)] for width in (300, *LENGTHS)], symbols=[(None, "n")], target=target)
+    native.check(sums, [normal(9, 300)], target=target)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, query: query @ t.swap_axes(x, 0, 1),
+        lambda x, query: t.reduce(x * query, "add", [1]),
+        lambda x, query: t.reduce((difference := x - query) * difference, "add", [1]),
+        lambda x, query: t.reduce(x + query, "min", [1]),
+    ],
+    ids=["product", "dot", "distance", "least"],
+)
+def test_comparing_a_query_with_any_number_of_rows_stores_no_copy_of_them(function):
+    calls = [[normal(n, k) / 8, normal(1, k)] for n, k in [(500, 400), (1, 4096), (3, 9000), (2, 0), (0, 3)]]
+    stats = native.check(lambda *inputs: [function(*inputs)], *calls, symbols=[("n", "k"), (None, "k")])
+    assert stats.arena_bytes < calls[0][0].nbytes / 10
 
 
 @pytest.mark.parametrize("seed", range(8))

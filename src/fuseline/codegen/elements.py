@@ -30,6 +30,7 @@ from fuseline.prims.reductions import identity_of
 
 _UNROLLED_REDUCTION = 9
 _RUN = 32  # Vectors of a long sum that are added in float32, before their subtotal joins a total in float64.
+_TURNS_FOR_A_TAIL = 32
 _CHAINS = 4  # Independent accumulators that hide an addition's latency.
 
 
@@ -213,9 +214,12 @@ def _is_outside(index: Register, limit: Register) -> Register:
     return index.code.bitcast(index, UINT64) >= index.code.bitcast(limit, UINT64)
 
 
-def vector_width(extent: Dim, lanes: int, most: int) -> int:
-    """Up to `most` vectors' worth of lanes, unless that lengthens the tail. LLVM makes independent chains of it."""
-    while most > 1 and extent % (lanes * most) != 0 and likely(extent) < 32 * lanes * most:
+def vector_width(extent: Dim, lanes: int, most: int, turns: int | None = None) -> int:
+    """Up to `most` vectors' worth of lanes. LLVM makes independent chains of it.
+
+    A wider vector lengthens the tail, which it takes so many whole `turns` to make up for.
+    """
+    while most > 1 and extent % (lanes * most) != 0 and likely(extent) < (turns or _TURNS_FOR_A_TAIL) * lanes * most:
         most //= 2
     return lanes * most
 

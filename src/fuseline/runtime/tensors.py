@@ -54,10 +54,10 @@ def surrounding_autocast() -> str | None:
 def from_torch(tensor: Any) -> Array:
     torch = sys.modules["torch"]
     try:
-        plain = tensor.detach().cpu().resolve_conj().resolve_neg()
-        array: Array = (
-            plain.view(torch.int16).numpy().view(BFLOAT16) if plain.dtype == torch.bfloat16 else plain.numpy()
-        )
+        if tensor.dtype == torch.bfloat16:
+            array: Array = tensor.detach().resolve_neg().view(torch.int16).numpy(force=True).view(BFLOAT16)
+        else:
+            array = tensor.numpy(force=True)
     except (TypeError, RuntimeError) as error:
         raise InputError(f"a tensor must be dense and hold its elements. {_remedy(tensor) or error}") from None
     return array

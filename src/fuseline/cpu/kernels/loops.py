@@ -145,7 +145,8 @@ def _choose(module: Module, graph: Graph, nest: Nest) -> LoopOrder:
         trial = _try(module, graph, nest, order, min(costs.values(), default=math.inf) * elements)
         costs[order] = trial.code.cost / elements
         if trial.is_regular and likely(extent) >= 4 * order.lanes:
-            wide = LoopOrder(order.inner, vector_width(extent, order.lanes, nest.chains))
+            turns = nest.turns if module.target.has_masks else None
+            wide = LoopOrder(order.inner, vector_width(extent, order.lanes, nest.chains, turns))
             straddles = len(wide.inner) > 1 and nest.shape[wide.inner[-1]] % wide.lanes != 0 and wide != order
             return order if straddles and _try(module, graph, nest, wide).irregular_accesses else wide
     return min(costs, key=costs.__getitem__)
