@@ -47,10 +47,9 @@ class Target:
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
-    @property
-    def has_masks(self) -> bool:
-        """Whether it loads a part of a vector in one instruction. Otherwise each lane takes a branch."""
-        return self.level != "baseline"
+    def can_mask(self, itemsize: int) -> bool:
+        """Whether it loads a part of a vector of such elements in one instruction, and not with a branch for each."""
+        return self.level == "avx512" or (self.level == "avx2" and itemsize >= 4)
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")

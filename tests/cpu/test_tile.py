@@ -1,6 +1,7 @@
 """The tile in assembly gives the same bits as its twin, and both give the product."""
 
 import ctypes
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from fuseline.cpu import cost
 from fuseline.cpu.kernels import tile as tiles
 from fuseline.cpu.kernels import x86_tile
 from fuseline.ir.types import BFLOAT16, FLOAT16, FLOAT32
+from fuseline.target import generic_target, host_target
 
 TAPS, SKIP, LONGEST = 2, 2, 26
 SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 9)
@@ -57,3 +59,8 @@ def test_both_tiles_give_the_same_product(monkeypatch, level, vectors, stored, f
                 result = run(*assembled, tile, left, right, start)
                 np.testing.assert_array_equal(result, run(*twin, tile, left, right, start))
                 np.testing.assert_allclose(result, expected + (0 if start is None else start), atol=2e-5)
+
+
+def test_a_tile_that_is_wider_than_the_cpus_vectors_is_left_to_llvm():
+    shaped = replace(generic_target("avx2", host_target().triple), vector_bytes=64, registers=32)
+    assert not x86_tile.accepts(shaped, tiles.choose_tile(shaped, 64, FLOAT32))

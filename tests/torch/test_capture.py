@@ -139,3 +139,10 @@ def test_many_values_of_a_constant_give_one_warning(monkeypatch):
         for n in range(4):
             assert_same(model(random(2), n), random(2) * n)
     assert len([warning for warning in caught if "costs a capture" in str(warning.message)]) == 1
+
+
+def test_a_negative_view_is_read_but_a_write_to_it_is_refused():
+    view = torch.tensor([1j, 2j]).conj().imag
+    assert_same(fuseline.compile(lambda x: x * 2, (torch.ones(2),))(view), view * 2)
+    with pytest.raises(fuseline.FuselineError, match="writes to an input"):
+        fuseline.compile(lambda x: x.add_(1) * 2, (torch.ones(2),))(view)

@@ -258,7 +258,10 @@ class Code:
         in_memory: Mapping[str, Register],
         changed: Iterable[str],
     ) -> None:
-        """Instructions in AT&T's syntax, which may change `in_registers` too. `[name]` reads one of `in_memory`."""
+        """Instructions in AT&T's syntax. They may write the `changed` registers, and those of `in_registers`.
+
+        Each value of `in_memory` is put on the stack, and `[name]` stands for its place there.
+        """
         text = "\\0A".join(lines).replace("$", "$$")
         for place, name in enumerate(in_memory, 2 * len(in_registers)):
             text = text.replace(f"[{name}]", f"${{{place}}}")

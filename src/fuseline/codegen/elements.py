@@ -19,7 +19,7 @@ from fuseline.codegen.math.floats import patched
 from fuseline.codegen.registers import Register
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim, Shape, likely
-from fuseline.ir.graph import Node, Value
+from fuseline.ir.graph import Graph, Node, Value
 from fuseline.ir.types import FLOAT32, FLOAT64, FLOATS, INT64, UINT64, DType
 from fuseline.prims import indices
 from fuseline.prims.define import replace_axes
@@ -27,10 +27,11 @@ from fuseline.prims.indexing import OUT_OF_REACH
 from fuseline.prims.indices import Index
 from fuseline.prims.movement import VIEWS
 from fuseline.prims.reductions import identity_of
+from fuseline.target import Target
 
 _UNROLLED_REDUCTION = 9
 _RUN = 32  # Vectors of a long sum that are added in float32, before their subtotal joins a total in float64.
-_TURNS_FOR_A_TAIL = 32
+LEAST_TURNS = 32
 _CHAINS = 4  # Independent accumulators that hide an addition's latency.
 
 
@@ -214,14 +215,18 @@ def _is_outside(index: Register, limit: Register) -> Register:
     return index.code.bitcast(index, UINT64) >= index.code.bitcast(limit, UINT64)
 
 
-def vector_width(extent: Dim, lanes: int, most: int, turns: int | None = None) -> int:
+def vector_width(extent: Dim, lanes: int, most: int, least_turns: int = LEAST_TURNS) -> int:
     """Up to `most` vectors' worth of lanes. LLVM makes independent chains of it.
 
-    A wider vector lengthens the tail, which it takes so many whole `turns` to make up for.
+    A width that leaves a tail must fit `least_turns` times in the `extent`, since the tail costs a whole turn.
     """
-    while most > 1 and extent % (lanes * most) != 0 and likely(extent) < (turns or _TURNS_FOR_A_TAIL) * lanes * most:
+    while most > 1 and extent % (lanes * most) != 0 and likely(extent) < least_turns * lanes * most:
         most //= 2
     return lanes * most
+
+
+def has_cheap_tails(target: Target, graph: Graph) -> bool:
+    return all(target.can_mask(value.dtype.itemsize) for value in (*graph.inputs, *graph.outputs))
 
 
 _SPECIAL: dict[str, Callable[[Elements, Node, Index, VectorSite], Register]] = {

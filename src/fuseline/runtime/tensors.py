@@ -52,14 +52,19 @@ def surrounding_autocast() -> str | None:
 
 
 def from_torch(tensor: Any) -> Array:
+    """The tensor's own memory where NumPy can share it. A copy is read-only, since a write to it would be lost."""
     torch = sys.modules["torch"]
     try:
-        if tensor.dtype == torch.bfloat16:
-            array: Array = tensor.detach().resolve_neg().view(torch.int16).numpy(force=True).view(BFLOAT16)
-        else:
-            array = tensor.numpy(force=True)
+        plain = tensor.detach()
+        if is_copy := not plain.is_cpu or plain.is_neg() or plain.is_conj():
+            plain = plain.cpu().resolve_conj().resolve_neg()
+        array: Array = (
+            plain.view(torch.int16).numpy().view(BFLOAT16) if plain.dtype == torch.bfloat16 else plain.numpy()
+        )
     except (TypeError, RuntimeError) as error:
         raise InputError(f"a tensor must be dense and hold its elements. {_remedy(tensor) or error}") from None
+    if is_copy:
+        array.flags.writeable = False
     return array
 
 

@@ -38,6 +38,7 @@ from fuseline.target import Target
 _CHUNKS_IN_L2 = 8  # A chunk of a panel is multiplied with all of a block's rows before more is read.
 _MOST_CHUNK_BYTES = 128 * 1024
 _SHARED_CHUNK_BYTES = 48 * 1024  # Threads that divide the depth take whole chunks.
+_FEW_TILES = 8  # With so few they may. It is no count of threads, since the chunks decide a result's last bits.
 _PREFETCH_FROM_BYTES = 64 * 1024
 _FEW_ROWS = 24  # With more, a product is bound by arithmetic, and widening weights in the tile only adds to that.
 
@@ -105,7 +106,7 @@ class _Contraction:
         self.wide_split = replace(self.split, tile=replace(tile, stored=tile.dtype), least=_FEW_ROWS + 1)
 
         across = dims.product(product.batch) * self.panels
-        may_share_depth = isinstance(across, int) and across * max(dims.interval(self.split.tiles)[0], 1) < threads
+        may_share_depth = isinstance(across, int) and across * max(dims.interval(self.split.tiles)[0], 1) <= _FEW_TILES
         most_bytes = _SHARED_CHUNK_BYTES if may_share_depth else _MOST_CHUNK_BYTES
         chunk_bytes = min(frame.target.l2_bytes // _CHUNKS_IN_L2, most_bytes)
         chunk = chunk_bytes // (tile if self.is_widened == 0 else self.wide_split.tile).row_bytes

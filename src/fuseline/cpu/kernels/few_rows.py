@@ -1,11 +1,11 @@
-"""A row or two times a matrix that is not a weight. The matrix is read where it lies: packing it would cost more."""
+"""A few rows times a matrix that is not a weight. The matrix is read where it lies: packing it would cost more."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
 from fuseline.codegen import memory
-from fuseline.codegen.elements import Elements, vector_width
+from fuseline.codegen.elements import LEAST_TURNS, Elements, has_cheap_tails, vector_width
 from fuseline.codegen.frame import LINE, Frame, VectorSite
 from fuseline.codegen.registers import Register
 from fuseline.codegen.sums import precise_sum
@@ -36,7 +36,7 @@ def _is_transposed(node: Node) -> bool:
 def multiply_few_rows(frame: Frame, node: Node) -> Dim:
     """Gives the number of units of work. Each is a few vectors of the result's columns, for every row."""
     code, product, lanes, (left, right) = frame.code, product_of(node), frame.target.lanes, node.inputs
-    is_transposed, turns = _is_transposed(node), 1 if frame.target.has_masks else None
+    is_transposed, turns = _is_transposed(node), 1 if has_cheap_tails(frame.target, frame.graph) else LEAST_TURNS
     width = lanes if is_transposed else vector_width(product.columns, lanes, _UNIT_VECTORS, turns)
     vectors = _UNIT_VECTORS * lanes // width
     grid = *product.batch, dims.ceil_divide(product.columns, vectors * width)

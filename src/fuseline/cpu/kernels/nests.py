@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 from fuseline.codegen import arithmetic, memory, transposing
-from fuseline.codegen.elements import Elements
+from fuseline.codegen.elements import LEAST_TURNS, Elements
 from fuseline.codegen.frame import LINE, VectorSite
 from fuseline.codegen.halves import register_dtype
 from fuseline.codegen.registers import Register
@@ -39,7 +39,7 @@ class Nest:
     scalar_axes: Axes = ()  # Not vectorised: lanes could write the same element, or would loop differently.
     share: int = LONG_SHARE  # Elements of a long row that make one unit of work.
     chains: int = 2  # How many vectors to work on at once, to hide latency.
-    turns: int | None = None  # For `vector_width`. A body that is a loop of its own gains sooner from wide vectors.
+    least_turns: int = LEAST_TURNS  # For `vector_width`. A body that is a loop itself gains sooner from wide vectors.
     may_transpose: bool = False  # The body only stores the group's result, which transposes or repeats elements.
     is_serial: bool = False  # Updates to one element must apply in order, so it is a single unit.
     is_copy: bool = False  # The body copies an operand from memory, so its shape alone decides the best loop order.
@@ -61,7 +61,7 @@ def _plain(root: Node) -> Iterator[Nest]:
         _store(elements, root.output, index, site)
 
     if accumulates:
-        yield Nest(shape, body, chains=4, share=_SHORT_SHARE, turns=4)
+        yield Nest(shape, body, chains=4, share=_SHORT_SHARE, least_turns=4)
         return
     interleaves = any(node.kind in ("fsl::transpose", "fsl::broadcast") for node in root.block.nodes)
     yield Nest(shape, body, min(rows, default=None), may_transpose=interleaves and not rows)
@@ -219,7 +219,7 @@ def _segment_sum(root: Node) -> Iterator[Nest]:
         total = precise_sum(frame, terms, register_dtype(rows.dtype), site.lanes, add_up)
         frame.write(frame.argument("output"), indices.linearize(index, shape), total, rows.dtype, site)
 
-    yield Nest(shape, body, scalar_axes=(0,), chains=8, turns=1)
+    yield Nest(shape, body, scalar_axes=(0,), chains=8, least_turns=1)
 
 
 _NESTS = {

@@ -19,6 +19,7 @@ from fuseline.target import Target
 if TYPE_CHECKING:
     from fuseline.cpu.kernels.tile import Operands, Tile
 
+_VECTORS = {"avx2": (8, 16), "avx512": (16, 32)}  # Their lanes, and how many there are.
 _ROWS = [f"%r{number}" for number in range(8, 16)]
 _K, _PANEL, _AHEAD, _STRIDE, _TABLE, _TAPS = "%rax", "%rbx", "%rcx", "%rdx", "%rsi", "%rdi"
 _LOADS = {FLOAT32: "vmovups", FLOAT16: "vcvtph2ps", BFLOAT16: "vpmovzxwd"}
@@ -27,7 +28,9 @@ _ROOM_TO_PREFETCH = 3  # With fewer vectors to a row, loads bound a tile, and pr
 
 
 def accepts(target: Target, tile: Tile) -> bool:
-    return target.level != "baseline" and tile.dtype == FLOAT32 and tile.stored in _LOADS and can_assemble(target)
+    """The assembler takes any instruction, whether or not the CPU has it."""
+    fits = _VECTORS.get(target.level) == (tile.lanes * tile.fold, target.registers) and tile.rows <= len(_ROWS)
+    return fits and tile.dtype == FLOAT32 and tile.stored in _LOADS and can_assemble(target)
 
 
 def write(given: Operands, tile: Tile, rows: int, chains: int, prefetches: int) -> None:

@@ -66,7 +66,9 @@ def _first_stage(node: Node) -> Tensor | None:
     whole = _part(x, axis - x.rank, 0, blocks * _BLOCK)
     blocked = t.emit("reshape", whole, shape=(*x.shape[:axis], blocks, _BLOCK, *x.shape[axis + 1 :]))
     rest = _part(x, axis - x.rank, blocks * _BLOCK, length % _BLOCK)
-    return t.concat([t.reduce(blocked, combine, [axis + 1]), t.reduce(rest, combine, [axis], keepdims=True)], axis)
+    if not isinstance(dims.product(node.output.shape), int):  # The rests of many short rows would be all of `x`.
+        rest = t.reduce(rest, combine, [axis], keepdims=True)
+    return t.concat([t.reduce(blocked, combine, [axis + 1]), rest], axis)
 
 
 def _part(x: Tensor, axis: int, start: Dim, count: Dim, depth: int = 0) -> Tensor:
