@@ -65,6 +65,8 @@ class _Tile:
         self.first_column = chains * self.cells
         self.spare = self.first_column + tile.vectors
         self.spares = min(registers - self.spare, _MOST_SPARES)
+        # Only a product with few rows has a short tile, and those stay in the cache.
+        self.prefetches_rows = rows >= tile.rows - 1 and tile.vectors >= _ROOM_TO_PREFETCH
 
     def lines(self) -> Iterator[str]:
         yield from self._start()
@@ -87,12 +89,13 @@ class _Tile:
         yield "3:"
 
     def _loop(self, end: str, depth: int, prefetches: int) -> Iterator[str]:
-        """Each turn takes `depth` rows of the panel. Its prefetches are spread over its steps."""
+        """Each turn takes `depth` rows of the panel. Its prefetches are spread over its steps, lowest first."""
         steps = depth // self.tile.fold
         yield from (f"cmp {end}, {_K}", "jge 5f", *[".p2align 4"] * (steps > 1), "4:")
         for step in range(steps):
             yield from self._step(step)
-            yield from (f"prefetcht1 {line * LINE}({_AHEAD})" for line in range(step, prefetches, steps))
+            lines = range(step * prefetches // steps, (step + 1) * prefetches // steps)
+            yield from (f"prefetcht1 {line * LINE}({_AHEAD})" for line in lines)
         if prefetches:
             yield f"add {_STRIDE}, {_AHEAD}"
         yield from (f"add ${depth * self.tile.row_bytes}, {_PANEL}", f"add ${depth}, {_K}")
@@ -115,7 +118,7 @@ class _Tile:
         yield from islice(loads, self.spares - 1)
         for row, left in enumerate(lefts):
             yield from islice(loads, 1)
-            if self.rows > 2 and tile.vectors >= _ROOM_TO_PREFETCH and row % (tile.unroll // tile.fold) == step:
+            if self.prefetches_rows and row % (tile.unroll // tile.fold) == step:
                 yield f"prefetcht0 {2 * LINE}({_ROWS[row]},{_K},4)"
             for total, column in enumerate(columns, step % self.chains * self.cells + row * tile.vectors):
                 yield f"vfmadd231ps {column}, {left}, {vector}{total}"
