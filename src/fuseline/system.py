@@ -14,6 +14,7 @@ from pathlib import Path
 
 HUGE_PAGE = 2 << 20
 _LEAST_MAPPED = 256 << 10
+_LEAST_TABLE = 16 << 20  # The TLB covers most of a smaller one.
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
@@ -80,22 +81,27 @@ def yield_address() -> int:
 
 def allocate_pages(size: int) -> memoryview:
     """Zeroed private memory, in huge pages if the system gives them: streaming weights otherwise misses the TLB."""
-    pages = _map(size + HUGE_PAGE)
+    pages = _map(size + HUGE_PAGE, is_huge=True)
     start = -ctypes.addressof(ctypes.c_char.from_buffer(pages)) % HUGE_PAGE
     return memoryview(pages)[start : start + size]
 
 
 def allocate_bytes(size: int) -> mmap.mmap | bytearray:
-    """Zeroed memory that goes back to the system when it is freed. The C library keeps what a helper thread got."""
-    return bytearray(size) if size < _LEAST_MAPPED else _map(size)
+    """Zeroed memory that goes back to the system when it is freed. The C library keeps what a helper thread got.
+
+    A virtual machine may have given its free huge pages back to its host, and is then slow to get one. So only what may
+    be a table, which a model reads where it lies, asks for them.
+    """
+    return bytearray(size) if size < _LEAST_MAPPED else _map(size, is_huge=size >= _LEAST_TABLE)
 
 
-def _map(size: int) -> mmap.mmap:
+def _map(size: int, is_huge: bool) -> mmap.mmap:
     try:
         pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)  # By default a forked child would share it.
     except (OSError, OverflowError) as error:
         raise MemoryError(f"cannot allocate {size} bytes ({error})") from None
-    prefer_huge_pages(pages)
+    if is_huge:
+        prefer_huge_pages(pages)
     return pages
 
 
