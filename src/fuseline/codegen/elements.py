@@ -19,7 +19,7 @@ from fuseline.codegen.math.floats import patched
 from fuseline.codegen.registers import Register
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim, Shape, likely
-from fuseline.ir.graph import Graph, Node, Value
+from fuseline.ir.graph import Node, Value
 from fuseline.ir.types import FLOAT32, FLOAT64, FLOATS, INT64, UINT64, DType
 from fuseline.prims import indices
 from fuseline.prims.define import replace_axes
@@ -27,7 +27,6 @@ from fuseline.prims.indexing import OUT_OF_REACH
 from fuseline.prims.indices import Index
 from fuseline.prims.movement import VIEWS
 from fuseline.prims.reductions import identity_of
-from fuseline.target import Target
 
 _UNROLLED_REDUCTION = 9
 _RUN = 32  # Vectors of a long sum that are added in float32, before their subtotal joins a total in float64.
@@ -225,8 +224,10 @@ def vector_width(extent: Dim, lanes: int, most: int, least_turns: int = LEAST_TU
     return lanes * most
 
 
-def has_cheap_tails(target: Target, graph: Graph) -> bool:
-    return all(target.can_mask(value.dtype.itemsize) for value in (*graph.inputs, *graph.outputs))
+def least_turns_for(frame: Frame, wanted: int) -> int:
+    """For `vector_width`: as few as `wanted` only where a tail is cheap, since the CPU can mask every tensor."""
+    tensors = *frame.graph.inputs, *frame.graph.outputs
+    return wanted if all(frame.target.can_mask(value.dtype.itemsize) for value in tensors) else LEAST_TURNS
 
 
 _SPECIAL: dict[str, Callable[[Elements, Node, Index, VectorSite], Register]] = {

@@ -280,6 +280,11 @@ class Frame:
         else:
             memory.store(memory.offset(pointer, sizes.compact(offset), dtype), x, dtype, site.mask)
 
+    def prefetch(self, start: Register, size: int, level: int) -> None:
+        """Ask for `size` bytes in cache `level`."""
+        for line in range(0, size, LINE):
+            memory.prefetch(memory.offset(start, line), level)
+
     def read_lanes(
         self, pointer: Register, first: Dim, stride: Dim, dtype: DType, lanes: int, constant: bool
     ) -> Register:

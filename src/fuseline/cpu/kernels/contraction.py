@@ -22,7 +22,7 @@ from fuseline.cpu import cost
 from fuseline.cpu.kernel_cache import KernelFrame
 from fuseline.cpu.kernels import epilogue, few_rows
 from fuseline.cpu.kernels.blocks import Blocks, even_step
-from fuseline.cpu.kernels.products import product_of, row_or_zeros, split_rows
+from fuseline.cpu.kernels.products import is_right_transposed, product_of, row_or_zeros, split_rows
 from fuseline.cpu.kernels.segments import Segments
 from fuseline.cpu.kernels.tile import Operands, RowSplit, Tile, add_to_totals, choose_tile, multiply
 from fuseline.ir import dims
@@ -214,7 +214,7 @@ class _Contraction:
         def element(row: Dim, column: Dim) -> Index:
             return product.right(batch, start + row if transposed else frame.named(start + row, self.depth), column)
 
-        transposed = self.node.kind == "fsl::matmul" and indices.stride_of(right, -2) == 1
+        transposed = is_right_transposed(self.node)
         pack_panel(frame, tile, self.packed, panel, frame.named(depth), product.columns, right, element, transposed)
         return self.packed
 
@@ -241,7 +241,7 @@ def _emit(frame: KernelFrame, node: Node) -> tuple[Dim, Dim]:
     contraction = _Contraction(frame, node, frame.variant, frame.threads)
     product, tile = contraction.product, contraction.tile
     is_plain = node.kind == "fsl::matmul" and frame.variant is None and tile.dtype == FLOAT32
-    is_few = few_rows.has_few_rows(frame, node) if is_plain else 0
+    is_few = few_rows.has_few_rows(frame, node, contraction.split.total) if is_plain else 0
     units = (1 - is_few) * contraction.blocks.unit_count * contraction.segments.count
     if is_few != 1:
         with frame.when(1 - is_few):

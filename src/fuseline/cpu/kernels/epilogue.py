@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from fuseline.codegen import memory
 from fuseline.codegen.elements import Elements
-from fuseline.codegen.frame import LINE, Frame, VectorSite
+from fuseline.codegen.frame import Frame, VectorSite
 from fuseline.codegen.registers import Register
 from fuseline.cpu.kernels.tile import Tile
 from fuseline.ir import dims
@@ -43,8 +42,7 @@ def prefetch(frame: Frame, anchor: Node, index: Index, count: int) -> None:
     streams = [(frame.argument("output"), frame.graph.outputs[0]), *((frame.pointer(x), x) for x in residuals)]
     for pointer, value in streams:
         first = frame.sizes.address(pointer, indices.linearize(index, anchor.output.shape), value.dtype)
-        for line in range(0, count * value.dtype.itemsize, LINE):
-            memory.prefetch(memory.offset(first, line), level=2)
+        frame.prefetch(first, count * value.dtype.itemsize, level=2)
 
 
 def _residuals(graph: Graph, anchor: Node) -> list[Value] | None:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from fuseline.codegen import memory
-from fuseline.codegen.elements import LEAST_TURNS, Elements, has_cheap_tails, vector_width
-from fuseline.codegen.frame import LINE, Frame, VectorSite
+from fuseline.codegen.elements import Elements, least_turns_for, vector_width
+from fuseline.codegen.frame import Frame, VectorSite
 from fuseline.codegen.registers import Register
 from fuseline.codegen.sums import precise_sum
 from fuseline.cpu.kernels import epilogue
-from fuseline.cpu.kernels.products import product_of
+from fuseline.cpu.kernels.products import is_right_transposed, product_of
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ir.graph import Node
@@ -23,21 +22,17 @@ _ROWS_AHEAD = 8  # The CPU's own prefetcher does not follow a strip down a matri
 _DEEP = 4  # Vectors. Adding up a dot product's lanes would outweigh a shorter one.
 
 
-def has_few_rows(frame: Frame, node: Node) -> Dim:
+def has_few_rows(frame: Frame, node: Node, rows: Dim) -> Dim:
     """The condition for this kernel. A transposed matrix costs more to pack, so it is read in place for more rows."""
     is_deep = dims.likely(node.inputs[0].shape[-1]) >= _DEEP * frame.target.lanes
-    return dims.at_most(dims.product(product_of(node).rows), 8 if _is_transposed(node) and is_deep else 2)
-
-
-def _is_transposed(node: Node) -> bool:
-    return indices.stride_of(node.inputs[1], -2) == 1
+    return dims.at_most(rows, 8 if is_right_transposed(node) and is_deep else 2)
 
 
 def multiply_few_rows(frame: Frame, node: Node) -> Dim:
     """Gives the number of units of work. Each is a few vectors of the result's columns, for every row."""
     code, product, lanes, (left, right) = frame.code, product_of(node), frame.target.lanes, node.inputs
-    is_transposed, turns = _is_transposed(node), 1 if has_cheap_tails(frame.target, frame.graph) else LEAST_TURNS
-    width = lanes if is_transposed else vector_width(product.columns, lanes, _UNIT_VECTORS, turns)
+    is_transposed = is_right_transposed(node)
+    width = lanes if is_transposed else vector_width(product.columns, lanes, _UNIT_VECTORS, least_turns_for(frame, 1))
     vectors = _UNIT_VECTORS * lanes // width
     grid = *product.batch, dims.ceil_divide(product.columns, vectors * width)
 
@@ -59,8 +54,7 @@ def multiply_few_rows(frame: Frame, node: Node) -> Dim:
         if right.node is None:
             place = indices.linearize(product.right(batch, k, site.block * width), right.shape)
             start = frame.sizes.address(frame.pointer(right), place, right.dtype)
-            for line in range(0, width * right.dtype.itemsize, LINE):
-                memory.prefetch(memory.offset(start, line), level=2)
+            frame.prefetch(start, width * right.dtype.itemsize, level=2)
 
     def by_rows(batch: Index, row: Index, column: Dim, site: VectorSite) -> Register:
         def add_up(dtype: DType) -> Register:

@@ -9,7 +9,7 @@ from functools import partial
 
 from fuseline.codegen import transposing
 from fuseline.codegen.builder import Module
-from fuseline.codegen.elements import LEAST_TURNS, Elements, has_cheap_tails, vector_width
+from fuseline.codegen.elements import Elements, least_turns_for, vector_width
 from fuseline.codegen.frame import Frame, VectorSite
 from fuseline.codegen.registers import Register
 from fuseline.cpu.kernels.nests import LONG_SHARE, Nest, nests_of
@@ -145,7 +145,7 @@ def _choose(module: Module, graph: Graph, nest: Nest) -> LoopOrder:
         trial = _try(module, graph, nest, order, min(costs.values(), default=math.inf) * elements)
         costs[order] = trial.code.cost / elements
         if trial.is_regular and likely(extent) >= 4 * order.lanes:
-            turns = nest.least_turns if has_cheap_tails(module.target, graph) else LEAST_TURNS
+            turns = least_turns_for(trial, nest.least_turns)
             wide = LoopOrder(order.inner, vector_width(extent, order.lanes, nest.chains, turns))
             straddles = len(wide.inner) > 1 and nest.shape[wide.inner[-1]] % wide.lanes != 0 and wide != order
             return order if straddles and _try(module, graph, nest, wide).irregular_accesses else wide

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from fuseline.codegen import arithmetic, memory, transposing
 from fuseline.codegen.elements import LEAST_TURNS, Elements
-from fuseline.codegen.frame import LINE, VectorSite
+from fuseline.codegen.frame import VectorSite
 from fuseline.codegen.halves import register_dtype
 from fuseline.codegen.registers import Register
 from fuseline.codegen.sums import precise_sum
@@ -191,8 +191,7 @@ def _prefetch_gathered(elements: Elements, rows: Value, row: Dim, site: VectorSi
             site.block * site.lanes
         )
         start = memory.offset(frame.pointer(table), place, table.dtype)
-        for line in range(0, site.lanes * table.dtype.itemsize, LINE):
-            memory.prefetch(memory.offset(start, line), level=1)
+        frame.prefetch(start, site.lanes * table.dtype.itemsize, level=1)
 
 
 def _segment_sum(root: Node) -> Iterator[Nest]:

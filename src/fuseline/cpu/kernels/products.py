@@ -52,6 +52,11 @@ def product_of(node: Node) -> Product:
     return _conv_product(node) if node.kind in CONVOLUTIONS else _matmul_product(node)
 
 
+def is_right_transposed(node: Node) -> bool:
+    """Whether it is a matrix product whose right operand has the elements of each column side by side in memory."""
+    return node.kind == "fsl::matmul" and indices.stride_of(node.inputs[1], -2) == 1
+
+
 def _matmul_product(node: Node) -> Product:
     (a, b, *_), shape = node.inputs, node.output.shape
     # Trailing batch axes along which the right operand repeats are just more rows.
