@@ -15,6 +15,8 @@ import numpy as np
 from fuseline import system
 from fuseline.errors import FuselineError, UnsupportedError
 
+LINE = 64  # Bytes in a cache line.
+
 
 @dataclass(frozen=True)
 class Target:

@@ -9,8 +9,9 @@ def test_it_lists_and_clears_only_its_own_files(command, cache_folder, monkeypat
     finish_writing()
     (cache_folder / "notes.txt").write_text("mine")
     listed = command("cache").out
-    assert str(cache_folder) in listed and "entries  2" in listed
+    assert str(cache_folder) in listed and "entries  3" in listed
     assert "compiled model 'model.onnx'" in listed and "kernels that models share" in listed
+    assert "code for other weights" in listed
     assert "size     0 bytes" in command("cache --clear").out
     assert [path.name for path in cache_folder.iterdir()] == ["notes.txt"]
     monkeypatch.setenv("FUSELINE_CACHE_MB", "0")

@@ -169,7 +169,7 @@ def test_every_command_has_progress_to_show_while_it_reads(command, monkeypatch)
         raise Reading(set(threading.enumerate()) - before)
 
     before = set(threading.enumerate())
-    monkeypatch.setattr(formats, "read", read)
+    monkeypatch.setattr(formats, "parse", read)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     with pytest.raises(Reading, match="draw"):
         cli.main([command, "model", *["-o", "out"] * (command in ("compile", "export"))])

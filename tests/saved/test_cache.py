@@ -11,7 +11,6 @@ from support.small_models import Dense, from_text, output_of, random, run_python
 
 import fuseline
 from fuseline import formats, system
-from fuseline.cpu.kernels.tile import Panels
 from fuseline.formats.fsl import container
 from fuseline.onnxruntime import InferenceSession
 from fuseline.runtime.compiler import COMPILING
@@ -19,6 +18,9 @@ from fuseline.runtime.model import source_of
 from fuseline.runtime.store import content
 from fuseline.runtime.store.cache import finish_writing
 from fuseline.runtime.store.folder import Store
+from fuseline.weights.panels import Panels
+
+pytestmark = pytest.mark.usefixtures("no_recipes")
 
 DENSE = Dense()
 
@@ -45,7 +47,7 @@ def settle(request, monkeypatch):
 def test_an_entry_is_found_by_content(path, settle, monkeypatch):
     settle()
     assert DENSE.check(fuseline.load(path)) == 1
-    monkeypatch.setattr(formats, "read", None)
+    monkeypatch.setattr(formats, "parse", None)
     for same in path, DENSE.write(path.with_name("copy.bin")), DENSE.data:
         assert DENSE.check(fuseline.load(same)) == 0
 
@@ -251,7 +253,7 @@ def test_processes_that_race_and_exit_at_once_leave_one_whole_entry(path, cache_
     )
     racers = [start_python(code, path) for _ in range(3)]
     assert len(set(map(output_of, racers))) == 1
-    assert sorted(file.suffix for file in cache_folder.iterdir()) == [".fsl", ".kernels"]
+    assert sorted(file.suffix for file in cache_folder.iterdir()) == [".fsl", ".kernels", ".recipe"]
     assert DENSE.check(fuseline.load(path)) == 0
 
 

@@ -102,7 +102,7 @@ def test_a_warm_start_reads_neither_the_file_nor_the_graph(tmp_path, monkeypatch
     path.write_bytes(saved(mlp()))
     cold = fuseline.load(path)
     expected = list(map(cold, inputs))
-    monkeypatch.setattr(formats, "read", None)
+    monkeypatch.setattr(formats, "parse", None)
     warm = fuseline.load(path)
     path.unlink()
     assert_same(list(map(warm, inputs)), expected)

@@ -15,7 +15,10 @@ from support.small_models import Dense
 import fuseline
 from fuseline.runtime.store.cache import finish_writing
 
-pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
+pytestmark = [
+    pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions"),
+    pytest.mark.usefixtures("no_recipes"),
+]
 
 LARGE, OTHER = Dense(600), Dense(600, seed=1)  # Over 1 MiB, so known by their stamps.
 

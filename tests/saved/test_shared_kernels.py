@@ -19,6 +19,8 @@ from fuseline.runtime.store import kernels
 from fuseline.runtime.store.cache import finish_writing
 from fuseline.target import host_target
 
+pytestmark = pytest.mark.usefixtures("no_recipes")
+
 
 @pytest.fixture
 def work(monkeypatch):

@@ -18,7 +18,12 @@ from fuseline.formats.fsl.container import Reader
 from fuseline.runtime.store.folder import Store
 
 # Other files only remember a model's digest.
-_KINDS = {"fsl": "compiled model", "copy": "copy of a .fsl file", "kernels": "kernels that models share"}
+_KINDS = {
+    "fsl": "compiled model",
+    "copy": "copy of a .fsl file",
+    "kernels": "kernels that models share",
+    "recipe": "code for other weights",
+}
 
 
 def _origin(store: Store, key: str) -> str:

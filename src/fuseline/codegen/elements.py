@@ -20,6 +20,7 @@ from fuseline.codegen.registers import Register
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim, Shape, likely
 from fuseline.ir.graph import Node, Value
+from fuseline.ir.sealed import opened
 from fuseline.ir.types import FLOAT32, FLOAT64, FLOATS, INT64, UINT64, DType
 from fuseline.prims import indices
 from fuseline.prims.define import replace_axes
@@ -83,7 +84,7 @@ class Elements:
 
     def _constant(self, node: Node, index: Index, site: VectorSite) -> Register:
         dtype = register_dtype(node.output.dtype)
-        return self.code.constant(node.attrs["value"].astype(dtype).item(), dtype)
+        return self.code.constant(opened(node.attrs["value"]).astype(dtype).item(), dtype)
 
     def _iota(self, node: Node, index: Index, site: VectorSite) -> Register:
         return self.frame.sizes(site.expand(index[0]))

@@ -23,8 +23,8 @@ from fuseline.ir.types import INT32, INT64, DType
 from fuseline.prims import indices
 from fuseline.prims.define import Array
 from fuseline.structs import frozen
+from fuseline.target import LINE
 
-LINE = 64  # Bytes in a cache line.
 _MOST_SKIPPING = 4  # Up to this stride, loading whole vectors and dropping lanes beats loading each element.
 _ALIASING_BYTES = 2048  # Lanes so far apart share a set or two of the first cache, and evict each other's lines.
 _EVICTION = 8  # The instructions that one is worth.

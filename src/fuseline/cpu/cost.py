@@ -16,10 +16,10 @@ from fuseline.codegen.halves import register_dtype
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ir.graph import Node
-from fuseline.ops.composites.pairs import Slots
-from fuseline.ops.composites.winograd import POINTS, TILE
 from fuseline.structs import frozen
 from fuseline.target import Target
+from fuseline.weights.pairs import Slots
+from fuseline.weights.winograd import POINTS, TILE
 
 Measure: TypeAlias = Callable[[Dim], int]  # Gives each size the value to tune for.
 

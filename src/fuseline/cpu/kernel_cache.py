@@ -13,7 +13,7 @@ from fuseline.ir.dims import Symbol
 from fuseline.ir.graph import Graph, Node
 from fuseline.passes.backend import KernelSet, KernelSpec
 from fuseline.passes.groups import anchor_of
-from fuseline.prims.sources import constant_of
+from fuseline.prims.sources import contents_of
 from fuseline.target import Target
 
 
@@ -30,7 +30,7 @@ def variant_of(group: Node, kernels: KernelSet, target: Target) -> tuple[Node, H
     body = group.subgraph
     assert body is not None
     node = group if kernels.accepts(group) else anchor_of(body, kernels)
-    arrays = zip(body.inputs, map(constant_of, group.inputs), strict=True)
+    arrays = zip(body.inputs, map(contents_of, group.inputs), strict=True)
     constants = {value: array for value, array in arrays if array is not None}
     return node, _spec(kernels, node).variant(node, constants, target)
 

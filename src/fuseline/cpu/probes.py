@@ -10,11 +10,10 @@ import numpy as np
 
 from fuseline.codegen import linker, memory
 from fuseline.codegen.builder import Code, Module
-from fuseline.codegen.frame import LINE
 from fuseline.codegen.registers import POINTER
 from fuseline.cpu.launch.pool import shared_pool
 from fuseline.ir.types import FLOAT32, INT64
-from fuseline.target import Target, host_target
+from fuseline.target import LINE, Target, host_target
 
 _CHAINS = 12  # Enough independent sums to keep every multiply-add unit busy.
 _ROUNDS = 2_000_000

@@ -6,10 +6,9 @@ import functools
 from collections.abc import Hashable
 from typing import Any
 
-import numpy as np
-
 from fuseline.ir.dims import Application, Expr, Symbol
 from fuseline.ir.graph import Graph, Node, Value
+from fuseline.ir.sealed import is_array, opened
 from fuseline.prims.define import replace_axes
 
 _MANY_STEPS = 8
@@ -63,8 +62,8 @@ class Structure:
     def _spell(self, value: Any) -> str:
         if isinstance(value, (tuple, list)):
             return f"({','.join([str(item) if type(item) is int else self._spell(item) for item in value])})"
-        if isinstance(value, np.ndarray):
-            return f"{_name_of(value.dtype)}{value.shape}{value.tobytes().hex()}"
+        if is_array(value):
+            return f"{_name_of(value.dtype)}{value.shape}{opened(value).tobytes().hex()}"
         if not isinstance(value, Expr):
             return repr(value)
         if id(value) not in self._spelled:

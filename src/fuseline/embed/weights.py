@@ -11,18 +11,18 @@ import numpy as np
 
 from fuseline.codegen import linker
 from fuseline.codegen.builder import Module
-from fuseline.codegen.frame import LINE, Packing
+from fuseline.codegen.frame import Packing
 from fuseline.codegen.object_files import ELF_HEADER_BYTES
 from fuseline.cpu.kernels.quantized.byte_tile import BytePanels
 from fuseline.cpu.kernels.quantized.byte_winograd import TransformedPanels
 from fuseline.cpu.kernels.quantized.packed_product import ColumnPanels
-from fuseline.cpu.kernels.tile import Panels
 from fuseline.cpu.launch import workspace
 from fuseline.embed.native.placing import Placement, define_place
 from fuseline.ir.types import UINT8, UINT32, DType
-from fuseline.ops.composites.winograd import POINTS
 from fuseline.prims.define import Array
-from fuseline.target import host_target
+from fuseline.target import LINE, host_target
+from fuseline.weights.panels import Panels
+from fuseline.weights.winograd import POINTS
 
 _MOST_PATCHED = 0.25  # Of a weight's words. With more, storing it as it is packed takes less room.
 

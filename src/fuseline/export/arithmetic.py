@@ -16,8 +16,8 @@ from fuseline.errors import UnsupportedError
 from fuseline.export import layers
 from fuseline.export.define import Site, made_by, op, ops, translates
 from fuseline.ir.dims import Dim
+from fuseline.ir.onnx_dtypes import code_of
 from fuseline.ir.types import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64, UINT32, UINT64, DType, TensorType
-from fuseline.ops.onnx.dtypes import code_of
 from fuseline.prims.reductions import identity_of
 from fuseline.random_streams import seed_of
 from fuseline.trace import Tensor

@@ -13,7 +13,7 @@ from onnx import GraphProto, ModelProto, TensorProto, checker, helper, numpy_hel
 from fuseline import files
 from fuseline.errors import FormatError, UnsupportedError
 from fuseline.formats.external import data_folders
-from fuseline.ops.onnx.dtypes import code_of
+from fuseline.ir.onnx_dtypes import code_of
 from fuseline.prims.define import Array
 
 LARGEST_FILE = 2**31 - 2**20  # Protobuf's limit, less room for the weights' names and shapes.

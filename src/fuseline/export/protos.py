@@ -16,8 +16,8 @@ from fuseline.export.define import OMITTED, are_static, has_checks
 from fuseline.ir import dims
 from fuseline.ir.dims import Application, Dim, Symbol
 from fuseline.ir.graph import NOWHERE, Block, Graph, Node, Value
+from fuseline.ir.onnx_dtypes import code_of
 from fuseline.ir.types import BOOL, INT64
-from fuseline.ops.onnx.dtypes import code_of
 from fuseline.prims.control import BIND, IF, LOOP
 from fuseline.prims.define import Array
 from fuseline.trace.folding import SMALL

@@ -5,13 +5,18 @@ from __future__ import annotations
 import io
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO, TypeAlias
+from typing import TYPE_CHECKING, BinaryIO, TypeAlias
 
 from fuseline import ir
 from fuseline.errors import FormatError, FuselineError
 from fuseline.formats.external import data_folders
 from fuseline.formats.source import Port, Source
+
+if TYPE_CHECKING:
+    from fuseline.formats.onnx.parsed import ParsedModel
 
 ModelFile: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview"
 
@@ -39,46 +44,63 @@ _NOT_MODELS = {
 
 def read(model: ModelFile | ir.Graph, threads: int = 1) -> Source:
     """The model in a file, in its bytes, or in a graph."""
+    return source_from(parse(model, threads), label_of(model))
+
+
+def parse(model: ModelFile | ir.Graph, threads: int = 1) -> Source | ParsedModel:
+    """The half of `read` that needs the files. An ONNX model's graph is left for `source_from`."""
     if isinstance(model, ir.Graph):
         from fuseline.formats.graphs import read_graph
 
-        source = read_graph(model)
-    elif isinstance(model, (str, os.PathLike, bytes, bytearray, memoryview)):
-        source = _read_stored(model, threads)
-    else:
+        return read_graph(model)
+    if not isinstance(model, (str, os.PathLike, bytes, bytearray, memoryview)):
         raise FormatError(f"a model is given as a path, as bytes or as an ir.Graph, not as {type(model).__name__}")
-    from fuseline.formats.onnx.functions import define_operators
-
-    define_operators(source.graph)
-    return source
-
-
-def _read_stored(model: ModelFile, threads: int) -> Source:
     path = Path(model) if isinstance(model, (str, os.PathLike)) else None
-    label = "the model" if path is None else f"'{path}'"
     try:
         with io.BytesIO(model) if path is None else path.open("rb") as file:  # type: ignore[arg-type]
-            return _read_file(file, path, label, threads)
+            return _parse_file(file, path, label_of(model), threads)
     except OSError as error:
-        raise FormatError(f"cannot read {label}: {error.strerror or error}") from None
+        raise FormatError(f"cannot read {label_of(model)}: {error.strerror or error}") from None
 
 
-def _read_file(file: BinaryIO, path: Path | None, label: str, threads: int) -> Source:
+def source_from(parsed: Source | ParsedModel, label: str) -> Source:
+    from fuseline.formats.onnx.functions import define_operators
+
+    if not isinstance(parsed, Source):
+        from fuseline.formats.onnx.reader import read_onnx
+
+        with _loading(label):
+            parsed = read_onnx(parsed)
+    define_operators(parsed.graph)
+    return parsed
+
+
+def label_of(model: object) -> str:
+    return f"'{Path(model)}'" if isinstance(model, (str, os.PathLike)) else "the model"
+
+
+def _parse_file(file: BinaryIO, path: Path | None, label: str, threads: int) -> Source | ParsedModel:
     head = file.read(_HEAD)
     file.seek(0)
     for pattern, problem in _NOT_MODELS.items():
         if re.match(pattern, head):
             raise FormatError(f"{label} {problem}")
-    try:
+    with _loading(label):
         if head.startswith(b"PK"):
             from fuseline.formats.torchscript.reader import read_zip
 
             return read_zip(file)
         if _IR_TEXT.match(head):
             return Source.from_graph(ir.parse(file.read().decode("utf-8-sig")))
-        from fuseline.formats.onnx.reader import read_onnx
+        from fuseline.formats.onnx.parsed import ParsedModel
 
-        return read_onnx(file, data_folders(path) if path else (), threads=threads)
+        return ParsedModel(file, data_folders(path) if path else (), threads=threads)
+
+
+@contextmanager
+def _loading(label: str) -> Iterator[None]:
+    try:
+        yield
     except UnicodeDecodeError:
         raise FormatError(f"cannot load {label}: its text is not UTF-8") from None
     except FuselineError as error:

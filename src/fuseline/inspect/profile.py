@@ -14,11 +14,12 @@ from fuseline.cpu.probes import CpuProbes
 from fuseline.ir import dims
 from fuseline.ir.graph import Graph, Node
 from fuseline.ops.composites.attention import ATTENTIONS
-from fuseline.ops.composites.pairs import PAIRED_CONV, Slots
-from fuseline.ops.composites.winograd import TILE
+from fuseline.ops.composites.pairs import PAIRED_CONV
 from fuseline.passes.groups import CONVOLUTIONS
 from fuseline.prims.define import Array
 from fuseline.target import Target
+from fuseline.weights.pairs import Slots
+from fuseline.weights.winograd import TILE
 
 
 @dataclass(frozen=True)

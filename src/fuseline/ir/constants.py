@@ -9,6 +9,7 @@ import numpy as np
 
 from fuseline.errors import GraphError
 from fuseline.ir.graph import Node
+from fuseline.ir.sealed import is_array, opened
 from fuseline.ir.types import BOOLEAN, FLOAT, INT, NONE, STRING, ListType, NamedType, TensorType, TupleType, Type
 
 CONSTANT = "prim::Constant"
@@ -37,7 +38,7 @@ def is_elided(node: Node) -> bool:
 
 
 def type_of_constant(value: Any) -> Type | None:
-    if isinstance(value, np.ndarray):
+    if is_array(value):
         return TensorType(value.dtype, value.shape)
     if isinstance(value, list):
         element = type_of_constant(value[0]) if value else INT
@@ -60,6 +61,7 @@ def same_attribute(a: Any, b: Any) -> bool:
     """Whether two attributes mean the same. NaN equals NaN, a list equals a tuple, and 1 is not 1.0."""
     if a is b:
         return True
+    a, b = opened(a), opened(b)
     if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
         return a.dtype == b.dtype and a.shape == b.shape and a.tobytes() == b.tobytes()
     if isinstance(a, (list, tuple)) and isinstance(b, (list, tuple)):

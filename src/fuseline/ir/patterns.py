@@ -16,6 +16,7 @@ from fuseline.errors import GraphError
 from fuseline.ir.constants import is_constant, same_attribute
 from fuseline.ir.graph import Graph, Node, Value, in_order
 from fuseline.ir.registry import VERSION, operator_of
+from fuseline.ir.sealed import is_array, opened
 from fuseline.ir.types import FLOATS, TENSOR, TensorType, contradicts
 
 LITERAL = "pattern::Literal"  # A Python constant in an input's place.
@@ -269,7 +270,8 @@ def _match_attribute(wanted: Any, actual: Any, bindings: Bindings) -> bool:
 def _is_literal(constant: Any, literal: Any) -> bool:
     if not isinstance(literal, (int, float)):
         return same_attribute(constant, literal)
-    if isinstance(constant, np.ndarray) and constant.size == 1:
+    if is_array(constant) and constant.size == 1:
+        constant = opened(constant)
         if constant.dtype in FLOATS and constant.itemsize == 2 and isinstance(literal, float):
             literal = _rounded(literal, constant)
         constant = constant.item()

@@ -9,14 +9,13 @@ import hashlib
 import re
 from collections.abc import Sequence
 
-import numpy as np
-
 from fuseline.errors import GraphError
 from fuseline.ir.alias import AliasAnalysis, Footprint
 from fuseline.ir.constants import PRIMITIVE_CONSTANT, is_constant
 from fuseline.ir.effects import is_pure, may_write, with_contents
 from fuseline.ir.graph import RETURN, Block, Graph, Node, Value, nodes_between
 from fuseline.ir.printer import describe
+from fuseline.ir.sealed import is_array
 
 FUSION_GROUP = "prim::FusionGroup"
 _HASH_LENGTH = 8
@@ -240,7 +239,7 @@ def _is_cloned(node: Node | None) -> bool:
     if node is None or node.kind != PRIMITIVE_CONSTANT:
         return is_constant(node)
     value = node.attrs.get("value")
-    return isinstance(value, np.ndarray) and value.size == 1
+    return is_array(value) and value.size == 1
 
 
 def _clone(constant: Value, user: Node, subgraph: Graph, aliases: AliasAnalysis | None) -> Value:

@@ -102,7 +102,7 @@ def _recipe(item: Item, passed: list[t.Tensor]) -> Recipe:
     if isinstance(item, (dict, ScriptObject)):
         raise UnsupportedError(f"native code cannot pass a {type(item).__name__} to a custom operator")
     place = len(passed)
-    if is_tensor(item) and (item.array is None or item.dtype not in NATIVE_DTYPES):
+    if is_tensor(item) and (not item.is_constant or item.dtype not in NATIVE_DTYPES):
         passed.append(item)
         return python.itemgetter(place)
     if isinstance(item, (Expr, views.Number)):

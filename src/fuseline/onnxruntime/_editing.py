@@ -14,12 +14,13 @@ from onnx import GraphProto, ModelProto, TensorProto, numpy_helper
 from fuseline import files
 from fuseline.formats.external import data_folders
 from fuseline.formats.onnx.functions import define_operators
+from fuseline.formats.onnx.parsed import ParsedModel
 from fuseline.formats.onnx.reader import read_onnx
 from fuseline.formats.onnx.tensors import TensorReader
 from fuseline.formats.source import Source
+from fuseline.ir.onnx_dtypes import dtype_of
 from fuseline.onnxruntime._options import Edits
 from fuseline.onnxruntime.capi import onnxruntime_pybind11_state as state
-from fuseline.ops.onnx.dtypes import dtype_of
 from fuseline.prims.define import Array
 
 
@@ -37,7 +38,7 @@ class EditedModel:
         self._in_memory = edits.external_files | _replace_weights(self._proto.graph, edits)
 
     def source(self) -> Source:
-        source = read_onnx(io.BytesIO(self._proto.SerializeToString()), self._folders, self._in_memory)
+        source = read_onnx(ParsedModel(io.BytesIO(self._proto.SerializeToString()), self._folders, self._in_memory))
         define_operators(source.graph)
         return source
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from fuseline.ir.onnx_dtypes import code_of, dtype_of
 from fuseline.ir.types import DType
 from fuseline.onnxruntime import _dlpack
 from fuseline.onnxruntime._devices import OrtMemoryInfo, device_of, require_cpu
 from fuseline.onnxruntime._errors import Refused
 from fuseline.onnxruntime._metadata import tensor_type
-from fuseline.ops.onnx.dtypes import code_of, dtype_of
 from fuseline.prims.define import Array
 
 

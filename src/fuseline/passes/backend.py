@@ -9,6 +9,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from fuseline.ir.dims import Dim
 from fuseline.ir.graph import Graph, Node, Value
+from fuseline.ir.sealed import Contents
 from fuseline.passes.buffers import MemoryPlan
 from fuseline.prims.define import Array
 from fuseline.random_streams import RandomStreams
@@ -43,7 +44,7 @@ class KernelSpec:
     is_in_place: bool = False  # Its result starts as its first operand, of which it changes only some elements.
     # What its code depends on besides the group's structure, given the group's constant inputs: `frame.variant`.
     # Its `repr` is part of the key under which the kernel is stored.
-    variant: Callable[[Node, Mapping[Value, Array], Target], Hashable] = lambda node, constants, target: None
+    variant: Callable[[Node, Mapping[Value, Contents], Target], Hashable] = lambda node, constants, target: None
 
     def needs_memory(self, position: int) -> bool:
         return Absorbs.PRODUCERS not in self.absorbs or position in self.in_memory

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import Any
 
-import numpy as np
-
 from fuseline.ir import registry
+from fuseline.ir.constants import PRIMITIVE_CONSTANT
 from fuseline.ir.graph import Block, Graph, Node
+from fuseline.ir.sealed import ask, is_array, peeked
 from fuseline.prims.control import is_ordered
-
-_COMPARED_BYTES = 1 << 16  # Larger constants are equal only if they are the same memory, so weights are never read.
+from fuseline.weights.questions import have_one_identity, identity
 
 
 def merge_duplicates(graph: Graph) -> None:
@@ -34,6 +33,8 @@ def _merge_in(block: Block, visible: dict[Hashable, Node]) -> None:
         if first is node:
             own.append(key)
             continue
+        if node.kind == PRIMITIVE_CONSTANT and node.attrs["value"] is not first.attrs["value"]:
+            ask(have_one_identity, node.attrs["value"], first.attrs["value"])  # Other weights must be equal too.
         for value, original in zip(node.outputs, first.outputs, strict=True):
             value.replace_uses(original)
         node.erase()
@@ -48,9 +49,8 @@ def _key(node: Node) -> Hashable:
 
 
 def _attribute_key(value: Any) -> Hashable:
-    if isinstance(value, np.ndarray):
-        contents = value.tobytes() if value.nbytes <= _COMPARED_BYTES else (value.ctypes.data, value.strides)
-        return value.dtype, value.shape, contents
+    if is_array(value):
+        return identity(peeked(value))
     if isinstance(value, (tuple, list)):
         return tuple([item if type(item) is int else _attribute_key(item) for item in value])
     return value.hex() if isinstance(value, float) else value  # 0.0 and -0.0 differ.

@@ -19,7 +19,7 @@ from fuseline.passes.backend import Absorbs, Backend, KernelSet
 from fuseline.passes.groups import FUSED, POINTWISE, row_reduction_start
 from fuseline.prims import indices
 from fuseline.prims.movement import VIEWS
-from fuseline.prims.sources import constant_of
+from fuseline.prims.sources import contents_of
 
 MOST_NODES = 64  # In a group. Code generation is more than linear in a group's size.
 _MOST_REDUCTIONS = 3
@@ -169,7 +169,7 @@ class _Group:
         for view in self._readable_views(node.inputs[position]):
             node, position = self._own(view, [Use(node, position)]), 0
         value = node.inputs[position]
-        if (array := constant_of(value)) is not None and array.size == 1:
+        if (array := contents_of(value)) is not None and array.size == 1:
             # Merging would make a one-element constant a literal, which has no address. A reshape prevents that.
             keeper = Node("fsl::reshape", [value], [value.type], {"shape": value.shape}).insert_before(node)
             node.set_input(position, keeper.output)

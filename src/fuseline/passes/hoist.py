@@ -26,7 +26,7 @@ def _hoist(loop: Node, product: Node) -> None:
     row = left.value
     while row.node is not None and row.node.kind == "fsl::reshape":
         row = row.node.inputs[0]
-    if row.node is None or not _is_current_row(row.node, body) or right.array is None or right.rank != 2:
+    if row.node is None or not _is_current_row(row.node, body) or not right.is_constant or right.rank != 2:
         return
     sequence = Tensor(row.node.inputs[0])
     if sequence.value.block is body or not _runs_once_for_each_row(loop, sequence):
@@ -34,7 +34,7 @@ def _hoist(loop: Node, product: Node) -> None:
     if any(not dims.symbols_of(size) <= dims.symbols_of(sequence.size) for size in left.shape):
         return
     with trace.at(loop, product.origin):
-        products = t.emit("reshape", sequence, shape=(sequence.shape[0], *left.shape)) @ t.constant(right.array)
+        products = t.emit("reshape", sequence, shape=(sequence.shape[0], *left.shape)) @ t.constant(right.contents)
     with trace.at(product, product.origin):
         product.output.replace_uses(t.gather(products, [Tensor(body.inputs[0])]).value)
     product.erase()

@@ -14,23 +14,23 @@ import numpy as np
 from fuseline import trace as t
 from fuseline.ir import dims
 from fuseline.ir.graph import Graph, Node, Value
+from fuseline.ir.sealed import Contents, derive
 from fuseline.ir.types import FLOAT32, FLOAT64, FLOATS, INT8, UINT8
 from fuseline.ops.composites.quantization import dequantize, quantize
 from fuseline.passes.quantized import LONGEST_SUM
 from fuseline.passes.rules import operands, rebuild, uniform_value
-from fuseline.prims.define import Array
 from fuseline.prims.movement import VIEWS
-from fuseline.prims.sources import constant_of
 from fuseline.trace import Tensor
+from fuseline.weights.quantized import LEAST_PEAK, rounded_to_bytes
 
 # Below any of these, which are for one group, quantising the input costs about what the integer product saves.
 _LEAST_CHANNELS, _LEAST_DEPTH, _LEAST_OUTPUTS, _LEAST_WEIGHTS = 16, 128, 32, 1 << 14
-_LEAST_PEAK = 2.0**-118  # 255 divided by it is still finite.
 _KEEPS_SIGN = {f"fsl::{name}" for name in ("add", "mul", "min", "concat", "pad", "reduce")} | VIEWS
 
 
 def quantize_products(graph: Graph) -> None:
-    unsigned, weight_in_bytes = _never_negative(graph), cache(_weight_in_bytes)
+    unsigned = _never_negative(graph)
+    weight_in_bytes = cache(lambda weight: derive(rounded_to_bytes, Tensor(weight).contents))
     with t.Trace(graph) as trace:
         for node in list(graph.walk()):
             if (
@@ -39,7 +39,7 @@ def quantize_products(graph: Graph) -> None:
                 and (found := weight_in_bytes(node.inputs[1]))
             ):
                 with trace.at(node, node.origin):
-                    result = _in_bytes(node, *found, is_unsigned=node.inputs[0] in unsigned)
+                    result = _in_bytes(node, found[0], found[1], is_unsigned=node.inputs[0] in unsigned)
                 node.output.replace_uses(result.value)
                 node.erase()
 
@@ -47,7 +47,7 @@ def quantize_products(graph: Graph) -> None:
 def _gains(node: Node) -> bool:
     """Only the weight decides, or a row would be treated differently in a larger batch."""
     x, weight = operands(node)
-    if weight.array is None or x.dtype not in FLOATS or x.dtype == FLOAT64 or 0 in node.output.shape:
+    if not weight.is_constant or x.dtype not in FLOATS or x.dtype == FLOAT64 or 0 in node.output.shape:
         return False
     *taps, channels, outputs = map(dims.nominal, weight.shape)
     if node.kind == "fsl::matmul" and math.prod(taps) != 1:
@@ -67,33 +67,7 @@ def _is_row_wise(node: Node) -> bool:
     return dims.product(node.inputs[1].shape[:-2]) == 1 and node.attrs["groups"] == 1 and not is_padded
 
 
-def _weight_in_bytes(weight: Value) -> tuple[Array, Array] | None:
-    """The bytes, and each output's scale. None where a weight is not finite, which no byte can say."""
-    values = np.asarray(constant_of(weight), FLOAT32)
-    peaks = np.abs(values).max(tuple(range(values.ndim - 1)))
-    if not np.isfinite(peaks).all():
-        return None
-    scales = np.maximum(peaks, _LEAST_PEAK) / 127
-    taps = math.prod(values.shape[:-2])
-    steps = (values / scales).reshape(taps if taps > 1 else values.shape[-2], -1)
-    return _round_keeping_sums(steps).reshape(values.shape), scales
-
-
-def _round_keeping_sums(steps: Array) -> Array:
-    """To the nearest int8, except that the values closest to a tie go the other way until each column keeps its sum.
-
-    Neighbouring pixels are alike, and channels after a ReLU share a sign, so errors that lean one way would add up.
-    """
-    rounded = np.rint(steps)
-    errors = steps - rounded
-    shortfalls = np.rint(errors.sum(0))
-    errors *= (directions := np.sign(shortfalls))
-    last_kept = len(steps) - 1 - abs(shortfalls).astype(int)
-    rounded += directions * (errors > np.take_along_axis(np.sort(errors, 0), last_kept[None], 0))
-    return np.clip(rounded, -127, 127).astype(INT8)
-
-
-def _in_bytes(node: Node, weight: Array, scales: Array, is_unsigned: bool) -> Tensor:
+def _in_bytes(node: Node, weight: Contents, scales: Contents, is_unsigned: bool) -> Tensor:
     x, is_row_wise = t.cast(Tensor(node.inputs[0]), FLOAT32), _is_row_wise(node)
     if is_row_wise and (strides := node.attrs.get("strides")):
         x = t.strided_slice(x, {axis: (0, step, node.output.shape[axis]) for axis, step in enumerate(strides, 1)})
@@ -101,9 +75,8 @@ def _in_bytes(node: Node, weight: Array, scales: Array, is_unsigned: bool) -> Te
     peak, steps = _peak(x, -1 if is_row_wise else 1), int(np.iinfo(zero.dtype).max)
     # The peak stays outside both composites: no element is divided, and the weight's scales remain constants.
     left = dequantize(quantize(x * (steps / peak), one, zero), one)
-    right = dequantize(
-        t.constant(weight.reshape(weight.shape[-2:]) if is_row_wise else weight), t.constant(scales / steps)
-    )
+    right = t.reshape(t.constant(weight), weight.shape[-2:] if is_row_wise else weight.shape)
+    right = dequantize(right, t.constant(scales) / steps)
     product = t.emit("matmul", left, right) if is_row_wise else rebuild(node, left, right)
     return t.reshape(t.cast(product * peak, node.output.dtype), node.output.shape)
 
@@ -111,7 +84,7 @@ def _in_bytes(node: Node, weight: Array, scales: Array, is_unsigned: bool) -> Te
 def _peak(x: Tensor, first_axis: int) -> Tensor:
     """The largest magnitude over the axes from `first_axis` on. NaN unless all are finite, as the result then is."""
     peak = t.reduce(abs(x), "max", range(x.axis(first_axis), x.rank), keepdims=True)
-    return t.where(peak < math.inf, t.maximum(peak, _LEAST_PEAK), math.nan)
+    return t.where(peak < math.inf, t.maximum(peak, LEAST_PEAK), math.nan)
 
 
 def _never_negative(graph: Graph) -> set[Value]:

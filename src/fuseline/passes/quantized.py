@@ -16,18 +16,30 @@ from fuseline import trace as t
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ir.graph import Graph, Node
+from fuseline.ir.sealed import ask, derive
 from fuseline.ir.types import FLOAT16, FLOAT32, INT8, INT16, INT32, UINT8
 from fuseline.ops.composites.block_quantization import LEAST_BLOCK, block_matmul
 from fuseline.ops.composites.quantization import dequantize, quantize
 from fuseline.passes.dead_code import remove_dead_code
-from fuseline.passes.rules import apply_rules, fsl, is_private, operands, producer, rebuild, rule, uniform_value
+from fuseline.passes.rules import (
+    apply_rules,
+    fsl,
+    is_filled_with,
+    is_private,
+    operands,
+    producer,
+    rebuild,
+    rule,
+    uniform_value,
+)
 from fuseline.passes.simplifications.views import reshaped
 from fuseline.prims.define import Array, Axes, replace_axes
 from fuseline.prims.movement import VIEWS
 from fuseline.trace import Tensor
+from fuseline.weights.quantized import signed_bytes, sum_factors, whole_steps
+from fuseline.weights.questions import is_as_finite, is_positive
 
 LONGEST_SUM = 2**31 // (255 * 255)  # A longer one might not fit in int32.
-_LARGEST_RATIO = 64  # Of an addend's scale to its sum's, up to which the zero points cancel well in float32.
 _DEPTH = 12  # Of the searches, which keeps the pass linear.
 
 
@@ -98,7 +110,7 @@ def _moved(parameter: Tensor, view: Node) -> Tensor | None:
 
 
 def _is_positive(scale: Tensor) -> bool:
-    return scale.array is not None and bool(np.all((scale.array > 0) & np.isfinite(scale.array)))
+    return scale.is_constant and ask(is_positive, scale.contents)
 
 
 @rule(lambda x: fsl.reduce(x, combine="max"))
@@ -158,17 +170,14 @@ class _Weight(NamedTuple):
 
 def _as_weight(x: Tensor, may_be_wide: bool = False) -> _Weight | None:
     found = as_quantized(x, for_sums=True)
-    if found is None or found.bytes.array is None or found.zero.array is None or 0 in x.shape:
+    if found is None or not found.bytes.is_constant or not found.zero.is_constant or 0 in x.shape:
         return None
-    if found.varies_along(*range(x.rank - 1)) or (x.dtype != INT32 and found.bytes.array[..., 0].size > LONGEST_SUM):
+    depth = math.prod(found.bytes.contents.shape[:-1])
+    if found.varies_along(*range(x.rank - 1)) or (x.dtype != INT32 and depth > LONGEST_SUM):
         return None
-    values, zero = found.bytes.array, found.zero.array.reshape(-1).astype(INT16)
-    if zero.any() and may_be_wide:
-        values, zero = values - zero, zero * 0
-    elif values.dtype == UINT8:  # Flipping the top bit subtracts 128.
-        values, zero = (values ^ np.uint8(128)).view(INT8), zero - 128
+    values, zero = derive(signed_bytes, found.bytes.contents, found.zero.contents, may_be_wide)
     scale = t.reshape(found.scale, [found.scale.size][: found.scale.rank])
-    return _Weight(t.constant(values), scale, t.constant(zero.astype(INT32)))
+    return _Weight(t.constant(values), scale, t.constant(zero))
 
 
 def _rescaled(sums: Tensor, left: Tensor, right: Tensor) -> Tensor:
@@ -187,7 +196,7 @@ def byte_product(a: Tensor, b: Tensor, node: Node) -> Tensor | None:
         sums = t.emit("byte_matmul", x.bytes, values, t.constant(0, x.zero.dtype)) - t.cast(x.zero, INT32) * totals
     else:
         sums = t.emit("byte_matmul", x.bytes, values, x.zero)
-    if uniform_value(weight.zero) != 0:
+    if not is_filled_with(weight.zero, 0):
         rows = t.reduce(t.cast(x.bytes, INT32), "add", [-1], keepdims=True) - t.cast(x.zero, INT32) * a.shape[-1]
         sums = sums - rows * weight.zero
     return reshaped(t.cast(_rescaled(sums, x.scale, weight.scale), node.output.dtype), node.output.shape)
@@ -221,7 +230,7 @@ def _is_constant(x: Tensor) -> bool:
     if node is None or not all(isinstance(size, int) for size in x.shape):
         return False
     is_copy = node.kind in VIEWS or node.kind == "fsl::cast"
-    return x.array is not None or (is_copy and _is_constant(Tensor(node.inputs[0])))
+    return x.is_constant or (is_copy and _is_constant(Tensor(node.inputs[0])))
 
 
 def _block_size(scales: Array, zeros: Array) -> int:
@@ -240,7 +249,7 @@ def byte_convolution(image: Tensor, factors: Tensor, node: Node) -> Tensor | Non
     if (weight := _as_weight(factors, may_be_wide=groups == factors.shape[-1] != 1 and factors.shape[-2] == 1)) is None:
         return None
     sums = t.emit("byte_conv", x.bytes, weight.values, x.zero, **node.attrs)
-    if uniform_value(weight.zero) != 0:
+    if not is_filled_with(weight.zero, 0):
         ones = t.constant(np.ones([*map(dims.nominal, factors.shape[:-1]), groups], INT8))
         windows = t.emit("byte_conv", x.bytes, ones, x.zero, **node.attrs)
         if groups > 1:
@@ -254,7 +263,7 @@ def whole_bias(x: Tensor, bias: Tensor, node: Node) -> Tensor | None:
     """A bias that was stored as a whole number of the product's steps joins the integer sums, where nothing rounds."""
     moved = producer(x, "transpose")
     product = producer(operands(moved)[0] if moved else x, "mul")
-    if product is None or bias.array is None or x.dtype != FLOAT32 or node.output.shape != x.shape:
+    if product is None or not bias.is_constant or x.dtype != FLOAT32 or node.output.shape != x.shape:
         return None
     sums, factor = operands(product)
     cast = producer(sums, "cast")
@@ -262,11 +271,10 @@ def whole_bias(x: Tensor, bias: Tensor, node: Node) -> Tensor | None:
     if not layer or not _is_positive(factor):
         return None
     room = 2**31 - 255 * 255 * dims.nominal(dims.product(layer.inputs[1].shape[:-1]))
-    values = bias.array.reshape((1,) * (x.rank - bias.rank) + bias.array.shape)
-    ratios = (values.transpose(np.argsort(moved.attrs["axes"])) if moved else values) / t.to_array(factor)
-    if not (np.all(abs(ratios) < room) and np.allclose(np.rint(ratios), ratios, rtol=2**-21, atol=0)):
+    axes = moved.attrs["axes"] if moved else tuple(range(x.rank))
+    if not (steps := derive(whole_steps, bias.contents, axes, factor.contents, room)):
         return None
-    result = t.cast(sums + t.constant(np.rint(ratios), INT32), FLOAT32) * factor
+    result = t.cast(sums + t.constant(steps[0]), FLOAT32) * factor
     return rebuild(moved, result) if moved else result
 
 
@@ -284,7 +292,7 @@ def requantize(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor | None:
         return source.bytes
     if (added := producer(x, "add")) is not None and (total := _added_bytes(added, scale, zero)) is not None:
         return total
-    steps = None if uniform_value(scale) == 1 else _divided(x, scale, _DEPTH)
+    steps = None if is_filled_with(scale, 1) else _divided(x, scale, _DEPTH)
     return None if steps is None else quantize(steps, t.constant(1.0), zero)
 
 
@@ -293,27 +301,26 @@ def _added_bytes(node: Node, scale: Tensor, zero: Tensor) -> Tensor | None:
     a, b = map(as_quantized, operands(node))
     if a is None or b is None or not (a.is_per_tensor and b.is_per_tensor):
         return None
-    if any(x.array is None for x in (a.scale, a.zero, b.scale, b.zero, zero)):
+    parameters = a.scale, a.zero, b.scale, b.zero, scale, zero
+    if not all(x.is_constant for x in parameters):
         return None
-    first, second = (t.to_array(x.scale) / t.to_array(scale) for x in (a, b))
-    if not (abs(first) <= _LARGEST_RATIO and abs(second) <= _LARGEST_RATIO):
+    if not (factors := derive(sum_factors, *(x.contents for x in parameters))):
         return None
-    zeros = np.float32(float(first) * int(t.to_array(a.zero)) + float(second * t.to_array(b.zero)))
-    start = t.constant(t.to_array(zero) - zeros, FLOAT32)
-    steps = t.cast(a.bytes, FLOAT32) * t.constant(first) + (t.cast(b.bytes, FLOAT32) * t.constant(second) + start)
+    first, second, start = map(t.constant, factors)
+    steps = t.cast(a.bytes, FLOAT32) * first + (t.cast(b.bytes, FLOAT32) * second + start)
     return quantize(steps, t.constant(1.0), t.constant(0, zero.dtype))
 
 
 def _is_same(a: Tensor, b: Tensor) -> bool:
-    return a.value is b.value or (a.array is not None and b.array is not None and np.array_equal(a.array, b.array))
+    return a.value is b.value or (a.is_constant and b.is_constant and ask(np.array_equal, a.contents, b.contents))
 
 
 def _divided(x: Tensor, divisor: Tensor, depth: int) -> Tensor | None:
     """`x / divisor` at no cost, if `x` is made of rescaled integers and constants."""
     node = x.value.node
-    if x.array is not None:
+    if x.is_constant:
         quotient = x / divisor
-        return quotient if np.all(np.isfinite(t.to_array(quotient)) >= np.isfinite(x.array)) else None
+        return quotient if ask(is_as_finite, quotient.contents, x.contents) else None
     if node is None or depth == 0 or x.dtype != FLOAT32:
         return None
     parts = operands(node)
@@ -323,7 +330,7 @@ def _divided(x: Tensor, divisor: Tensor, depth: int) -> Tensor | None:
         return None
     if node.kind == "fsl::mul":
         for y, factor in parts, parts[::-1]:
-            if factor.array is not None and (cast := producer(y, "cast")) and cast.inputs[0].dtype == INT32:
+            if factor.is_constant and (cast := producer(y, "cast")) and cast.inputs[0].dtype == INT32:
                 return y * (factor / divisor)
     if node.kind in VIEWS or node.kind in ("fsl::add", "fsl::sub", "fsl::max", "fsl::min"):
         divided = [new for part in parts if (new := _divided(part, divisor, depth - 1)) is not None]

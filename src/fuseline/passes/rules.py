@@ -11,16 +11,16 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from fuseline import trace as t
 from fuseline.ir.graph import Graph, Node, Value
 from fuseline.ir.patterns import Match, Operators, Pattern, op
 from fuseline.ir.rewriter import rewrite_from
 from fuseline.ir.rules import Rule
+from fuseline.ir.sealed import ask
 from fuseline.prims.movement import VIEWS
 from fuseline.trace import Tensor
 from fuseline.trace.tensor import emit
+from fuseline.weights.questions import common_value
 
 fsl = op.fsl
 Rules: TypeAlias = list[Rule]
@@ -105,16 +105,15 @@ def is_private(x: Tensor) -> bool:
     return x.value.use_count == 1
 
 
-def uniform_value(x: Tensor) -> float | None:
-    """The value of every element, if `x` is a constant or a view of one, and they all have the same bits."""
+def uniform_value(x: Tensor, among: tuple[float, ...] | None = None) -> float | None:
+    """The value of every element, if `x` is a constant or a view of one, and they all have the same bits.
+
+    With `among`, any other value gives None too. The code then holds for all of those.
+    """
     while (node := x.value.node) is not None and node.kind in VIEWS:
         x = Tensor(node.inputs[0])
-    array = x.array
-    if array is None or array.size == 0:
-        return None
-    if array.size > 1:
-        bits = array.view(f"u{array.itemsize}")
-        if bits.flat[0] != bits.flat[-1] or not np.all(bits == bits.flat[0]):
-            return None
-    value: float = array.item(0)
-    return value
+    return ask(common_value, x.contents, among) if x.is_constant else None
+
+
+def is_filled_with(x: Tensor, number: float) -> bool:
+    return uniform_value(x, (number,)) is not None

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from fuseline.ir.graph import Graph, Node
-from fuseline.prims.sources import constant_of
+from fuseline.passes.rules import uniform_value
+from fuseline.trace import Tensor
 
 _ON_BYTES = {"fsl::quantize", "fsl::byte_conv", "fsl::byte_matmul"}
 _INDIFFERENT = _ON_BYTES | {"fsl::add", "fsl::sub", "fsl::mul"}  # They are no faster for knowing an operand.
@@ -19,7 +20,6 @@ def pass_scales_as_arguments(graph: Graph) -> None:
 
 def _is_scale(node: Node) -> bool:
     """A zero point of 0, or a scale of 1, does save work."""
-    value = constant_of(node.output)
-    return (
-        value is not None and value.item() not in (0, 1) and all(x.node.kind in _INDIFFERENT for x in node.output.uses)
-    )
+    x = Tensor(node.output)
+    is_plain_operand = x.is_constant and all(use.node.kind in _INDIFFERENT for use in node.output.uses)
+    return is_plain_operand and uniform_value(x, among=(0, 1)) is None

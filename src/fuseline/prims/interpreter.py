@@ -32,6 +32,11 @@ def evaluate(kind: str, inputs: Sequence[Array], attrs: dict[str, Any]) -> list[
     return [] if results is None else list(map(np.asarray, results if isinstance(results, list) else [results]))
 
 
+def evaluate_spread(kind: str, attrs: dict[str, Any], *inputs: Array) -> list[Array]:
+    """`evaluate`, with each array an argument of its own, as `derive` needs."""
+    return evaluate(kind, inputs, attrs)
+
+
 class Interpreter:
     def __init__(self) -> None:
         self.arrays: dict[Value, Array] = {}

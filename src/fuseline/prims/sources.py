@@ -6,6 +6,7 @@ import numpy as np
 
 from fuseline.ir.dims import Dim, Shape
 from fuseline.ir.graph import Value
+from fuseline.ir.sealed import Contents, opened
 from fuseline.ir.types import INT64, UINT64, TensorType
 from fuseline.prims.define import ORDERED, Array, primitive
 
@@ -36,6 +37,12 @@ def entropy(stream: str = "") -> Array:
 
 
 def constant_of(value: Value) -> Array | None:
-    """The array that `value` holds, if it is a constant."""
+    """The array that `value` holds, if it is a constant. A sealed weight is opened for it."""
+    array: Array | None = opened(contents_of(value))
+    return array
+
+
+def contents_of(value: Value) -> Contents | None:
+    """As `constant_of`, but a sealed weight stays so."""
     node = value.node
     return node.attrs["value"] if node is not None and node.kind == "fsl::constant" else None

@@ -13,6 +13,7 @@ from fuseline.cpu.launch.links import Link, Service, Weight
 from fuseline.errors import reporting_memory
 from fuseline.formats.fsl.container import checksum
 from fuseline.interrupts import whole_imports
+from fuseline.ir.sealed import placed
 from fuseline.runtime.code_cache import Symbols, VersionData, VersionKey
 from fuseline.runtime.signature import Signature
 
@@ -50,11 +51,11 @@ def place_weights(links: Sequence[Link], plan: MemoryPlan, session: Session) -> 
 
     wanted = [link for link in links if isinstance(link, Weight)]
     constants = [cast("Node", plan.constants[link.number].node) for link in wanted]
-    arrays = [(constant.attrs["value"], link.packing) for constant, link in zip(constants, wanted, strict=True)]
+    arrays = [(placed(node.attrs["value"], link), link.packing) for node, link in zip(constants, wanted, strict=True)]
     for constant in constants:
         constant.attrs = {}
-    placed, side = session.weights.place_all(arrays, session.threads), session.target.guard_pages
-    return {link: guarded_copy(array, side) if side else array for link, array in zip(wanted, placed, strict=True)}
+    packed, side = session.weights.place_all(arrays, session.threads), session.target.guard_pages
+    return {link: guarded_copy(array, side) if side else array for link, array in zip(wanted, packed, strict=True)}
 
 
 def borrowed_checksums(weights: dict[Weight, Array], session: Session) -> dict[Weight, int]:

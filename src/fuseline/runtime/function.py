@@ -170,11 +170,13 @@ class Function:
     ) -> Version | None:
         session, symbols = self._session, tracer.symbols(arrays)
         tracer.check_bounds(arrays)
-        graph, note = tracer.trace(arrays)
+        is_whole_model = self._is_whole_call or bool(self._route)
+        recorder = session.recorder if is_whole_model else None
+        graph, note = tracer.trace(arrays, sealed=recorder.seal() if recorder else None)
         if is_wanted and not is_wanted(Signature.of(graph)):
             graph.clear()
             return None
-        digest = None if self._is_whole_call or self._route else fingerprint(graph)
+        digest = None if is_whole_model else fingerprint(graph)
         if digest and session.caches_partitions:
             partitions.offer(session, digest)
         if digest and (version := self._load_partition(tracer, arrays, {symbols: (digest, note)})):
@@ -194,6 +196,8 @@ class Function:
             session.code.add(data)
             if self._is_whole_call:
                 session.code.whole_calls.add(data.key)
+            if recorder:
+                recorder.finish(data)
             session.on_new_code(session)
             if digest and session.caches_partitions:
                 partitions.keep(session, data)

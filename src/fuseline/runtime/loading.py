@@ -6,10 +6,10 @@ import copyreg
 import io
 import pickle
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
 
 from fuseline import formats
 from fuseline.collection import without_collection
@@ -25,10 +25,14 @@ from fuseline.runtime.compiler import compiling
 from fuseline.runtime.model import Model, inputs_of, model_of, session_of, source_of, to_bytes
 from fuseline.runtime.runner import Runner
 from fuseline.runtime.session import Session, UserPass
-from fuseline.runtime.store import file
+from fuseline.runtime.store import file, pickles
 from fuseline.runtime.store.cache import CacheEntry
 from fuseline.runtime.store.file import SavedFile
+from fuseline.runtime.store.recipes import Recipe, recipe_key
 from fuseline.runtime.store.snapshots import open_saved
+
+if TYPE_CHECKING:
+    from fuseline.formats.onnx.parsed import ParsedModel
 
 _TABULAR = "ai.onnx.ml::", "onnx::TfIdfVectorizer"
 
@@ -81,10 +85,29 @@ def _start(path_or_bytes: formats.ModelFile | Graph, saved: SavedFile | None, se
         if cached.has_source:
             return _stored_model(cached, session, entry)
     with compiling():
-        source = saved.source() if saved else formats.read(path_or_bytes, session.threads)
-        if entry and entry.watch(source, started):
+        parsed = saved.source() if saved else formats.parse(path_or_bytes, session.threads)
+        read = partial(formats.source_from, parsed, formats.label_of(path_or_bytes))
+        if entry and entry.watch(parsed.external_files, started):
             entry.follow(session)
-        return model_of(runner_for(source, session))
+        if entry and not isinstance(parsed, Source):
+            return _start_like_others(parsed, read, session, entry)
+        return model_of(runner_for(read(), session))
+
+
+def _start_like_others(parsed: ParsedModel, read: Callable[[], Source], session: Session, entry: CacheEntry) -> Model:
+    """From the recipe of an ONNX model that differs only in its weights. If none fits, this model leaves one."""
+    recipe: Recipe | None = pickles.read(entry.store, key := recipe_key(parsed, session))
+    if recipe and (version := recipe.follow(parsed.arrays, session)):
+        session.code.add_stored([(version.key, not version.key.route, lambda: version)])
+        session.is_from_cache, session.source_to_cache = True, (read := cache(read))
+        entry.write_unread(session)
+        return Model(session, recipe.inputs, recipe.outputs, lambda: runner_for(read(), session), parsed.metadata())
+    source = read()
+    if entry.is_followed:
+        from fuseline.runtime.store.recorder import Recorder
+
+        session.recorder = Recorder(source, parsed.arrays, key)
+    return model_of(runner_for(source, session))
 
 
 def _stored_model(saved: SavedFile, session: Session, entry: CacheEntry | None) -> Model:
@@ -109,7 +132,8 @@ def runner_for(source: Source, session: Session) -> Runner:
     """Each kind is imported only when it is needed, since an ONNX model starts sooner without PyTorch's operators."""
     session.is_rewritten |= bool(source.profiles)
     if type(source) is Source and _is_functional(source.graph):
-        is_tabular = prepare_tabular(source, session.operators)
+        if is_tabular := prepare_tabular(source, session.operators):
+            session.recorder = None  # Preparing it has read constants that were not sealed.
         if session.is_rewritten:
             from fuseline.runtime.runners.rewritten import RewrittenGraphRunner
 

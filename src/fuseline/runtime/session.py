@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from fuseline.formats import Port, Source
     from fuseline.ir.graph import Graph
     from fuseline.lower.state import State
+    from fuseline.runtime.store.recorder import Recorder
 
 UserPass: TypeAlias = "Callable[[Graph], object]"
 PRECISIONS = ("int8",)
@@ -84,6 +85,7 @@ class Session:
         self.is_from_cache = False  # An entry of the disk cache has offered its code.
         self.caches_partitions = False  # Each on its own, for a model that comes from no file and holds no weights.
         self.caches_programs = False  # Likewise, but without their weights, for such a model that holds some.
+        self.recorder: Recorder | None = None  # It waits for the first version that is the whole model.
         self.on_new_code: Callable[[Session], None] = lambda session: None
         self.on_version: Callable[..., None] = lambda tracer, arrays, version: None  # How a report watches a call.
 

@@ -12,6 +12,7 @@ from fuseline.errors import InputError, OperandError
 from fuseline.formats.source import Port
 from fuseline.ir.dims import Shape
 from fuseline.ir.graph import Graph
+from fuseline.ir.sealed import Sealed
 from fuseline.prims.define import Array
 from fuseline.runtime.code_cache import Symbols
 from fuseline.runtime.session import BOUNDED_AXES
@@ -33,13 +34,16 @@ class Tracer:
     def symbols(self, arrays: Sequence[Array]) -> Symbols:
         return tuple(example.symbols for example in self.examples(arrays))
 
-    def trace(self, arrays: Sequence[Array], symbols: Symbols | None = None) -> tuple[Graph, Any]:
+    def trace(
+        self, arrays: Sequence[Array], symbols: Symbols | None = None, sealed: Mapping[int, Sealed] | None = None
+    ) -> tuple[Graph, Any]:
         """The primitive graph for this call, and the note that the function left."""
         notes, examples = [], self.examples(arrays)
         if symbols is not None:
             examples = [replace(example, symbols=names) for example, names in zip(examples, symbols, strict=True)]
 
         def function(inputs: list[t.Tensor]) -> Sequence[t.Tensor]:
+            t.current().sealed = sealed or {}
             results, note = self._function(inputs)
             notes.append(note)
             return results

@@ -15,6 +15,7 @@ from fuseline import system
 from fuseline.ir.types import UINT8, DType
 from fuseline.parallel import map_in_shares
 from fuseline.runtime.tensors import is_torch_tensor
+from fuseline.target import LINE
 
 if TYPE_CHECKING:
     from fuseline.codegen.frame import Packing
@@ -62,8 +63,6 @@ class _Pages:
         self._allocated = 0
 
     def allocate(self, shape: tuple[int, ...], dtype: DType) -> Array:
-        from fuseline.codegen.frame import LINE
-
         size = math.prod(shape) * dtype.itemsize
         if size > self.spare.size:
             piece = max(size, min(max(self._allocated, 4 * size), _LARGEST_PIECE), 1 << 16)

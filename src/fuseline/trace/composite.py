@@ -50,7 +50,7 @@ def composite(definition: Definition) -> Definition:
     def call(*operands: Tensor | None, **attrs: Any) -> Any:
         trace, tensors = current(), [Tensor(x.value) for x in operands if x is not None]
         assert all(x is not None for x in operands[: len(tensors)]), f"{kind} may leave out only its last operands"
-        if all(x.array is not None for x in tensors):
+        if all(x.is_constant for x in tensors):
             return definition(*tensors, **attrs)
         results = _result_types(definition, tensors, attrs)
         if results is None:

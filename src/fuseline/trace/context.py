@@ -11,6 +11,7 @@ from fuseline.errors import UnsupportedError
 from fuseline.ir import registry
 from fuseline.ir.dims import LARGEST_SIZE, Dim, Symbol
 from fuseline.ir.graph import NOWHERE, Graph, Node, Origin, Value
+from fuseline.ir.sealed import Sealed
 from fuseline.ir.types import Type
 from fuseline.prims.control import BIND, GUARDS
 from fuseline.prims.define import Array
@@ -42,6 +43,7 @@ class Trace:
         self.sees_strides = False  # Whether a result may depend on how the inputs lie in memory.
         self.for_export = False  # There a guard is a limit on the file, so none may be added only for speed.
         self.guesses_sizes = False  # An empty input may be a wrong guess, which only an error will correct.
+        self.sealed: Mapping[int, Sealed] = {}  # By identity, what stands in for each array of the source.
         self.known_elements: dict[Value, Array] = {}
         self.true_positions: dict[Value, Value] = {}
         self.composite_results: dict[Hashable, Type | list[Type] | None] = {}

@@ -14,11 +14,12 @@ from fuseline.errors import RunError
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim, Expr
 from fuseline.ir.graph import Node, Value
+from fuseline.ir.sealed import Contents, derive
 from fuseline.ir.types import BOOL, INT32, INT64, INTEGERS
 from fuseline.prims.define import Array
-from fuseline.prims.interpreter import evaluate
+from fuseline.prims.interpreter import evaluate, evaluate_spread
 from fuseline.prims.movement import VIEWS
-from fuseline.prims.sources import constant_of
+from fuseline.prims.sources import constant_of, contents_of
 
 SMALL = 64  # Elements. A tensor of sizes has about as many as a shape has axes.
 _LONGEST_EXPRESSION = 2000  # Characters. Each step can double one, so from here on the arithmetic runs with the model.
@@ -32,16 +33,17 @@ def fold(node: Node) -> Node | None:
     """A constant or `fsl::dims` node with the same result as `node`, where that can be had now."""
     if len(node.outputs) != 1 or node.kind in _NEVER_FOLDED or node.blocks or node.subgraph or not is_static(node):
         return None
-    arrays = [array for value in node.inputs if (array := constant_of(value)) is not None]
+    arrays = [array for value in node.inputs if (array := contents_of(value)) is not None]
     if len(arrays) == len(node.inputs):
         if _would_inflate(node, arrays):
             return None
         try:
-            return _constant(node, evaluate(node.kind, arrays, node.attrs)[0])
+            return _constant(node, derive(evaluate_spread, node.kind, node.attrs, *arrays)[0])
         except RunError:  # The node may be in a branch that never runs, so the error is left to run time.
             return None
-    operands = [elements for value in node.inputs if (elements := stated_elements(value)) is not None]
-    result = evaluate_symbolically(node, operands) if len(operands) == len(node.inputs) else None
+    if not all(map(_is_stated, node.inputs)):
+        return None
+    result = evaluate_symbolically(node, [x for value in node.inputs if (x := stated_elements(value)) is not None])
     if result is None:
         return None
     if not any(isinstance(element, Expr) for element in result.flat):
@@ -63,11 +65,11 @@ def is_small(value: Value) -> bool:
     return len(sizes) == len(value.shape) and math.prod(sizes) <= SMALL
 
 
-def _constant(node: Node, array: Array) -> Node:
+def _constant(node: Node, array: Contents) -> Node:
     return Node("fsl::constant", (), [node.output.type], {"value": array}, node.origin)
 
 
-def _would_inflate(node: Node, arrays: list[Array]) -> bool:
+def _would_inflate(node: Node, arrays: list[Contents]) -> bool:
     """A broadcast or a ramp is cheaper to compute than to store. Padding a weight to whole tiles is allowed."""
     stored, size = sum(array.size for array in arrays), dims.nominal(dims.product(node.output.shape))
     return size > stored if node.kind == "fsl::broadcast" else size > max(SMALL, stored * 16)
@@ -83,10 +85,14 @@ def stated_elements(value: Value) -> Array | None:
     """The elements of a small integer constant, or of an `fsl::dims`, as an array of dimensions."""
     if value.node is not None and value.node.kind == "fsl::dims":
         return object_array(value.node.attrs["values"], value.node.attrs["shape"])
-    array = constant_of(value)
-    if array is None or array.size > SMALL or not (array.dtype in INTEGERS or array.dtype == BOOL):
-        return None
-    return object_array([int(element) for element in array.flat], array.shape)
+    array = constant_of(value) if _is_stated(value) else None
+    return None if array is None else object_array([int(element) for element in array.flat], array.shape)
+
+
+def _is_stated(value: Value) -> bool:
+    if value.node is None or (array := contents_of(value)) is None:
+        return value.node is not None and value.node.kind == "fsl::dims"
+    return array.size <= SMALL and (array.dtype in INTEGERS or array.dtype == BOOL)
 
 
 def _truncated_quotient(a: Dim, b: Dim) -> Dim:

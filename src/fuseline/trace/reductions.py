@@ -20,7 +20,7 @@ def widen(x: Tensor) -> Tensor:
     """float32 in place of a half-precision type, for a computation of several steps."""
     if x.dtype not in FLOATS or x.dtype.itemsize >= 4:
         return x
-    if x.array is None or is_small(x.value):
+    if not x.is_constant or is_small(x.value):
         return cast(x, FLOAT32)
     # A weight's cast is left for the simplifier to fold, so that an export keeps the weight narrow.
     return Tensor(current().insert("fsl::cast", [x.value], [TensorType(FLOAT32, x.shape)], {"dtype": FLOAT32}).output)

@@ -11,9 +11,10 @@ from fuseline.errors import OperandError, UnsupportedError
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim, Expr, Shape
 from fuseline.ir.graph import Value
+from fuseline.ir.sealed import Contents, Sealed
 from fuseline.ir.types import FLOAT32, FLOAT64, FLOATS, INT64, NATIVE_DTYPES, DType
 from fuseline.prims.define import Array
-from fuseline.prims.sources import constant_of
+from fuseline.prims.sources import constant_of, contents_of
 from fuseline.trace.context import current
 
 Operand: TypeAlias = "Tensor | Expr | float"
@@ -62,8 +63,19 @@ class Tensor:
 
     @property
     def array(self) -> Array | None:
-        """The contents of a constant."""
+        """A constant's array. Other weights can then not take its place, as they can after `ask` and `derive`."""
         return constant_of(self.value)
+
+    @property
+    def is_constant(self) -> bool:
+        return contents_of(self.value) is not None
+
+    @property
+    def contents(self) -> Contents:
+        """Of a constant, for `ask` and `derive`."""
+        contents = contents_of(self.value)
+        assert contents is not None
+        return contents
 
     def axis(self, axis: int) -> int:
         """`axis` counted from the front."""
@@ -120,6 +132,8 @@ def emit(name: str, *operands: Tensor, **attrs: Any) -> Tensor:
 
 def constant(value: Any, dtype: DType | None = None) -> Tensor:
     """An array or number as a tensor. The array is not copied. A Python float is float32 unless `dtype` says."""
+    if type(value := current().sealed.get(id(value), value)) is Sealed:
+        return cast(emit("constant", value=value), value.dtype if dtype is None else dtype)
     array = np.asarray(value)
     if dtype is None and array.dtype == FLOAT64 and not isinstance(value, (np.ndarray, np.generic)):
         dtype = FLOAT32

@@ -16,10 +16,10 @@ from fuseline.cpu.kernel_cache import KernelFrame
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim, Expr, Shape
 from fuseline.ir.graph import Graph, Node, Value
+from fuseline.ir.sealed import Contents
 from fuseline.ir.types import INT64, UINT8, DType, TensorType
 from fuseline.passes.backend import KernelSpec
 from fuseline.passes.groups import FUSED
-from fuseline.prims.define import Array
 from fuseline.target import Target
 
 _SLIDES = 4  # A window moves down its buffer this often before its rows are copied back to the top.
@@ -182,7 +182,7 @@ def _is_chain(group: Node, target: Target) -> bool:
     return group.subgraph is not None and len(convolutions(group.subgraph)) > 1
 
 
-def _weight_storage(group: Node, constants: Mapping[Value, Array], target: Target) -> tuple[DType | None, ...]:
+def _weight_storage(group: Node, constants: Mapping[Value, Contents], target: Target) -> tuple[DType | None, ...]:
     """Each stage's variant: the type that its weights are packed in, if they are constant."""
     assert group.subgraph is not None
     weights = (conv.inputs[1] for conv in convolutions(group.subgraph))

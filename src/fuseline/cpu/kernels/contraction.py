@@ -10,8 +10,6 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-import numpy as np
-
 from fuseline.codegen import memory, transposing
 from fuseline.codegen.elements import Elements
 from fuseline.codegen.frame import Frame, VectorSite
@@ -28,12 +26,13 @@ from fuseline.cpu.kernels.tile import Operands, RowSplit, Tile, add_to_totals, c
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim, Expr, likely
 from fuseline.ir.graph import Node, Value
-from fuseline.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT64, DType
+from fuseline.ir.sealed import Contents, ask
+from fuseline.ir.types import FLOAT32, FLOAT64, INT64, DType
 from fuseline.passes.backend import Absorbs, KernelSpec
 from fuseline.prims import indices
-from fuseline.prims.define import Array
 from fuseline.prims.indices import Index
 from fuseline.target import Target
+from fuseline.weights.questions import narrowest_float
 
 _CHUNKS_IN_L2 = 8  # A chunk of a panel is multiplied with all of a block's rows before more is read.
 _MOST_CHUNK_BYTES = 128 * 1024
@@ -262,7 +261,7 @@ def _cycles(node: Node, target: Target) -> float:
     return cost.product(target, math.prod(rows), dims.for_one_sample(node.inputs[0].shape[-1]), columns, lanes)
 
 
-def _weight_storage(node: Node, constants: Mapping[Value, Array], target: Target) -> DType | None:
+def _weight_storage(node: Node, constants: Mapping[Value, Contents], target: Target) -> DType | None:
     """The type to pack a constant right operand in: a narrow one if that loses nothing and rows may be few.
 
     Any other right operand is packed as the kernel runs.
@@ -272,15 +271,8 @@ def _weight_storage(node: Node, constants: Mapping[Value, Array], target: Target
     rows = dims.product(node.output.shape[:-1])  # A sequence may be one token long, but an image is rarely one pixel.
     fewest = dims.interval(rows)[0] if node.kind == "fsl::matmul" else dims.for_one_sample(rows)
     if weight.dtype == FLOAT32 and fewest <= _FEW_ROWS:
-        return next((dtype for dtype in (BFLOAT16, FLOAT16) if _is_exact(weight, dtype)), FLOAT32)
+        return ask(narrowest_float, weight)
     return weight.dtype
-
-
-def _is_exact(weight: Array, dtype: DType) -> bool:
-    # In pieces, so that an ordinary weight is turned down at once and a large one is never copied whole.
-    with np.errstate(all="ignore"):
-        pieces = np.nditer(weight, ["external_loop", "buffered"], buffersize=1 << 16)
-        return all(np.array_equal(np.asarray(piece).astype(dtype).astype(FLOAT32), piece) for piece in pieces)
 
 
 KERNELS = [

@@ -24,10 +24,11 @@ from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ir.graph import Node
 from fuseline.ir.types import BOOL, FLOAT32, INT64
-from fuseline.ops.composites.pairs import OUTPUT_MATRIX, PAIRED_CONV, PIECE, TERMS, Slots
+from fuseline.ops.composites.pairs import OUTPUT_MATRIX, PAIRED_CONV
 from fuseline.passes.backend import Absorbs, KernelSpec
 from fuseline.prims import indices
 from fuseline.prims.indices import Index
+from fuseline.weights.pairs import PIECE, TERMS, Slots
 
 
 class _Pairs:

@@ -10,7 +10,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fuseline.codegen import memory
-from fuseline.codegen.frame import LINE
 from fuseline.codegen.registers import Operand, Register
 from fuseline.cpu.kernel_cache import KernelFrame
 from fuseline.ir import dims
@@ -19,6 +18,7 @@ from fuseline.ir.graph import Node
 from fuseline.ir.types import INT32, INT64, UINT32, UINT64, DType
 from fuseline.passes.backend import KernelSpec
 from fuseline.prims.trees import NO_WEIGHT, TREES
+from fuseline.target import LINE
 
 BLOCK_ROWS = 256  # The most rows that go through one tree, while it is in the cache, before any goes through the next.
 ROWS_ABREAST = 8  # Walks of one tree. Each holds a register.

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from fuseline.codegen import memory
 from fuseline.codegen.elements import Elements
-from fuseline.codegen.frame import LINE, Frame, VectorSite
+from fuseline.codegen.frame import Frame, VectorSite
 from fuseline.codegen.registers import Register
 from fuseline.cpu.kernels import epilogue
 from fuseline.cpu.kernels.products import row_or_zeros
@@ -19,11 +19,13 @@ from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ir.graph import Node, Value
 from fuseline.ir.types import BOOL, FLOAT32, INT64
-from fuseline.ops.composites.winograd import INPUT_MATRIX, OUTPUT_MATRIX, PATCH, TILE, tile_counts
+from fuseline.ops.composites.winograd import INPUT_MATRIX, OUTPUT_MATRIX, tile_counts
 from fuseline.passes.backend import Absorbs, KernelSpec
 from fuseline.prims import indices
 from fuseline.prims.define import Array
 from fuseline.prims.indices import Index
+from fuseline.target import LINE
+from fuseline.weights.winograd import PATCH, TILE
 
 _BLOCK_SHARE_OF_L2 = 0.3
 _MOST_BLOCK_TILES = 4

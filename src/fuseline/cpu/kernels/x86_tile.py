@@ -10,11 +10,10 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import TYPE_CHECKING
 
-from fuseline.codegen.frame import LINE
 from fuseline.codegen.linker import can_assemble
 from fuseline.codegen.registers import Register
 from fuseline.ir.types import BFLOAT16, FLOAT16, FLOAT32, INT64
-from fuseline.target import Target
+from fuseline.target import LINE, Target
 
 if TYPE_CHECKING:
     from fuseline.cpu.kernels.tile import Operands, Tile

@@ -9,7 +9,6 @@ from collections.abc import Hashable, Sequence
 
 from fuseline.codegen import memory
 from fuseline.codegen.builder import Code, Module
-from fuseline.codegen.frame import LINE
 from fuseline.codegen.registers import POINTER, Operand, Register
 from fuseline.codegen.sizes import TOO_MANY_BYTES, SizeRegisters
 from fuseline.cpu.kernel_cache import KernelCache
@@ -27,6 +26,7 @@ from fuseline.ir.types import INT64
 from fuseline.passes.backend import KernelSet
 from fuseline.passes.buffers import Buffer, MemoryPlan
 from fuseline.passes.groups import BESIDE
+from fuseline.target import LINE
 
 _MOST_TASK_STEP = 3 * PARALLEL_FROM_CYCLES  # More threads than tasks do better by sharing each kernel of a longer step.
 

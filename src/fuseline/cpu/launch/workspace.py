@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from fuseline.codegen import memory
 from fuseline.codegen.builder import Code, Module
-from fuseline.codegen.frame import LINE
 from fuseline.codegen.registers import POINTER, Register
 from fuseline.cpu.launch.descriptors import MOST_DETAILS
 from fuseline.ir.types import BOOL, INT32, INT64, UINT8
 from fuseline.system import HUGE_PAGE
+from fuseline.target import LINE
 
 NEXT, BUSY, CALLER, CALLS, WORK_SINCE_POLL, FAULT, DETAILS = range(7)
 SLOTS = DETAILS + MOST_DETAILS

@@ -59,7 +59,7 @@ def _padded_bytes(node: Node, x: Tensor, weight: Tensor, zero: Tensor) -> Tensor
 def _thin_product(node: Node, left: Tensor, right: Tensor) -> Tensor | None:
     """With one column, or a row or two and no packed weights, a tile would spend its time on packing or on zeros."""
     rows = dims.product(left.shape[:-1]) if dims.product(right.shape[:-2]) == 1 else left.shape[-2]
-    if right.shape[-1] != 1 and (right.array is not None or dims.interval(rows)[1] > _FEW_ROWS):
+    if right.shape[-1] != 1 and (right.is_constant or dims.interval(rows)[1] > _FEW_ROWS):
         return None
     if left.dtype == FLOAT32 and dims.nominal(left.shape[-1]) >= _LONG_DOT:  # Many dot products at once.
         columns = dims.nominal(right.shape[-1])

@@ -6,10 +6,11 @@ from collections.abc import Hashable
 from typing import Any
 
 from fuseline.ir.graph import Graph, Node, nodes_between
+from fuseline.ir.sealed import is_array
 from fuseline.passes.backend import Backend
 from fuseline.passes.groups import BESIDE, FUSED
 from fuseline.prims.control import LOOP
-from fuseline.prims.sources import constant_of
+from fuseline.prims.sources import constant_of, contents_of
 
 _PLAIN = FUSED, "fsl::constant", "fsl::reshape"
 _USABLE_SHARE_OF_L2 = 0.85
@@ -36,9 +37,9 @@ def _is_plain(loop: Node) -> bool:
 
 def _fits_only_if_shared(loop: Node, backend: Backend[Any]) -> bool:
     """Whether a step's weights overflow one core's cache, but stay in the caches of threads that divide them."""
-    arrays = map(constant_of, {x for node in loop.blocks[0].nodes for x in node.inputs})
+    arrays = filter(is_array, map(contents_of, {x for node in loop.blocks[0].nodes for x in node.inputs}))
     room = _USABLE_SHARE_OF_L2 * backend.target.l2_bytes
-    return room < sum(array.nbytes for array in arrays if array is not None) <= room * backend.threads
+    return room < sum(array.size * array.dtype.itemsize for array in arrays) <= room * backend.threads
 
 
 def _likeness(loop: Node) -> Hashable:

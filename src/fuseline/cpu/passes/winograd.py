@@ -13,23 +13,23 @@ from fuseline.cpu.passes.convolution_forms import form_cycles
 from fuseline.cpu.size_classes import SizeClasses, without_class
 from fuseline.ir import dims
 from fuseline.ir.graph import Graph, Node
+from fuseline.ir.sealed import derive
 from fuseline.ir.types import FLOAT32, TensorType
-from fuseline.ops.composites.pairs import PIECE, paired_conv, paired_weights
+from fuseline.ops.composites.pairs import paired_conv
 from fuseline.ops.composites.winograd import (
-    POINTS,
-    can_be_transformed,
     tile_counts,
     winograd_conv,
     winograd_input,
     winograd_output,
     winograd_products,
-    winograd_weights,
 )
 from fuseline.parallel import map_in_shares
 from fuseline.passes.backend import Backend
-from fuseline.prims.define import Array
+from fuseline.prims.sources import contents_of
 from fuseline.target import Target
 from fuseline.trace import Tensor
+from fuseline.weights.pairs import PIECE
+from fuseline.weights.winograd import POINTS, transform
 
 _PAIRS = "pairs"
 
@@ -44,9 +44,9 @@ def use_winograd(graph: Graph, backend: Backend[Any]) -> None:
                     if form := _choose(node, backend.target, classes):
                         forms[node] = form
         keys = {node: (node.inputs[1], form == _PAIRS) for node, form in forms.items()}  # Layers may share a weight.
-        jobs = {key: (t.to_array(Tensor(key[0])), key[1]) for key in keys.values()}
-        sizes = [2 * array.nbytes for array, _ in jobs.values()]
-        results = map_in_shares(lambda: _transformed, list(jobs.values()), sizes, backend.threads)
+        jobs = {key: (Tensor(key[0]).contents, key[1]) for key in keys.values()}
+        sizes = [2 * weight.size * FLOAT32.itemsize for weight, _ in jobs.values()]
+        results = map_in_shares(lambda: lambda job: derive(transform, *job), [*jobs.values()], sizes, backend.threads)
         weights_of = dict(zip(jobs, results, strict=True))
         for node, form in forms.items():
             if weights := weights_of[keys[node]]:
@@ -55,18 +55,8 @@ def use_winograd(graph: Graph, backend: Backend[Any]) -> None:
                 node.erase()
 
 
-def _transformed(job: tuple[Array, bool]) -> tuple[Array, ...]:
-    """A weight as its form takes it. Nothing, if it must be applied directly."""
-    weight, is_for_pairs = job
-    if not can_be_transformed(weight):
-        return ()
-    if is_for_pairs:
-        return (paired_weights(weight),)
-    return winograd_weights(plain := weight.transpose(3, 2, 0, 1)), plain
-
-
 def _is_eligible(node: Node) -> bool:
-    weight, attrs = Tensor(node.inputs[1]).array, node.attrs
+    weight, attrs = contents_of(node.inputs[1]), node.attrs
     if weight is None or weight.dtype != FLOAT32 or 0 in (*weight.shape, *node.inputs[0].shape, *node.output.shape):
         return False
     has_many_taps = weight.shape[-3] >= PIECE and math.prod(weight.shape[:-2]) > PIECE  # One piece gains too little.

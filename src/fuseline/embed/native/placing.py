@@ -8,10 +8,10 @@ import numpy as np
 
 from fuseline.codegen import memory
 from fuseline.codegen.builder import Code, Module
-from fuseline.codegen.frame import LINE
 from fuseline.codegen.registers import POINTER, Register
 from fuseline.ir.types import INT8, INT16, INT32, INT64, UINT32
-from fuseline.ops.composites.winograd import WEIGHT_MATRIX
+from fuseline.target import LINE
+from fuseline.weights.winograd import WEIGHT_MATRIX
 
 
 class Placement(NamedTuple):

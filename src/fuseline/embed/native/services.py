@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from fuseline.codegen import memory
 from fuseline.codegen.builder import Code, Module
-from fuseline.codegen.frame import LINE
 from fuseline.codegen.memory import WORD
 from fuseline.codegen.registers import POINTER, Register
 from fuseline.codegen.sizes import TOO_MANY_BYTES
 from fuseline.cpu.launch import descriptors, workspace
 from fuseline.ir.types import BOOL, FLOAT64, INT32, INT64
-from fuseline.target import Target
+from fuseline.target import LINE, Target
 
 # All that a library may call, besides the user's operators. The last two come from the linker.
 IMPORTS = frozenset(

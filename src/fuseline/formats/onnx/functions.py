@@ -51,8 +51,8 @@ def _expand(domain: str, name: str, /, *inputs: Any, outputs: int, opset: int | 
     from onnx import FunctionProto, TypeProto, defs, helper, numpy_helper
 
     from fuseline.formats.onnx.reader import read_function
+    from fuseline.ir.onnx_dtypes import code_of
     from fuseline.ops.onnx.define import BLOCK_NAMES, NEWEST_OPSET
-    from fuseline.ops.onnx.dtypes import code_of
 
     schema: Any = defs.get_schema(name, opset or NEWEST_OPSET, domain)
     if BLOCK_NAMES in attrs:

@@ -6,22 +6,21 @@ import graphlib
 from collections import ChainMap
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import field, replace
-from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from google.protobuf.message import Message  # type: ignore[import-untyped]
 
 from fuseline.errors import FormatError, UnsupportedError
 from fuseline.formats.onnx.messages import protos
+from fuseline.formats.onnx.parsed import ParsedModel
 from fuseline.formats.onnx.tensors import TensorReader
-from fuseline.formats.onnx.wire import parse_model
 from fuseline.formats.source import MOST_NODES, Port, Source
 from fuseline.ir.dims import Symbol
 from fuseline.ir.graph import Block, Graph, Node, Origin, Value
+from fuseline.ir.onnx_dtypes import code_of, dtype_of, is_narrow
 from fuseline.ir.registry import ONNX_DOMAINS, VERSION
 from fuseline.ir.types import NONE, TENSOR, UINT8, DType, TensorType
 from fuseline.ops.onnx.define import BLOCK_NAMES, NEWEST_OPSET
-from fuseline.ops.onnx.dtypes import code_of, dtype_of, is_narrow
 from fuseline.prims.define import Array
 from fuseline.structs import frozen
 
@@ -46,19 +45,13 @@ class Namespace:
     depth: int = 0
 
 
-def read_onnx(
-    file: BinaryIO, folders: Sequence[Path], in_memory: Mapping[str, bytes] | None = None, threads: int = 1
-) -> Source:
-    model = parse_model(file)
-    if not model.HasField("graph"):
-        raise FormatError("it has no graph: it is truncated, or not an ONNX model")
-    if not model.opset_import:
-        raise FormatError("it names no opset: it is truncated, or not a valid ONNX model")
+def read_onnx(parsed: ParsedModel) -> Source:
+    model = parsed.proto
     proto, graph = model.graph, Graph()
     weights = {tensor.name for tensor in proto.initializer} | {s.values.name for s in proto.sparse_initializer}
     inputs = tuple(_port(info) for info in proto.input if info.name not in weights)
     defaults = [info for info in proto.input if info.name in weights and model.ir_version >= _FIRST_IR_WITH_DEFAULTS]
-    reader = GraphReader(TensorReader(file, folders, in_memory, threads), model.functions)
+    reader = GraphReader(TensorReader(taken=parsed.arrays), model.functions)
     # onnxruntime's optimiser does not always import its own domain.
     reader.read_graph(proto, inputs, Namespace(graph, {"com.microsoft": 1} | _opsets(model.opset_import)))
     _declare_foreign_types(proto, graph)
@@ -67,17 +60,8 @@ def read_onnx(
         value if port.encoding is None else _view(value, UINT8, graph)
         for port, value in zip(outputs, graph.outputs, strict=True)
     ]
-    metadata = {entry.key: entry.value for entry in model.metadata_props}
-    metadata |= {
-        "onnx.producer_name": model.producer_name,
-        "onnx.graph_name": proto.name,
-        "onnx.domain": model.domain,
-        "onnx.description": model.doc_string,
-        "onnx.graph_description": proto.doc_string,
-        "onnx.version": str(model.model_version),
-    }
     overridable = tuple(port for port in map(_port, defaults) if port.encoding is None)
-    return Source(graph, inputs, outputs, overridable, metadata, tuple(sorted(reader.tensors.external_files)))
+    return Source(graph, inputs, outputs, overridable, parsed.metadata(), parsed.external_files)
 
 
 def read_function(
@@ -161,7 +145,7 @@ class GraphReader:
         for port in inputs:
             value = scope.block.add_input(port.type, port.name)
             self._define(port.name, value if port.encoding is None else _view(value, port.encoding, scope.block), scope)
-        weights = list(zip([x.name for x in proto.initializer], self.tensors.read_all(proto.initializer), strict=True))
+        weights = [(tensor.name, self.tensors.read(tensor)) for tensor in proto.initializer]
         weights += [(sparse.values.name, self.tensors.read_sparse(sparse)) for sparse in proto.sparse_initializer]
         given = {port.name for port in inputs}
         for name, array in weights:

@@ -17,7 +17,7 @@ from fuseline.errors import FormatError
 from fuseline.formats.external import locate
 from fuseline.formats.onnx.messages import protos
 from fuseline.formats.onnx.wire import IN_MODEL_FILE
-from fuseline.ops.onnx.dtypes import STRING, bit_width, dtype_of
+from fuseline.ir.onnx_dtypes import STRING, bit_width, dtype_of
 from fuseline.parallel import map_in_shares
 from fuseline.prims.define import Array
 
@@ -25,11 +25,15 @@ _LARGEST_SPARSE = 1 << 32  # Bytes, once made dense.
 # The lists that exporters and quantisers commonly write. They are read here, which spares importing all of `onnx`.
 _PLAIN_FIELDS = {"float32": "float_data", "int64": "int64_data"}
 _PLAIN_FIELDS |= dict.fromkeys(("int8", "uint8", "int32"), "int32_data")
+_STORAGE = (*(f"{x}_data" for x in ("raw", "float", "double", "int32", "int64", "uint64", "external")), "data_location")
 _TOUCH_STEP = 1024  # Less than a page, since NumPy keeps the GIL for a few hundred elements.
 
 
 class TensorReader:
-    """`file` is the model's own file, and `folders` are where its external data may be, unless `in_memory` has it."""
+    """`file` is the model's own file, and `folders` are where its external data may be, unless `in_memory` has it.
+
+    `taken` are what `take_out` gave, for reading the tensors that it left behind.
+    """
 
     def __init__(
         self,
@@ -37,13 +41,16 @@ class TensorReader:
         folders: Sequence[Path] = (),
         in_memory: Mapping[str, bytes] | None = None,
         threads: int = 1,
+        taken: Sequence[Array] = (),
     ) -> None:
-        self.file, self.folders, self._threads = file, folders, threads
+        self.file, self.folders, self._threads, self._taken = file, folders, threads, taken
         self._seeking = threading.Lock()
         self.in_memory = {os.path.normpath(location): data for location, data in (in_memory or {}).items()}
         self.external_files: dict[str, Path] = {}
 
     def read(self, tensor: protos.TensorProto) -> Array:
+        if self._taken and tensor.external_data:
+            return self._taken[int(tensor.external_data[0].value)]
         try:
             array = self._read(tensor)
         except (ValueError, TypeError, OverflowError) as error:
@@ -51,9 +58,15 @@ class TensorReader:
         array.flags.writeable = False
         return array
 
-    def read_all(self, tensors: Sequence[protos.TensorProto]) -> list[Array]:
+    def take_out(self, tensors: Sequence[protos.TensorProto]) -> list[Array]:
+        """Each tensor is left with its place in the result, and no trace of its elements or of how they were stored."""
         sizes = [max(math.prod(tensor.dims), 0) for tensor in tensors]  # Most elements are of one size.
-        return map_in_shares(lambda: self.read, tensors, [4 * size for size in sizes], self._threads)
+        arrays = map_in_shares(lambda: self.read, tensors, [4 * size for size in sizes], self._threads)
+        for place, tensor in enumerate(tensors):
+            for field in _STORAGE:
+                tensor.ClearField(field)
+            tensor.external_data.add(value=str(place))
+        return arrays
 
     def read_sparse(self, sparse: protos.SparseTensorProto) -> Array:
         values, indices, shape = self.read(sparse.values), self.read(sparse.indices), tuple(sparse.dims)

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from fuseline.ir.onnx_dtypes import DTYPES, code_of
 from fuseline.ir.types import DType
 from fuseline.onnxruntime._metadata import NodeArg, tensor_type
 from fuseline.onnxruntime._session import InferenceSession
-from fuseline.ops.onnx.dtypes import DTYPES, code_of
 
 _BY_NAME = {tensor_type(dtype): dtype for dtype in DTYPES.values()}
 

@@ -35,7 +35,7 @@ def block_matmul(x: Tensor, *weights: Tensor, bits: int, block_size: int, in_byt
     middle of the range. `block_size` is a power of two from 16. With `in_bytes`, each block of `x` is first rounded to
     int8, with a scale of its own.
     """
-    if all(part.array is not None for part in weights):
+    if all(part.is_constant for part in weights):
         return t.emit("block_matmul", x, *weights, bits=bits, block_size=block_size, in_bytes=in_bytes)
     return _block_matmul(x, *weights, bits=bits, block_size=block_size, in_bytes=in_bytes)
 

@@ -15,15 +15,15 @@ import operator
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from fuseline import trace as t
 from fuseline.errors import OperandError
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
+from fuseline.ir.sealed import ask
 from fuseline.ir.types import FLOAT32, FLOATS
 from fuseline.structs import frozen
 from fuseline.trace import Tensor
+from fuseline.weights import questions
 
 
 @frozen
@@ -81,8 +81,8 @@ def _is_finite(weight: Tensor) -> Tensor | bool:
         return True
     node = weight.value.node  # A constant that is widened from half precision is not folded yet.
     stored = Tensor(node.inputs[0]) if node and node.kind == "fsl::cast" and weight.dtype == FLOAT32 else weight
-    if stored.array is not None:
-        return bool(np.isfinite(stored.array).all())
+    if stored.is_constant:
+        return ask(questions.is_finite, stored.contents)
     return t.reduce(abs(weight) < math.inf, "min")
 
 

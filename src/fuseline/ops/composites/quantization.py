@@ -13,12 +13,14 @@ import numpy as np
 from fuseline import trace as t
 from fuseline.errors import OperandError
 from fuseline.ir.graph import Node
+from fuseline.ir.sealed import derive
 from fuseline.ir.types import FLOAT32, INT8, INT16, INT32, UINT8, UINT16, TensorType
 from fuseline.prims.contractions import conv_shape
 from fuseline.prims.define import common_shape
 from fuseline.trace import Tensor
 from fuseline.trace.composite import register
 from fuseline.trace.movement import align
+from fuseline.weights.quantized import as_one_number
 
 BYTES = (UINT8, INT8)
 QUANTIZED = (*BYTES, UINT16, INT16)
@@ -39,7 +41,7 @@ def dequantize(x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
     """`(x - zero) * scale` in float32, or in int32 for a `scale` of that type. Both broadcast to `x`."""
     scale = _parameter(scale if scale.dtype == INT32 else t.cast(scale, FLOAT32), x)
     zero = t.constant(0, x.dtype) if zero is None else _parameter(zero, x)
-    if x.dtype not in BYTES or zero.dtype != x.dtype or (x.array is not None and x.rank < 2):  # No kernel takes it.
+    if x.dtype not in BYTES or zero.dtype != x.dtype or (x.is_constant and x.rank < 2):  # No kernel takes it.
         return _dequantize(x, scale, zero)
     return t.emit("dequantize", x, scale, zero)
 
@@ -59,13 +61,12 @@ def quantize_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def _parameter(values: Tensor, x: Tensor) -> Tensor:
     """As a scalar if it is one number, and otherwise with the rank of `x`."""
-    array = values.array
     if values.size == 1:
         return t.reshape(values, ())
-    values = align(values, x.shape)
-    if array is not None and array.size and np.all(array == array.flat[0]):
-        return t.constant(array.flat[0], values.dtype)
-    return t.reshape(values, (*[1] * (x.rank - values.rank), *values.shape))
+    aligned = align(values, x.shape)
+    if values.is_constant and (single := derive(as_one_number, values.contents)):
+        return t.constant(single[0])
+    return t.reshape(aligned, (*[1] * (x.rank - aligned.rank), *aligned.shape))
 
 
 def _quantize(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:

@@ -6,11 +6,11 @@ from fuseline import trace as t
 from fuseline.errors import OperandError
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim, Shape
+from fuseline.ir.onnx_dtypes import NARROW_FLOATS, bit_width
 from fuseline.ir.types import BFLOAT16, FLOAT16, FLOAT32, INT32, INT64, UINT8, DType
 from fuseline.ops.composites.block_quantization import LEAST_BLOCK, block_matmul, per_element, unpack
 from fuseline.ops.microsoft.define import microsoft
 from fuseline.ops.onnx.casts import Narrow, decode
-from fuseline.ops.onnx.dtypes import NARROW_FLOATS, bit_width
 from fuseline.ops.onnx.halves import as_stored, rounded, unrounded
 from fuseline.trace import Tensor
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from fuseline import trace as t
 from fuseline.errors import OperandError
+from fuseline.ir.onnx_dtypes import dtype_of
 from fuseline.ir.types import INT32
 from fuseline.ops.composites.normalization import inverse_rms, layer_norm, layer_statistics
 from fuseline.ops.microsoft.define import microsoft, plus, rows_of
 from fuseline.ops.onnx.define import onnx
-from fuseline.ops.onnx.dtypes import dtype_of
 from fuseline.ops.onnx.halves import as_stored, rounded
 from fuseline.ops.onnx.layers import rms_normalization
 from fuseline.trace import Tensor

@@ -7,6 +7,7 @@ import math
 
 from fuseline import trace as t
 from fuseline.errors import OperandError
+from fuseline.ir.onnx_dtypes import dtype_of
 from fuseline.ir.types import BOOL, INT64
 from fuseline.ops.composites.attention import (
     Span,
@@ -20,7 +21,6 @@ from fuseline.ops.composites.attention import (
 )
 from fuseline.ops.composites.normalization import softmax
 from fuseline.ops.onnx.define import along, onnx
-from fuseline.ops.onnx.dtypes import dtype_of
 from fuseline.trace import Tensor
 
 

@@ -7,9 +7,9 @@ import numpy as np
 from fuseline import trace as t
 from fuseline.errors import OperandError, UnsupportedError
 from fuseline.ir.dims import Shape
+from fuseline.ir.onnx_dtypes import NARROW_FLOATS, NARROW_INTEGERS, bit_width, dtype_of, is_narrow, limits_of
 from fuseline.ir.types import BOOL, FLOAT32, FLOAT64, FLOATS, INT8, INT32, INT64, UINT8, DType
 from fuseline.ops.onnx.define import onnx, pick
-from fuseline.ops.onnx.dtypes import NARROW_FLOATS, NARROW_INTEGERS, bit_width, dtype_of, is_narrow, limits_of
 from fuseline.ops.onnx.halves import as_stored, unrounded
 from fuseline.prims.define import Array
 from fuseline.structs import frozen

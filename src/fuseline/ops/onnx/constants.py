@@ -9,11 +9,11 @@ import numpy as np
 from fuseline import trace as t
 from fuseline.errors import OperandError, UnsupportedError
 from fuseline.ir import dims
+from fuseline.ir.onnx_dtypes import dtype_of
 from fuseline.ir.types import FLOAT32, FLOAT64, FLOATS, INT64
 from fuseline.ops.composites.ranges import range_length
 from fuseline.ops.onnx.casts import Narrow, from_array
 from fuseline.ops.onnx.define import Ints, onnx, scalar, size_of
-from fuseline.ops.onnx.dtypes import dtype_of
 from fuseline.prims.define import Array
 from fuseline.trace import Tensor
 

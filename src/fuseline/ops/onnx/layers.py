@@ -7,10 +7,10 @@ from collections.abc import Callable
 from fuseline import trace as t
 from fuseline.errors import OperandError, UnsupportedError
 from fuseline.ir import dims
+from fuseline.ir.onnx_dtypes import dtype_of
 from fuseline.ir.types import FLOAT64, FLOATS
 from fuseline.ops.composites import einsum, elimination, normalization
 from fuseline.ops.onnx.define import Ints, onnx
-from fuseline.ops.onnx.dtypes import dtype_of
 from fuseline.ops.onnx.movement import flatten
 from fuseline.trace import Tensor
 

@@ -7,10 +7,10 @@ import math
 from fuseline import trace as t
 from fuseline.errors import OperandError, UnsupportedError
 from fuseline.ir import dims
+from fuseline.ir.onnx_dtypes import dtype_of
 from fuseline.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, UINT8
 from fuseline.ops.composites.gguf import FORMATS
 from fuseline.ops.onnx.define import Ints, onnx
-from fuseline.ops.onnx.dtypes import dtype_of
 from fuseline.ops.onnx.halves import as_stored, rounded
 from fuseline.trace import Tensor
 

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 
 from fuseline import trace as t
 from fuseline.errors import OperandError
+from fuseline.ir.onnx_dtypes import dtype_of
 from fuseline.ir.types import FLOAT32, FLOAT64, FLOATS
 from fuseline.ops.composites.attention import attention_scores, default_scale, grouped_attention, repeat_heads
 from fuseline.ops.composites.normalization import softmax
 from fuseline.ops.onnx.control import Blocks
 from fuseline.ops.onnx.define import onnx, pick, scalar
-from fuseline.ops.onnx.dtypes import dtype_of
 from fuseline.ops.onnx.halves import as_stored, rounded, unrounded
 from fuseline.trace import Tensor
 

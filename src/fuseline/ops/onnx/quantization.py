@@ -7,13 +7,13 @@ from typing import Any
 from fuseline import trace as t
 from fuseline.errors import OperandError
 from fuseline.ir import dims
+from fuseline.ir.onnx_dtypes import NARROW_FLOATS, dtype_of, is_narrow, limits_of
 from fuseline.ir.types import FLOAT32, FLOATS, INT32, UINT8, DType
 from fuseline.ops.composites import quantization, resize
 from fuseline.ops.composites.quantization import QUANTIZED, centred
 from fuseline.ops.onnx import windows
 from fuseline.ops.onnx.casts import Narrow, convert, decode
 from fuseline.ops.onnx.define import along, onnx, scalar
-from fuseline.ops.onnx.dtypes import NARROW_FLOATS, dtype_of, is_narrow, limits_of
 from fuseline.ops.onnx.halves import as_stored
 from fuseline.trace import Tensor
 from fuseline.trace.movement import align

@@ -9,11 +9,11 @@ from fuseline import random_streams
 from fuseline import trace as t
 from fuseline.ir.dims import Dim
 from fuseline.ir.graph import Node
+from fuseline.ir.onnx_dtypes import code_of, dtype_of
 from fuseline.ir.registry import Effects
 from fuseline.ir.types import BOOL
 from fuseline.ops.composites import normalization, random
 from fuseline.ops.onnx.define import onnx, scalar
-from fuseline.ops.onnx.dtypes import code_of, dtype_of
 from fuseline.trace import Tensor
 
 _DRAWS = Effects(ordered=True)

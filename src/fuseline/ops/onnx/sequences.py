@@ -52,7 +52,7 @@ def optional_get_element(x: Item) -> Item:
 
 @on_host_too("SequenceAt")
 def at(items: list[Item], position: Item) -> Item:
-    if isinstance(position, Tensor) and (position.array is None or rows.has_rows(items)):
+    if isinstance(position, Tensor) and (not position.is_constant or rows.has_rows(items)):
         if len({x.tensor.shape[1:] if isinstance(x, Rows) else x.shape for x in items}) == 1:
             return t.gather(concat(items, axis=0, new_axis=1), [scalar(position)])
         if dims.hint(integers(position)[0]) is None:

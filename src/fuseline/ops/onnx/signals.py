@@ -5,10 +5,10 @@ from __future__ import annotations
 from fuseline import trace as t
 from fuseline.errors import OperandError
 from fuseline.ir.dims import Dim
+from fuseline.ir.onnx_dtypes import dtype_of
 from fuseline.ir.types import FLOAT64
 from fuseline.ops.composites import fourier
 from fuseline.ops.onnx.define import along, onnx, scalar, size_of
-from fuseline.ops.onnx.dtypes import dtype_of
 from fuseline.trace import Tensor
 
 

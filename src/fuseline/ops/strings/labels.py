@@ -10,9 +10,9 @@ import numpy as np
 
 from fuseline.errors import OperandError
 from fuseline.ir.graph import Node, Value
+from fuseline.ir.onnx_dtypes import STRING
 from fuseline.ir.types import FLOAT32, INT64, DType
 from fuseline.ops.onnx.define import Ints
-from fuseline.ops.onnx.dtypes import STRING
 from fuseline.ops.strings.define import ML, holds_strings, host_only, on_strings
 from fuseline.prims.define import Array
 

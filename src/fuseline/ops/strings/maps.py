@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from fuseline.errors import OperandError
+from fuseline.ir.onnx_dtypes import STRING
 from fuseline.ir.types import FLOAT32, INT64, DType
 from fuseline.ops.onnx.define import Ints, pick
-from fuseline.ops.onnx.dtypes import STRING
 from fuseline.ops.strings.define import ML, host_only, strings
 from fuseline.ops.strings.tensors import convert
 from fuseline.prims.define import Array

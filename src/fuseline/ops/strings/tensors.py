@@ -12,9 +12,9 @@ import numpy as np
 
 from fuseline.errors import OperandError, UnsupportedError
 from fuseline.ir.graph import Node
+from fuseline.ir.onnx_dtypes import STRING, code_of, dtype_of
 from fuseline.ir.types import BOOL, FLOATS, INT64, INTEGERS, UINT64, DType
 from fuseline.ops.onnx.define import Ints
-from fuseline.ops.onnx.dtypes import STRING, code_of, dtype_of
 from fuseline.ops.strings.define import ML, holds_strings, of_numbers, on_strings, strings
 from fuseline.prims.define import Array
 

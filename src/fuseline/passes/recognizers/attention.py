@@ -6,15 +6,14 @@ import math
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from fuseline import trace as t
 from fuseline.ir.graph import Node, Value
+from fuseline.ir.sealed import ask
 from fuseline.ops.composites.attention import attention, group_heads, span_attention
 from fuseline.passes.rules import fsl, is_private, operands, producer, rebuild, rule, uniform_value
-from fuseline.prims.elementwise import widen
 from fuseline.structs import frozen
 from fuseline.trace import Tensor
+from fuseline.weights.questions import is_below_infinity
 
 _ABSORBING = -1e30  # Adding any plausible score to this leaves it unchanged.
 _MASKING = -1e9  # This weighs nothing beside any plausible score.
@@ -48,7 +47,7 @@ def spelled_out_attention(weights: Tensor, value: Tensor, node: Node) -> Tensor 
     if weighing is None or weighing.attrs["axis"] != weights.rank - 1 or weighing.output.shape != weights.shape:
         return None
     scores = _read_scores(operands(weighing)[0], node, _DEPTH)
-    if scores is None or all(x.array is not None for x in (scores.query, scores.key, value)):
+    if scores is None or all(x.is_constant for x in (scores.query, scores.key, value)):
         return None  # A composite of constants is spelled out again.
     if with_nans is None:
         return scores.attend(value, zero_masked_rows=False)
@@ -83,7 +82,7 @@ def _projected_from(x: Tensor) -> Value | None:
     projected = False
     for _ in range(2 * _DEPTH):
         node = producer(x, "reshape", "transpose", *(() if projected else ("slice", "add", "matmul")))
-        varying = [y for y in operands(node) if y.array is None] if node else []
+        varying = [y for y in operands(node) if not y.is_constant] if node else []
         if node is None or len(varying) != 1:
             break
         x, projected = varying[0], projected or node.kind == "fsl::matmul"
@@ -92,8 +91,8 @@ def _projected_from(x: Tensor) -> Value | None:
 
 def _is_mask(bias: Tensor, depth: int) -> bool:
     """Whether `bias` cannot hold NaN or plus infinity."""
-    if bias.array is not None:
-        return bool(np.all(widen(bias.array) < math.inf))
+    if bias.is_constant:
+        return ask(is_below_infinity, bias.contents)
     node = producer(bias, "select", "broadcast", "reshape", "slice", "transpose")
     if node is None or depth == 0:
         return False

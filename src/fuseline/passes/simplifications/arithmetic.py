@@ -24,7 +24,7 @@ def drop_identity(node: Node) -> Tensor | None:
 
 
 def _is_identity(kind: str, x: Tensor) -> bool:
-    value = uniform_value(x)
+    value = uniform_value(x, among=(0, 1, -1, math.inf, -math.inf))
     if value is None:
         return False
     match kind:
@@ -44,12 +44,12 @@ def _is_identity(kind: str, x: Tensor) -> bool:
 @rule(lambda x, amount: fsl.sub(x, amount), after=["constant"])
 def subtract_constant(x: Tensor, amount: Tensor) -> Tensor | None:
     """Other rules then need to match a shift only as an addition."""
-    return None if amount.array is None else x + -amount
+    return None if not amount.is_constant else x + -amount
 
 
 @rule(lambda x, first, second: fsl.add(fsl.add(x, first), second), after=["constant"])
 def merge_integer_shifts(x: Tensor, first: Tensor, second: Tensor) -> Tensor | None:
-    if x.dtype not in INTEGERS or first.array is None or second.array is None or 1 not in (first.size, second.size):
+    if x.dtype not in INTEGERS or not first.is_constant or not second.is_constant or 1 not in (first.size, second.size):
         return None
     return x + (first + second)
 

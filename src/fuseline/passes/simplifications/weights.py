@@ -5,14 +5,14 @@ These round differently, as any reordered sum does, so they apply only to the re
 
 from __future__ import annotations
 
-import numpy as np
-
 from fuseline.ir.dims import Shape
 from fuseline.ir.graph import Node
+from fuseline.ir.sealed import ask
 from fuseline.ir.types import FLOAT32, FLOAT64
 from fuseline.passes.rules import fsl, is_private, operands, producer, rebuild, rule, uniform_value
 from fuseline.passes.simplifications.views import reshaped
 from fuseline.trace import Tensor
+from fuseline.weights.questions import is_finite, is_within
 
 _COPIED_ELEMENTS = 1 << 16  # A larger weight that others share is not worth a second copy.
 _LARGEST_SHIFT = 2.0**12  # A larger one may be there to round, as in x + 2**23 - 2**23.
@@ -37,11 +37,11 @@ def scale_inside_weights(y: Tensor, scale: Tensor, node: Node) -> Tensor | None:
     if contraction is None or contraction.block is not node.block:  # In a loop, it would run every time.
         return None
     x, weight = operands(contraction)
-    if weight.array is None or not (is_private(weight) or weight.array.size <= _COPIED_ELEMENTS):
+    if not weight.is_constant or not (is_private(weight) or weight.contents.size <= _COPIED_ELEMENTS):
         return None
     scale = reshaped(scale, scale.shape[-1:])
     scaled = [rebuild(node, constant, scale) for constant in (weight, shift) if constant is not None]
-    if not all(constant.array is not None and np.isfinite(constant.array).all() for constant in scaled):
+    if not all(constant.is_constant and ask(is_finite, constant.contents) for constant in scaled):
         return None
     product = rebuild(contraction, x, scaled[0])
     if product.value.node is not None:
@@ -56,12 +56,12 @@ def merge_biases(y: Tensor, second: Tensor) -> Tensor | None:
     product, first = _split_shift(y)
     if first is None or _private_contraction(product) is None:
         return None
-    modest = all(x.array is not None and np.all(abs(x.array) < _LARGEST_SHIFT) for x in (first, second))
+    modest = all(ask(is_within, x.contents, _LARGEST_SHIFT) for x in (first, second))
     return product + (first + second) if modest else None
 
 
 def _is_per_channel(constant: Tensor, y: Tensor) -> bool:
-    if constant.array is None or y.dtype not in (FLOAT32, FLOAT64) or constant.rank > y.rank:
+    if not constant.is_constant or y.dtype not in (FLOAT32, FLOAT64) or constant.rank > y.rank:
         return False
     return constant.size == 1 or constant.size == constant.shape[-1] == y.shape[-1]
 

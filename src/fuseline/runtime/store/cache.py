@@ -7,6 +7,7 @@ import json
 import os
 import threading
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
@@ -15,7 +16,7 @@ from fuseline import log
 from fuseline.errors import FuselineError
 from fuseline.formats.external import data_folders, locate
 from fuseline.formats.fsl.container import Reader
-from fuseline.runtime.compiler import COMPILING
+from fuseline.runtime.compiler import COMPILING, compiling
 from fuseline.runtime.store import file, native
 from fuseline.runtime.store.content import Content
 from fuseline.runtime.store.folder import Store
@@ -49,8 +50,8 @@ def store_for(session: Session) -> Store | None:
     return None if session.target.guard_pages or any(map(log.is_on, _SHOW_COMPILATION)) else store
 
 
-def key_prefix(session: Session, model_bytes: int | None) -> str:
-    options = [model_bytes, native.tag_of(session.target), session.threads, session.bounds, session.precision]
+def key_prefix(session: Session, model: int | str | None) -> str:
+    options = [model, native.tag_of(session.target), session.threads, session.bounds, session.precision]
     return hashlib.sha256(json.dumps(options, sort_keys=True).encode()).hexdigest()[:16]
 
 
@@ -62,14 +63,15 @@ class CacheEntry:
     """
 
     def __init__(self, model: ModelFile, session: Session, store: Store) -> None:
-        self._store, self._content = store, Content(model, store)
+        self.store, self._content = store, Content(model, store)
         self._bytes = None if self._content.path else bytes(model)  # type: ignore[arg-type]
         self._externals: dict[str, Content] = {}
         self._built: Source | None = None
+        self.is_followed = self._is_unread = False
         self._due: float | None = None
         self._writer: threading.Thread | None = None
         self.hurry = threading.Event()
-        self.prefix = key_prefix(session, self._content.size)
+        self.prefix = key_prefix(session, self._content.sample)
 
     @classmethod
     def of(cls, model: ModelFile, session: Session) -> CacheEntry | None:
@@ -96,16 +98,17 @@ class CacheEntry:
     def find(self) -> file.SavedFile | None:
         finish_writing(self)
         with suppress(OSError, FuselineError):
-            if not self._store.has_any(self.prefix):
+            if not self.store.has_any(self.prefix):
                 return None
-            with self._store.open(self._key, is_public=True) as stream:
-                reader = Reader.mapping(stream, "the cached model", partial(self._store.discard, self._key))
-            digests = reader.index.get("externals", {})
-            externals = {name: self._external(name) for name in digests}
-            if reader.index.get("key") == self._key and all(externals[name].digest == x for name, x in digests.items()):
+            with self.store.open(self._key, is_public=True) as stream:
+                reader = Reader.mapping(stream, "the cached model", partial(self.store.discard, self._key))
+            noted = reader.index.get("externals", {})
+            externals = {name: self._external(name) for name in noted}
+            are_same = (x.sample == noted[name][0] and x.digest == noted[name][1] for name, x in externals.items())
+            if reader.index.get("key") == self._key and all(are_same):
                 self._externals = externals
                 if self._content.path and not self._is_public:  # The model has become private, or a copy of it is.
-                    self._store.open(self._key, is_public=False).close()
+                    self.store.open(self._key, is_public=False).close()
                 return file.SavedFile(reader, self._original, is_entry=True)
         return None
 
@@ -117,15 +120,15 @@ class CacheEntry:
         """By the reader's own rule, so that the cache serves no model that the reader would refuse."""
         if self._content.path is None:
             raise FuselineError("a model that is given as bytes has no external data")
-        return Content(locate(name, data_folders(self._content.path)), self._store)
+        return Content(locate(name, data_folders(self._content.path)), self.store)
 
     def _original(self) -> ModelFile | None:
         return (self._content.path or self._bytes) if all(x.is_unchanged() for x in self._contents) else None
 
-    def watch(self, source: Source, started: int) -> bool:
-        """Take note of the files that `source` was read from since `started`. Tells whether they stood still."""
+    def watch(self, external_files: Iterable[str], started: int) -> bool:
+        """Take note of the files that the model was read from since `started`. Tells whether they stood still."""
         with suppress(OSError, FuselineError):
-            self._externals = {name: self._external(name) for name in source.external_files}
+            self._externals = {name: self._external(name) for name in external_files}
             is_settled = all(content.was_settled(started) for content in self._externals.values())
             return is_settled and self._content.is_unchanged()
         return False
@@ -134,10 +137,21 @@ class CacheEntry:
         """Store what `session` compiles from now on. Not for bytes, which may have been decrypted in memory."""
         self._bytes = None
         if self._content.path:
+            self.is_followed = True
             session.on_new_code = self._schedule
-            session.kernel_store = kernels_in(self._store, session.target)
+            session.kernel_store = kernels_in(self.store, session.target)
+
+    def write_unread(self, session: Session) -> None:
+        """Store a model that has code although its source is unread. The writer reads that."""
+        if self.is_followed:
+            self._is_unread = True
+            self._start_writer(session)
 
     def _schedule(self, session: Session) -> None:
+        self._build(session)
+        self._start_writer(session)
+
+    def _build(self, session: Session) -> None:
         """Runs under `COMPILING`, so no fork comes in the middle of what it imports and builds for the writer."""
         from fuseline.formats.fsl.source_writer import build_functions
 
@@ -145,6 +159,8 @@ class CacheEntry:
             with suppress(FuselineError, RuntimeError):  # It cannot be saved, or another thread is changing it.
                 build_functions(source)
                 self._built = source
+
+    def _start_writer(self, session: Session) -> None:
         self._due = time.monotonic() + _QUIET_SECONDS
         if self._writer not in _writers:
             self.hurry = threading.Event()
@@ -166,6 +182,9 @@ class CacheEntry:
                     self._due = None if is_urgent or time.monotonic() >= due else due
                     is_time = self._due is None
                 if is_time:
+                    if (recorder := session.recorder) and recorder.version:
+                        session.recorder = None
+                        recorder.write(self.store, recorder.version)
                     self._write(session)
                     session.kernel_store.save()
                 else:
@@ -175,6 +194,10 @@ class CacheEntry:
 
     def _write(self, session: Session) -> None:
         """With the source if it can be. Without one, only partitions can be found again, by tracing."""
+        if self._is_unread:
+            with compiling():
+                self._build(session)
+            self._is_unread = False
         source, versions = session.source_to_cache(), session.code.everything()
         if source is not None and source is self._built and self._save(session, source, versions):
             return
@@ -187,9 +210,9 @@ class CacheEntry:
         whole_calls = session.code.whole_calls if source else ()
         try:
             native.require_one_build()
-            key, externals = self._key, {name: content.digest for name, content in self._externals.items()}
+            key, externals = self._key, {name: (x.sample, x.digest) for name, x in self._externals.items()}
             name = self._content.path and self._content.path.name
-            with self._store.writing(key, size, self._is_public) as stream:
+            with self.store.writing(key, size, self._is_public) as stream:
                 file.write(stream, source, versions, whole_calls, session, key=key, externals=externals, name=name)
                 if source is not None and session.source_to_cache() is None:
                     raise FuselineError("the module changed while it was being written")

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import hashlib
+import io
 import os
 import re
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 from fuseline import system
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from fuseline.runtime.store.folder import Store
 
 SMALL = 1 << 20  # Bytes that are quicker to hash than to look up.
+_SAMPLES, _SAMPLE_BYTES = 16, 256
 _SECOND = 10**9
 # Two writes within one tick of a file system's clock leave the same times.
 _FINE_TICK, _COARSE_TICK = _SECOND // 50, 2 * _SECOND
@@ -35,18 +37,32 @@ class _Stamp(NamedTuple):
         return cls(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
+def _sample(file: BinaryIO, size: int) -> str:
+    digest = hashlib.sha256(str(size).encode())
+    for part in range(_SAMPLES):
+        file.seek(size * part // _SAMPLES)
+        digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()[:16]
+
+
 class Content:
-    """What a file held when this object was made. A large file's digest is noted in `store`, under its stamp."""
+    """What a file held when this object was made. A large file's digest is noted in `store`, under its stamp.
+
+    `sample` is a digest of a few places. It tells most files of one size apart, and so spares hashing them.
+    """
 
     def __init__(self, model: ModelFile, store: Store) -> None:
         self.path: Path | None = None
         self._store, self._digest, self._has_reliable_stamp = store, "", False
         if not isinstance(model, (str, os.PathLike)):
             self.size, self._digest = len(model), hashlib.sha256(model).hexdigest()
+            self.sample = _sample(io.BytesIO(model), self.size)
             return
         self.path = Path(model).absolute()
         self._stamp = _Stamp.of(self.path)
         self.size = self._stamp.size
+        with self.path.open("rb", buffering=0) as file:
+            self.sample = _sample(file, self.size)
         is_worthwhile = self.size > SMALL and self.was_settled(time.time_ns())
         self._has_reliable_stamp = is_worthwhile and system.stamps_every_write(self.path)
         if not self._has_reliable_stamp:

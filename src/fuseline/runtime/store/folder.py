@@ -16,7 +16,7 @@ from fuseline.errors import FuselineError
 
 _DEFAULT_MEGABYTES = 4096
 _ABANDONED_SECONDS = 3600
-_OURS = re.compile(r"[0-9a-f]{16}-[0-9a-f]{64}\.fsl|[0-9a-f]{32}\.(id|copy|kernels)")
+_OURS = re.compile(r"[0-9a-f]{16}-[0-9a-f]{64}\.fsl|[0-9a-f]{32}\.(id|copy|kernels|recipe)")
 _DRAFT = re.compile(rf"({_OURS.pattern})\.[0-9a-f]{{16}}\.tmp")
 _IS_POSIX = os.name == "posix"
 _PRIVATE, _PUBLIC = (0o400, 0o444) if _IS_POSIX else (0o600, 0o600)  # Windows cannot replace a read-only file.

@@ -4,17 +4,12 @@ from __future__ import annotations
 
 import hashlib
 import json
-import pickle
-from contextlib import suppress
 from pathlib import Path
 
 from fuseline.codegen.code_store import CodeStore
-from fuseline.errors import FuselineError
-from fuseline.runtime.store import native
+from fuseline.runtime.store import native, pickles
 from fuseline.runtime.store.folder import Store
 from fuseline.target import Target
-
-_DIGEST_BYTES = 32
 
 
 class StoredKernels(CodeStore):
@@ -42,22 +37,10 @@ class StoredKernels(CodeStore):
             self._has_news, ours, merged = False, self.items.copy(), CodeStore()
             for item in [*self._read().items(), *ours.items()]:
                 merged.put(*item)
-            content = pickle.dumps(merged.items)
-            with suppress(FuselineError):
-                native.require_one_build()
-                self._store.put(self._key, self._digest(content) + content, is_public=False)
+            pickles.write(self._store, self._key, merged.items)
 
     def _read(self) -> dict[str, bytes]:
-        data = memoryview(self._store.get(self._key, is_public=False) or b"")
-        is_whole = data[:_DIGEST_BYTES] == self._digest(data[_DIGEST_BYTES:])
-        items: dict[str, bytes] = pickle.loads(data[_DIGEST_BYTES:]) if is_whole else {}
-        return items
-
-    def _digest(self, content: bytes | memoryview) -> bytes:
-        """It covers the file's name, since in a shared folder another user could rename one."""
-        digest = hashlib.sha256(self._key.encode())
-        digest.update(content)
-        return digest.digest()
+        return pickles.read(self._store, self._key) or {}
 
 
 _last: dict[tuple[Path, int, Target], StoredKernels] = {}

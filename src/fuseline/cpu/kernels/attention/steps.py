@@ -10,7 +10,7 @@ from math import ceil, inf
 
 from fuseline.codegen import arithmetic, memory
 from fuseline.codegen.elements import vector_width
-from fuseline.codegen.frame import LINE, VectorSite
+from fuseline.codegen.frame import VectorSite
 from fuseline.codegen.registers import Register
 from fuseline.cpu.kernels.attention.operands import Attention, higher, weight
 from fuseline.cpu.kernels.few_rows import dot_each
@@ -20,6 +20,7 @@ from fuseline.ir.graph import Value
 from fuseline.ir.types import FLOAT32, INT64
 from fuseline.prims import indices
 from fuseline.prims.indices import Index
+from fuseline.target import LINE
 
 _CHUNK = 64  # Keys that stay in the first cache while each query passes them.
 _LEAST_SEGMENT, _MOST_SEGMENTS = 2 * _CHUNK, 16  # They do not depend on the threads, so neither does the result.

@@ -20,10 +20,10 @@ from fuseline.cpu.kernels.quantized.byte_tile import BytePanels, ByteTile, room_
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ir.graph import Node, Value
+from fuseline.ir.sealed import Contents, ask
 from fuseline.ir.types import INT8, INT32
 from fuseline.passes.backend import Absorbs, KernelSpec
 from fuseline.prims import indices
-from fuseline.prims.define import Array
 from fuseline.prims.indices import Index
 from fuseline.target import Target
 
@@ -111,9 +111,9 @@ def _accepts(node: Node, target: Target) -> bool:
     return node.inputs[1].dtype == INT8 and 0 not in node.inputs[0].shape
 
 
-def _splits(node: Node, constants: Mapping[Value, Array], target: Target) -> int:
+def _splits(node: Node, constants: Mapping[Value, Contents], target: Target) -> int:
     weight = constants.get(node.inputs[1])
-    return 0 if weight is None else room_for_splits(target, weight, node.attrs.get("groups", 1))
+    return 0 if weight is None else ask(room_for_splits, target, weight, node.attrs.get("groups", 1))
 
 
 def _cycles(node: Node, target: Target) -> float:

@@ -17,14 +17,13 @@ import numpy as np
 from fuseline.codegen import memory
 from fuseline.codegen.builder import Code, Module
 from fuseline.codegen.dot_products import add_modest_products, add_products
-from fuseline.codegen.frame import LINE
 from fuseline.codegen.registers import POINTER, Register
 from fuseline.cpu import cost
 from fuseline.cpu.kernels.tile import RowSplit, Tile, call_by_height, lines_to_prefetch
 from fuseline.ir.types import FLOAT32, INT8, INT16, INT32, INT64, UINT8, DType
 from fuseline.prims.define import Array
 from fuseline.structs import frozen
-from fuseline.target import Target
+from fuseline.target import LINE, Target
 
 _STEPS = 2  # In each turn of the tile's loop.
 _SPLIT_SHARES = (16, 8, 4)  # A panel has room for one extra step in so many. Few sizes, so that layers share kernels.

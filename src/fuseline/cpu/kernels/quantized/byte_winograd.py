@@ -30,9 +30,6 @@ from fuseline.ir.types import INT8, INT16, INT32, DType
 from fuseline.ops.composites.winograd import (
     INPUT_MATRIX,
     OUTPUT_MATRIX,
-    PATCH,
-    POINTS,
-    TILE,
     tile_counts,
 )
 from fuseline.passes.backend import Absorbs, KernelSpec
@@ -40,6 +37,7 @@ from fuseline.prims.define import Array
 from fuseline.prims.indices import Index
 from fuseline.structs import frozen
 from fuseline.target import Target
+from fuseline.weights.winograd import PATCH, POINTS, TILE
 
 _MOST_CHANNELS = 2**31 // (4 * 9 * 255 * 128)  # With more, four times a result might not fit in int32.
 

@@ -13,13 +13,12 @@ import numpy as np
 
 from fuseline.codegen import memory
 from fuseline.codegen.arithmetic import fold_lanes
-from fuseline.codegen.frame import LINE
 from fuseline.codegen.registers import Register
 from fuseline.cpu.kernel_cache import KernelFrame
 from fuseline.cpu.kernels.blocks import Blocks
 from fuseline.cpu.kernels.products import product_of, row_or_zeros
 from fuseline.cpu.kernels.quantized.packed_tile import PackedTile
-from fuseline.cpu.kernels.tile import Panels, RowSplit
+from fuseline.cpu.kernels.tile import RowSplit
 from fuseline.ir import dims
 from fuseline.ir.dims import Dim
 from fuseline.ir.graph import Node
@@ -29,6 +28,8 @@ from fuseline.prims import indices
 from fuseline.prims.define import Array
 from fuseline.prims.indices import Index
 from fuseline.structs import frozen
+from fuseline.target import LINE
+from fuseline.weights.panels import Panels
 
 _FEW_ROWS = 3
 
