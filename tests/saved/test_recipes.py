@@ -68,8 +68,8 @@ def image_layers(seed, **given):
 
 
 def sound_layer(seed):
-    text = "g (float[1, 64, n] x) => (float[?, ?, ?] y) { y = Conv<dilations = [3]>(x, w, b) }"
-    return from_text(text, **drawn(seed, w=(64, 64, 7), b=(64,)))
+    text = "g (float[1, 64, n] x) => (float[?, ?, ?] y) { c = Conv<dilations = [3]>(x, w, b) y = Add(c, single) }"
+    return from_text(text, **drawn(seed, w=(64, 64, 7), b=(64,), single=(1,)))
 
 
 def text_layers(seed):
@@ -99,7 +99,7 @@ def branches(seed):
 
 
 def calibrated_layers(seed):
-    """Its scalars are varints and lists, as quantisers write them, so its length changes with their values."""
+    """Its scalars are varints and lists, as quantisers write them. With a seed of 0, its zero points agree by chance."""
     text = """g (float[n, 64] x) => (float[?, ?] y) {
         xq = QuantizeLinear(x, xs, xz) xd = DequantizeLinear(xq, xs, xz) wd = DequantizeLinear<axis = 1>(w, ws)
         bd = DequantizeLinear<axis = 0>(b, bs) p = MatMul(xd, wd) h = Add(p, bd)
@@ -112,7 +112,9 @@ def calibrated_layers(seed):
     proto = from_text(text, w=rng.integers(-60, 60, (64, 64), np.int8), ws=ws, b=steps, bs=xs * ws)
     for place, (name, scale) in enumerate(zip("xhs", (xs, hs, ss), strict=True)):
         proto.graph.initializer.append(helper.make_tensor(f"{name}s", TensorProto.FLOAT, [], [scale]))
-        proto.graph.initializer.append(helper.make_tensor(f"{name}z", TensorProto.UINT8, [], [110 + 25 * seed + place]))
+        proto.graph.initializer.append(
+            helper.make_tensor(f"{name}z", TensorProto.UINT8, [], [110 + seed * (25 + place)])
+        )
     return proto
 
 
@@ -182,10 +184,18 @@ def resized(scale):
     return from_text(text, c=np.float32([1, scale]))
 
 
+def quantized_twice(zero):
+    text = "a = QuantizeLinear(x, scale, c) b = QuantizeLinear(x, scale, other) y = Concat<axis = 0>(a, b)"
+    return from_text(
+        f"g (float[3, 40] x) => (y) {{ {text} }}", scale=np.float32(0.1), c=np.uint8(90), other=np.uint8(zero)
+    )
+
+
 A, B, ROWS, FILTERS = random(40, 40), random(40, 40, seed=1), [random(3, 40)], random(64, 64, 3, 3)
 SHORTCUTS = {
     "exact in float16": (products(A.astype("float16").astype("float32"), B), products(A, B), ROWS),
     "equal weights": (products(A, A.copy()), products(A, B), ROWS),
+    "equal zero points": (quantized_twice(90), quantized_twice(99), ROWS),
     "a factor of ones": (*(applied("y = Mul(x, c)", c) for c in (np.ones(40, "float32"), A[0])), ROWS),
     "a single number": (*(applied("y = Add(x, c)", np.float32(c)) for c in (2, 3)), ROWS),
     "the sign of a zero": (*(applied("y = Div(x, c)", np.float32(c)) for c in (0.0, -0.0)), ROWS),

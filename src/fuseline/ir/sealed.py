@@ -37,7 +37,7 @@ class Sealed:
         self.dtype, self.shape, self.size = array.dtype, array.shape, array.size
 
     def peek(self) -> Array:
-        """Unnoted. It may only suggest what to `ask`."""
+        """Unnoted. It may only suggest what to `ask`, or choose between ways that are right for any values."""
         return self._array
 
 
