@@ -99,7 +99,7 @@ def branches(seed):
 
 
 def calibrated_layers(seed):
-    """Its scalars are varints and lists, as quantisers write them. With a seed of 0, its zero points agree by chance."""
+    """Its scalars are varints and lists, as quantisers write them. With seed 0, its zero points agree by chance."""
     text = """g (float[n, 64] x) => (float[?, ?] y) {
         xq = QuantizeLinear(x, xs, xz) xd = DequantizeLinear(xq, xs, xz) wd = DequantizeLinear<axis = 1>(w, ws)
         bd = DequantizeLinear<axis = 0>(b, bs) p = MatMul(xd, wd) h = Add(p, bd)
