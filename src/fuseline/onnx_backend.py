@@ -12,8 +12,8 @@ from onnx.backend.base import Backend, BackendRep, namedtupledict
 from fuseline.errors import UnsupportedError
 from fuseline.formats import Port
 from fuseline.formats.onnx.tensors import TensorReader
+from fuseline.ir.registry import NEWEST_OPSET
 from fuseline.ir.types import UINT8
-from fuseline.ops.onnx.define import NEWEST_OPSET
 from fuseline.runtime.arguments import match_arguments
 from fuseline.runtime.loading import load
 from fuseline.runtime.model import Model, inputs_of, outputs_of

@@ -123,6 +123,13 @@ def test_broken_graph(operand, cause):
         read(make_model([node("Add", ["x", operand], ["p"]), node("Relu", ["p"], ["y"])], ["x"], ["y"]))
 
 
+def test_a_later_opset_is_named_before_its_new_types():
+    model = make_model([node("Add", ["x", "b"], ["y"])], ["x"], ["y"], opset=99, b=np.float32([1]))
+    model.graph.initializer[0].data_type = 99
+    with pytest.raises(fuseline.FuselineError, match="opset 99"):
+        read(model)
+
+
 def test_files_as_they_are_really_written():
     nodes = [node("Relu", ["a/b:0"], ["y"]), node("Transpose", ["x"], ["a/b:0"])]
     model = make_model(nodes, [declare("x", "float32", ["?", "?", -1])], [declare("y", "float32", [7])])

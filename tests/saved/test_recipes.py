@@ -1,8 +1,10 @@
 """An ONNX model that starts from the code of another, which differs only in its weights."""
 
 import contextlib
+import gc
 import os
 import stat
+import threading
 
 import numpy as np
 import onnx
@@ -219,9 +221,7 @@ def test_a_weight_that_is_read_whole_is_fixed_with_all_that_it_came_from():
     recording = sealed.Recording()
     weight = sealed.Sealed(A, recording)
     (turned,) = sealed.derive(lambda x: [x.T], weight)
-    with pytest.raises(TypeError):
-        np.isfinite(turned)
-    assert not recording.pinned and sealed.opened(turned).base is A and recording.pinned == {turned.number}
+    assert not recording.pinned and np.array_equal(turned, A.T) and recording.pinned == {turned.number}
     with pytest.raises(IndexError):
         sealed.ask(lambda x: x[99], weight)
     assert recording.pinned == {weight.number, turned.number}
@@ -297,6 +297,46 @@ def test_a_stream_starts_from_a_recipe(start):
             np.testing.assert_allclose(stream(x[None]), y := h @ a / 9 + x, atol=1e-5)
             h = np.tanh(y)
     assert model.stats.compilations == 0
+
+
+def test_a_recipe_that_does_not_take_the_first_call_is_replaced(start):
+    text = "g (float[3, 40] x, float[3, 40] h) => (float[3, 40] y) { p = MatMul(h, a) y = Add(p, x) }"
+    start(from_text(text, a=A)).stream({"h": "y"})(*ROWS)
+    for a, compilations in (B, 1), (A + B, 0):
+        model = start(from_text(text, a=a))
+        np.testing.assert_allclose(model(*ROWS, *ROWS), ROWS[0] @ a + ROWS[0], atol=1e-4)
+        assert model.stats.compilations == compilations
+
+
+def test_a_recipe_that_has_served_stays(start):
+    x, bias = FIRST.inputs()
+    FIRST.check(start(FIRST.proto))
+    SECOND.check(model := start(SECOND.proto))
+    model(x, bias[:1])
+    assert model.stats.compilations == 1 and Dense(seed=2).check(start(Dense(seed=2).proto)) == 0
+
+
+def test_the_writer_of_an_entry_leaves_the_garbage_collector_alone(start, monkeypatch):
+    FIRST.check(start(FIRST.proto))
+    finish_writing()
+    threads = set()
+    monkeypatch.setattr(gc, "disable", lambda: threads.add(threading.current_thread()))
+    assert SECOND.check(start(SECOND.proto)) == 0
+    finish_writing()
+    assert threads == {threading.current_thread()}
+
+
+@pytest.mark.parametrize("precision", [None, "int8"])
+def test_a_trained_number_is_not_compiled_in(precision, start):
+    text = "g (float[n, 256] x) => (y) { r = Relu(x) s = Mul(r, c) p = MatMul(s, w) y = Add(p, s) }"
+    first, second = (from_text(text, c=np.float32(c), w=random(256, 256)) for c in (0.1234567, 1.7654321))
+    assert compilations_of_second(start, first, second, [random(3, 256)], precision=precision) == 0
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_largest_float_is_a_number_like_any_other(start):
+    x = np.eye(3, 40, dtype="float32")
+    np.testing.assert_array_equal(start(applied("y = Mul(x, c)", least := np.finfo("float32").min))(x), x * least)
 
 
 def test_a_process_that_follows_a_recipe_imports_no_compiler_for_its_first_result(tmp_path, cache_folder, start):

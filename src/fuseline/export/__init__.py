@@ -13,7 +13,7 @@ from fuseline.export.files import save
 from fuseline.export.protos import GraphWriter
 from fuseline.export.translate import translate
 from fuseline.ir.graph import Graph
-from fuseline.ops.onnx.define import NEWEST_OPSET
+from fuseline.ir.registry import NEWEST_OPSET
 from fuseline.trace.signature import TensorFunction
 
 OLDEST_OPSET, DEFAULT_OPSET = 9, 18

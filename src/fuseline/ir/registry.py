@@ -14,6 +14,7 @@ from fuseline.structs import frozen
 
 VERSION = "opset"  # The attribute in which a node of a versioned domain states its version.
 KEYWORDS = "keywords"  # The attribute that names a node's last inputs, where they were passed by keyword.
+NEWEST_OPSET = 29
 ONNX_DOMAINS = ("onnx::", "com.microsoft::", "ai.onnx")
 TORCH_DOMAINS = ("aten::", "prim::", "prims::", "profiler::", "quantized::", "torchvision::")
 

@@ -28,17 +28,28 @@ _LARGEST_OPERAND = 1 << 20  # Bytes of an ordinary array that a step may keep al
 
 
 class Sealed:
-    """It shows its type, which is the same for every weight that can take its place."""
+    """It shows its type, which is the same for every weight that can take its place.
 
-    __slots__ = "_array", "dtype", "number", "recording", "shape", "size"
+    Python and NumPy would compare and convert any object without complaint, so doing that opens it.
+    """
+
+    __slots__ = "_array", "dtype", "nbytes", "number", "recording", "shape", "size"
 
     def __init__(self, array: Array, recording: Recording) -> None:
         self._array, self.recording, self.number = array, recording, next(recording.numbers)
-        self.dtype, self.shape, self.size = array.dtype, array.shape, array.size
+        self.dtype, self.shape, self.size, self.nbytes = array.dtype, array.shape, array.size, array.nbytes
 
-    def peek(self) -> Array:
-        """Unnoted. It may only suggest what to `ask`, or choose between ways that are right for any values."""
-        return self._array
+    def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
+        return np.array(opened(self), dtype) if copy else np.asarray(opened(self), dtype)
+
+    def __bool__(self) -> bool:
+        return bool(opened(self))
+
+    def __eq__(self, other: object) -> Any:
+        return opened(self) == opened(other)
+
+    def __ne__(self, other: object) -> Any:
+        return opened(self) != opened(other)
 
 
 class Slot(NamedTuple):
@@ -85,7 +96,7 @@ def opened(x: Any) -> Any:
     elif x.number not in recording.spelled:  # Other weights may well give the same few numbers.
         recording.spelled.add(x.number)
         ask(spelling, x)
-    return x.peek()
+    return x._array
 
 
 def spelling(array: Array) -> str:
@@ -93,8 +104,8 @@ def spelling(array: Array) -> str:
 
 
 def peeked(x: Any) -> Any:
-    """As `opened`, for what `Sealed.peek` allows."""
-    return x.peek() if type(x) is Sealed else x
+    """As `opened`, but unnoted. It may only suggest what to `ask`, or choose among ways that hold for any values."""
+    return x._array if type(x) is Sealed else x
 
 
 def placed(x: Any, link: object) -> Any:

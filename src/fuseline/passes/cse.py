@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from itertools import product
 from typing import Any
 
 from fuseline.ir import registry
@@ -44,8 +43,9 @@ def _merge_in(block: Block, visible: dict[Hashable, Node], equals: dict[Value, V
                 equals[node.output] = first.output
                 continue
             _note_equal(node.output, first.output)
-        for ours, theirs in product(node.inputs, first.inputs) if equals and node.inputs != first.inputs else ():
-            if equals.get(ours, ours) is equals.get(theirs, theirs):
+        if node.inputs != first.inputs:
+            is_swapped = _operands(node, equals) != _operands(first, equals)
+            for ours, theirs in zip(node.inputs, first.inputs[:: -1 if is_swapped else 1], strict=True):
                 _note_equal(ours, theirs)
         for value, original in zip(node.outputs, first.outputs, strict=True):
             value.replace_uses(original)
@@ -60,9 +60,13 @@ def _note_equal(first: Value, second: Value) -> None:
         ask(have_one_identity, contents_of(first), contents_of(second))
 
 
+def _operands(node: Node, equals: dict[Value, Value]) -> tuple[Value, ...]:
+    return tuple(map(equals.get, node.inputs, node.inputs)) if equals else node.inputs
+
+
 def _key(node: Node, equals: dict[Value, Value]) -> Hashable:
     operator = registry.operator_of(node) if len(node.inputs) > 1 else None
-    operands = tuple(map(equals.get, node.inputs, node.inputs)) if equals else node.inputs
+    operands = _operands(node, equals)
     inputs = frozenset(operands) if operator and operator.commutative else operands
     return node.kind, inputs, frozenset([(name, _attribute_key(value)) for name, value in node.attrs.items()])
 

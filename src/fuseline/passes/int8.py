@@ -14,14 +14,15 @@ import numpy as np
 from fuseline import trace as t
 from fuseline.ir import dims
 from fuseline.ir.graph import Graph, Node, Value
-from fuseline.ir.sealed import Contents, derive
+from fuseline.ir.sealed import Contents, ask, derive
 from fuseline.ir.types import FLOAT32, FLOAT64, FLOATS, INT8, UINT8
 from fuseline.ops.composites.quantization import dequantize, quantize
 from fuseline.passes.quantized import LONGEST_SUM
-from fuseline.passes.rules import operands, rebuild, uniform_value
+from fuseline.passes.rules import operands, rebuild, under_views
 from fuseline.prims.movement import VIEWS
 from fuseline.trace import Tensor
 from fuseline.weights.quantized import LEAST_PEAK, rounded_to_bytes
+from fuseline.weights.questions import is_one_unsigned_value
 
 # Below any of these, which are for one group, quantising the input costs about what the integer product saves.
 _LEAST_CHANNELS, _LEAST_DEPTH, _LEAST_OUTPUTS, _LEAST_WEIGHTS = 16, 128, 32, 1 << 14
@@ -91,7 +92,8 @@ def _never_negative(graph: Graph) -> set[Value]:
     found: set[Value] = set()
 
     def is_known(value: Value) -> bool:
-        return value in found or ((fill := uniform_value(Tensor(value))) is not None and fill >= 0)
+        x = under_views(Tensor(value))
+        return value in found or (x.is_constant and ask(is_one_unsigned_value, x.contents))
 
     for node in graph.walk():
         if len(node.outputs) != 1 or not node.inputs or node.output.dtype not in FLOATS:

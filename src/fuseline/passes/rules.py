@@ -105,13 +105,18 @@ def is_private(x: Tensor) -> bool:
     return x.value.use_count == 1
 
 
+def under_views(x: Tensor) -> Tensor:
+    while (node := x.value.node) is not None and node.kind in VIEWS:
+        x = Tensor(node.inputs[0])
+    return x
+
+
 def uniform_value(x: Tensor, among: tuple[float, ...] | None = None) -> float | None:
     """The value of every element, if `x` is a constant or a view of one, and they all have the same bits.
 
     With `among`, any other value gives None too. The code then holds for all of those.
     """
-    while (node := x.value.node) is not None and node.kind in VIEWS:
-        x = Tensor(node.inputs[0])
+    x = under_views(x)
     return ask(common_value, x.contents, among) if x.is_constant else None
 
 

@@ -5,6 +5,8 @@ Layers of one shape then share a kernel, and the code holds for a model with oth
 
 from __future__ import annotations
 
+import numpy as np
+
 from fuseline.ir.graph import Graph, Node
 from fuseline.ir.sealed import peeked
 from fuseline.ir.types import FLOAT32, FLOATS, INT8, UINT8
@@ -35,4 +37,4 @@ def _is_measured(node: Node, is_beside_bytes: bool) -> bool:
     number = peeked(contents).flat[0]
     if is_beside_bytes and contents.dtype.itemsize <= 4:
         return bool(number != 0 and (number != 1 or contents.dtype not in FLOATS))
-    return contents.dtype == FLOAT32 and bool(FLOAT32.type(f"{number:.4g}") != number)
+    return contents.dtype == FLOAT32 and len(np.format_float_scientific(abs(number)).partition("e")[0]) > len("1.234")

@@ -159,6 +159,8 @@ class Function:
         return next((self._load(data) for data in itertools.chain(stored, dropped) if data), None)
 
     def _load(self, data: VersionData, note: Any = None) -> Version:
+        if self._session.recorder and not self._session.recorder.version:  # A recipe has served, so it stays.
+            self._session.recorder = None
         for weight in data.weights.values():
             self._session.weights.adopt(weight)
         if data.pool:

@@ -6,9 +6,9 @@ import copyreg
 import io
 import pickle
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from fuseline import formats
@@ -29,6 +29,7 @@ from fuseline.runtime.store import file, pickles
 from fuseline.runtime.store.cache import CacheEntry
 from fuseline.runtime.store.file import SavedFile
 from fuseline.runtime.store.recipes import Recipe, recipe_key
+from fuseline.runtime.store.recorder import Recorder
 from fuseline.runtime.store.snapshots import open_saved
 
 if TYPE_CHECKING:
@@ -86,28 +87,39 @@ def _start(path_or_bytes: formats.ModelFile | Graph, saved: SavedFile | None, se
             return _stored_model(cached, session, entry)
     with compiling():
         parsed = saved.source() if saved else formats.parse(path_or_bytes, session.threads)
-        read = partial(formats.source_from, parsed, formats.label_of(path_or_bytes))
+        label = formats.label_of(path_or_bytes)
         if entry and entry.watch(parsed.external_files, started):
             entry.follow(session)
         if entry and not isinstance(parsed, Source):
-            return _start_like_others(parsed, read, session, entry)
-        return model_of(runner_for(read(), session))
+            return _start_like_others(parsed, label, session, entry)
+        return model_of(runner_for(formats.source_from(parsed, label), session))
 
 
-def _start_like_others(parsed: ParsedModel, read: Callable[[], Source], session: Session, entry: CacheEntry) -> Model:
-    """From the recipe of an ONNX model that differs only in its weights. If none fits, this model leaves one."""
-    recipe: Recipe | None = pickles.read(entry.store, key := recipe_key(parsed, session))
-    if recipe and (version := recipe.follow(parsed.arrays, session)):
-        session.code.add_stored([(version.key, not version.key.route, lambda: version)])
-        session.is_from_cache, session.source_to_cache = True, (read := cache(read))
-        entry.write_unread(session)
-        return Model(session, recipe.inputs, recipe.outputs, lambda: runner_for(read(), session), parsed.metadata())
-    source = read()
+class _LateSource:
+    """Reads the source once, under `COMPILING`, and then lets go of the parsed file."""
+
+    def __init__(self, parsed: ParsedModel, label: str) -> None:
+        self._held: Source | ParsedModel = parsed
+        self._label = label
+
+    def __call__(self) -> Source:
+        if not isinstance(self._held, Source):
+            self._held = formats.source_from(self._held, self._label)
+        return self._held
+
+
+def _start_like_others(parsed: ParsedModel, label: str, session: Session, entry: CacheEntry) -> Model:
+    """From the recipe of an ONNX model that differs only in its weights. If none serves, this model leaves one."""
+    source, key = _LateSource(parsed, label), recipe_key(parsed, session)
     if entry.is_followed:
-        from fuseline.runtime.store.recorder import Recorder
-
         session.recorder = Recorder(source, parsed.arrays, key)
-    return model_of(runner_for(source, session))
+    recipe: Recipe | None = pickles.read(entry.store, key)
+    if recipe is None or (version := recipe.follow(parsed.arrays, session)) is None:
+        return model_of(runner_for(source(), session))
+    session.code.add_stored([(version.key, not version.key.route, lambda: version)])
+    session.is_from_cache, session.source_to_cache = True, source
+    entry.write_unread(session)
+    return Model(session, recipe.inputs, recipe.outputs, lambda: runner_for(source(), session), parsed.metadata())
 
 
 def _stored_model(saved: SavedFile, session: Session, entry: CacheEntry | None) -> Model:

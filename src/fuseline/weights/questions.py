@@ -37,6 +37,10 @@ def common_value(array: Array, among: Container[float] | None = None) -> float |
     return value if among is None or value in among else None
 
 
+def is_one_unsigned_value(array: Array) -> bool:
+    return (value := common_value(array)) is not None and value >= 0
+
+
 def is_finite(array: Array) -> bool:
     return bool(np.isfinite(array).all())
 

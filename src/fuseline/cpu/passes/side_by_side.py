@@ -39,7 +39,7 @@ def _fits_only_if_shared(loop: Node, backend: Backend[Any]) -> bool:
     """Whether a step's weights overflow one core's cache, but stay in the caches of threads that divide them."""
     arrays = filter(is_array, map(contents_of, {x for node in loop.blocks[0].nodes for x in node.inputs}))
     room = _USABLE_SHARE_OF_L2 * backend.target.l2_bytes
-    return room < sum(array.size * array.dtype.itemsize for array in arrays) <= room * backend.threads
+    return room < sum(array.nbytes for array in arrays) <= room * backend.threads
 
 
 def _likeness(loop: Node) -> Hashable:

@@ -45,7 +45,7 @@ def use_winograd(graph: Graph, backend: Backend[Any]) -> None:
                         forms[node] = form
         keys = {node: (node.inputs[1], form == _PAIRS) for node, form in forms.items()}  # Layers may share a weight.
         jobs = {key: (Tensor(key[0]).contents, key[1]) for key in keys.values()}
-        sizes = [2 * weight.size * FLOAT32.itemsize for weight, _ in jobs.values()]
+        sizes = [2 * weight.nbytes for weight, _ in jobs.values()]
         results = map_in_shares(lambda: lambda job: derive(transform, *job), [*jobs.values()], sizes, backend.threads)
         weights_of = dict(zip(jobs, results, strict=True))
         for node, form in forms.items():

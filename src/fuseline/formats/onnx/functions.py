@@ -11,6 +11,7 @@ from fuseline.errors import OperandError, UnsupportedError
 from fuseline.ir import registry
 from fuseline.ir.effects import all_within
 from fuseline.ir.graph import Graph
+from fuseline.ir.registry import NEWEST_OPSET
 from fuseline.lower.lowering import lower
 
 _FIXED_OPERANDS = {("CausalConvWithState", 1)}  # The operands whose sizes ONNX needs to build the body.
@@ -52,7 +53,7 @@ def _expand(domain: str, name: str, /, *inputs: Any, outputs: int, opset: int | 
 
     from fuseline.formats.onnx.reader import read_function
     from fuseline.ir.onnx_dtypes import code_of
-    from fuseline.ops.onnx.define import BLOCK_NAMES, NEWEST_OPSET
+    from fuseline.ops.onnx.define import BLOCK_NAMES
 
     schema: Any = defs.get_schema(name, opset or NEWEST_OPSET, domain)
     if BLOCK_NAMES in attrs:

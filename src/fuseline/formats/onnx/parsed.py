@@ -7,10 +7,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
-from fuseline.errors import FormatError
+from fuseline.errors import FormatError, UnsupportedError
 from fuseline.formats.onnx.messages import protos
 from fuseline.formats.onnx.tensors import TensorReader
 from fuseline.formats.onnx.wire import parse_model
+from fuseline.ir.registry import NEWEST_OPSET
 
 _NO_WEIGHTS = protos.TensorProto.INT64, protos.TensorProto.BOOL, protos.TensorProto.STRING
 _TENSOR, _TENSORS = protos.AttributeProto.TENSOR, protos.AttributeProto.TENSORS
@@ -29,6 +30,7 @@ class ParsedModel:
             raise FormatError("it has no graph: it is truncated, or not an ONNX model")
         if not model.opset_import:
             raise FormatError("it names no opset: it is truncated, or not a valid ONNX model")
+        self.opsets = opsets_of(model.opset_import)
         reader = TensorReader(file, folders, in_memory, threads)
         tensors = (x for x in _in_model(model) if x.data_type not in _NO_WEIGHTS or x.external_data or x.data_location)
         self.arrays = reader.take_out(list(tensors))
@@ -53,6 +55,17 @@ class ParsedModel:
             "onnx.graph_description": model.graph.doc_string,
             "onnx.version": str(model.model_version),
         }
+
+
+def domain_of(name: str) -> str:
+    return "onnx" if name in ("", "ai.onnx") else name
+
+
+def opsets_of(imports: Iterable[protos.OperatorSetIdProto]) -> dict[str, int]:
+    opsets = {domain_of(entry.domain): entry.version for entry in imports}
+    if opsets.get("onnx", 0) > NEWEST_OPSET:
+        raise UnsupportedError(f"it uses opset {opsets['onnx']}, and the newest supported is {NEWEST_OPSET}")
+    return opsets
 
 
 def _in_model(model: protos.ModelProto) -> Iterator[protos.TensorProto]:

@@ -12,15 +12,15 @@ from google.protobuf.message import Message  # type: ignore[import-untyped]
 
 from fuseline.errors import FormatError, UnsupportedError
 from fuseline.formats.onnx.messages import protos
-from fuseline.formats.onnx.parsed import ParsedModel
-from fuseline.formats.onnx.tensors import TensorReader
+from fuseline.formats.onnx.parsed import ParsedModel, domain_of, opsets_of
+from fuseline.formats.onnx.tensors import TakenTensors, TensorReader
 from fuseline.formats.source import MOST_NODES, Port, Source
 from fuseline.ir.dims import Symbol
 from fuseline.ir.graph import Block, Graph, Node, Origin, Value
 from fuseline.ir.onnx_dtypes import code_of, dtype_of, is_narrow
-from fuseline.ir.registry import ONNX_DOMAINS, VERSION
+from fuseline.ir.registry import NEWEST_OPSET, ONNX_DOMAINS, VERSION
 from fuseline.ir.types import NONE, TENSOR, UINT8, DType, TensorType
-from fuseline.ops.onnx.define import BLOCK_NAMES, NEWEST_OPSET
+from fuseline.ops.onnx.define import BLOCK_NAMES
 from fuseline.prims.define import Array
 from fuseline.structs import frozen
 
@@ -51,9 +51,9 @@ def read_onnx(parsed: ParsedModel) -> Source:
     weights = {tensor.name for tensor in proto.initializer} | {s.values.name for s in proto.sparse_initializer}
     inputs = tuple(_port(info) for info in proto.input if info.name not in weights)
     defaults = [info for info in proto.input if info.name in weights and model.ir_version >= _FIRST_IR_WITH_DEFAULTS]
-    reader = GraphReader(TensorReader(taken=parsed.arrays), model.functions)
+    reader = GraphReader(TakenTensors(parsed.arrays), model.functions)
     # onnxruntime's optimiser does not always import its own domain.
-    reader.read_graph(proto, inputs, Namespace(graph, {"com.microsoft": 1} | _opsets(model.opset_import)))
+    reader.read_graph(proto, inputs, Namespace(graph, {"com.microsoft": 1} | parsed.opsets))
     _declare_foreign_types(proto, graph)
     outputs = tuple(map(_port, proto.output))
     graph.outputs = [
@@ -78,17 +78,6 @@ def _require_text(*names: object) -> None:
     """Protobuf gives bytes for a string that is not UTF-8."""
     if bytes in map(type, names):
         raise FormatError(f"it is corrupt: one of the names {names} is not UTF-8")
-
-
-def _domain(name: str) -> str:
-    return "onnx" if name in ("", "ai.onnx") else name
-
-
-def _opsets(imports: Iterable[protos.OperatorSetIdProto]) -> dict[str, int]:
-    opsets = {_domain(entry.domain): entry.version for entry in imports}
-    if opsets.get("onnx", 0) > NEWEST_OPSET:
-        raise UnsupportedError(f"it uses opset {opsets['onnx']}, and the newest supported is {NEWEST_OPSET}")
-    return opsets
 
 
 def _layer(proto: protos.NodeProto) -> str:
@@ -136,7 +125,7 @@ def _view(value: Value, dtype: DType, block: Block) -> Value:
 class GraphReader:
     def __init__(self, tensors: TensorReader, functions: Iterable[protos.FunctionProto]) -> None:
         self.tensors = tensors
-        self.functions = {(_domain(f.domain), f.name, f.overload): f for f in functions}
+        self.functions = {(domain_of(f.domain), f.name, f.overload): f for f in functions}
         self.inlined_sizes: dict[tuple[str, str, str], int] = {}
 
     def read_graph(self, proto: protos.GraphProto, inputs: Sequence[Port], scope: Namespace) -> None:
@@ -165,7 +154,7 @@ class GraphReader:
         if len(arguments) > len(function.input):
             raise FormatError(f"function '{function.name}' takes {len(function.input)} inputs, not {len(arguments)}")
         defaults = {attribute.name: self._attribute(attribute) for attribute in function.attribute_proto}
-        opsets = {**outer.opsets, **_opsets(function.opset_import)}
+        opsets = {**outer.opsets, **opsets_of(function.opset_import)}
         scope = Namespace(outer.block, opsets, ChainMap(), {**defaults, **attributes}, outer.prefix, outer.depth + 1)
         given = dict(zip(function.input, arguments, strict=False))
         for name in function.input:
@@ -179,7 +168,7 @@ class GraphReader:
             raise FormatError(f"its subgraphs or functions are recursive, or nest more than {DEEPEST_NESTING} deep")
         total = 0
         for node in nodes:
-            key = _domain(node.domain), node.op_type, node.overload
+            key = domain_of(node.domain), node.op_type, node.overload
             if key in self.functions and key not in self.inlined_sizes:
                 self.inlined_sizes[key] = self._size(self.functions[key].node, depth + 1)
             total += 1 + self.inlined_sizes.get(key, 0) + sum(self._size(g.node, depth + 1) for g in _subgraphs(node))
@@ -198,7 +187,7 @@ class GraphReader:
 
     def _read_node(self, proto: protos.NodeProto, output_count: int, scope: Namespace) -> Sequence[Value]:
         _require_text(proto.op_type, proto.domain, proto.name, *proto.output, *(a.name for a in proto.attribute))
-        domain = _domain(proto.domain)
+        domain = domain_of(proto.domain)
         node_name = scope.prefix + (proto.name or next(iter(proto.output), ""))
         origin = Origin(f"{domain}::{proto.op_type}", node_name, layer=_layer(proto))
         inputs = [

@@ -30,10 +30,7 @@ _TOUCH_STEP = 1024  # Less than a page, since NumPy keeps the GIL for a few hund
 
 
 class TensorReader:
-    """`file` is the model's own file, and `folders` are where its external data may be, unless `in_memory` has it.
-
-    `taken` are what `take_out` gave, for reading the tensors that it left behind.
-    """
+    """`file` is the model's own file, and `folders` are where its external data may be, unless `in_memory` has it."""
 
     def __init__(
         self,
@@ -41,16 +38,13 @@ class TensorReader:
         folders: Sequence[Path] = (),
         in_memory: Mapping[str, bytes] | None = None,
         threads: int = 1,
-        taken: Sequence[Array] = (),
     ) -> None:
-        self.file, self.folders, self._threads, self._taken = file, folders, threads, taken
+        self.file, self.folders, self._threads = file, folders, threads
         self._seeking = threading.Lock()
         self.in_memory = {os.path.normpath(location): data for location, data in (in_memory or {}).items()}
         self.external_files: dict[str, Path] = {}
 
     def read(self, tensor: protos.TensorProto) -> Array:
-        if self._taken and tensor.external_data:
-            return self._taken[int(tensor.external_data[0].value)]
         try:
             array = self._read(tensor)
         except (ValueError, TypeError, OverflowError) as error:
@@ -124,6 +118,17 @@ class TensorReader:
             if file.readinto(data) != length:  # type: ignore[attr-defined]
                 raise FormatError(f"{what} was truncated while it was read")
         return _from_bytes(tensor, data)
+
+
+class TakenTensors(TensorReader):
+    """Reads the tensors of a model from which `take_out` has taken `arrays`."""
+
+    def __init__(self, arrays: Sequence[Array]) -> None:
+        super().__init__()
+        self._arrays = arrays
+
+    def read(self, tensor: protos.TensorProto) -> Array:
+        return self._arrays[int(tensor.external_data[0].value)] if tensor.external_data else super().read(tensor)
 
 
 def _decode(tensor: protos.TensorProto) -> Array:

@@ -14,7 +14,6 @@ from fuseline.ir.dims import Dim, Expr
 from fuseline.ops.onnx.halves import in_float32
 from fuseline.trace import Tensor
 
-NEWEST_OPSET = 29
 BLOCK_NAMES = "block_names"  # The attribute that names a node's blocks, unless they are If's branches or a `body`.
 
 Ints: TypeAlias = Sequence[int]

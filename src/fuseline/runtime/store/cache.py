@@ -10,13 +10,14 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
+from pickle import PicklingError
 from typing import TYPE_CHECKING
 
 from fuseline import log
 from fuseline.errors import FuselineError
 from fuseline.formats.external import data_folders, locate
 from fuseline.formats.fsl.container import Reader
-from fuseline.runtime.compiler import COMPILING, compiling
+from fuseline.runtime.compiler import COMPILING
 from fuseline.runtime.store import file, native
 from fuseline.runtime.store.content import Content
 from fuseline.runtime.store.folder import Store
@@ -182,9 +183,7 @@ class CacheEntry:
                     self._due = None if is_urgent or time.monotonic() >= due else due
                     is_time = self._due is None
                 if is_time:
-                    if (recorder := session.recorder) and recorder.version:
-                        session.recorder = None
-                        recorder.write(self.store, recorder.version)
+                    self._write_recipe(session)
                     self._write(session)
                     session.kernel_store.save()
                 else:
@@ -192,12 +191,22 @@ class CacheEntry:
         finally:
             _writers.pop(threading.current_thread(), None)
 
+    def _write_recipe(self, session: Session) -> None:
+        if (recorder := session.recorder) and recorder.version:
+            session.recorder = None
+            try:
+                recorder.write(self.store)
+            except (MemoryError, PicklingError) as error:
+                log.write("cache", f"the code was not stored for other weights: {error}")
+
     def _write(self, session: Session) -> None:
         """With the source if it can be. Without one, only partitions can be found again, by tracing."""
         if self._is_unread:
-            with compiling():
+            with COMPILING, suppress(MemoryError):
                 self._build(session)
-            self._is_unread = False
+                self._is_unread = False
+            if self._is_unread:
+                return
         source, versions = session.source_to_cache(), session.code.everything()
         if source is not None and source is self._built and self._save(session, source, versions):
             return

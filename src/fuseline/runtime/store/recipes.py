@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from fuseline import log
 from fuseline.cpu.launch.links import Weight
-from fuseline.errors import RunError
 from fuseline.ir.sealed import Slot, Step, types_of
 from fuseline.parallel import map_in_shares
 from fuseline.runtime.store.cache import key_prefix
@@ -37,6 +36,7 @@ class Job(NamedTuple):
 
     steps: list[tuple[Step, list[int]]]
     bytes_read: int
+    name: str  # Of the first constant that it reads.
 
 
 class Recipe(NamedTuple):
@@ -54,10 +54,10 @@ class Recipe(NamedTuple):
         weights = dict(enumerate(arrays))
         try:
             if any(digest_of(arrays[number]) != digest for number, digest in self.pinned.items()):
-                raise _Unfit("a constant that is compiled in has other values")
+                raise _Unfit("a tensor that is compiled in has other values")
             sizes = [job.bytes_read for job in self.jobs]
             map_in_shares(lambda: partial(_run, weights), self.jobs, sizes, session.threads)
-        except (_Unfit, RunError) as error:
+        except Exception as error:  # A step may run before the question that rules out its error.
             log.write("cache", f"the code of a model with other weights does not fit: {error}")
             return None
         links = [link for link in self.version.program.links if isinstance(link, Weight)]
@@ -83,7 +83,7 @@ def _run(weights: dict[int, Array], job: Job) -> None:
     for step, finished in job.steps:
         results = step.function(*[weights[x.number] if type(x) is Slot else x for x in step.operands])
         if (repr(results) if step.results is None else types_of(results)) != step.outcome:
-            raise _Unfit(f"`{step.function.__name__}` turns out otherwise")
+            raise _Unfit(f"it assumed something of '{job.name}' that does not hold ({step.function.__name__})")
         if step.results:
             weights.update(zip(step.results, results, strict=True))
         for number in finished:

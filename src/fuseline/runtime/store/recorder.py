@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -26,9 +26,9 @@ _MOST_SHARE, _ANY_BYTES = 0.25, 8 << 20
 
 
 class Recorder:
-    """`arrays` are the tensors that `source` was read with, and `key` is where the recipe goes."""
+    """`arrays` are the tensors that the source is read with, and `key` is where the recipe goes."""
 
-    def __init__(self, source: Source, arrays: Sequence[Array], key: str) -> None:
+    def __init__(self, source: Callable[[], Source], arrays: Sequence[Array], key: str) -> None:
         self._source, self._arrays, self._key = source, arrays, key
         self._recording = Recording()
         self.version: VersionData | None = None
@@ -44,31 +44,34 @@ class Recorder:
     def finish(self, version: VersionData) -> None:
         self.version = self.version or version
 
-    def write(self, store: Store, version: VersionData) -> None:
-        steps, placed = self._recording.steps, self._recording.placed
-        ready = {link: array for link, array in version.weights.items() if link not in placed}
-        size, total = (sum(array.nbytes for array in some.values()) for some in (ready, version.weights))
+    def write(self, store: Store) -> None:
+        assert self.version is not None
+        steps, placed, weights = self._recording.steps, self._recording.placed, self.version.weights
+        ready = {link: array for link, array in weights.items() if link not in placed}
+        size, total = (sum(array.nbytes for array in some.values()) for some in (ready, weights))
         if size > max(total * _MOST_SHARE, _ANY_BYTES):
             log.write("cache", f"the code was not stored for other weights, since {size >> 20} MB of its own are in it")
             return
-        varying = self._only_constants() - _with_ancestors(self._recording.pinned, steps)
+        names = self._only_constants()
+        varying = names.keys() - _with_ancestors(self._recording.pinned, steps)
         pinned = {number: digest_of(array) for number, array in enumerate(self._arrays) if number not in varying}
-        sizes = {number: array.nbytes for number, array in enumerate(self._arrays)}
-        jobs = _jobs(_needed(steps, varying, placed.values()), sizes, placed.values())
-        ports = self._source.inputs, self._source.outputs
-        pickles.write(store, self._key, Recipe(*ports, pinned, jobs, placed, replace(version, weights=ready)))
+        jobs = []
+        for some in _independent(_needed(steps, varying, placed.values()), placed.values()):
+            read = [number for step, _ in some for number in step.inputs if number < len(self._arrays)]
+            jobs.append(Job(some, sum(self._arrays[number].nbytes for number in read), names.get(read[0], "")))
+        ports = self._source().inputs, self._source().outputs
+        pickles.write(store, self._key, Recipe(*ports, pinned, jobs, placed, replace(self.version, weights=ready)))
 
-    def _only_constants(self) -> set[int]:
-        """The arrays that lowering met only sealed. An operator reads its attributes as they are."""
-        constants, others = set[int](), set[int]()
-        for node in self._source.graph.walk():
+    def _only_constants(self) -> dict[int, str]:
+        """The names of the arrays that lowering met only sealed. An operator reads its attributes as they are."""
+        names, others = dict[int, str](), set[int]()
+        for node in self._source().graph.walk():
             for name, value in node.attrs.items():
                 if (node.kind, name) == (ONNX_CONSTANT, "value") and value.dtype in NATIVE_DTYPES:
-                    constants.add(id(value))
+                    names[id(value)] = node.output.name
                 else:
                     others.update(map(id, value if type(value) is tuple else (value,)))
-        sealed = constants - others
-        return {number for number, array in enumerate(self._arrays) if id(array) in sealed}
+        return {n: names[id(x)] for n, x in enumerate(self._arrays) if id(x) in names and id(x) not in others}
 
 
 def _with_ancestors(numbers: Collection[int], steps: Sequence[Step]) -> set[int]:
@@ -94,8 +97,8 @@ def _needed(steps: Sequence[Step], varying: Collection[int], placed: Collection[
     return kept[::-1]
 
 
-def _jobs(steps: Sequence[Step], sizes: dict[int, int], placed: Collection[int]) -> list[Job]:
-    """`sizes` has the bytes of each of the source's weights."""
+def _independent(steps: Sequence[Step], placed: Collection[int]) -> list[list[tuple[Step, list[int]]]]:
+    """The steps of each `Job`."""
     leaders = list(range(len(steps)))
     makers = {number: place for place, step in enumerate(steps) for number in step.results or ()}
 
@@ -111,9 +114,5 @@ def _jobs(steps: Sequence[Step], sizes: dict[int, int], placed: Collection[int])
     finished = defaultdict(list)
     for number in last_uses.keys() - set(placed):
         finished[last_uses[number]].append(number)
-    jobs = []
-    for _, group in itertools.groupby(sorted(range(len(steps)), key=leader), leader):
-        places = list(group)
-        cost = sum(sizes.get(number, 0) for place in places for number in steps[place].inputs)
-        jobs.append(Job([(steps[place], finished[place]) for place in places], cost))
-    return jobs
+    groups = itertools.groupby(sorted(range(len(steps)), key=leader), leader)
+    return [[(steps[place], finished[place]) for place in group] for _, group in groups]
