@@ -44,7 +44,8 @@ _NOT_MODELS = {
 
 def read(model: ModelFile | ir.Graph, threads: int = 1) -> Source:
     """The model in a file, in its bytes, or in a graph."""
-    return source_from(parse(model, threads), label_of(model))
+    parsed = parse(model, threads)
+    return parsed if isinstance(parsed, Source) else source_from(parsed, label_of(model))
 
 
 def parse(model: ModelFile | ir.Graph, threads: int = 1) -> Source | ParsedModel:
@@ -52,27 +53,31 @@ def parse(model: ModelFile | ir.Graph, threads: int = 1) -> Source | ParsedModel
     if isinstance(model, ir.Graph):
         from fuseline.formats.graphs import read_graph
 
-        return read_graph(model)
+        return _with_operators(read_graph(model))
     if not isinstance(model, (str, os.PathLike, bytes, bytearray, memoryview)):
         raise FormatError(f"a model is given as a path, as bytes or as an ir.Graph, not as {type(model).__name__}")
     path = Path(model) if isinstance(model, (str, os.PathLike)) else None
     try:
         with io.BytesIO(model) if path is None else path.open("rb") as file:  # type: ignore[arg-type]
-            return _parse_file(file, path, label_of(model), threads)
+            parsed = _parse_file(file, path, label_of(model), threads)
     except OSError as error:
         raise FormatError(f"cannot read {label_of(model)}: {error.strerror or error}") from None
+    return _with_operators(parsed) if isinstance(parsed, Source) else parsed
 
 
-def source_from(parsed: Source | ParsedModel, label: str) -> Source:
+def source_from(parsed: ParsedModel, label: str) -> Source:
+    from fuseline.formats.onnx.reader import read_onnx
+
+    with _loading(label):
+        source = read_onnx(parsed)
+    return _with_operators(source)
+
+
+def _with_operators(source: Source) -> Source:
     from fuseline.formats.onnx.functions import define_operators
 
-    if not isinstance(parsed, Source):
-        from fuseline.formats.onnx.reader import read_onnx
-
-        with _loading(label):
-            parsed = read_onnx(parsed)
-    define_operators(parsed.graph)
-    return parsed
+    define_operators(source.graph)
+    return source
 
 
 def label_of(model: object) -> str:

@@ -17,6 +17,7 @@ from fuseline.ir.patterns import Match, Operators, Pattern, op
 from fuseline.ir.rewriter import rewrite_from
 from fuseline.ir.rules import Rule
 from fuseline.ir.sealed import ask
+from fuseline.prims.indices import views_above
 from fuseline.prims.movement import VIEWS
 from fuseline.trace import Tensor
 from fuseline.trace.tensor import emit
@@ -106,9 +107,8 @@ def is_private(x: Tensor) -> bool:
 
 
 def under_views(x: Tensor) -> Tensor:
-    while (node := x.value.node) is not None and node.kind in VIEWS:
-        x = Tensor(node.inputs[0])
-    return x
+    views = views_above(x.value)
+    return Tensor(views[-1].inputs[0]) if views else x
 
 
 def uniform_value(x: Tensor, among: tuple[float, ...] | None = None) -> float | None:

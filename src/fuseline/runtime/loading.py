@@ -25,11 +25,9 @@ from fuseline.runtime.compiler import compiling
 from fuseline.runtime.model import Model, inputs_of, model_of, session_of, source_of, to_bytes
 from fuseline.runtime.runner import Runner
 from fuseline.runtime.session import Session, UserPass
-from fuseline.runtime.store import file, pickles
+from fuseline.runtime.store import file
 from fuseline.runtime.store.cache import CacheEntry
 from fuseline.runtime.store.file import SavedFile
-from fuseline.runtime.store.recipes import Recipe, recipe_key
-from fuseline.runtime.store.recorder import Recorder
 from fuseline.runtime.store.snapshots import open_saved
 
 if TYPE_CHECKING:
@@ -87,10 +85,12 @@ def _start(path_or_bytes: formats.ModelFile | Graph, saved: SavedFile | None, se
             return _stored_model(cached, session, entry)
     with compiling():
         parsed = saved.source() if saved else formats.parse(path_or_bytes, session.threads)
-        label = formats.label_of(path_or_bytes)
         if entry and entry.watch(parsed.external_files, started):
             entry.follow(session)
-        if entry and not isinstance(parsed, Source):
+        if isinstance(parsed, Source):
+            return model_of(runner_for(parsed, session))
+        label = formats.label_of(path_or_bytes)
+        if entry:
             return _start_like_others(parsed, label, session, entry)
         return model_of(runner_for(formats.source_from(parsed, label), session))
 
@@ -110,6 +110,10 @@ class _LateSource:
 
 def _start_like_others(parsed: ParsedModel, label: str, session: Session, entry: CacheEntry) -> Model:
     """From the recipe of an ONNX model that differs only in its weights. If none serves, this model leaves one."""
+    from fuseline.runtime.store import pickles
+    from fuseline.runtime.store.recipes import Recipe, recipe_key
+    from fuseline.runtime.store.recorder import Recorder
+
     source, key = _LateSource(parsed, label), recipe_key(parsed, session)
     if entry.is_followed:
         session.recorder = Recorder(source, parsed.arrays, key)

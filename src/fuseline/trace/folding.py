@@ -90,7 +90,7 @@ def stated_elements(value: Value) -> Array | None:
 
 
 def _is_stated(value: Value) -> bool:
-    if value.node is None or (array := contents_of(value)) is None:
+    if (array := contents_of(value)) is None:
         return value.node is not None and value.node.kind == "fsl::dims"
     return array.size <= SMALL and (array.dtype in INTEGERS or array.dtype == BOOL)
 

@@ -51,8 +51,8 @@ def store_for(session: Session) -> Store | None:
     return None if session.target.guard_pages or any(map(log.is_on, _SHOW_COMPILATION)) else store
 
 
-def key_prefix(session: Session, model: int | str | None) -> str:
-    options = [model, native.tag_of(session.target), session.threads, session.bounds, session.precision]
+def key_prefix(session: Session, sample: str | None) -> str:
+    options = [sample, native.tag_of(session.target), session.threads, session.bounds, session.precision]
     return hashlib.sha256(json.dumps(options, sort_keys=True).encode()).hexdigest()[:16]
 
 
